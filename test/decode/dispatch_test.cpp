@@ -1,0 +1,71 @@
+// Which CUDA kernel takes which slab.
+#include <set>
+
+#include "decode/cuda/gpu.h"
+#include "decode/fake_driver.h"
+#include "decode/host_launch.h"
+#include "decode/owned_slab.h"
+#include "support/catch.h"
+
+namespace unquant::test {
+namespace {
+
+/// Every combination of the properties that the choice of a kernel depends on, sensible or not.
+std::vector<Slab> all_layouts() {
+  static constexpr float parameter = 0;
+  std::vector<Slab> slabs;
+  for (u8 element = 0; element <= static_cast<u8>(Element::integer); ++element) {
+    for (u8 packing = 0; packing <= static_cast<u8>(Packing::down_columns); ++packing) {
+      for (const u32 bits : {1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64}) {
+        if (bits > 8 && static_cast<Packing>(packing) != Packing::stream) continue;
+        for (u32 options = 0; options < 16; ++options) {
+          slabs.push_back(
+              {.coding = {static_cast<Element>(element), static_cast<Packing>(packing), bits},
+               .transposed = (options & 1) != 0,
+               .scales = &parameter,
+               .zeros = (options & 2) != 0 ? &parameter : nullptr,
+               .biases = (options & 4) != 0 ? &parameter : nullptr,
+               .block_columns = (options & 8) != 0 ? 1U : 32U});
+        }
+      }
+    }
+  }
+  return slabs;
+}
+
+TEST_CASE("the self-test runs every kernel that can be chosen") {
+  FakeDriver driver;
+  std::set<const void*> tested;
+  driver.after_kernel = [&](const cuda::Launch& launch) { tested.insert(kernel_of(launch)); };
+  Findings findings;
+  const cuda::Gpu gpu(cuda::open_runtime(0), false, findings);
+
+  std::set<const void*> reachable;
+  for (const Slab& slab : all_layouts()) {
+    for (const DType dtype : output_types) {
+      reachable.insert(kernel_of({slab, {0, 0, 128, 128}, dtype, nullptr, nullptr}));
+    }
+  }
+  CHECK(reachable.size() > std::size(output_types));
+  CHECK(tested == reachable);
+}
+
+TEST_CASE("the common formats take fast kernels") {
+  for (const char* name :
+       {"f32", "f16", "bf16", "fp8-block", "e5m2-row", "mxfp4", "mxfp4-transposed", "nvfp4", "nf4",
+        "int8", "int4", "affine5", "awq", "gptq4-act-order", "gptq3", "exl2"}) {
+    CAPTURE(name);
+    const OwnedSlab slab = OwnedSlab::sample(kind_named(name), 128, 256);
+    for (const DType dtype : output_types) {
+      CHECK(has_fast_kernel({slab.view(), slab.whole(), dtype, nullptr, nullptr}));
+    }
+  }
+}
+
+TEST_CASE("a chunk too large for one grid is refused") {
+  const Rect huge{0, 0, u64{1} << 24, u64{1} << 24};
+  CHECK_THROWS_AS(kernel_of({{}, huge, DType::BF16, nullptr, nullptr}), cuda::Failure);
+}
+
+}  // namespace
+}  // namespace unquant::test

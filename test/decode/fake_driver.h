@@ -1,0 +1,52 @@
+// A double of the CUDA runtime. It defines `cuda::open_runtime`, in place of the real one.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "decode/cuda/runtime.h"
+
+namespace unquant::test {
+
+/// The calls that can fail.
+enum class Call : u8 {
+  open,
+  name,
+  allocate,
+  pin,
+  create_stream,
+  upload,
+  download,
+  clear,
+  launch,
+  wait
+};
+
+/// While one exists, it scripts and records the runtimes that are opened.
+///
+/// Those run kernels on the host, put off queued work until its stream is waited for, and fill
+/// fresh memory with rubbish. They abort the program on a misuse: a leak, a bad pointer, or
+/// releasing what queued work still needs.
+struct FakeDriver {
+  FakeDriver();
+  FakeDriver(const FakeDriver&) = delete;
+  FakeDriver& operator=(const FakeDriver&) = delete;
+  ~FakeDriver();
+
+  /// Do queued work at once, the other extreme of what a GPU may do.
+  bool eager = false;
+
+  /// Whether a call fails, given its position in `calls`. A failed wait loses its stream's work.
+  std::function<bool(Call call, size_t position)> fails;
+
+  /// Runs after each kernel, with its device memory.
+  std::function<void(const cuda::Launch&)> after_kernel;
+
+  std::vector<Call> calls;
+  u64 count(Call call) const;
+
+  static constexpr const char* device_name = "Fake GPU";
+  static constexpr const char* failure_message = "injected failure";
+};
+
+}  // namespace unquant::test

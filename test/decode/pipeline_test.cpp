@@ -1,0 +1,40 @@
+// The CUDA decoder at work, on a real device or on the double.
+#include <future>
+
+#include "decode/cuda/gpu.h"
+#include "decode/device.h"
+#include "decode/workload.h"
+#include "support/catch.h"
+
+namespace unquant::test {
+namespace {
+
+TEST_CASE("the CUDA decoder gives the reference's results, in order", "[pipeline]") {
+  Findings findings;
+  cuda::Gpu gpu(open_device(), false, findings);
+  const auto decoder = gpu.make_decoder();
+  CHECK(Workload{.seed = 1, .slabs = 100}.wrong_results(*decoder) == 0);
+  // Larger slabs make the same decoder grow its buffers with work in flight.
+  CHECK(Workload{.seed = 2, .slabs = 12, .most_rows = 1536}.wrong_results(*decoder) == 0);
+  CHECK_FALSE(gpu.given_up());
+}
+
+TEST_CASE("workers share a GPU", "[pipeline]") {
+  Findings findings;
+  cuda::Gpu gpu(open_device(), false, findings);
+  std::vector<std::future<u64>> workers;
+  for (u64 seed = 0; seed < 4; ++seed) {
+    workers.push_back(std::async(std::launch::async, [&gpu, seed] {
+      return Workload{.seed = seed, .slabs = 40}.wrong_results(*gpu.make_decoder());
+    }));
+  }
+  for (auto& worker : workers) CHECK(worker.get() == 0);
+}
+
+TEST_CASE("a GPU that does not exist is refused", "[pipeline]") {
+  open_device();
+  CHECK_THROWS_WITH(cuda::open_runtime(1000), has_substring("no such device"));
+}
+
+}  // namespace
+}  // namespace unquant::test
