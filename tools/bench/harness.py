@@ -1,0 +1,147 @@
+"""Runs and times whole processes."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from checkpoints import write_checkpoint
+from workloads import Workload
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("UNQUANT_BUILD_DIR", ROOT / "build"))
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_mib: float
+
+
+@dataclass(frozen=True)
+class Runs:
+    runs: list[Run]
+
+    @property
+    def times(self) -> list[float]:
+        return [round(run.seconds, 4) for run in self.runs]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(run.seconds for run in self.runs)
+
+    @property
+    def peak_mib(self) -> float:
+        return max(run.peak_mib for run in self.runs)
+
+
+def interleave(rounds: int, *contenders: Callable[[], Run]) -> list[Runs]:
+    """Takes turns, so that a slow spell of the machine falls on all contenders alike."""
+    results = [[contender() for contender in contenders] for _ in range(rounds)]
+    return [Runs(list(runs)) for runs in zip(*results, strict=True)]
+
+
+def time_process(*command: object) -> Run:
+    # A child of this process would inherit its peak memory; a child of GNU time does not.
+    words = [str(word) for word in command]
+    start = time.perf_counter()
+    done = subprocess.run(["/usr/bin/time", "-f", "%M", *words], capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    if done.returncode != 0:
+        raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
+    return Run(seconds, int(done.stderr.split()[-1]) / 1024)
+
+
+def shards_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))
+
+
+def remove(folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+
+
+def drop_from_cache(folder: Path) -> None:
+    os.sync()
+    for path in shards_in(folder):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@dataclass(frozen=True)
+class Bench:
+    program: Path
+    tmpfs: Path
+    disk: Path
+    scale: float
+    rounds: int
+
+    def unquant(self, *arguments: object, threads: int = 2) -> Run:
+        return time_process(self.program, *arguments, "-q", "--threads", threads, "--device", "cpu")
+
+    @contextmanager
+    def job(
+        self, workload: Workload, on_disk: bool = False, holes: Sequence[str] = ()
+    ) -> Iterator["Job"]:
+        workload = workload.scaled(self.scale)
+        folder = (self.disk if on_disk else self.tmpfs) / "job"
+        folder.mkdir()
+        try:
+            job = Job(self, workload, folder / "source", folder / "output", on_disk)
+            write_checkpoint(job.source, workload.stored_as, workload.shards(), holes)
+            yield job
+        finally:
+            remove(folder)
+
+
+@dataclass
+class Job:
+    """A checkpoint that has been written, and the ways to process it."""
+
+    bench: Bench
+    workload: Workload
+    source: Path
+    output: Path
+    on_disk: bool
+    output_sizes: Sequence[int] = ()
+
+    @property
+    def gigabytes(self) -> float:
+        return sum(self.output_sizes) / 1e9
+
+    def start_afresh(self) -> None:
+        remove(self.output)
+        if self.on_disk:
+            drop_from_cache(self.source)
+
+    def convert(self, threads: int = 2, one_file: bool = False) -> Run:
+        dtype = self.workload.dtype
+        limit = self.workload.shard_bytes * (2 if dtype == "fp32" else 1)
+        options = ["--dtype", dtype, "--max-shard-size", "1000GB" if one_file else limit]
+        self.start_afresh()
+        run = self.bench.unquant("convert", self.source, self.output, *options, threads=threads)
+        self.output_sizes = [path.stat().st_size for path in shards_in(self.output)]
+        return run
+
+    def copy(self, threads: int = 2) -> Run:
+        """The copy floor of the latest conversion."""
+        self.start_afresh()
+        return time_process(
+            BUILD / "tools/bench/copy-floor",
+            *("--inputs", *shards_in(self.source)),
+            *("--folder", self.output, "--sizes", *self.output_sizes),
+            *("--threads", threads),
+            *(["--sync"] if self.on_disk else []),
+        )
+
+    def validate_deep(self) -> Run:
+        return self.bench.unquant("validate", "--deep", self.source)
+
+    def diff(self) -> Run:
+        """Of the source and the latest conversion."""
+        return self.bench.unquant("diff", self.source, self.output)
