@@ -1,0 +1,30 @@
+# Loaded before any sanitizer's runtime, so it must not need one.
+faults = shared_module(
+  'faults',
+  'faults.cpp',
+  dependencies: cpp.find_library('dl', required: false),
+  override_options: ['b_sanitize=none', 'b_lundef=false'],
+)
+
+foreach case : [
+  'test_continuing',
+  'test_faults.Crashes',
+  'test_faults.DiskFull',
+  'test_faults.Hiccups',
+  'test_faults.IoErrors',
+  'test_faults.OtherLayouts',
+  'test_faults.Signals',
+  'test_races',
+  'test_threads',
+]
+  test(
+    case.replace('test_', ''),
+    find_program('python3'),
+    args: ['-B', '-m', 'unittest', '--verbose', 'batch.' + case],
+    workdir: meson.project_source_root() / 'test',
+    env: {'UNQUANT': unquant.full_path(), 'UNQUANT_FAULTS': faults.full_path()},
+    depends: [unquant, faults],
+    suite: case == 'test_threads' ? ['batch', 'threads'] : ['batch'],
+    timeout: 600,
+  )
+endforeach

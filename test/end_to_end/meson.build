@@ -1,0 +1,21 @@
+foreach topic : [
+  'command_line',
+  'convert',
+  'folders',
+  'formats',
+  'headers',
+  'limits',
+  'recognition',
+  'reports',
+]
+  test(
+    topic,
+    find_program('python3'),
+    args: ['-B', '-m', 'unittest', '--verbose', 'end_to_end.test_' + topic],
+    workdir: meson.project_source_root() / 'test',
+    env: {'UNQUANT': unquant.full_path()},
+    depends: unquant,
+    suite: 'end_to_end',
+    timeout: 600,
+  )
+endforeach

@@ -1,0 +1,77 @@
+"""Every family decodes to its formula, bit for bit, however the work is cut up."""
+
+from end_to_end import layouts
+from end_to_end.samples import checkpoint
+from support.folders import sharded
+from support.program import ROOT, ProgramTest
+from support.tensors import load, tensor
+
+RESOURCES = (
+    ("--threads", 1),
+    ("--threads", 3, "--chunk-rows", 1),
+    ("--threads", 2, "--chunk-rows", 7, "--io", "mmap"),
+    ("--threads", 2, "--max-memory", "64KiB"),
+)
+
+
+class Formats(ProgramTest):
+    def assert_tensors(self, found, expected):
+        self.assertEqual(
+            {k: v[:2] for k, v in found.items()}, {k: v[:2] for k, v in expected.items()}
+        )
+        for name, wanted in expected.items():
+            if found[name] != wanted:
+                pairs = enumerate(zip(found[name].values(), wanted.values(), strict=True))
+                wrong = [(i, a, b) for i, (a, b) in pairs if repr(a) != repr(b)]
+                self.fail(f"{name}: {len(wrong)} differ; (index, found, expected): {wrong[:3]}")
+
+    def check(self, cases):
+        for name, (stored, dense, config) in cases.items():
+            with self.subTest(name):
+                source = self.folder(checkpoint(stored, config))
+                for flags in RESOURCES:
+                    self.assert_tensors(load(self.convert(source, "--dtype=fp32", *flags)), dense)
+
+                # Each part in a shard of its own, and the one rounding to a narrower type.
+                shards = sharded(*({key: part} for key, part in stored.items()))
+                scattered = self.folder(shards | {"config.json": config})
+                dest = self.convert(scattered, "--dtype=bf16")
+                rounded = {k: tensor("BF16", v.shape, v.values()) for k, v in dense.items()}
+                self.assert_tensors(load(dest), rounded)
+                self.unquant("diff", source, dest, "--chunk-rows", 3)
+                self.unquant("validate", "--deep", source, dest)
+
+    def test_floats(self):
+        self.check(layouts.float_layouts())
+
+    def test_integers(self):
+        self.check(layouts.integer_layouts())
+
+    def test_direct_io(self):
+        self.require_direct_io()
+        for stored, dense, config in (layouts.gpt_oss("_"), layouts.gptq(3)):
+            source = self.folder(checkpoint(stored, config))
+            dest = self.convert(
+                source, "--dtype=fp32", "--chunk-rows=5", env={"UNQUANT_IO": "direct"}
+            )
+            self.assert_tensors(load(dest), dense)
+
+    def test_golden_vectors(self):
+        vectors = sorted(ROOT.glob("data/golden/*/expected.safetensors"))
+        self.assertTrue(vectors)
+        for path in vectors:
+            with self.subTest(path.parent.name):
+                expected, dest = load(path), self.vacant("out.safetensors")
+                (dtype,) = {t.dtype for t in expected.values()} & {"F16", "BF16", "F32"}
+                self.unquant("convert", path.parent / "in", dest, "--dtype", dtype, "--cast-all")
+                self.assert_tensors(load(dest), expected)
+
+    def test_sample_checkpoints(self):
+        samples = sorted(ROOT.glob("data/tiny-*/config.json"))
+        self.assertTrue(samples)
+        for source in (config.parent for config in samples):
+            with self.subTest(source.name):
+                dest = self.convert(source)
+                self.unquant("validate", "--deep", "--strict", source, dest)
+                self.unquant("diff", source, dest)
+                self.assertLessEqual({t.dtype for t in load(dest).values()}, {"F16", "BF16", "F32"})

@@ -1,0 +1,218 @@
+"""Nothing is guessed: what is refused, and which flag settles it."""
+
+import math
+
+from end_to_end import layouts
+from end_to_end.samples import FP8_CONFIG, ONE, checkpoint, fp8, quantized_by, raw, scaled
+from support.program import ProgramTest
+from support.tensors import filled, load, tensor
+
+
+def altered(layout, config=None, **parts):
+    """The checkpoint of a one-module layout with parts replaced, or removed by None."""
+    stored = layout.stored | {f"p.{name}": part for name, part in parts.items()}
+    kept = {name: part for name, part in stored.items() if part is not None}
+    return checkpoint(kept, layout.config if config is None else config)
+
+
+GPTQ, EXL2 = layouts.gptq(4), layouts.exl2()
+MXFP4 = layouts.mxfp4("weight", "U8", "weight_scale", "U8", quantized_by("quark"))
+WORDS = filled("I32", [4, 4], 1)
+
+REFUSALS = [
+    ("scale-shape", checkpoint({"a.weight": fp8([64, 64]), "a.weight_scale_inv": ONE})),
+    ("orphan-scale", checkpoint(scaled() | {"b.weight_scale_inv": ONE})),
+    ("orphan-scale", checkpoint(scaled() | {"a.weight": ONE})),
+    ("missing-scale", checkpoint({"a.weight": fp8()}, FP8_CONFIG)),
+    ("missing-scale", checkpoint(scaled() | {"b.weight": fp8()})),
+    ("missing-scale", checkpoint({"a.weight": fp8(), "a.my_scale": filled("F32", [])})),
+    (
+        "missing-part",
+        checkpoint({"x_blocks": filled("U8", [1, 2, 1, 16], 1)}, quantized_by("mxfp4")),
+    ),
+    ("missing-part", altered(GPTQ, scales=None)),
+    ("missing-part", altered(EXL2, q_scale_max=None)),
+    ("name-clash", altered(GPTQ, weight=ONE)),
+]
+
+BAD_DATA = [
+    ("zero-scale", checkpoint(scaled(scale=0))),
+    *(("bad-scale", checkpoint(scaled(scale=scale))) for scale in (-1, math.inf, math.nan)),
+    ("bad-scale", altered(MXFP4, weight_scale=filled("U8", [5, 3], 255))),
+    ("bad-scale", altered(GPTQ, scales=filled("F16", [3, 64], math.inf))),
+    ("bad-group-table", altered(GPTQ, g_idx=tensor("I32", [160], [0] * 159 + [3]))),
+    ("bad-group-table", altered(GPTQ, g_idx=tensor("I32", [160], [-1] + [1] * 159))),
+    ("bad-group-table", altered(EXL2, q_invperm=tensor("I32", [208], [1, *range(1, 208)]))),
+    ("bad-group-table", altered(EXL2, q_groups=filled("I16", [12], 7))),
+    ("overflow", checkpoint(scaled(scale=3e38, code=0x7E))),
+]
+
+UNSUPPORTED = {
+    "marlin": altered(GPTQ, quantized_by("gptq", bits=4, checkpoint_format="marlin")),
+    "bitblas": altered(GPTQ, quantized_by("gptq", bits=4, checkpoint_format="bitblas")),
+    "rotation": altered(GPTQ, quantized_by("gptq", bits=4, group_size=64, rotation="hadamard")),
+    "gemv": altered(GPTQ, quantized_by("awq", bits=4, version="GEMV")),
+    "mxfp6": altered(MXFP4, weight=filled("U8", [5, 72], 1)),
+    "exl3": checkpoint({"p.trellis": filled("I16", [1, 1, 16], 1), "p.suh": ONE, "p.svh": ONE}),
+    "hqq": checkpoint({"p.W_q": WORDS, "p.scale": ONE, "p.zero": ONE, "p.nbits": WORDS}),
+    "aqlm": checkpoint({"p.codes": WORDS, "p.codebooks": ONE, "p.scales": ONE}),
+    "svdquant": checkpoint({"p.qweight": filled("I8", [2, 2], 1), "p.wscales": ONE}),
+    "sparse": checkpoint({"p.compressed": ONE, "p.bitmask": raw("x"), "p.shape": WORDS}),
+    "vptq": checkpoint({"p.indices": WORDS}, quantized_by("vptq")),
+}
+
+
+class Refusals(ProgramTest):
+    def test_faults_that_headers_show(self):
+        for code, files in REFUSALS:
+            with self.subTest(code=code, tensors=list(files["model.safetensors"])):
+                source = self.folder(files)
+                self.refuse(source, code)
+                self.refuse(source, code, "--dry-run")
+                self.unquant("validate", source, status=1, error=code)
+                self.unquant("inspect", source)
+
+    def test_faults_in_the_data(self):
+        for number, (code, files) in enumerate(BAD_DATA):
+            with self.subTest(code=code, number=number):
+                source = self.folder(files)
+                self.assertIn('"tensor"', self.refuse(source, code).finding(code))
+                self.unquant("validate", "--deep", source, status=1, error=code)
+
+    def test_unsupported_layouts_are_named(self):
+        for name, files in UNSUPPORTED.items():
+            with self.subTest(name):
+                source = self.folder(files)
+                outcome = self.refuse(source, "unsupported", "--allow", "unsupported")
+                self.assertIn(name, outcome.finding("unsupported").lower())
+                self.unquant("validate", source, warning="unsupported")
+                self.unquant("validate", "--deep", source, status=1, error="unsupported")
+                self.unquant("inspect", source)
+
+    def test_foreign_names(self):
+        for layout in (layouts.mlx(4, "qwen3_next"), EXL2._replace(config={"model_type": "phi3"})):
+            with self.subTest(layout.config["model_type"]):
+                stored = {
+                    k.replace("p.", "layers.0.self_attn.q_proj.", 1): v
+                    for k, v in layout.stored.items()
+                }
+                source = self.folder(checkpoint(stored, layout.config))
+                self.refuse(source, "foreign-names")
+                self.unquant("validate", source, warning="foreign-names")
+                dest = self.convert(source, "--allow", "foreign-names", "--dtype", "fp32")
+                self.assertEqual(list(load(dest).values()), list(layout.dense.values()))
+
+
+class Flags(ProgramTest):
+    def decoded(self, files, *flags, **expected):
+        return load(self.convert(self.folder(files), "--dtype", "fp32", *flags, **expected))
+
+    def test_block_size_overrides_the_config(self):
+        layout = layouts.scaled_fp8("weight_scale_inv", (8, 16), FP8_CONFIG)
+        self.refuse(self.folder(altered(layout)), "scale-shape")
+        self.assertEqual(self.decoded(altered(layout), "--block-size", "8X16"), layout.dense)
+
+    def test_blocks_are_128_square_by_default(self):
+        grid = tensor("F32", [2, 2], [1, 2, 3, 4])
+        found = self.decoded(checkpoint({"a.weight": fp8([130, 200]), "a.weight_scale_inv": grid}))
+        expected = layouts.dense([130, 200], lambda r, c: 1 + r // 128 * 2 + c // 128)
+        self.assertEqual(found, {"a.weight": expected})
+
+    def test_explicit_pairs(self):
+        files = checkpoint({"x.w": fp8(), "gain.x": filled("F32", [], 3)})
+        self.assertEqual(
+            self.decoded(files, "--scale", "*.w=gain.*"), {"x.w": filled("F32", [2, 2], 3)}
+        )
+        self.refuse(self.folder(files), "no-match", "--scale", "y.w=gain.x", status=2)
+
+    def test_scales_from_another_file(self):
+        extra = self.folder({"s.safetensors": {"a.weight_scale": filled("F32", [], 3), "b": ONE}})
+        found = self.decoded(
+            checkpoint({"a.weight": fp8()}), "--scales-from", extra / "s.safetensors"
+        )
+        self.assertEqual(found, {"a.weight": filled("F32", [2, 2], 3)})
+
+    def test_no_detect(self):
+        found = self.decoded(checkpoint(scaled()), "--no-detect", "--allow", "missing-scale")
+        self.assertEqual(found, scaled() | {"a.weight": ONE})
+
+    def test_unscaled_fp8_is_cast(self):
+        plain = checkpoint({"a.weight": fp8()})
+        self.assertEqual(self.decoded(plain, warning="unscaled-fp8"), {"a.weight": ONE})
+        declared = plain | {"config.json": FP8_CONFIG}
+        self.assertEqual(self.decoded(declared, "--allow", "missing-scale"), {"a.weight": ONE})
+        comfy = checkpoint(scaled() | {"b.weight": fp8(), "scaled_fp8": fp8([0])})
+        self.assertEqual(
+            self.decoded(comfy), {"a.weight": filled("F32", [2, 2], 2), "b.weight": ONE}
+        )
+
+    def test_activation_scales_go_and_lookalikes_stay(self):
+        gone = dict.fromkeys(("a.input_scale", "l.self_attn.k_scale"), filled("F32", []))
+        kept = dict.fromkeys(("norm.scale", "hc_attn_scale", "router.per_expert_scale"), ONE)
+        self.assertEqual(
+            self.decoded(checkpoint(scaled() | gone | kept)).keys(), {"a.weight", *kept}
+        )
+        self.assertEqual(self.decoded(checkpoint(gone | kept)), gone | kept)
+
+    def test_scales_of_weights_stored_dense_are_dropped(self):
+        config = layouts.compressed_tensors("dense", num_bits=8, type="float")
+        files = checkpoint(scaled() | {"a.weight": ONE}, config)
+        self.assertEqual(self.decoded(files), {"a.weight": ONE})
+
+    def test_a_real_gptq_bias_stays(self):
+        bias = tensor("F16", [64], [0] * 63 + [1])
+        self.assertEqual(self.decoded(altered(GPTQ, bias=bias))["p.bias"].values(), bias.values())
+
+    def test_assume_gptq(self):
+        source = self.folder(
+            altered(
+                GPTQ,
+                {},
+                qzeros=layouts.along_rows([[8] * 64] * 3, 4),
+                g_idx=tensor("I32", [160], (i // 64 for i in range(160))),
+            )
+        )
+        self.assertIn(
+            "--assume", self.refuse(source, "ambiguous-layout").finding("ambiguous-layout")
+        )
+        self.unquant("validate", source, warning="ambiguous-layout")
+        v2 = layouts.gptq(4, "gptq_v2", shuffled=True)
+        self.assertEqual(self.decoded(altered(v2, {}), "--assume", "gptq=v2"), v2.dense)
+
+    def test_assume_nvfp4(self):
+        layout = layouts.nvfp4("unknown")
+        self.refuse(self.folder(altered(layout)), "ambiguous-layout")
+        self.assertEqual(self.decoded(altered(layout), "--assume", "nvfp4=modelopt"), layout.dense)
+        self.assertNotEqual(self.decoded(altered(layout), "--assume", "nvfp4=comfy"), layout.dense)
+
+
+class Numbers(ProgramTest):
+    def cast(self, dtype, values, *flags, **expected):
+        source = self.folder(checkpoint({"t": tensor(dtype, [len(values)], values)}))
+        return load(self.convert(source, *flags, **expected))["t"].values()
+
+    def test_ties_go_to_even(self):
+        found = self.cast("F32", [1 + 2**-8, 1 + 3 * 2**-8, 2**-134, 3 * 2**-134], "--dtype=bf16")
+        self.assertEqual(found, [1, 1 + 2**-6, 0, 2**-132])
+        found = self.cast("F32", [2049, 2051, 65519, 2**-25, 3 * 2**-25], "--dtype=fp16")
+        self.assertEqual(found, [2048, 2052, 65504, 0, 2**-23])
+
+    def test_f64_rounds_through_f32(self):
+        self.assertEqual(self.cast("F64", [1 + 2**-8 + 2**-40], "--dtype=bf16"), [1])
+
+    def test_overflow(self):
+        values, flags = [65520, -1e9, 1], ("--dtype=fp16", "--on-overflow")
+        source = self.folder(checkpoint({"t": tensor("F32", [3], values)}))
+        self.assertIn(
+            "--on-overflow", self.refuse(source, "overflow", flags[0]).finding("overflow")
+        )
+        for choice, limit in (("saturate", 65504), ("inf", math.inf)):
+            found = self.cast("F32", values, *flags, choice, warning="out-of-range")
+            self.assertEqual(found, [limit, -limit, 1])
+
+    def test_stored_infinities_and_nans_are_carried_over(self):
+        flags = ("--dtype=fp16", "--on-overflow=saturate")
+        found = self.cast("F32", [-math.inf, math.nan, -0.0], *flags, warning="non-finite")
+        self.assertEqual(repr(found), "[-inf, nan, -0.0]")
+        dest = self.convert(self.folder(checkpoint(scaled(code=0x7F))), warning="non-finite")
+        self.assertTrue(all(map(math.isnan, load(dest)["a.weight"].values())))

@@ -1,0 +1,81 @@
+// Whatever the header check lets through lies inside the file, and survives being written again.
+#include "safetensors/header.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "require.h"
+#include "safetensors/header_writer.h"
+
+namespace unquant {
+namespace {
+
+class MemoryFile final : public Input {
+ public:
+  explicit MemoryFile(std::string bytes)
+      : Input("fuzz.safetensors", info_of(bytes)), bytes_(std::move(bytes)) {}
+
+  void read(const Stripes& stripes, u8* out) const override {
+    for (u64 i = 0; i < stripes.count; ++i) {
+      const u64 offset = stripes.offset + i * stripes.stride;
+      require(offset <= size() && stripes.length <= size() - offset, "reads stay in the file");
+      std::memcpy(out + i * stripes.length, bytes_.data() + offset, stripes.length);
+    }
+  }
+  void release(u64 /*offset*/, u64 /*length*/) const override {}
+  void check_unchanged() const override {}
+
+ private:
+  static FileInfo info_of(const std::string& bytes) {
+    FileInfo file;
+    file.size = bytes.size();
+    return file;
+  }
+
+  std::string bytes_;
+};
+
+void check_round_trip(const Header& header, u64 data_bytes) {
+  std::vector<HeaderEntry> entries;
+  entries.reserve(header.tensors.size());
+  for (const auto& t : header.tensors) entries.push_back({t.name, t.dtype, t.shape, t.bytes});
+  const MemoryFile file(encode_header(entries, header.metadata) + std::string(data_bytes, '\1'));
+
+  Findings findings;
+  const Header again = read_header(file, findings);
+  const auto same = [](const StoredTensor& a, const StoredTensor& b) {
+    return a.name == b.name && a.dtype == b.dtype && a.shape == b.shape;
+  };
+  require(!findings.failed(), "a rewritten header is valid");
+  require(std::ranges::equal(header.tensors, again.tensors, same), "tensors survive rewriting");
+  require(header.metadata == again.metadata, "metadata survives rewriting");
+}
+
+void check_file(std::string bytes) {
+  const MemoryFile file(std::move(bytes));
+  Findings findings;
+  const Header header = read_header(file, findings);
+  for (const StoredTensor& tensor : header.tensors) {
+    require(tensor.offset <= file.size() && tensor.bytes <= file.size() - tensor.offset,
+            "tensors lie in the file");
+    require(tensor.elements() * dtype_bits(tensor.dtype) == tensor.bytes * 8, "sizes agree");
+  }
+  if (!findings.failed()) check_round_trip(header, file.size() - header.data_offset);
+}
+
+/// Mutations hardly ever keep a length prefix right, so the header ends at the last brace.
+std::string with_length_prefix(const std::string& text) {
+  const u64 length = text.rfind('}') + 1;
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+}
+
+}  // namespace
+}  // namespace unquant
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  const std::string text(data, size);
+  unquant::check_file(text);
+  unquant::check_file(unquant::with_length_prefix(text));
+  return 0;
+}

@@ -1,0 +1,57 @@
+#include "core/json.h"
+
+#include <limits>
+
+#include "core/finding.h"
+#include "core/json_writer.h"
+#include "support/catch.h"
+
+namespace unquant {
+
+TEST_CASE("a lookup may miss at any level") {
+  const Json json = Json::parse(R"({"a": {"b": [1, "two", true]}, "null": null})", "test");
+  CHECK(json["a"]["b"].items().size() == 3);
+  CHECK(json["a"]["b"].items()[1].string() == "two");
+  CHECK(json["a"]["b"]["c"]["d"].is_null());
+  CHECK(json["a"].string().empty());
+  CHECK(json.has("null"));
+  CHECK(json["null"].otherwise(json["a"]).is_object());
+}
+
+TEST_CASE("a count is a positive whole number") {
+  CHECK(Json::parse("128", "test").count() == 128U);
+  for (const char* text : {"0", "-1", "1.5", "1e300", "\"8\"", "true", "Infinity", "NaN"}) {
+    CAPTURE(text);
+    CHECK_FALSE(Json::parse(text, "test").count());
+  }
+}
+
+TEST_CASE("configs are read as Python reads them") {
+  CHECK(Json::parse(R"({"a": 1, "a": 2})", "test")["a"].count() == 2U);
+  CHECK(Json::parse(R"({"a": "NaN \" Infinity"})", "test")["a"].string() == "NaN \" Infinity");
+  CHECK(Json::parse("[1e999, 123456789012345678901234567890]", "test").items().size() == 2);
+  for (const char* text : {"", "{", "[1,]", "{'a': 1}", "[nan]", "[Infinityy]", "{} {}"}) {
+    CAPTURE(text);
+    CHECK_THROWS_AS(Json::parse(text, "test"), Error);
+  }
+}
+
+TEST_CASE("whatever is written is JSON") {
+  const std::string awkward("\"\\\n\0\x1F", 5);
+  JsonWriter writer(GENERATE(JsonWriter::Style::compact, JsonWriter::Style::indented));
+  writer.object([&] {
+    writer.field(awkward, awkward);
+    writer.field("malformed", std::string_view("\xFF"));
+    writer.field("infinite", std::numeric_limits<double>::infinity());
+    writer.field("tenth", 0.1);
+    writer.key("empty").array([] {});
+  });
+  const Json json = Json::parse(writer.take(), "test");
+  CHECK(json.members().size() == 5);
+  CHECK(json[awkward].string() == awkward);
+  CHECK(json["malformed"].string() == "\xEF\xBF\xBD");
+  CHECK(json["infinite"].is_null());
+  CHECK(json["tenth"].number() == 0.1);
+}
+
+}  // namespace unquant
