@@ -20,6 +20,15 @@ def decoded_weight(layer: Any) -> torch.Tensor:
     return weight.T.contiguous()
 
 
+def stored_layer(tensors: dict[str, torch.Tensor], module: str, bits: int, group: int) -> Any:
+    """The library's layer for one module of a GPTQ v1 checkpoint without act-order."""
+    inputs, outputs = len(tensors[f"{module}.g_idx"]), tensors[f"{module}.scales"].shape[1]
+    bias = f"{module}.bias" in tensors and bool(tensors[f"{module}.bias"].any())
+    layer = qlinear_torch_zp.QuantLinear(bits, group, inputs, outputs, bias)
+    layer.load_state_dict({part: tensors[f"{module}.{part}"] for part in layer.state_dict()})
+    return layer
+
+
 def gptq(
     weight: torch.Tensor, bits: int, group: int, version: int = 1, act_order: bool = False
 ) -> Sample:
@@ -31,7 +40,7 @@ def gptq(
     scales, zeros = min_max_grid(weight, bits, layer.group_size)
     layer.pack(as_linear(weight.float()), scales.float(), zeros, device="cpu")
     if act_order:
-        # The packer cannot reorder, but the decoder honours any g_idx.
+        # The packer cannot reorder, but the decoder honours any g_idx, if outputs <= inputs.
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
         layer.g_idx = layer.g_idx[order]
     config = {

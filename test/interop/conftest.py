@@ -1,0 +1,37 @@
+"""Real models from the Hub, as folders."""
+
+import os
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError
+
+# The libraries would spend longer in torch.compile than the whole suite spends decoding.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
+
+
+def download(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """F32, with Conv1D layers."""
+    return download("distilbert/distilgpt2")
+
+
+@pytest.fixture(scope="session")
+def llama():
+    """BF16, with sizes that are no multiples of 128."""
+    try:
+        return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (403, 404):
+            raise
+        pytest.skip(f"this Hub mirror does not serve SmolLM2: {error}")
+
+
+@pytest.fixture(params=["llama", "gpt2"])
+def either_model(request):
+    return request.getfixturevalue(request.param)
