@@ -1,0 +1,45 @@
+project(
+  'unquant',
+  'cpp',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>=1.0.0',
+  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+)
+
+cpp = meson.get_compiler('cpp')
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
+has_cuda = nvcc.found()
+
+add_project_arguments(
+  # A fused multiply-add rounds once where the formats round twice.
+  '-ffp-contract=off',
+  '-Wpedantic',
+  '-Wshadow',
+  '-DUNQUANT_VERSION="@0@"'.format(meson.project_version()),
+  language: 'cpp',
+)
+
+threads = dependency('threads')
+fmt = dependency('fmt', include_type: 'system')
+highway = dependency('libhwy', include_type: 'system')
+simdjson = dependency('simdjson', include_type: 'system')
+cli11 = dependency('CLI11', include_type: 'system')
+spdlog = dependency('spdlog', include_type: 'system')
+
+subdir('src')
+subdir('tools/unquant')
+
+# Declared here so that it is built as build/unquant.
+unquant = executable(
+  'unquant',
+  program_sources,
+  dependencies: [library, cuda_runtime, cli11, spdlog],
+  install: true,
+)
+
+subdir('tools/manuals')
+subdir('tools/bench')
+if not get_option('tests').disabled()
+  subdir('test')
+endif

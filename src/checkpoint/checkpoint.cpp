@@ -1,0 +1,184 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+#include "checkpoint/file_names.h"
+#include "checkpoint/folder_scan.h"
+#include "checkpoint/set_files.h"
+#include "core/text.h"
+
+namespace unquant {
+namespace {
+
+class Opener {
+ public:
+  Opener(const SourceOptions& options, Findings& findings)
+      : options_(options), findings_(findings) {}
+
+  Checkpoint open(const Path& source) {
+    const auto file = find_file(source);
+    if (!file) fail(Code::not_found, {source.string()}, "no such file or folder");
+    checkpoint_.root = file->is_folder() ? source : folder_of(source);
+    // Paths are tidied by their spelling, which is only sound with no ".." after a link.
+    if (find_file(checkpoint_.root.lexically_normal()) != find_file(checkpoint_.root)) {
+      checkpoint_.root = std::filesystem::canonical(checkpoint_.root);
+    }
+
+    if (file->is_folder()) {
+      open_folder();
+    } else if (source.extension() == ".json") {
+      open_index(source);
+    } else {
+      open_one_file(source);
+    }
+    for (WeightSet& set : checkpoint_.sets) finish(set);
+    return std::move(checkpoint_);
+  }
+
+ private:
+  Path full(const Path& relative) const { return (checkpoint_.root / relative).lexically_normal(); }
+
+  std::vector<FolderScan::Weights> scan() {
+    FolderScan scan = scan_folder(checkpoint_.root, options_.destination, findings_);
+    checkpoint_.side_files = std::move(scan.side_files);
+    checkpoint_.left_behind = std::move(scan.left_behind);
+    for (const Path& file : checkpoint_.side_files) checkpoint_.inputs.push_back(full(file));
+    return std::move(scan.weights);
+  }
+
+  void open_folder() {
+    const auto folders = scan();
+    for (const auto& [folder, names] : folders) {
+      for (const std::string& name : names) checkpoint_.inputs.push_back(full(folder / name));
+      for (SetFiles& files : sort_into_sets(full(folder), names, findings_)) {
+        if (!files.stray || findings_.policy().validating()) add_set(folder, files);
+      }
+    }
+    if (checkpoint_.sets.empty()) report_nothing_found();
+  }
+
+  void report_nothing_found() {
+    std::string hint;
+    if (is_folder(full("snapshots"))) {
+      hint =
+          fmt::format("; this is a Hub cache, so pass a folder in {}", full("snapshots/").string());
+    } else if (!checkpoint_.left_behind.empty()) {
+      hint = fmt::format("; only safetensors can be read, not {}",
+                         checkpoint_.left_behind.front().string());
+    }
+    findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
+                  "there are no .safetensors files here{}", hint);
+  }
+
+  void open_index(const Path& path) {
+    checkpoint_.inputs.push_back(path);
+    std::optional<Index> index = read_index(path, findings_);
+    if (!index) {
+      findings_.add(Code::no_safetensors, {path.string()}, "no shards can be found through it");
+      return;
+    }
+    for (const auto& [folder, names] : scan()) {
+      if (folder.empty()) continue;
+      // Components of a pipeline are not this index's business.
+      std::erase_if(checkpoint_.side_files,
+                    [&component = folder](const Path& file) { return *file.begin() == component; });
+      checkpoint_.left_behind.push_back(folder / "");
+    }
+    add_set({}, files_of_index(std::move(*index), checkpoint_.root, findings_));
+  }
+
+  void open_one_file(const Path& path) {
+    const WeightsName name = parse_weights_name(path.filename().string()).value_or(WeightsName{});
+    WeightSet& set = checkpoint_.sets.emplace_back();
+    set.stem = name.stem;
+    set.variant = name.variant;
+    if (name.count > 1) set.extent = WeightSet::Extent::lone_shard;
+    set.shards.push_back(open_shard(path, options_.io, findings_));
+    gather_tensors(set, nullptr, checkpoint_.root, findings_);
+    borrow_through_index(set, path.filename().string());
+    read_config(set, is_standard_stem(name.stem) || name.count > 0);
+  }
+
+  /// Faults in the neighbours are not this file's; they show only if a part is needed from there.
+  void borrow_through_index(WeightSet& set, const std::string& own_name) {
+    Findings unheard;
+    for (const std::string& name : list_folder(checkpoint_.root)) {
+      const auto parts = parse_weights_name(name);
+      if (!parts || !parts->is_index || name.starts_with('.')) continue;
+      const std::optional<Index> index = read_index(full(name), unheard);
+      if (!index || std::ranges::count(index->shards, own_name) == 0) continue;
+
+      checkpoint_.inputs.push_back(full(name));
+      if (set.extent != WeightSet::Extent::damaged) set.extent = WeightSet::Extent::indexed_shard;
+      std::unordered_map<std::string_view, size_t> shard_of;
+      for (const auto& entry : index->entries) {
+        shard_of.emplace(entry.tensor, entry.shard);
+        if (!set.find(entry.tensor)) set.unavailable.insert(entry.tensor);
+      }
+      for (size_t i = 0; i < index->shards.size(); ++i) {
+        if (index->shards[i] == own_name || !is_file(full(index->shards[i]))) continue;
+        borrow_tensors(set, open_shard(full(index->shards[i]), options_.io, unheard),
+                       [&](const StoredTensor& tensor) {
+                         const auto listed = shard_of.find(tensor.name);
+                         return listed == shard_of.end() || listed->second == i;
+                       });
+      }
+      return;
+    }
+  }
+
+  void add_set(const Path& folder, const SetFiles& files) {
+    WeightSet& set = checkpoint_.sets.emplace_back();
+    set.folder = folder;
+    set.stem = files.stem;
+    set.variant = files.variant;
+    set.stray = files.stray;
+    if (!files.complete) set.extent = WeightSet::Extent::damaged;
+    for (const std::string& name : files.shards) {
+      set.shards.push_back(open_shard(full(folder / name), options_.io, findings_));
+    }
+    gather_tensors(set, files.index ? &*files.index : nullptr, full(folder), findings_);
+    read_config(set, !set.stray || set.stem == "consolidated");
+  }
+
+  void read_config(WeightSet& set, bool described_by_folder) {
+    if (options_.no_config) return;
+    // Sets in one folder share its configs, whose faults are reported once.
+    Findings repeated;
+    const bool first = configs_read_.insert(options_.config.value_or(set.folder)).second;
+    Findings& findings = first ? findings_ : repeated;
+    if (options_.config) {
+      set.config = read_config_file(*options_.config, findings);
+    } else if (described_by_folder) {
+      set.config = read_config_folder(full(set.folder), set.stem, findings);
+    }
+  }
+
+  void finish(WeightSet& set) {
+    for (const Path& path : options_.scales_from) {
+      borrow_tensors(set, open_shard(path, options_.io, findings_),
+                     [](const auto&) { return true; });
+    }
+    auto& inputs = checkpoint_.inputs;
+    for (const Shard& shard : set.shards) inputs.emplace_back(shard.file->path());
+    for (const Shard& shard : set.borrowed_shards) inputs.emplace_back(shard.file->path());
+    inputs.insert(inputs.end(), set.config.files.begin(), set.config.files.end());
+  }
+
+  const SourceOptions& options_;
+  Findings& findings_;
+  Checkpoint checkpoint_;
+  std::set<Path> configs_read_;
+};
+
+}  // namespace
+
+void Checkpoint::check_unchanged() const {
+  for (const WeightSet& set : sets) set.check_unchanged();
+}
+
+Checkpoint open_checkpoint(const Path& source, const SourceOptions& options, Findings& findings) {
+  return Opener(options, findings).open(source);
+}
+
+}  // namespace unquant

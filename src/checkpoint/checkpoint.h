@@ -1,0 +1,33 @@
+// From a path on the command line to sets of checked tensors.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/weight_set.h"
+
+namespace unquant {
+
+struct SourceOptions {
+  IoMethod io = IoMethod::read;
+  std::optional<Path> config;  ///< Replaces the config files beside the weights.
+  bool no_config = false;
+  std::vector<Path> scales_from;
+  std::optional<Path> destination;  ///< Not part of the source, even if it lies inside.
+};
+
+struct Checkpoint {
+  Path root;
+  std::deque<WeightSet> sets;
+  std::vector<Path> side_files;   ///< Relative to the root.
+  std::vector<Path> left_behind;  ///< Likewise.
+  std::vector<Path> inputs;       ///< Every file of the source, used or not.
+
+  void check_unchanged() const;
+};
+
+/// `source` is a shard, an index or a folder. Reports all that is wrong to `findings`.
+Checkpoint open_checkpoint(const Path& source, const SourceOptions& options, Findings& findings);
+
+}  // namespace unquant

@@ -1,0 +1,52 @@
+// What the name of a file in a checkpoint says about it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/integers.h"
+
+namespace unquant {
+
+inline constexpr std::string_view shard_extension = ".safetensors";
+
+/// Hidden folders of unfinished conversions have this in their names.
+inline constexpr std::string_view work_folder_mark = ".unquant-";
+
+/// STEM[.VARIANT][-NUMBER-of-COUNT].safetensors, or the index of such files.
+struct WeightsName {
+  std::string stem;
+  std::string variant;
+  bool is_index = false;
+  u64 number = 0;
+  u64 count = 0;  ///< 0 unless this is a numbered shard.
+  size_t number_position = 0;
+  size_t number_digits = 0;
+};
+
+/// Nothing unless `name` is that of a shard or a shard index.
+std::optional<WeightsName> parse_weights_name(std::string_view name);
+
+bool is_standard_stem(std::string_view stem);
+
+/// The name of shard `number` (from 1) of `count`.
+std::string shard_name(std::string_view stem, std::string_view variant, u64 number, u64 count);
+std::string index_name(std::string_view stem, std::string_view variant);
+
+/// Weights in a format other than safetensors.
+bool is_foreign_weights(std::string_view name);
+
+/// An index of shards in a format other than safetensors.
+bool is_foreign_index(std::string_view name);
+
+/// A file that describes only the quantization.
+bool is_quantizer_file(std::string_view name);
+
+/// A model config, which conversion edits.
+bool is_config_file(std::string_view name);
+
+/// A file that makes its folder's subfolders the components of one model.
+bool is_pipeline_file(std::string_view name);
+
+}  // namespace unquant

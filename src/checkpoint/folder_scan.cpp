@@ -1,0 +1,146 @@
+#include "checkpoint/folder_scan.h"
+
+#include <algorithm>
+
+#include "checkpoint/file_names.h"
+#include "core/text.h"
+
+namespace unquant {
+namespace {
+
+bool has_standard_name(const std::string& name) {
+  const auto parts = parse_weights_name(name);
+  return parts && (is_standard_stem(parts->stem) || parts->count > 0);
+}
+
+class Scanner {
+ public:
+  Scanner(const Path& root, const std::optional<Path>& destination, Findings& findings)
+      : root_(root),
+        destination_(destination ? find_file(*destination) : std::nullopt),
+        findings_(findings) {}
+
+  FolderScan run() {
+    const auto names = list_folder(root_);
+    pipeline_ = std::ranges::any_of(names, is_pipeline_file);
+    ancestors_.push_back(find_file(root_).value_or(FileInfo{}));
+    visit({});
+    std::ranges::sort(scan_.weights, {}, &FolderScan::Weights::folder);
+    return std::move(scan_);
+  }
+
+ private:
+  Path full(const Path& relative) const { return (root_ / relative).lexically_normal(); }
+
+  bool is_destination(const FileInfo& file) const {
+    return destination_ && file.same_inode(*destination_);
+  }
+
+  /// Runs `action` inside a subfolder, unless it is the destination or a link leads in a circle.
+  void enter(const FileInfo& folder, const auto& action) {
+    const auto same = [&](const FileInfo& ancestor) { return ancestor.same_inode(folder); };
+    if (is_destination(folder) || std::ranges::any_of(ancestors_, same)) return;
+    ancestors_.push_back(folder);
+    action();
+    ancestors_.pop_back();
+  }
+
+  void visit(const Path& folder) {
+    const auto names = list_folder(root_ / folder);
+    FolderScan::Weights weights{folder, {}};
+    for (const std::string& name : names) {
+      const Path relative = folder / name;
+      if (name.starts_with('.')) {
+        if (contains(name, work_folder_mark)) report_work(relative);
+        continue;
+      }
+      const auto file = find_file(root_ / relative);
+      if (!file) {
+        report_broken_link(relative);
+      } else if (file->is_folder()) {
+        enter(*file, [&] { visit_subfolder(relative); });
+      } else if (!file->is_file()) {
+        continue;
+      } else if (parse_weights_name(name)) {
+        // An earlier output is told from a member of the set by the set's standard names.
+        const bool earlier_output = is_destination(*file) && !has_standard_name(name) &&
+                                    std::ranges::any_of(names, has_standard_name);
+        if (!earlier_output) weights.names.push_back(name);
+      } else if (is_foreign_weights(name) || is_foreign_index(name) || is_quantizer_file(name)) {
+        scan_.left_behind.push_back(relative);
+      } else {
+        scan_.side_files.push_back(relative);
+      }
+    }
+    if (!weights.names.empty()) scan_.weights.push_back(std::move(weights));
+  }
+
+  void visit_subfolder(const Path& folder) {
+    const auto names = list_folder(root_ / folder);
+    const bool has_safetensors = std::ranges::any_of(names, [](const std::string& name) {
+      return !name.starts_with('.') && parse_weights_name(name);
+    });
+    const bool earlier_output = std::ranges::any_of(names, is_pipeline_file);
+    const bool component =
+        pipeline_ && !folder.has_parent_path() && has_safetensors && !earlier_output;
+    if (component || !holds_weights(folder)) {
+      visit(folder);
+      return;
+    }
+    scan_.left_behind.push_back(folder / "");
+    const std::string path = full(folder).string();
+    if (has_safetensors || earlier_output) {
+      findings_.add(Code::skipped_folder, {path},
+                    "skipped: it holds other weights; 'unquant convert {} DEST' converts them",
+                    path);
+    } else {
+      findings_.add(Code::skipped_folder, {path},
+                    "skipped: it holds weights in another format or further down");
+    }
+  }
+
+  bool holds_weights(const Path& folder) {
+    bool found = false;
+    for (const std::string& name : list_folder(root_ / folder)) {
+      if (found || name.starts_with('.')) continue;
+      const auto file = find_file(root_ / folder / name);
+      if (file && file->is_folder()) {
+        enter(*file, [&] { found = holds_weights(folder / name); });
+      } else {
+        found = name.ends_with(shard_extension) || is_foreign_weights(name);
+      }
+    }
+    return found;
+  }
+
+  void report_work(const Path& relative) {
+    if (!findings_.policy().validating()) return;
+    findings_.add(Code::unfinished_work, {full(relative).string()},
+                  "a conversion into this folder has not finished; run it again, or remove this");
+  }
+
+  void report_broken_link(const Path& relative) {
+    const std::string name = relative.filename().string();
+    Code code = Code::broken_link;
+    if (parse_weights_name(name)) code = Code::missing_shard;
+    if (is_config_file(name) || is_quantizer_file(name)) code = Code::bad_config;
+    findings_.add(code, {full(relative).string()},
+                  "the link leads nowhere; the download may be incomplete");
+  }
+
+  const Path& root_;
+  std::optional<FileInfo> destination_;
+  Findings& findings_;
+  bool pipeline_ = false;
+  std::vector<FileInfo> ancestors_;
+  FolderScan scan_;
+};
+
+}  // namespace
+
+FolderScan scan_folder(const Path& root, const std::optional<Path>& destination,
+                       Findings& findings) {
+  return Scanner(root, destination, findings).run();
+}
+
+}  // namespace unquant

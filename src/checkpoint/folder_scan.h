@@ -1,0 +1,29 @@
+// Walking a checkpoint's folder: where the weights are, and what else comes along.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/finding.h"
+#include "io/files.h"
+
+namespace unquant {
+
+/// All paths are relative to the root.
+struct FolderScan {
+  struct Weights {
+    Path folder;
+    std::vector<std::string> names;  ///< Shards and indexes.
+  };
+
+  std::vector<Weights> weights;
+  std::vector<Path> side_files;   ///< To be copied.
+  std::vector<Path> left_behind;  ///< Quantizer files, other formats and whole folders.
+};
+
+/// `destination` is passed over if it lies inside `root` and is not part of the checkpoint.
+FolderScan scan_folder(const Path& root, const std::optional<Path>& destination,
+                       Findings& findings);
+
+}  // namespace unquant

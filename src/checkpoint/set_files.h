@@ -1,0 +1,32 @@
+// Which of a folder's safetensors files belong together.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/system.h"
+#include "safetensors/index.h"
+
+namespace unquant {
+
+struct SetFiles {
+  std::string stem;
+  std::string variant;
+  std::optional<Index> index;
+  std::vector<std::string> shards;  ///< Those that exist, relative to the folder, in order.
+  bool complete = true;
+  bool stray = false;
+};
+
+std::optional<Index> read_index(const Path& path, Findings& findings);
+
+/// The set that `index` lists. Reports the shards that are missing from `folder`.
+SetFiles files_of_index(Index index, const Path& folder, Findings& findings);
+
+/// Sorts the shards and indexes called `names` into sets: one for each variant, and strays.
+std::vector<SetFiles> sort_into_sets(const Path& folder, std::span<const std::string> names,
+                                     Findings& findings);
+
+}  // namespace unquant

@@ -1,0 +1,203 @@
+#include "checkpoint/weight_set.h"
+
+#include <algorithm>
+
+#include "core/interrupt.h"
+#include "core/text.h"
+
+namespace unquant {
+namespace {
+
+std::string file_name(const StoredTensor& tensor) {
+  return Path(tensor.file->path()).filename().string();
+}
+
+void add_tensor(WeightSet& set, const StoredTensor& tensor) {
+  if (set.position.emplace(tensor.name, set.tensors.size()).second) set.tensors.push_back(&tensor);
+}
+
+void gather_without_index(WeightSet& set, Findings& findings) {
+  for (const Shard& shard : set.shards) {
+    for (const StoredTensor& tensor : shard.header.tensors) {
+      if (const StoredTensor* first = set.find(tensor.name)) {
+        findings.add(Code::duplicate_tensor, tensor.place(),
+                     "tensor {} is in both {} and {}, and no index chooses; pass one file by name",
+                     quote(tensor.name), file_name(*first), file_name(tensor));
+      }
+      add_tensor(set, tensor);
+    }
+  }
+}
+
+class IndexedGathering {
+ public:
+  IndexedGathering(WeightSet& set, const Index& index, const Path& folder, Findings& findings)
+      : set_(set), index_(index), findings_(findings) {
+    std::unordered_map<std::string_view, const Shard*> by_path;
+    for (const Shard& shard : set.shards) by_path.emplace(shard.file->path(), &shard);
+    for (const std::string& name : index.shards) {
+      shards_.push_back(by_path[(folder / name).lexically_normal().string()]);
+    }
+    listings_.reserve(index.entries.size());
+    for (const auto& entry : index.entries) listings_[entry.tensor].shard = entry.shard;
+  }
+
+  void run() {
+    std::vector<const StoredTensor*> misplaced;
+    for (const Shard& shard : set_.shards) {
+      for (const StoredTensor& tensor : shard.header.tensors) {
+        const auto listing = listings_.find(tensor.name);
+        if (listing != listings_.end() && shards_[listing->second.shard] == &shard) {
+          listing->second.found = true;
+          add_tensor(set_, tensor);
+        } else {
+          misplaced.push_back(&tensor);
+        }
+      }
+    }
+    for (const StoredTensor* tensor : misplaced) place(*tensor);
+    if (!misplaced.empty()) restore_order();
+    report_missing();
+  }
+
+ private:
+  struct Listing {
+    size_t shard = 0;
+    bool found = false;
+  };
+
+  void place(const StoredTensor& tensor) {
+    const auto listing = listings_.find(tensor.name);
+    const bool listed = listing != listings_.end();
+    const StoredTensor* other = set_.find(tensor.name);
+    if (other && listed && listing->second.found) {
+      findings_.add(Code::stale_copy, tensor.place(),
+                    "tensor {} is also in {}, which the index chooses; transformers may load "
+                    "this stale copy instead, so remove it",
+                    quote(tensor.name), file_name(*other));
+    } else if (other) {
+      findings_.add(Code::duplicate_tensor, tensor.place(),
+                    "tensor {} is in both {} and {}, and the index chooses neither",
+                    quote(tensor.name), file_name(*other), file_name(tensor));
+    } else if (listed) {
+      findings_.add(Code::wrong_shard, tensor.place(),
+                    "tensor {} is here, but the index puts it in {}; rebuild the index",
+                    quote(tensor.name), index_.shards[listing->second.shard]);
+    } else {
+      findings_.add(Code::unindexed_tensor, tensor.place(),
+                    "tensor {} is not in the index, so some loaders skip it; rebuild the index",
+                    quote(tensor.name));
+    }
+    add_tensor(set_, tensor);
+  }
+
+  void restore_order() {
+    std::vector<const StoredTensor*> ordered;
+    for (const Shard& shard : set_.shards) {
+      for (const StoredTensor& tensor : shard.header.tensors) {
+        if (set_.find(tensor.name) == &tensor) ordered.push_back(&tensor);
+      }
+    }
+    set_.tensors = std::move(ordered);
+    for (size_t i = 0; i < set_.tensors.size(); ++i) set_.position[set_.tensors[i]->name] = i;
+  }
+
+  void report_missing() {
+    for (const auto& entry : index_.entries) {
+      if (listings_[entry.tensor].found || set_.find(entry.tensor)) continue;
+      set_.unavailable.insert(entry.tensor);
+      set_.extent = WeightSet::Extent::damaged;
+      const Shard* shard = shards_[entry.shard];
+      if (!shard || !shard->header.complete) continue;  // The shard itself has been reported.
+      findings_.add(Code::missing_tensor, {index_.path, entry.tensor},
+                    "tensor {} is indexed to {}, but no shard has it; loaders leave it unset",
+                    quote(entry.tensor), index_.shards[entry.shard]);
+    }
+  }
+
+  WeightSet& set_;
+  const Index& index_;
+  Findings& findings_;
+  std::vector<const Shard*> shards_;  // In the index's numbering; null if missing.
+  std::unordered_map<std::string_view, Listing> listings_;
+};
+
+void check_index_metadata(const WeightSet& set, const Index& index, Findings& findings) {
+  if (!index.has_metadata) {
+    findings.add(Code::index_metadata, {index.path},
+                 "the index has no 'metadata' object, without which transformers cannot load it");
+  }
+  if (!index.total_size || set.extent == WeightSet::Extent::damaged) return;
+  u64 total = 0;
+  for (const StoredTensor* tensor : set.tensors) total += tensor->bytes;
+  if (*index.total_size != static_cast<double>(total)) {
+    findings.add(Code::total_size, {index.path},
+                 "total_size is {:.0f}, but the tensors have {} bytes; the index may be outdated",
+                 *index.total_size, total);
+  }
+}
+
+}  // namespace
+
+Shard open_shard(const Path& path, IoMethod method, Findings& findings) {
+  check_interrupt();
+  Shard shard{open_input(path, method), {}};
+  shard.header = read_header(*shard.file, findings);
+  return shard;
+}
+
+const StoredTensor* WeightSet::find(std::string_view name) const {
+  const auto found = position.find(name);
+  return found == position.end() ? nullptr : tensors[found->second];
+}
+
+Metadata WeightSet::metadata() const {
+  Metadata merged;
+  for (const Shard& shard : shards) {
+    merged.insert(shard.header.metadata.begin(), shard.header.metadata.end());
+  }
+  return merged;
+}
+
+std::string WeightSet::label() const {
+  if (variant.empty()) return folder.string();
+  return folder.empty() ? variant : folder.string() + ":" + variant;
+}
+
+std::string WeightSet::qualified(std::string_view name) const {
+  if (folder.empty() && variant.empty()) return std::string(name);
+  return fmt::format("{}/{}", label(), name);
+}
+
+void WeightSet::check_unchanged() const {
+  for (const Shard& shard : shards) shard.file->check_unchanged();
+  for (const Shard& shard : borrowed_shards) shard.file->check_unchanged();
+}
+
+void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Findings& findings) {
+  size_t count = 0;
+  for (const Shard& shard : set.shards) {
+    count += shard.header.tensors.size();
+    if (!shard.header.complete) set.extent = WeightSet::Extent::damaged;
+  }
+  set.position.reserve(count);
+  if (index) {
+    IndexedGathering(set, *index, folder, findings).run();
+    check_index_metadata(set, *index, findings);
+  } else {
+    gather_without_index(set, findings);
+  }
+  set.own_count = set.tensors.size();
+}
+
+void borrow_tensors(WeightSet& set, Shard shard,
+                    const std::function<bool(const StoredTensor&)>& wanted) {
+  for (const StoredTensor& tensor :
+       set.borrowed_shards.emplace_back(std::move(shard)).header.tensors) {
+    if (!wanted(tensor)) continue;
+    add_tensor(set, tensor);
+    set.unavailable.erase(tensor.name);
+  }
+}
+
+}  // namespace unquant

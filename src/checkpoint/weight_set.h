@@ -1,0 +1,69 @@
+// The shards that a loader reads together, as one table of tensors.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "safetensors/header.h"
+#include "safetensors/index.h"
+
+namespace unquant {
+
+struct Shard {
+  std::unique_ptr<Input> file;
+  Header header;
+};
+
+Shard open_shard(const Path& path, IoMethod method, Findings& findings);
+
+struct WeightSet {
+  /// How much of a model's weights a set holds.
+  enum class Extent : u8 {
+    whole,
+    indexed_shard,  ///< One shard, with the others borrowed through their index.
+    lone_shard,     ///< One numbered shard, with no way to the others.
+    damaged,        ///< Shards or entries are missing, which has been reported.
+  };
+
+  Path folder;  ///< Relative to the checkpoint's root.
+  std::string stem;
+  std::string variant;
+  Extent extent = Extent::whole;
+  bool stray = false;  ///< Lies beside the checkpoint; loaded only to be validated.
+  Config config;
+
+  std::vector<Shard> shards;
+  std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.
+
+  /// By file, then offset. The first `own_count` are the set's own; the rest are borrowed.
+  std::vector<const StoredTensor*> tensors;
+  size_t own_count = 0;
+  std::unordered_map<std::string_view, size_t> position;  ///< In `tensors`, by name.
+  std::unordered_set<std::string> unavailable;            ///< Indexed, but not readable.
+
+  const StoredTensor* find(std::string_view name) const;
+
+  /// The first shard's value wins.
+  Metadata metadata() const;
+
+  /// What tells this set from the others: "", "text_encoder", "text_encoder:fp16".
+  std::string label() const;
+
+  /// `name` as reports show it: with the label in front.
+  std::string qualified(std::string_view name) const;
+
+  void check_unchanged() const;
+};
+
+/// Fills the table of `set` from its shards, which are those of `index` if there is one.
+void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Findings& findings);
+
+/// Adds the tensors of `shard` whose names are still free and that `wanted` accepts.
+void borrow_tensors(WeightSet& set, Shard shard,
+                    const std::function<bool(const StoredTensor&)>& wanted);
+
+}  // namespace unquant

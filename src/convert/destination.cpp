@@ -1,0 +1,102 @@
+#include "convert/destination.h"
+
+#include <algorithm>
+
+#include "checkpoint/file_names.h"
+
+namespace unquant {
+
+std::vector<Obstacle> find_obstacles(const Plan& plan) {
+  std::set<Path> names;
+  for (const PlannedFile& file : plan.files) {
+    if (name_exists(plan.folder / file.name)) names.insert(file.name);
+  }
+  for (const Stem& stem : plan.stems) {
+    for (const std::string& name : list_folder(plan.folder / stem.folder)) {
+      const auto parts = parse_weights_name(name);
+      if (parts && parts->stem == stem.stem && parts->variant == stem.variant)
+        names.insert(stem.folder / name);
+    }
+  }
+
+  std::vector<Obstacle> obstacles;
+  obstacles.reserve(names.size());
+  for (const Path& name : names) obstacles.push_back({name, find_file(plan.folder / name)});
+  std::ranges::stable_sort(obstacles, {}, [](const Obstacle& obstacle) {
+    const std::string name = obstacle.name.filename().string();
+    if (is_pipeline_file(name)) return 0;
+    if (is_config_file(name)) return 1;
+    const auto parts = parse_weights_name(name);
+    return parts ? (parts->is_index ? 2 : 3) : 4;
+  });
+  return obstacles;
+}
+
+bool looks_finished(const Plan& plan, const std::vector<Obstacle>& obstacles) {
+  std::map<Path, u64> planned;
+  for (const PlannedFile& file : plan.files) planned.emplace(file.name, file.size);
+  return obstacles.size() == planned.size() &&
+         std::ranges::all_of(obstacles, [&](const Obstacle& obstacle) {
+           const auto size = planned.find(obstacle.name);
+           return size != planned.end() && obstacle.file && obstacle.file->is_file() &&
+                  obstacle.file->size == size->second;
+         });
+}
+
+void refuse_same_path(const Path& source, const Path& destination) {
+  const auto from = find_file(source);
+  // "in/new/.." is `in` as soon as `new` has been made.
+  const auto to =
+      find_file(std::filesystem::weakly_canonical(std::filesystem::absolute(destination)));
+  if (from && to && from->same_inode(*to)) {
+    fail(Code::dest_is_source, {destination.string()},
+         "DEST is the source itself, which is never modified; choose another");
+  }
+}
+
+void refuse_irreplaceable(const Plan& plan, const std::vector<Obstacle>& obstacles,
+                          const Checkpoint& source) {
+  std::map<std::pair<u64, u64>, const Path*> inputs;
+  if (!obstacles.empty()) {
+    for (const Path& path : source.inputs) {
+      if (const auto file = find_file(path))
+        inputs.emplace(std::pair(file->device, file->inode), &path);
+    }
+  }
+  for (const auto& [name, file] : obstacles) {
+    if (!file) continue;
+    const Place place{(plan.folder / name).string()};
+    if (const auto input = inputs.find({file->device, file->inode}); input != inputs.end()) {
+      fail(Code::dest_is_source, place,
+           "it would be replaced, but it is the input {}; choose another DEST",
+           input->second->string());
+    }
+    if (!file->is_file())
+      fail(Code::dest_in_the_way, place, "it is in the way, and only files are ever replaced");
+  }
+
+  std::set<Path> folders{plan.folder};
+  for (const PlannedFile& file : plan.files) {
+    for (Path folder = file.name.parent_path(); !folder.empty(); folder = folder.parent_path())
+      folders.insert(plan.folder / folder);
+  }
+  for (const Path& folder : folders) {
+    const Path bare = folder.has_filename() ? folder : folder.parent_path();
+    if (name_exists(bare) && !is_folder(bare)) {
+      fail(Code::dest_in_the_way, {bare.string()},
+           "it is not a folder; a single file as DEST must end in .safetensors");
+    }
+  }
+}
+
+void refuse_obstacles(const Plan& plan, const std::vector<Obstacle>& obstacles) {
+  std::vector<std::string> names;
+  names.reserve(obstacles.size());
+  for (const Obstacle& obstacle : obstacles) names.push_back(obstacle.name.string());
+  fail(Code::dest_in_the_way, {plan.folder.string()},
+       "it already has {}, and is not what this command would write; --overwrite replaces just "
+       "those",
+       first_few(names));
+}
+
+}  // namespace unquant

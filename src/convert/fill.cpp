@@ -1,0 +1,209 @@
+#include "convert/fill.h"
+
+#include <cstring>
+
+#include "core/interrupt.h"
+#include "io/output_file.h"
+
+namespace unquant {
+namespace {
+
+struct Differs {};
+
+constexpr u64 copy_bytes = 256 * KiB;
+
+/// A file made from a source that changed meanwhile must never count as finished.
+void check_sources(const PlannedFile& file) {
+  std::set<const Input*> sources;
+  if (file.original) sources.insert(file.original.get());
+  for (const View& view : file.tensors) {
+    for (const StoredTensor* part : view.tensor->recipe.parts) sources.insert(part->file);
+  }
+  for (const Input* source : sources) source->check_unchanged();
+}
+
+}  // namespace
+
+class Filler::Target {
+ public:
+  virtual ~Target() = default;
+  virtual void put(u64 offset, std::span<const u8> bytes) = 0;
+  virtual void finish(const Caveats& caveats) = 0;
+};
+
+class Filler::WrittenTarget final : public Target {
+ public:
+  WrittenTarget(const WorkFolder& work, size_t file)
+      : work_(work),
+        position_(file),
+        scratch_(work.scratch_path(file)),
+        file_(scratch_, work.sync()) {}
+  ~WrittenTarget() override {
+    if (!committed_) remove_quietly(scratch_);
+  }
+
+  void put(u64 offset, std::span<const u8> bytes) override { file_.write(offset, bytes); }
+
+  void finish(const Caveats& caveats) override {
+    file_.finish();
+    work_.commit(scratch_, position_, caveats);
+    committed_ = true;
+  }
+
+ private:
+  const WorkFolder& work_;
+  size_t position_;
+  Path scratch_;
+  OutputFile file_;
+  bool committed_ = false;
+};
+
+class Filler::ComparedTarget final : public Target {
+ public:
+  explicit ComparedTarget(const Path& path) : file_(open_input(path)) {}
+
+  void put(u64 offset, std::span<const u8> bytes) override {
+    if (offset + bytes.size() > file_->size()) throw Differs{};
+    thread_local Buffer existing;
+    for (u64 done = 0; done < bytes.size(); done += copy_bytes) {
+      const u64 size = std::min(copy_bytes, bytes.size() - done);
+      file_->read(offset + done, {existing.reserve(size), size});
+      if (std::memcmp(existing.data(), &bytes[done], size) != 0) throw Differs{};
+    }
+  }
+
+  void finish(const Caveats& /*caveats*/) override {
+    file_->check_unchanged();
+    if (file_->size() > GiB) file_->release(0, file_->size());
+  }
+
+ private:
+  std::unique_ptr<Input> file_;
+};
+
+void Filler::write(std::span<const size_t> files, const WorkFolder& work) {
+  try {
+    fill(files, [&](size_t file) { return std::make_unique<WrittenTarget>(work, file); });
+  } catch (const Error& error) {
+    if (error.finding().code == Code::not_found) throw Overtaken{};
+    throw;
+  }
+  for (const size_t file : files) bytes_written_ += plan_.files[file].size;
+}
+
+bool Filler::matches_destination(std::span<const size_t> files) {
+  try {
+    fill(files, [&](size_t file) {
+      return std::make_unique<ComparedTarget>(plan_.folder / plan_.files[file].name);
+    });
+    return true;
+  } catch (const Differs&) {
+    return false;
+  } catch (const Error& error) {
+    const Code code = error.finding().code;
+    if (code != Code::not_found && code != Code::source_changed) throw;
+    for (const size_t file : files) check_sources(plan_.files[file]);
+    throw Overtaken{};  // Then it is DEST that changed.
+  }
+}
+
+void Filler::fill(std::span<const size_t> files, const Opener& open) {
+  struct OpenShard {
+    size_t file = 0;
+    std::mutex mutex;
+    std::unique_ptr<Target> target;  // Open only from its first chunk to its last.
+    u64 missing = 0;
+    Caveats caveats;
+  };
+  std::deque<OpenShard> shards;
+  std::vector<Lane> lanes;
+  std::vector<size_t> others;
+  for (const size_t position : files) {
+    const PlannedFile& file = plan_.files[position];
+    if (file.original || file.size == file.text.size()) {
+      others.push_back(position);
+      continue;
+    }
+    shards.emplace_back().file = position;
+    shards.back().missing = file.size - file.text.size();
+    lanes.push_back(file.tensors);
+  }
+
+  if (!engine_)
+    engine_.emplace(options_.resources, decoded_bytes(lanes), input_bytes(lanes), findings_);
+  for (const size_t position : others) fill_without_tensors(plan_.files[position], *open(position));
+  if (lanes.empty()) return;
+  progress_.done = 0;
+  progress_.total = total_bytes(lanes);
+
+  AnomalyLog log;
+  engine_->stream(lanes, [&](const Chunk& chunk) {
+    check(chunk);
+    log.add(chunk);
+    OpenShard& shard = shards[chunk.task.lane];
+    const PlannedFile& file = plan_.files[shard.file];
+    std::unique_lock lock(shard.mutex);
+    if (!shard.target) {
+      auto target = open(shard.file);
+      target->put(0, bytes_of(file.text));
+      shard.target = std::move(target);
+    }
+    lock.unlock();
+
+    const u64 width = dtype_width(chunk.task.view.output.dtype);
+    shard.target->put(file.offsets[chunk.task.item] + chunk.task.begin * width, chunk.bytes);
+    progress_.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
+
+    lock.lock();
+    if (chunk.anomalies.overflows > 0) shard.caveats.overflow = options_.on_overflow;
+    if (chunk.anomalies.zero_scales > 0) shard.caveats.zero_scale = true;
+    if ((shard.missing -= chunk.bytes.size()) > 0) return;
+    check_sources(file);
+    shard.target->finish(shard.caveats);
+    shard.target.reset();
+  });
+  report(log);
+}
+
+void Filler::fill_without_tensors(const PlannedFile& file, Target& target) {
+  target.put(0, bytes_of(file.text));
+  std::vector<u8> piece;
+  for (u64 done = 0; file.original && done < file.size; done += piece.size()) {
+    check_interrupt();
+    piece.resize(std::min(copy_bytes, file.size - done));
+    file.original->read(done, piece);
+    target.put(done, piece);
+  }
+  check_sources(file);
+  target.finish({});
+}
+
+void Filler::check(const Chunk& chunk) const {
+  const View& view = chunk.task.view;
+  if (chunk.anomalies.zero_scales > 0 && !findings_.policy().allows(Code::zero_scale)) {
+    throw Error(zero_scale_finding(*view.tensor));
+  }
+  if (chunk.anomalies.overflows > 0 && options_.on_overflow == OnOverflow::error) {
+    throw Error(overflow_finding(
+        *view.tensor, chunk.anomalies.f32_overflows > 0 ? DType::F32 : view.output.dtype));
+  }
+}
+
+void Filler::report(const AnomalyLog& log) {
+  for (const auto& [view, seen] : log.entries()) {
+    if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
+    if (seen.nans + seen.infinities > 0) findings_.add(non_finite_finding(*view.tensor, seen));
+    if (seen.overflows > 0) {
+      findings_.add(Code::out_of_range, view.tensor->place(),
+                    "{} of {} overflowed {} and became {}", count_of(seen.overflows, "value"),
+                    quote(view.tensor->name), dtype_name(view.output.dtype),
+                    view.output.saturate ? "its largest value" : "infinite");
+    }
+  }
+}
+
+std::optional<EngineReport> Filler::engine_report() const {
+  return engine_ ? std::optional(engine_->report()) : std::nullopt;
+}
+
+}  // namespace unquant

@@ -1,0 +1,45 @@
+// Producing the bytes of planned files: into the work folder, or against files that exist.
+#pragma once
+
+#include "convert/work_folder.h"
+#include "model/anomalies.h"
+#include "stream/engine.h"
+
+namespace unquant {
+
+class Filler {
+ public:
+  Filler(const Plan& plan, const ConvertOptions& options, Findings& findings, Progress& progress)
+      : plan_(plan), options_(options), findings_(findings), progress_(progress) {}
+
+  /// Writes and commits `files`, which are positions in the plan. What is unfinished when it throws
+  /// is removed.
+  void write(std::span<const size_t> files, const WorkFolder& work);
+
+  /// Whether DEST holds exactly these files.
+  bool matches_destination(std::span<const size_t> files);
+
+  u64 bytes_written() const { return bytes_written_; }
+  std::optional<EngineReport> engine_report() const;
+
+ private:
+  /// Where one file's bytes go.
+  class Target;
+  class WrittenTarget;
+  class ComparedTarget;
+  using Opener = std::function<std::unique_ptr<Target>(size_t file)>;
+
+  void fill(std::span<const size_t> files, const Opener& open);
+  void fill_without_tensors(const PlannedFile& file, Target& target);
+  void check(const Chunk& chunk) const;
+  void report(const AnomalyLog& log);
+
+  const Plan& plan_;
+  const ConvertOptions& options_;
+  Findings& findings_;
+  Progress& progress_;
+  std::optional<Engine> engine_;
+  u64 bytes_written_ = 0;
+};
+
+}  // namespace unquant

@@ -1,0 +1,62 @@
+// The whole output, down to every offset, before any weight is read.
+#pragma once
+
+#include <map>
+
+#include "convert/options.h"
+#include "stream/task_queue.h"
+
+namespace unquant {
+
+/// Its bytes are `text`, then `tensors`; or else those of `original`.
+struct PlannedFile {
+  /// In the order of publishing. A loader starts from the last kinds, so they come in last.
+  enum class Role : u8 { shard, side_file, index, config };
+
+  Role role = Role::shard;
+  Path name;  ///< Relative to the plan's folder.
+  std::string text;
+  Lane tensors;
+  std::vector<u64> offsets;  ///< Of each tensor, in the file.
+  std::unique_ptr<Input> original;
+  u64 size = 0;
+};
+
+/// The names that a set's shards and index have, whatever their number.
+struct Stem {
+  Path folder;
+  std::string stem;
+  std::string variant;
+};
+
+struct Tally {
+  u64 tensors = 0;
+  u64 bytes = 0;
+};
+
+/// What becomes of the source's tensors.
+struct PlanSummary {
+  std::map<std::string, Tally> decoded;  ///< By format.
+  Tally cast;
+  Tally kept;
+  u64 kept_f32 = 0;  ///< Kept although another type was asked for.
+  u64 dropped = 0;
+  u64 unselected = 0;
+  std::set<DType> decoded_types;
+  u64 input_bytes = 0;
+};
+
+struct Plan {
+  Path folder;
+  bool single_file = false;
+  std::vector<PlannedFile> files;  ///< By role.
+  std::vector<Stem> stems;
+  PlanSummary summary;
+};
+
+Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings);
+
+/// The shards of `part`, as positions in `plan.files`. Every job computes the same shares.
+std::vector<size_t> share_of(const Plan& plan, const Part& part);
+
+}  // namespace unquant

@@ -1,0 +1,30 @@
+#include "core/buffer.h"
+
+#include <sys/mman.h>
+
+#include <new>
+
+namespace unquant {
+
+u8* Buffer::reserve(u64 bytes) {
+  if (bytes <= capacity_) return data();
+  constexpr u64 page = 4 * KiB;
+  constexpr u64 huge_page = 2 * MiB;
+  const u64 alignment = bytes >= huge_page ? huge_page : page;
+  const u64 size = round_up(bytes, page);
+
+  // Without the advice the allocator could keep the old pages resident beside the new ones.
+  if (data_) madvise(data(), capacity_, MADV_DONTNEED);
+  data_.reset();
+  capacity_ = 0;
+
+  void* memory = nullptr;
+  if (posix_memalign(&memory, alignment, size) != 0) throw std::bad_alloc();
+  // Transposing kernels stride across a whole buffer, which small pages make a TLB miss each.
+  if (alignment == huge_page) madvise(memory, size, MADV_HUGEPAGE);
+  data_.reset(static_cast<u8*>(memory));
+  capacity_ = size;
+  return data();
+}
+
+}  // namespace unquant

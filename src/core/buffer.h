@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "core/integers.h"
+
+namespace unquant {
+
+/// Page-aligned, uninitialised memory that is kept between uses and only ever grows.
+class Buffer {
+ public:
+  /// Makes room for `bytes`. Growing discards the contents.
+  u8* reserve(u64 bytes);
+
+  u8* data() const { return data_.get(); }
+  u64 capacity() const { return capacity_; }
+
+ private:
+  struct Free {
+    void operator()(u8* memory) const { std::free(memory); }
+  };
+
+  std::unique_ptr<u8, Free> data_;
+  u64 capacity_ = 0;
+};
+
+}  // namespace unquant

@@ -1,0 +1,94 @@
+// What the program has to say about a checkpoint, and what that means for the exit status.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <exception>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/codes.h"
+
+namespace unquant {
+
+/// Where a finding applies; either part may be empty.
+struct Place {
+  std::string file{};
+  std::string tensor{};
+};
+
+struct Finding {
+  Code code;
+  Place place;
+  std::string message;  ///< Names the tensor but not the file, which reports put in front.
+  Severity severity = Severity::error;
+  bool allowed = false;  ///< Accepted with --allow.
+};
+
+template <class... Args>
+Finding make_finding(Code code, Place place, fmt::format_string<Args...> message, Args&&... args) {
+  return {code, std::move(place), fmt::format(message, std::forward<Args>(args)...)};
+}
+
+/// A finding that ends the work in hand.
+class Error : public std::exception {
+ public:
+  explicit Error(Finding finding) : finding_(std::move(finding)) {}
+  const char* what() const noexcept override { return finding_.message.c_str(); }
+  const Finding& finding() const { return finding_; }
+
+ private:
+  Finding finding_;
+};
+
+template <class... Args>
+[[noreturn]] void fail(Code code, Place place, fmt::format_string<Args...> message,
+                       Args&&... args) {
+  throw Error(make_finding(code, std::move(place), message, std::forward<Args>(args)...));
+}
+
+/// How a command weighs findings.
+struct Policy {
+  enum class Purpose : u8 { convert, validate, validate_deep, describe };
+
+  Purpose purpose = Purpose::convert;
+  bool strict = false;
+  std::set<Code> allowed{};
+
+  bool validating() const {
+    return purpose == Purpose::validate || purpose == Purpose::validate_deep;
+  }
+  bool allows(Code code) const;
+  Severity severity(Code code) const;
+};
+
+/// Collects findings from any thread and gives each its severity.
+class Findings {
+ public:
+  explicit Findings(Policy policy = {}) : policy_(std::move(policy)) {}
+
+  void add(Finding finding, Severity at_most = Severity::error);
+
+  template <class... Args>
+  void add(Code code, Place place, fmt::format_string<Args...> message, Args&&... args) {
+    add(make_finding(code, std::move(place), message, std::forward<Args>(args)...));
+  }
+
+  const Policy& policy() const { return policy_; }
+
+  /// Not to be called while other threads add.
+  const std::vector<Finding>& all() const { return findings_; }
+
+  int exit_status() const;
+  bool failed() const { return exit_status() != 0; }
+
+ private:
+  Policy policy_;
+  mutable std::mutex mutex_;
+  std::vector<Finding> findings_;
+  int exit_status_ = 0;
+};
+
+}  // namespace unquant

@@ -1,0 +1,38 @@
+#include "core/interrupt.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+
+#include "core/finding.h"
+
+namespace unquant {
+namespace {
+
+std::atomic<int> received{0};
+
+void note_signal(int signal) {
+  if (received.exchange(signal) == SIGINT && signal == SIGINT) _exit(128 + signal);
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
+    action.sa_handler = note_signal;
+    action.sa_flags = SA_RESTART;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+int stop_signal() { return received.load(std::memory_order_relaxed); }
+
+void check_interrupt() {
+  if (const int signal = stop_signal()) fail(Code::interrupted, {}, "stopped by signal {}", signal);
+}
+
+}  // namespace unquant

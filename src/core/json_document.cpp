@@ -1,0 +1,127 @@
+#include "core/json_document.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/json_text.h"
+#include "core/text.h"
+
+namespace unquant {
+namespace {
+
+using simdjson::dom::element;
+
+/// simdjson refuses integers beyond 64 bits and reads -0 as 0. Neither is a count, so both become
+/// -1, which leaves the complaint to a caller who knows what the number was for.
+bool needs_mask(std::string_view token, Dialect dialect) {
+  if (dialect == Dialect::python && is_one_of(token, {"Infinity", "-Infinity", "NaN"})) return true;
+  const std::string_view digits = token.substr(token.starts_with('-') ? 1 : 0);
+  if (!is_digits(digits) || digits[0] == '0') return token == "-0";
+  return digits.size() >= 19 && !parse_count(token);
+}
+
+void mask_numbers(std::string& text, Dialect dialect) {
+  for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
+    end = json_token_end(text, begin);
+    const size_t length = end - begin;
+    if (length < 2 || !needs_mask(std::string_view(text).substr(begin, length), dialect)) continue;
+    text.replace(begin, length, length, ' ').replace(begin, 2, "-1");
+  }
+}
+
+std::string_view describe(simdjson::error_code error) {
+  switch (error) {
+    case simdjson::UTF8_ERROR: return "it is not valid UTF-8";
+    case simdjson::EMPTY: return "it is empty";
+    case simdjson::NUMBER_ERROR: return "it has a malformed number";
+    case simdjson::STRING_ERROR: return "a string has a malformed escape";
+    case simdjson::UNESCAPED_CHARS: return "a string has a raw control character";
+    case simdjson::UNCLOSED_STRING: return "a string is never closed";
+    default: return "a bracket, comma or value is missing or out of place, or text follows its end";
+  }
+}
+
+size_t nesting(element value) {
+  size_t deepest = 0;
+  simdjson::dom::object object;
+  simdjson::dom::array array;
+  if (value.get(object) == simdjson::SUCCESS) {
+    for (const auto member : object) deepest = std::max(deepest, nesting(member.value));
+  } else if (value.get(array) == simdjson::SUCCESS) {
+    for (const element item : array) deepest = std::max(deepest, nesting(item));
+  } else {
+    return 0;
+  }
+  return deepest + 1;
+}
+
+struct DuplicateSearch {
+  const std::string& file;
+  Findings& findings;
+  std::vector<std::string_view> keys{};
+  bool found = false;
+
+  void visit(element value, std::string_view parent) {
+    simdjson::dom::object object;
+    simdjson::dom::array array;
+    if (value.get(array) == simdjson::SUCCESS) {
+      for (const element item : array) visit(item, parent);
+    } else if (value.get(object) == simdjson::SUCCESS) {
+      check(object, parent);
+      for (const auto member : object) visit(member.value, member.key);
+    }
+  }
+
+  void check(simdjson::dom::object object, std::string_view parent) {
+    keys.clear();
+    for (const auto member : object) keys.push_back(member.key);
+    std::ranges::sort(keys);
+    for (size_t i = 1; i < keys.size(); ++i) {
+      if (keys[i] != keys[i - 1] || (i > 1 && keys[i] == keys[i - 2])) continue;
+      found = true;
+      findings.add(Code::duplicate_key, {file},
+                   "duplicate key {}{}; readers disagree on which one counts, so write the file "
+                   "again with only one",
+                   quote(keys[i]), parent.empty() ? "" : " in " + quote(parent));
+    }
+  }
+};
+
+}  // namespace
+
+JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, Code malformed)
+    : file_(std::move(file)) {
+  if (text.starts_with(byte_order_mark)) {
+    if (dialect == Dialect::strict) {
+      fail(malformed, {file_},
+           "the JSON starts with a byte order mark (BOM), which readers refuse");
+    }
+    text.erase(0, byte_order_mark.size());
+  }
+  // The parser's own limit only bounds the recursion of the exact check below.
+  simdjson::error_code error = parser_.allocate(text.size(), max_json_depth + 2);
+  if (error == simdjson::SUCCESS) error = parser_.parse(text).get(root_);
+  if (error != simdjson::MEMALLOC && (error != simdjson::SUCCESS || contains(text, "-0"))) {
+    mask_numbers(text, dialect);
+    error = parser_.parse(text).get(root_);
+  }
+  if (error == simdjson::SUCCESS) depth_ = nesting(root_);
+
+  if (error == simdjson::MEMALLOC) {
+    fail(Code::out_of_memory, {file_}, "not enough memory to parse {} of JSON",
+         human_bytes(text.size()));
+  }
+  if (error == simdjson::DEPTH_ERROR || depth_ > max_json_depth) {
+    fail(Code::limit_exceeded, {file_}, "the JSON nests deeper than the limit of {} levels",
+         max_json_depth);
+  }
+  if (error != simdjson::SUCCESS) fail(malformed, {file_}, "invalid JSON: {}", describe(error));
+}
+
+bool JsonDocument::check_unique_keys(Findings& findings) const {
+  DuplicateSearch search{file_, findings};
+  search.visit(root_, {});
+  return !search.found;
+}
+
+}  // namespace unquant

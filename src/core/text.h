@@ -1,0 +1,57 @@
+// Strings for and from people.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/integers.h"
+
+namespace unquant {
+
+using Words = std::initializer_list<std::string_view>;
+
+std::string lowercase(std::string_view text);
+bool contains(std::string_view text, std::string_view part);
+bool is_one_of(std::string_view text, Words choices);
+bool ends_with_any(std::string_view text, Words suffixes);
+bool is_digits(std::string_view text);
+
+/// `text` without `suffix`, if it ends so.
+std::optional<std::string> strip_suffix(std::string_view text, std::string_view suffix);
+
+/// What follows the last dot, or all of `name`.
+std::string_view last_component(std::string_view name);
+
+/// The length of the UTF-8 character that `text` starts with; 0 if it is malformed.
+size_t utf8_length(std::string_view text);
+
+/// Escapes control characters and malformed UTF-8, so that a file cannot drive a terminal.
+std::string printable(std::string_view text);
+
+/// In quotes, and cut short if it is absurdly long.
+std::string quote(std::string_view name);
+
+std::string join(std::span<const std::string> items, std::string_view separator = ", ");
+
+/// "a, b, c and 4 more"
+std::string first_few(std::span<const std::string> items, size_t most = 3);
+
+/// "1,234,567"
+std::string with_commas(u64 number);
+
+/// "1 shard", "2 shards"
+std::string count_of(u64 number, std::string_view noun);
+
+/// "1.50 GB", in powers of 1000.
+std::string human_bytes(u64 bytes);
+
+/// Digits and nothing else.
+std::optional<u64> parse_count(std::string_view text);
+
+/// "5GB", "5GiB", "500M", "1.5 gb" or plain bytes.
+std::optional<u64> parse_size(std::string_view text);
+
+}  // namespace unquant

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "decode/decoder.h"
+
+namespace unquant {
+
+/// The instruction set in use: the best there is, or the one that UNQUANT_SIMD names.
+/// Throws `Error` if that one cannot run here.
+std::string_view simd_name();
+
+/// Gives the bytes and counts of `decode_reference`, faster.
+Anomalies decode_on_cpu(const Slab& slab, const Rect& rect, const Output& output, void* out);
+
+/// Converts an array of any float type.
+Anomalies cast_floats(DType from, const void* values, u64 count, DType to, void* out);
+
+std::unique_ptr<Decoder> make_cpu_decoder();
+
+}  // namespace unquant

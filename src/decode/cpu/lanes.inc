@@ -1,0 +1,80 @@
+// The vector types, and the sink that rounds and stores. Included once for each SIMD target.
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Vectors stop at 256 bits, so that a step never straddles one of NVFP4's groups of 16.
+using FloatTag = hn::CappedTag<float, 8>;
+using Floats = hn::Vec<FloatTag>;
+constexpr FloatTag floats;
+constexpr hn::RebindToUnsigned<FloatTag> words;
+constexpr hn::RebindToSigned<FloatTag> ints;
+constexpr hn::Repartition<u16, FloatTag> shorts;
+constexpr hn::Repartition<i16, FloatTag> signed_shorts;
+constexpr hn::Rebind<u16, FloatTag> narrow_shorts;
+constexpr hn::Rebind<hwy::float16_t, FloatTag> halves;
+using Words = hn::Vec<decltype(words)>;
+using Shorts = hn::Vec<decltype(shorts)>;
+
+constexpr u64 lanes = hn::MaxLanes(floats);
+
+/// Kernels advance by two vectors of floats, which narrow into one vector of 16-bit values.
+constexpr u64 step = 2 * lanes;
+
+struct Pair {
+  Floats low;
+  Floats high;
+};
+
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_bytes(Tag tag, const u8* from) {
+  return hn::BitCast(tag, hn::LoadU(hn::Repartition<u8, Tag>(), from));
+}
+
+HWY_INLINE Pair widen_f16(Shorts bits) {
+  return {hn::PromoteTo(floats, hn::BitCast(halves, hn::LowerHalf(narrow_shorts, bits))),
+          hn::PromoteTo(floats, hn::BitCast(halves, hn::UpperHalf(narrow_shorts, bits)))};
+}
+
+HWY_INLINE Pair operator*(const Pair& values, Floats factor) {
+  return {hn::Mul(values.low, factor), hn::Mul(values.high, factor)};
+}
+
+/// Rounds to `Out` and stores, remembering the largest magnitude.
+template <class Out>
+class Sink {
+ public:
+  using Bits = typename Out::Bits;
+
+  HWY_INLINE Sink() : peak_(hn::Zero(words)) {}
+
+  HWY_INLINE void store(const Pair& values, Bits* out) {
+    const Words low = hn::BitCast(words, values.low);
+    const Words high = hn::BitCast(words, values.high);
+    // Doubling drops the sign, and an addition can run on more ports than a shift.
+    peak_ = hn::Max(peak_, hn::Max(hn::Add(low, low), hn::Add(high, high)));
+
+    if constexpr (std::is_same_v<Out, F32>) {
+      hn::StoreU(low, words, out);
+      hn::StoreU(high, words, out + lanes);
+    } else if constexpr (std::is_same_v<Out, F16>) {
+      hn::StoreU(hn::BitCast(narrow_shorts, hn::DemoteTo(halves, values.low)), narrow_shorts, out);
+      hn::StoreU(hn::BitCast(narrow_shorts, hn::DemoteTo(halves, values.high)), narrow_shorts,
+                 out + lanes);
+    } else {
+      hn::StoreU(hn::ConcatOdd(shorts, round_to_bf16(high), round_to_bf16(low)), shorts, out);
+    }
+  }
+
+  HWY_INLINE bool all_finite() const {
+    return hn::AllTrue(words, hn::Lt(peak_, hn::Set(words, 2 * Out::overflow)));
+  }
+
+ private:
+  /// In the upper half of each word. Highway's own narrowing truncates or flushes on some targets.
+  static HWY_INLINE Shorts round_to_bf16(Words bits) {
+    const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+    return hn::BitCast(shorts, hn::Add(hn::Add(bits, hn::Set(words, 0x7FFF)), odd));
+  }
+
+  Words peak_;
+};

@@ -1,0 +1,22 @@
+// The SIMD kernels, one build of them for each instruction set.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "decode/slab.h"
+
+namespace unquant {
+
+struct SimdTarget {
+  std::string_view name;
+
+  /// Like `decode_reference`. Returns false, leaving `out` to be redone, if any value is not
+  /// finite.
+  bool (*decode)(const Slab& slab, const Rect& rect, DType dtype, void* out);
+};
+
+/// Those that this processor runs, best first. Older processors have none.
+std::span<const SimdTarget> simd_targets();
+
+}  // namespace unquant

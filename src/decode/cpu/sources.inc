@@ -1,0 +1,193 @@
+// Sources turn one step of a row's codes into scaled floats. Included once for each SIMD target.
+//
+//   enter(slab, cell)   takes up the grid cell that the next codes share
+//   load(row, column)   `column` is a multiple of `step`
+//   saw_nan()           whether a NaN code passed as a finite value
+
+/// The part of a source that only multiplies. `unit` is a power of two that its unpacking leaves
+/// out; folding it into the scale is exact, short of an overflow that the sink then reports.
+template <int unit = 1>
+struct Scaling {
+  Floats scale;
+
+  HWY_INLINE Scaling() : scale(hn::Set(floats, unit)) {}
+  HWY_INLINE void enter(const Slab& slab, u64 cell) {
+    scale = hn::Set(floats, slab.scales[cell]);
+    if constexpr (unit != 1) scale = hn::Mul(scale, hn::Set(floats, unit));
+  }
+  HWY_INLINE bool saw_nan() const { return false; }
+};
+
+struct F32Source : Scaling<> {
+  HWY_INLINE explicit F32Source(const Slab&) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    const u8* from = row + 4 * column;
+    return Pair{load_bytes(floats, from), load_bytes(floats, from + 4 * lanes)} * scale;
+  }
+};
+
+struct F16Source : Scaling<> {
+  HWY_INLINE explicit F16Source(const Slab&) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    return widen_f16(load_bytes(shorts, row + 2 * column)) * scale;
+  }
+};
+
+struct Bf16Source : Scaling<> {
+  HWY_INLINE explicit Bf16Source(const Slab&) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    return Pair{widen(row + 2 * column), widen(row + 2 * (column + lanes))} * scale;
+  }
+  static HWY_INLINE Floats widen(const u8* from) {
+    return hn::BitCast(floats,
+                       hn::ShiftLeft<16>(hn::PromoteTo(words, load_bytes(narrow_shorts, from))));
+  }
+};
+
+/// E5M2 is the top byte of an F16.
+struct E5m2Source : Scaling<> {
+  HWY_INLINE explicit E5m2Source(const Slab&) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    const auto bytes = hn::LoadU(hn::Rebind<u8, decltype(shorts)>(), row + column);
+    return widen_f16(hn::ShiftLeft<8>(hn::PromoteTo(shorts, bytes))) * scale;
+  }
+};
+
+/// With its fields moved to an F16's places, an E4M3 reads as its value / 2^8, subnormals too.
+struct E4m3Source : Scaling<256> {
+  Shorts peak;
+
+  HWY_INLINE explicit E4m3Source(const Slab&) : peak(hn::Zero(shorts)) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) {
+    const auto bytes = load_bytes(hn::Rebind<i8, decltype(shorts)>(), row + column);
+    const Shorts moved = hn::BitCast(shorts, hn::ShiftLeft<7>(hn::PromoteTo(signed_shorts, bytes)));
+    const Shorts bits = hn::And(moved, hn::Set(shorts, 0xBF80));
+    peak = hn::Max(peak, hn::Add(bits, bits));
+    return widen_f16(bits) * scale;
+  }
+  HWY_INLINE bool saw_nan() const {
+    return !hn::AllFalse(shorts, hn::Eq(peak, hn::Set(shorts, 0x7F << 8)));
+  }
+};
+
+/// Likewise an E2M1 reads as its value / 2^14.
+struct E2m1Source : Scaling<1 << 14> {
+  // These put a byte's two nibbles at the tops of a word's two halves.
+  Words first_shift;
+  Words second_shift;
+
+  HWY_INLINE explicit E2m1Source(const Slab& slab)
+      : first_shift(hn::Set(words, slab.coding.packing == Packing::high_first ? 8 : 12)),
+        second_shift(hn::Set(words, slab.coding.packing == Packing::high_first ? 28 : 24)) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    const Words bytes =
+        hn::PromoteTo(words, hn::LoadU(hn::Rebind<u8, FloatTag>(), row + column / 2));
+    const Words tops = hn::Or(hn::Shl(bytes, first_shift), hn::Shl(bytes, second_shift));
+    const auto moved = hn::ShiftRight<3>(hn::BitCast(signed_shorts, tops));
+    return widen_f16(hn::And(hn::BitCast(shorts, moved), hn::Set(shorts, 0x8E00))) * scale;
+  }
+};
+
+/// Spreads nibbles over lanes, in any of their three orders.
+class Nibbles {
+ public:
+  HWY_INLINE explicit Nibbles(const Coding& coding) {
+    std::array<u32, 8> shifts{};
+    for (u32 i = 0; i < 8; ++i) {
+      u64 nibble = i;
+      if (coding.packing == Packing::high_first) nibble = i ^ 1;
+      if (coding.packing == Packing::awq) nibble = awq_nibble(i);
+      shifts[i] = static_cast<u32>(4 * nibble);
+    }
+    shifts_[0] = hn::LoadU(words, shifts.data());
+    shifts_[1] = hn::LoadU(words, shifts.data() + lanes % 8);
+  }
+
+  /// `half` says which vector of the step.
+  HWY_INLINE Words at(const u8* row, u64 column, u64 half) const {
+    const Words word = hn::Set(words, load_unaligned<u32>(row + column / 2 + half * lanes / 8 * 4));
+    return hn::And(hn::Shr(word, shifts_[half]), hn::Set(words, 15));
+  }
+
+ private:
+  Words shifts_[2];
+};
+
+/// Spreads the fields of a stream over lanes. Eight fields take `bits` bytes.
+class Fields {
+ public:
+  HWY_INLINE explicit Fields(const Coding& coding)
+      : bits_(coding.bits),
+        shifts_(hn::Mul(hn::And(hn::Iota(words, 0), hn::Set(words, 3)), hn::Set(words, bits_))),
+        mask_(hn::Set(words, (1U << bits_) - 1)) {}
+
+  HWY_INLINE Words at(const u8* row, u64 column, u64 half) const {
+    const u64 first = column + half * lanes;
+    const u64 eight = load_unaligned<u64>(row + first / 8 * bits_) >> (first % 8 * bits_);
+    const Words fours =
+        hn::IfThenElse(hn::FirstN(words, 4), hn::Set(words, static_cast<u32>(eight)),
+                       hn::Set(words, static_cast<u32>(eight >> 4 * bits_)));
+    return hn::And(hn::Shr(fours, shifts_), mask_);
+  }
+
+ private:
+  u32 bits_;
+  Words shifts_;
+  Words mask_;
+};
+
+struct SignedBytes {
+  HWY_INLINE explicit SignedBytes(const Coding&) {}
+  HWY_INLINE Words at(const u8* row, u64 column, u64 half) const {
+    const auto bytes = load_bytes(hn::Rebind<i8, FloatTag>(), row + column + half * lanes);
+    return hn::BitCast(words, hn::PromoteTo(ints, bytes));
+  }
+};
+
+struct TableSource : Scaling<> {
+  Nibbles nibbles;
+  const float* table;
+  Pair entries;
+
+  HWY_INLINE explicit TableSource(const Slab& slab)
+      : nibbles(slab.coding),
+        table(slab.table),
+        entries{hn::LoadU(floats, table), hn::LoadU(floats, table + lanes)} {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    return Pair{look_up(nibbles.at(row, column, 0)), look_up(nibbles.at(row, column, 1))} * scale;
+  }
+  HWY_INLINE Floats look_up(Words codes) const {
+    if constexpr (lanes < 8) return hn::GatherIndex(floats, table, hn::BitCast(ints, codes));
+    const auto lane = hn::IndicesFromVec(floats, hn::And(codes, hn::Set(words, lanes - 1)));
+    return hn::IfNegativeThenElse(hn::BitCast(floats, hn::ShiftLeft<28>(codes)),
+                                  hn::TableLookupLanes(entries.high, lane),
+                                  hn::TableLookupLanes(entries.low, lane));
+  }
+};
+
+template <class Unpacker>
+struct IntegerSource : Scaling<> {
+  Unpacker unpacker;
+  hn::Vec<decltype(ints)> offset;
+  // Subtracting +0 and adding -0 change no value, not even a zero's sign.
+  Floats zero;
+  Floats bias;
+
+  HWY_INLINE explicit IntegerSource(const Slab& slab)
+      : unpacker(slab.coding),
+        offset(hn::Set(ints, slab.coding.offset)),
+        zero(hn::Zero(floats)),
+        bias(hn::Set(floats, -0.0F)) {}
+  HWY_INLINE void enter(const Slab& slab, u64 cell) {
+    Scaling::enter(slab, cell);
+    if (slab.zeros) zero = hn::Set(floats, slab.zeros[cell]);
+    if (slab.biases) bias = hn::Set(floats, slab.biases[cell]);
+  }
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    return {value(unpacker.at(row, column, 0)), value(unpacker.at(row, column, 1))};
+  }
+  HWY_INLINE Floats value(Words codes) const {
+    const Floats whole = hn::ConvertTo(floats, hn::Sub(hn::BitCast(ints, codes), offset));
+    return hn::Add(hn::Mul(hn::Sub(whole, zero), scale), bias);
+  }
+};

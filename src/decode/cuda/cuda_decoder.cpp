@@ -1,0 +1,164 @@
+// Two lanes for slabs, and two slots for results, each with a stream. While the worker writes one
+// result, the GPU makes the next; while it reads a slab into one lane, the other is decoded.
+#include <array>
+#include <bit>
+#include <optional>
+
+#include "decode/cpu/cpu_decoder.h"
+#include "decode/cuda/gpu.h"
+#include "decode/cuda/resources.h"
+
+namespace unquant::cuda {
+namespace {
+
+/// The flag that a kernel raises lies behind its output, so that one download brings both.
+u64 flag_offset(u64 output_bytes) { return round_up(output_bytes, 16); }
+
+/// Pinning is slow, so buffers grow in coarse steps: by a quarter at most.
+u64 with_headroom(u64 bytes) {
+  return round_up(bytes, std::max<u64>(std::bit_floor(bytes) / 4, 1));
+}
+
+class CudaDecoder final : public Decoder {
+ public:
+  explicit CudaDecoder(Gpu& gpu)
+      : gpu_(gpu),
+        runtime_(gpu.runtime()),
+        slots_{Slot(runtime_), Slot(runtime_)},
+        lanes_{Lane(runtime_), Lane(runtime_)} {}
+
+  size_t depth() const override { return slots_.size(); }
+
+  Arena& next_arena(u64 bytes) override {
+    // At most one result is pending, and it may still need its slab.
+    lane_ = &lanes_[submitted_ != collected_ && slot(collected_).lane == lanes_.data() ? 1 : 0];
+    lane_->uploaded = false;
+    if (bytes > lane_->arena.capacity()) {
+      lane_->pin.release();
+      lane_->arena.reset(with_headroom(bytes));
+      pin(lane_->pin, lane_->arena.data(), lane_->arena.capacity());
+    }
+    lane_->arena.reset(bytes);
+    return lane_->arena;
+  }
+
+  void submit(const Slab& slab, const Rect& rect, const Output& output) override {
+    Slot& next = slot(submitted_);
+    next.slab = slab;
+    next.rect = rect;
+    next.output = output;
+    next.lane = lane_;
+    next.bytes = rect.size() * dtype_width(output.dtype);
+    next.on_gpu = false;
+    const u64 size = flag_offset(next.bytes) + sizeof(u32);
+    if (size > next.host.capacity()) {
+      next.pin.release();
+      next.host.reserve(with_headroom(next.bytes) + 4 * KiB);
+      pin(next.pin, next.host.data(), next.host.capacity());
+    }
+    if (!gpu_.given_up()) guard([&] { enqueue(next, size); });
+    ++submitted_;
+  }
+
+  Decoded collect() override {
+    Slot& oldest = slot(collected_++);
+    if (oldest.on_gpu) guard([&] { runtime_.wait(oldest.stream->get()); });
+    u8* out = oldest.host.data();
+    const bool done =
+        oldest.on_gpu && *reinterpret_cast<u32*>(out + flag_offset(oldest.bytes)) == 0;
+    return {{out, oldest.bytes},
+            done ? Anomalies{} : decode_on_cpu(oldest.slab, oldest.rect, oldest.output, out)};
+  }
+
+  ~CudaDecoder() override { abandon_gpu_work(); }
+
+ private:
+  struct Lane {
+    explicit Lane(Runtime& runtime) : pin(runtime), device(runtime) {}
+    Arena arena;
+    Pin pin;
+    DeviceMemory device;
+    bool uploaded = false;
+    Stream uploading =
+        nullptr;  ///< The stream that the upload is on, until it is known to be over.
+  };
+
+  struct Slot {
+    explicit Slot(Runtime& runtime) : pin(runtime), device(runtime) {}
+    Buffer host;
+    Pin pin;
+    DeviceMemory device;
+    std::optional<OwnedStream> stream;
+
+    Slab slab;
+    Rect rect;
+    Output output;
+    const Lane* lane = nullptr;
+    u64 bytes = 0;
+    bool on_gpu = false;
+  };
+
+  Slot& slot(u64 sequence) { return slots_[sequence % slots_.size()]; }
+
+  void enqueue(Slot& next, u64 size) {
+    if (!next.stream) next.stream.emplace(runtime_);
+    Stream stream = next.stream->get();
+    const Arena& arena = lane_->arena;
+    if (!lane_->uploaded) {
+      runtime_.upload(lane_->device.reserve(arena.capacity()), arena.data(), arena.used(), stream);
+      lane_->uploaded = true;
+      lane_->uploading = stream;
+    } else if (lane_->uploading) {
+      // A slab's second chunk runs on the other stream, which must not overtake the upload.
+      runtime_.wait(std::exchange(lane_->uploading, nullptr));
+    }
+    u8* out = next.device.reserve(next.host.capacity());
+    auto* flag = reinterpret_cast<u32*>(out + flag_offset(next.bytes));
+    runtime_.clear(out + next.bytes, size - next.bytes, stream);
+    runtime_.launch(
+        {moved_to(next.slab, arena, lane_->device.data()), next.rect, next.output.dtype, out, flag},
+        stream);
+    runtime_.download(next.host.data(), out, size, stream);
+    next.on_gpu = true;
+  }
+
+  void pin(Pin& pin, void* memory, u64 bytes) {
+    if (gpu_.given_up()) return;
+    try {
+      pin.hold(memory, bytes);
+    } catch (const Failure& failure) {
+      gpu_.report_unpinned(failure);
+    }
+  }
+
+  void guard(const auto& calls) {
+    try {
+      calls();
+    } catch (const Failure& failure) {
+      abandon_gpu_work();
+      gpu_.report_failure(failure);
+    }
+  }
+
+  /// Leaves whatever is pending to the CPU, once no late download can overwrite its result.
+  void abandon_gpu_work() {
+    for (Slot& each : slots_) {
+      if (each.stream) each.stream->abandon();
+      each.on_gpu = false;
+    }
+  }
+
+  Gpu& gpu_;
+  Runtime& runtime_;
+  std::array<Slot, 2> slots_;
+  std::array<Lane, 2> lanes_;
+  Lane* lane_ = nullptr;
+  u64 submitted_ = 0;
+  u64 collected_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Decoder> Gpu::make_decoder() { return std::make_unique<CudaDecoder>(*this); }
+
+}  // namespace unquant::cuda

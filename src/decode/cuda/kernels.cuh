@@ -1,0 +1,323 @@
+// The CUDA kernels, and the choice among them. The tests compile this same file for the host.
+//
+// A block of threads decodes one tile. The fast kernels want whole, aligned octets; `decode_any`
+// takes the rest.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "decode/cuda/octets.cuh"
+#include "decode/cuda/runtime.h"
+
+namespace unquant::cuda {
+
+inline constexpr u32 block_threads = 256;
+inline constexpr u32 rows_per_thread = 4;
+
+/// Division by a number that is known before the launch, where it is mostly a power of two.
+struct Divisor {
+  u64 value = 1;
+  int shift = 0;  ///< Negative unless `value` is a power of two.
+
+  static Divisor of(u64 value) {
+    return {value, std::has_single_bit(value) ? std::countr_zero(value) : -1};
+  }
+  UNQUANT_SHARED u64 divide(u64 number) const {
+    return shift >= 0 ? number >> shift : number / value;
+  }
+};
+
+struct Tiling {
+  u32 tiles_across = 1;
+  u32 octets_log2 = 0;  ///< `decode_rows` lays its threads out 2^this wide.
+  Divisor block_rows;
+  Divisor block_columns;
+};
+
+/// Applies the grids to an octet that lies in one cell, or that has a cell for each column.
+UNQUANT_SHARED void apply_grids(const Slab& slab, u64 cell, Octet& values) {
+  if (!slab.scales) return;
+  if (slab.block_columns == 1) {
+    const auto scales = load_aligned<Octet>(slab.scales + cell);
+    const auto zeros = slab.zeros ? load_aligned<Octet>(slab.zeros + cell) : Octet{};
+    UNQUANT_UNROLL
+    for (u32 i = 0; i < 8; ++i) values.at[i] = (values.at[i] - zeros.at[i]) * scales.at[i];
+  } else if (slab.zeros || slab.biases) {
+    UNQUANT_UNROLL
+    for (float& value : values.at) value = apply_cell(slab, cell, value);
+  } else {
+    const float scale = slab.scales[cell];
+    UNQUANT_UNROLL
+    for (float& value : values.at) value *= scale;
+  }
+}
+
+UNQUANT_SHARED u64 cell_at(const Slab& slab, const Tiling& tiling, u64 row, u64 column) {
+  return tiling.block_rows.divide(row + slab.row_phase) * slab.grid_pitch +
+         tiling.block_columns.divide(column + slab.column_phase);
+}
+
+/// Each thread takes one octet from each of a few rows, beside its neighbours' octets.
+template <class Reader, class Out>
+__global__ void __launch_bounds__(block_threads)
+    decode_rows(const Launch job, const Tiling tiling) {
+  const Slab& slab = job.slab;
+  const Rect& rect = job.rect;
+  const u32 width = 1U << tiling.octets_log2;
+  const u32 height = block_threads >> tiling.octets_log2;
+  const u64 c = (u64{blockIdx.x % tiling.tiles_across} * width + threadIdx.x % width) * 8;
+  const u64 first_row = u64{blockIdx.x / tiling.tiles_across} * height * rows_per_thread +
+                        (threadIdx.x >> tiling.octets_log2);
+  if (c >= rect.columns) return;
+
+  typename Reader::Raw raw[rows_per_thread]{};
+  UNQUANT_UNROLL
+  for (u32 i = 0; i < rows_per_thread; ++i) {
+    const u64 r = first_row + u64{i} * height;
+    if (r < rect.rows) raw[i] = Reader::fetch(slab, rect.row + r, rect.column + c);
+  }
+  bool finite = true;
+  UNQUANT_UNROLL
+  for (u32 i = 0; i < rows_per_thread; ++i) {
+    const u64 r = first_row + u64{i} * height;
+    if (r >= rect.rows) break;
+    Octet values = Reader::unpack(slab, raw[i]);
+    apply_grids(slab, cell_at(slab, tiling, rect.row + r, rect.column + c), values);
+    static_cast<Rounded<Out>*>(job.out)[(r * rect.columns + c) / 8] =
+        round_octet<Out>(values, finite);
+  }
+  if (!finite) *job.non_finite = 1;
+}
+
+/// The shared memory through which a block transposes. It holds output rows as 16-byte cells, and
+/// permutes each row's cells so that neither writing nor reading meets a bank conflict.
+template <class Out, u32 rows, u32 columns>
+struct Tile {
+  using Cell = Pack<u32, 4>;
+  static constexpr u32 per_cell = 16 / sizeof(typename Out::Bits);
+  static constexpr u32 cells_across = columns / per_cell;
+
+  Cell cells[rows][cells_across];
+
+  /// `spread` says how many rows apart neighbouring threads write.
+  template <u32 spread>
+  UNQUANT_SHARED Cell& at(u32 row, u32 cell) {
+    return cells[row][cell ^ (row / spread % 8)];
+  }
+
+  /// Writes the tile to `out`, in which it starts at (`row`, `column`).
+  template <u32 spread>
+  UNQUANT_SHARED void write(u32 thread, const Launch& job, u64 row, u64 column) {
+    UNQUANT_UNROLL
+    for (u32 done = 0; done < rows * cells_across; done += block_threads) {
+      const u32 r = (done + thread) / cells_across;
+      const u32 cell = (done + thread) % cells_across;
+      const u64 c = column + u64{cell} * per_cell;
+      if (row + r >= job.rect.columns || c >= job.rect.rows) continue;
+      static_cast<Cell*>(job.out)[((row + r) * job.rect.rows + c) / per_cell] = at<spread>(r, cell);
+    }
+  }
+};
+
+inline constexpr u32 tile_side = 128;
+
+/// Stored rows in a transposed tile: as many as fill 256 bytes of an output row.
+template <class Out>
+inline constexpr u32 tile_depth = 256 / sizeof(typename Out::Bits);
+
+/// One cell of output from the values that one column has in consecutive stored rows.
+template <class Out, class Values>
+UNQUANT_SHARED Pack<u32, 4> round_column(const Values* rows, u32 column, bool& finite) {
+  Pack<u32, 4> cell;
+  UNQUANT_UNROLL
+  for (size_t i = 0; i < 16 / sizeof(typename Out::Bits); ++i) {
+    finite &= fabsf(rows[i].at[column]) < float_of(Out::overflow);
+    if constexpr (std::is_same_v<Out, F32>) {
+      cell.at[i] = bits_of(rows[i].at[column]);
+    } else if (i % 2 == 0) {
+      cell.at[i / 2] = round_pair<Out>(rows[i].at[column], rows[i + 1].at[column]);
+    }
+  }
+  return cell;
+}
+
+/// Each thread takes an octet from as many stored rows as fill a cell, and turns that square over
+/// in its registers.
+template <class Reader, class Out>
+__global__ void __launch_bounds__(block_threads)
+    decode_transposed(const Launch job, const Tiling tiling) {
+  using Shared = Tile<Out, tile_side, tile_depth<Out>>;
+  __shared__ Shared tile;
+  const Slab& slab = job.slab;
+  const Rect& rect = job.rect;
+  const u64 tile_column = u64{blockIdx.x % tiling.tiles_across} * tile_side;
+  const u64 tile_row = u64{blockIdx.x / tiling.tiles_across} * tile_depth<Out>;
+  const u32 octet = threadIdx.x % (tile_side / 8);
+  const u32 cell = threadIdx.x / (tile_side / 8);
+  const u64 c = tile_column + u64{octet} * 8;
+  const u64 r = tile_row + u64{cell} * Shared::per_cell;
+
+  if (r < rect.rows && c < rect.columns) {
+    typename Reader::Raw raw[Shared::per_cell];
+    UNQUANT_UNROLL
+    for (u32 i = 0; i < Shared::per_cell; ++i)
+      raw[i] = Reader::fetch(slab, rect.row + r + i, rect.column + c);
+    Octet rows[Shared::per_cell];
+    UNQUANT_UNROLL
+    for (u32 i = 0; i < Shared::per_cell; ++i) {
+      rows[i] = Reader::unpack(slab, raw[i]);
+      apply_grids(slab, cell_at(slab, tiling, rect.row + r + i, rect.column + c), rows[i]);
+    }
+    bool finite = true;
+    UNQUANT_UNROLL
+    for (u32 i = 0; i < 8; ++i)
+      tile.template at<8>(octet * 8 + i, cell) = round_column<Out>(rows, i, finite);
+    if (!finite) *job.non_finite = 1;
+  }
+  __syncthreads();
+  tile.template write<8>(threadIdx.x, job, tile_column, tile_row);
+}
+
+/// GPTQ and EXL2. Each thread takes four columns of words, so that a warp reads 512 bytes in a row.
+template <class Out>
+__global__ void __launch_bounds__(block_threads)
+    decode_word_rows(const Launch job, const Tiling tiling) {
+  using Shared = Tile<Out, tile_side, tile_depth<Out>>;
+  using Words = Pack<u32, 4>;
+  using Quad = Pack<float, 4>;
+  __shared__ Shared tile;
+  const Slab& slab = job.slab;
+  const Rect& rect = job.rect;
+  // Blocks that run together share columns, so that the rows that they gather stay in the cache.
+  const u64 tile_row = u64{blockIdx.x % tiling.tiles_across} * tile_depth<Out>;
+  const u64 tile_column = u64{blockIdx.x / tiling.tiles_across} * tile_side;
+  const u32 quad = threadIdx.x % 32;
+  const u64 c = tile_column + u64{quad} * 4;
+
+  bool finite = true;
+  for (u32 cell = threadIdx.x / 32; cell < Shared::cells_across; cell += block_threads / 32) {
+    const u64 r = tile_row + u64{cell} * Shared::per_cell;
+    if (r >= rect.rows || c >= rect.columns) break;
+    Quad rows[Shared::per_cell];
+    UNQUANT_UNROLL
+    for (u32 i = 0; i < Shared::per_cell; ++i) {
+      const RowPlace place = slab.row_places[rect.row + r + i];
+      const u8* from = slab.codes + place.word_row * slab.pitch + 4 * (rect.column + c);
+      const auto upper = load_aligned<Words>(from);
+      const auto lower =
+          place.shift + place.bits > 32 ? load_aligned<Words>(from + slab.pitch) : upper;
+      const u64 first_cell = place.group * slab.grid_pitch + rect.column + c;
+      const auto zeros = load_aligned<Quad>(slab.zeros + first_cell);
+      const auto scales = load_aligned<Quad>(slab.scales + first_cell);
+      UNQUANT_UNROLL
+      for (u32 j = 0; j < 4; ++j) {
+        const auto field =
+            static_cast<u32>((u64{lower.at[j]} << 32 | upper.at[j]) >> (place.shift % 32));
+        rows[i].at[j] =
+            (whole_number(field & ((1U << place.bits) - 1), 0) - zeros.at[j]) * scales.at[j];
+      }
+    }
+    UNQUANT_UNROLL
+    for (u32 j = 0; j < 4; ++j)
+      tile.template at<4>(quad * 4 + j, cell) = round_column<Out>(rows, j, finite);
+  }
+  if (!finite) *job.non_finite = 1;
+  __syncthreads();
+  tile.template write<4>(threadIdx.x, job, tile_column, tile_row);
+}
+
+/// Any slab and any rectangle, one element to a thread.
+template <class Out>
+__global__ void __launch_bounds__(block_threads)
+    decode_any(const Launch job, const Tiling /*tiling*/) {
+  const Rect& rect = job.rect;
+  const u64 index = u64{blockIdx.x} * block_threads + threadIdx.x;
+  if (index >= rect.rows * rect.columns) return;
+  const u64 r = job.slab.transposed ? index % rect.rows : index / rect.columns;
+  const u64 c = job.slab.transposed ? index / rect.rows : index % rect.columns;
+  const float value = element_value(job.slab, rect.row + r, rect.column + c);
+  static_cast<typename Out::Bits*>(job.out)[index] = Out::round(value);
+  if (magnitude_of(value) >= Out::overflow) *job.non_finite = 1;
+}
+
+using Kernel = void (*)(Launch, Tiling);
+
+struct Dispatch {
+  Kernel kernel;
+  u32 blocks;
+  Tiling tiling;
+};
+
+/// Whether the rectangle consists of whole octets whose codes and cells the fast kernels can load.
+inline bool has_aligned_octets(const Slab& slab, const Rect& rect) {
+  if (slab.column_groups || slab.column_factors || slab.row_divisors) return false;
+  if (rect.column % 8 != 0 || rect.columns % 8 != 0) return false;
+  if (slab.transposed && rect.rows % 8 != 0) return false;
+  const u64 octet_bytes = packed_bytes(slab.coding, 8);
+  if (std::has_single_bit(octet_bytes) && slab.pitch % std::min<u64>(octet_bytes, 16) != 0)
+    return false;
+  if (slab.block_columns == 1) return slab.grid_pitch % 4 == 0 && !slab.biases;
+  return slab.block_columns % 8 == 0 && slab.column_phase % 8 == 0;
+}
+
+template <class Out>
+Kernel row_kernel(const Coding& coding) {
+  if (coding.packing != Packing::stream && coding.packing != Packing::high_first) return nullptr;
+  switch (coding.element) {
+    case Element::f32: return decode_rows<F32Reader, Out>;
+    case Element::f16: return decode_rows<HalfReader<Element::f16>, Out>;
+    case Element::bf16: return decode_rows<HalfReader<Element::bf16>, Out>;
+    case Element::e4m3: return decode_rows<Fp8Reader<Element::e4m3>, Out>;
+    case Element::e5m2: return decode_rows<Fp8Reader<Element::e5m2>, Out>;
+    case Element::e2m1: return decode_rows<E2m1Reader, Out>;
+    case Element::table: return decode_rows<TableReader, Out>;
+    case Element::signed_byte: return decode_rows<FieldReader, Out>;
+    case Element::integer:
+      return coding.bits == 4 ? decode_rows<Int4Reader<Packing::stream>, Out>
+                              : decode_rows<FieldReader, Out>;
+    default: return nullptr;
+  }
+}
+
+template <class Out>
+Kernel transposing_kernel(const Slab& slab) {
+  if (slab.coding.element == Element::e2m1) return decode_transposed<E2m1Reader, Out>;
+  if (slab.coding.packing == Packing::awq) return decode_transposed<Int4Reader<Packing::awq>, Out>;
+  const bool word_rows = slab.coding.packing == Packing::down_columns && slab.block_columns == 1;
+  return word_rows && slab.zeros ? decode_word_rows<Out> : nullptr;
+}
+
+template <class Out>
+Dispatch dispatch_as(const Slab& slab, const Rect& rect) {
+  Tiling tiling{1, 0, Divisor::of(slab.block_rows), Divisor::of(slab.block_columns)};
+  const auto with_grid = [&](Kernel kernel, u64 across, u64 down) {
+    if (across * down > INT32_MAX) throw Failure("a chunk is too large for one launch");
+    tiling.tiles_across = static_cast<u32>(across);
+    return Dispatch{kernel, static_cast<u32>(across * down), tiling};
+  };
+
+  const Kernel fast =
+      slab.transposed ? transposing_kernel<Out>(slab) : row_kernel<Out>(slab.coding);
+  if (!fast || !has_aligned_octets(slab, rect)) {
+    return with_grid(decode_any<Out>, ceil_div(rect.size(), block_threads), 1);
+  }
+  if (slab.transposed) {
+    const u64 across = ceil_div(rect.columns, tile_side);
+    const u64 down = ceil_div(rect.rows, tile_depth<Out>);
+    return slab.row_places ? with_grid(fast, down, across) : with_grid(fast, across, down);
+  }
+  // A warp wide, unless the rows are too short for that or too few to fill the block.
+  const u64 octets = rect.columns / 8;
+  const u64 width = std::min<u64>(std::bit_ceil(octets), rect.rows < 32 ? block_threads : 32);
+  tiling.octets_log2 = static_cast<u32>(std::countr_zero(width));
+  return with_grid(fast, ceil_div(octets, width),
+                   ceil_div(rect.rows, block_threads / width * rows_per_thread));
+}
+
+inline Dispatch dispatch(const Launch& job) {
+  return with_output_type(job.dtype,
+                          [&]<class Out>(Out) { return dispatch_as<Out>(job.slab, job.rect); });
+}
+
+}  // namespace unquant::cuda

@@ -1,0 +1,12 @@
+// Stands in for runtime.cu in a build without the CUDA Toolkit.
+#include "decode/cuda/runtime.h"
+
+namespace unquant::cuda {
+
+std::unique_ptr<Runtime> open_runtime(int /*index*/) {
+  throw Failure("CUDA is not built in; build with nvcc on the PATH and -Dcuda=enabled");
+}
+
+std::string toolkit_version() { return {}; }
+
+}  // namespace unquant::cuda

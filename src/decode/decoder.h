@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+
+#include "decode/arena.h"
+#include "decode/slab.h"
+
+namespace unquant {
+
+struct Decoded {
+  std::span<const u8> bytes;
+  Anomalies anomalies;
+};
+
+/// One worker's way to a processor. It owns the buffers, and hands results back in order.
+class Decoder {
+ public:
+  Decoder() = default;
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+  virtual ~Decoder() = default;
+
+  /// How many rectangles may be submitted and not yet collected.
+  virtual size_t depth() const = 0;
+
+  /// Memory for the next slab. Call it only when there is room to submit.
+  virtual Arena& next_arena(u64 bytes) = 0;
+
+  /// Starts on a rectangle of the slab that lies in the latest arena.
+  virtual void submit(const Slab& slab, const Rect& rect, const Output& output) = 0;
+
+  /// The oldest result, valid until the next call to this decoder.
+  virtual Decoded collect() = 0;
+};
+
+}  // namespace unquant

@@ -1,0 +1,200 @@
+#include "diff/diff.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "model/anomalies.h"
+
+namespace unquant {
+namespace {
+
+struct Named {
+  std::string name;
+  const DenseTensor* tensor;
+};
+
+std::vector<Named> named_tensors(const Model& model, bool with_labels) {
+  std::vector<Named> all;
+  for (const ModelSet& set : model.sets) {
+    for (const DenseTensor& tensor : set.tensors)
+      all.push_back({with_labels ? set.weights->qualified(tensor.name) : tensor.name, &tensor});
+  }
+  return all;
+}
+
+DType precision_of(const DenseTensor& tensor) {
+  return tensor.recipe.quantized() ? DType::F32 : tensor.stored_dtype();
+}
+
+View view_of(const DenseTensor& tensor) {
+  const DType type = precision_of(tensor);
+  const bool widened = tensor.recipe.quantized() || type == DType::F16 || type == DType::BF16;
+  return {&tensor, {widened ? DType::F32 : type}, !widened};
+}
+
+std::string type_text(const DenseTensor& tensor) {
+  return fmt::format("{} {}",
+                     tensor.recipe.quantized() ? "decoded" : dtype_name(tensor.stored_dtype()),
+                     shape_text(tensor.shape));
+}
+
+/// One side of one task. The two sides' chunks need not end at the same places.
+class Cursor {
+ public:
+  Cursor(const Engine& engine, const Policy& policy, AnomalyLog& log)
+      : reader_(engine.make_reader()), policy_(policy), log_(log) {}
+
+  void start(const Task& task) {
+    task_ = task;
+    view_ = task.view;
+  }
+
+  /// How many values are at hand, after reading more if there were none.
+  u64 fill() {
+    if (rest_.empty()) {
+      const Chunk chunk = reader_.next([&] { return std::exchange(task_, std::nullopt); }).value();
+      if (chunk.anomalies.f32_overflows > 0)
+        throw Error(overflow_finding(*view_.tensor, DType::F32));
+      if (chunk.anomalies.zero_scales > 0 && !policy_.allows(Code::zero_scale))
+        throw Error(zero_scale_finding(*view_.tensor));
+      log_.add(chunk);
+      rest_ = chunk.bytes;
+    }
+    return rest_.size() / dtype_width(view_.output.dtype);
+  }
+
+  Side take(u64 count) {
+    const Side side{rest_.data(), view_.output.dtype, precision_of(*view_.tensor)};
+    rest_ = rest_.subspan(count * dtype_width(view_.output.dtype));
+    return side;
+  }
+
+ private:
+  RowReader reader_;
+  const Policy& policy_;
+  AnomalyLog& log_;
+  std::optional<Task> task_;
+  View view_;
+  std::span<const u8> rest_;
+};
+
+class Differ {
+ public:
+  Differ(const DiffOptions& options, Findings& findings, DiffReport& report)
+      : options_(options), findings_(findings), report_(report) {}
+
+  void pair_up(const Model& a, const Model& b) {
+    const bool with_labels = a.sets.size() > 1 || b.sets.size() > 1;
+    const std::vector<Named> in_b = named_tensors(b, with_labels);
+    std::unordered_map<std::string_view, const DenseTensor*> unpaired;
+    for (const auto& [name, tensor] : in_b) unpaired.emplace(name, tensor);
+
+    for (const auto& [name, tensor] : named_tensors(a, with_labels)) {
+      const auto other = unpaired.extract(name);
+      if (other.empty()) {
+        note_one_sided(name, *tensor, options_.a, report_.only_in_a);
+      } else {
+        add_pair(name, *tensor, *other.mapped());
+      }
+    }
+    for (const auto& [name, tensor] : in_b) {
+      if (unpaired.contains(name)) note_one_sided(name, *tensor, options_.b, report_.only_in_b);
+    }
+  }
+
+  void compare_values(Progress& progress) {
+    Engine engine(options_.resources, decoded_bytes(sides_), input_bytes(sides_), findings_, 2);
+    const auto side_a = std::span(sides_).first(1);
+    progress.total = total_bytes(side_a);
+    TaskQueue queue(side_a, [&](const Task& start) {
+      return std::max(engine.limits().task_end(start.view, start.begin),
+                      engine.limits().task_end(sides_[1][start.item], start.begin));
+    });
+
+    std::mutex mutex;
+    AnomalyLog log;
+    engine.run_workers(queue, [&] {
+      Cursor a(engine, findings_.policy(), log);
+      Cursor b(engine, findings_.policy(), log);
+      TaskQueue::Seat seat;
+      while (const std::optional<Task> task = queue.next(seat)) {
+        a.start(*task);
+        b.start({sides_[1][task->item], task->begin, task->end, 1, task->item});
+        Distance distance;
+        for (u64 left = task->end - task->begin, count = 0; left > 0; left -= count) {
+          engine.check_running();
+          count = std::min(a.fill(), b.fill());
+          distance += compare(a.take(count), b.take(count), count, options_.tolerance);
+          progress.done.fetch_add(count * dtype_width(task->view.output.dtype),
+                                  std::memory_order_relaxed);
+        }
+        const std::lock_guard lock(mutex);
+        report_.tensors[task->item].distance += distance;
+      }
+    });
+    for (const auto& [view, seen] : log.entries()) {
+      if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
+    }
+    report_.engine = engine.report();
+  }
+
+  void rank() {
+    std::ranges::stable_sort(
+        report_.tensors, std::greater<>(), [](const DiffReport::Compared& tensor) {
+          const double error = tensor.distance.relative_rms();
+          return std::pair(tensor.distance.differing > 0, std::isnan(error) ? HUGE_VAL : error);
+        });
+    for (const auto& [name, elements, distance] : report_.tensors) {
+      if (distance.differing == 0) break;
+      findings_.add(Code::values_differ, {"", name}, "{}: {} of {} differ, by up to {:.3g}",
+                    quote(name), with_commas(distance.differing), count_of(elements, "value"),
+                    distance.largest_error);
+    }
+  }
+
+ private:
+  void note_one_sided(const std::string& name, const DenseTensor& tensor, const Path& side,
+                      std::vector<std::string>& list) {
+    list.push_back(name);
+    findings_.add(Code::one_sided, {tensor.place().file, name}, "{} is only in {}", quote(name),
+                  side.string());
+  }
+
+  void add_pair(const std::string& name, const DenseTensor& a, const DenseTensor& b) {
+    if (a.shape != b.shape || !comparable(precision_of(a), precision_of(b))) {
+      report_.mismatched.push_back({name, type_text(a), type_text(b)});
+      findings_.add(Code::shape_differs, {"", name}, "{} is {} in A, but {} in B", quote(name),
+                    type_text(a), type_text(b));
+      return;
+    }
+    sides_[0].push_back(view_of(a));
+    sides_[1].push_back(view_of(b));
+    report_.tensors.push_back({name, a.units(), {}});
+  }
+
+  const DiffOptions& options_;
+  Findings& findings_;
+  DiffReport& report_;
+  std::array<Lane, 2> sides_;
+};
+
+}  // namespace
+
+void diff(const DiffOptions& options, Findings& findings, Progress& progress, DiffReport& report) {
+  ModelLoader loader(options.model, findings);
+  const auto a = loader.load(options.a);
+  const auto b = loader.load(options.b);
+  loader.finish();
+  if (findings.failed()) return;
+
+  Differ differ(options, findings, report);
+  differ.pair_up(*a, *b);
+  differ.compare_values(progress);
+  a->checkpoint.check_unchanged();
+  b->checkpoint.check_unchanged();
+  differ.rank();
+  report.compared = true;
+}
+
+}  // namespace unquant

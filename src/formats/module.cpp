@@ -1,0 +1,107 @@
+#include "formats/module.h"
+
+#include "formats/side_tensors.h"
+
+namespace unquant {
+
+const StoredTensor* Scope::find(std::string_view name) const {
+  const auto found = weights.position.find(name);
+  if (found == weights.position.end() || claimed[found->second]) return nullptr;
+  return weights.tensors[found->second];
+}
+
+void Module::begin(std::string dense_name) {
+  dense.name = std::move(dense_name);
+  dense.recipe.parts = {&codes};
+  scope_.claim(codes);
+}
+
+const StoredTensor* Module::take(std::string_view name) {
+  const StoredTensor* part = peek(name);
+  if (part) {
+    scope_.claim(*part);
+    dense.recipe.parts.push_back(part);
+  } else if (const auto& lost = scope_.weights.unavailable;
+             !lost.empty() && lost.contains(std::string(name))) {
+    refuse(Code::missing_part, "the index lists its part {}, but that shard cannot be read",
+           quote(name));
+  }
+  return part;
+}
+
+const StoredTensor& Module::require(std::string_view name) {
+  if (const StoredTensor* part = take(name)) return *part;
+  refuse(Code::missing_part, "its part {} is missing; is a shard missing?", quote(name));
+}
+
+void Module::drop(const StoredTensor* tensor) {
+  if (!tensor) return;
+  scope_.claim(*tensor);
+  dropped.push_back(tensor);
+}
+
+void Module::add_companion(DenseTensor tensor) {
+  scope_.claim(tensor.recipe.codes());
+  companions.push_back(std::move(tensor));
+}
+
+void Module::expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& shape) const {
+  if (!accepts(part.dtype)) {
+    refuse(Code::bad_layout, "{} has the wrong type, {}", quote(part.name), dtype_name(part.dtype));
+  }
+  if (part.shape != shape) {
+    refuse(contains(last_component(part.name), "scale") ? Code::scale_shape : Code::bad_layout,
+           "{} has shape {}, but codes of {} need {}", quote(part.name), shape_text(part.shape),
+           codes.type_text(), shape_text(shape));
+  }
+}
+
+void Module::set_rows(const Coding& coding, Shape shape) {
+  // Empty codes can claim any shape, and a packed shape grows when it is unpacked.
+  Shape occupied = shape;
+  std::erase(occupied, 0);
+  if (!checked_product(occupied, 64))
+    refuse(Code::bad_layout, "its shape {} is absurd", shape_text(shape));
+
+  Recipe& recipe = dense.recipe;
+  const size_t rank = shape.size();
+  recipe.coding = coding;
+  recipe.columns = rank > 0 ? shape[rank - 1] : 1;
+  recipe.rows = rank > 1 ? shape[rank - 2] : 1;
+  recipe.matrices = rank > 2 ? element_count(std::span(shape).first(rank - 2)) : 1;
+  const u64 stored_rows = recipe.matrices * recipe.rows;
+  recipe.pitch = stored_rows == 0 ? 0 : codes.bytes / stored_rows;
+  dense.shape = std::move(shape);
+}
+
+void Module::transpose() {
+  dense.recipe.transposed = !dense.recipe.transposed;
+  std::swap(dense.shape[dense.shape.size() - 2], dense.shape.back());
+}
+
+void Module::fold_input_scale(std::string_view prefix) {
+  const StoredTensor* factors = take(fmt::format("{}.pre_quant_scale", prefix));
+  if (!factors) return;
+  expect(*factors, is_dense_float, {dense.shape.empty() ? 1 : dense.shape.back()});
+  if (dense.recipe.columns != factors->elements()) {
+    refuse(Code::unsupported, "pre_quant_scale cannot be folded into this layout");
+  }
+  dense.recipe.format += ", pre_quant_scale folded in";
+  dense.recipe.load_column_factors = [factors](u64 first, std::span<float> out) {
+    read_floats(*factors, first, out);
+  };
+}
+
+std::string Module::comfy_format(std::string_view prefix) const {
+  if (!description().comfy) return {};
+  const Json& layer = description().comfy_layers[prefix];
+  if (!layer.is_null()) return std::string(layer["format"].otherwise(layer).string());
+  const StoredTensor* marker = scope_.weights.find(fmt::format("{}.comfy_quant", prefix));
+  return marker ? std::string(read_json(*marker)["format"].string()) : std::string();
+}
+
+std::string group_text(u64 block, u64 length) {
+  return block >= length ? "all" : std::to_string(block);
+}
+
+}  // namespace unquant

@@ -1,0 +1,48 @@
+// The `inspect` command.
+#pragma once
+
+#include <map>
+
+#include "model/output_types.h"
+
+namespace unquant {
+
+struct InspectOptions {
+  Path source;
+  ModelOptions model;
+  TypeOptions types;
+};
+
+struct Totals {
+  u64 tensors = 0;
+  u64 parameters = 0;
+  u64 stored_bytes = 0;
+  u64 dense_bytes = 0;
+
+  double bits_per_weight() const {
+    return 8 * static_cast<double>(stored_bytes) / static_cast<double>(parameters);
+  }
+};
+
+struct InspectedSet {
+  const ModelSet* set = nullptr;
+  DType decoded_type = DType::BF16;
+  std::vector<DType> types;  ///< What each of the set's tensors would become.
+  Totals totals;
+  std::map<std::string, Totals> formats;
+};
+
+struct InspectReport {
+  std::unique_ptr<Model> model;
+  std::vector<InspectedSet> sets;
+};
+
+InspectReport inspect(const InspectOptions& options, Findings& findings);
+
+/// A recipe's format, or the stored type of a dense tensor.
+std::string format_of(const DenseTensor& tensor);
+
+/// The stored tensors that the selection leaves, by file and offset.
+std::vector<const StoredTensor*> stored_tensors(const ModelSet& set);
+
+}  // namespace unquant

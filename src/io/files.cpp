@@ -1,0 +1,146 @@
+#include "io/files.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <memory>
+
+namespace unquant {
+namespace {
+
+bool leads_nowhere(int error) {
+  // ESTALE is how NFS says that another machine removed the file.
+  return error == ENOENT || error == ENOTDIR || error == ELOOP || error == ENAMETOOLONG ||
+         error == ESTALE;
+}
+
+FileInfo from_stat(const struct stat& status) {
+  FileInfo file;
+  if (S_ISREG(status.st_mode)) file.kind = FileInfo::Kind::file;
+  if (S_ISDIR(status.st_mode)) file.kind = FileInfo::Kind::folder;
+  file.device = status.st_dev;
+  file.inode = status.st_ino;
+  file.size = static_cast<u64>(status.st_size);
+  file.modified_ns = static_cast<i64>(static_cast<u64>(status.st_mtim.tv_sec) * 1'000'000'000 +
+                                      static_cast<u64>(status.st_mtim.tv_nsec));
+  return file;
+}
+
+struct CloseFolder {
+  void operator()(DIR* folder) const { closedir(folder); }
+};
+
+}  // namespace
+
+std::optional<FileInfo> find_file(const Path& path) {
+  struct stat status {};
+  if (retry([&] { return stat(path.c_str(), &status); }) == 0) return from_stat(status);
+  if (!leads_nowhere(errno)) fail_errno("look at it", path);
+  return std::nullopt;
+}
+
+FileInfo describe_open_file(const Descriptor& file, const Path& path) {
+  struct stat status {};
+  if (retry([&] { return fstat(file.number(), &status); }) != 0) fail_errno("look at it", path);
+  return from_stat(status);
+}
+
+bool name_exists(const Path& path) {
+  struct stat status {};
+  if (retry([&] { return lstat(path.c_str(), &status); }) == 0) return true;
+  if (!leads_nowhere(errno)) fail_errno("look at it", path);
+  return false;
+}
+
+bool is_file(const Path& path) { return find_file(path).value_or(FileInfo{}).is_file(); }
+
+bool is_folder(const Path& path) { return find_file(path).value_or(FileInfo{}).is_folder(); }
+
+Path folder_of(const Path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
+
+std::vector<std::string> list_folder(const Path& folder) {
+  std::unique_ptr<DIR, CloseFolder> stream;
+  if (retry([&] { return stream.reset(opendir(folder.c_str())), stream ? 0 : -1; }) != 0) {
+    if (leads_nowhere(errno)) return {};
+    fail_errno("list the folder", folder);
+  }
+  std::vector<std::string> names;
+  while (true) {
+    errno = 0;
+    const dirent* entry = readdir(stream.get());
+    if (!entry) break;
+    const std::string_view name = entry->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+  }
+  if (errno != 0 && !leads_nowhere(errno)) fail_errno("list the folder", folder);
+  std::ranges::sort(names);
+  return names;
+}
+
+void make_folders(const Path& folder, std::vector<Path>& created) {
+  if (is_folder(folder)) return;
+  if (folder.has_parent_path() && folder.has_relative_path()) {
+    make_folders(folder.parent_path(), created);
+  }
+  if (retry([&] { return mkdir(folder.c_str(), 0777); }) == 0) {
+    created.push_back(folder);
+  } else if (errno != EEXIST) {
+    fail_errno("make the folder", folder);
+  }
+}
+
+bool try_rename(const Path& from, const Path& to) {
+  if (retry([&] { return rename(from.c_str(), to.c_str()); }) == 0) return true;
+  if (errno == ENOENT || errno == ESTALE || errno == ENOTEMPTY || errno == EEXIST) return false;
+  fail_errno("rename it to " + to.string(), from);
+}
+
+void remove_quietly(const Path& path) {
+  // Another run may be removing the same tree, and an entry that vanishes aborts the walk.
+  std::error_code error;
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    std::filesystem::remove_all(path, error);
+    if (!error) return;
+  }
+}
+
+void remove_if_empty(const Path& folder) {
+  retry([&] { return rmdir(folder.c_str()); });
+}
+
+bool sync_path(const Path& path) {
+  const Descriptor file = Descriptor::open(path, O_RDONLY);
+  if (!file.valid()) {
+    if (errno == EACCES) return true;  // A drop box: we may write there, but not open it.
+    if (leads_nowhere(errno)) return false;
+    fail_errno("open it", path);
+  }
+  // Some file systems cannot sync a folder, and say so with EINVAL.
+  if (retry([&] { return fsync(file.number()); }) != 0 && errno != EINVAL) {
+    if (leads_nowhere(errno)) return false;
+    fail_errno("sync it", path);
+  }
+  return true;
+}
+
+std::optional<u64> free_space(const Path& path) {
+  Path existing = path;
+  while (!find_file(existing) && existing != folder_of(existing)) existing = folder_of(existing);
+  struct statvfs status {};
+  if (statvfs(existing.c_str(), &status) != 0 || status.f_blocks == 0) return std::nullopt;
+  return u64{status.f_bavail} * status.f_frsize;
+}
+
+std::string first_line(const Path& path) {
+  std::ifstream file(path);
+  std::string line;
+  std::getline(file, line);
+  return line;
+}
+
+}  // namespace unquant

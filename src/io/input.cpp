@@ -1,0 +1,207 @@
+#include "io/input.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <mutex>
+
+#include "core/buffer.h"
+#include "core/finding.h"
+#include "core/text.h"
+#include "io/mapping.h"
+
+namespace unquant {
+namespace {
+
+using SharedDescriptor = std::shared_ptr<const Descriptor>;
+
+/// Keeps the most recently used descriptors open.
+class DescriptorPool {
+ public:
+  SharedDescriptor find(const Input* owner) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::ranges::find(entries_, owner, &Entry::owner);
+    if (found == entries_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found);
+    return found->descriptor;
+  }
+
+  void insert(const Input* owner, SharedDescriptor descriptor) {
+    const std::lock_guard lock(mutex_);
+    entries_.push_front({owner, std::move(descriptor)});
+    if (entries_.size() > capacity) entries_.pop_back();
+  }
+
+  void erase(const Input* owner) {
+    const std::lock_guard lock(mutex_);
+    entries_.remove_if([&](const Entry& entry) { return entry.owner == owner; });
+  }
+
+ private:
+  struct Entry {
+    const Input* owner;
+    SharedDescriptor descriptor;
+  };
+
+  static constexpr size_t capacity = 48;
+  std::mutex mutex_;
+  std::list<Entry> entries_;
+};
+
+DescriptorPool pool;
+
+/// Cuts `stripes` into windows that each span at most `most` bytes of the file, and calls
+/// `visit(window, out)` with the place where that window's bytes belong.
+void for_each_window(const Stripes& stripes, u64 most, u8* out, const auto& visit) {
+  if (stripes.length > most) {
+    for (u64 i = 0; i < stripes.count; ++i) {
+      for (u64 done = 0; done < stripes.length; done += most) {
+        const u64 length = std::min(most, stripes.length - done);
+        visit(Stripes{stripes.offset + i * stripes.stride + done, length, length, 1},
+              out + i * stripes.length + done);
+      }
+    }
+    return;
+  }
+  const u64 per_window = 1 + (most - stripes.length) / stripes.stride;
+  for (u64 i = 0; i < stripes.count; i += per_window) {
+    visit(Stripes{stripes.offset + i * stripes.stride, stripes.length, stripes.stride,
+                  std::min(per_window, stripes.count - i)},
+          out + i * stripes.length);
+  }
+}
+
+u64 span_of(const Stripes& stripes) {
+  return (stripes.count - 1) * stripes.stride + stripes.length;
+}
+
+class LocalFile final : public Input {
+ public:
+  LocalFile(const Path& path, const FileInfo& info, IoMethod method)
+      : Input(path.string(), info), method_(method) {}
+  ~LocalFile() override { pool.erase(this); }
+
+  void read(const Stripes& wanted, u8* out) const override {
+    if (wanted.length == 0 || wanted.count == 0) return;
+    const u64 total = wanted.length * wanted.count;
+    const Stripes stripes =
+        span_of(wanted) == total ? Stripes{wanted.offset, total, total, 1} : wanted;
+    const SharedDescriptor file = descriptor();
+
+    if (method_ == IoMethod::mmap) {
+      for_each_window(stripes, mapped_window, out, [&](const Stripes& window, u8* to) {
+        if (!copy_through_mapping(*file, path(), window, to)) fail_read_ended();
+      });
+    } else if (method_ == IoMethod::direct ||
+               (stripes.count > 1 && stripes.stride - stripes.length <= cheap_gap)) {
+      for_each_window(stripes, bounce_window, out,
+                      [&](const Stripes& window, u8* to) { read_and_gather(*file, window, to); });
+    } else {
+      for (u64 i = 0; i < stripes.count; ++i) {
+        read_at_least(*file, stripes.offset + i * stripes.stride,
+                      {out + i * stripes.length, stripes.length}, stripes.length);
+      }
+    }
+  }
+
+  void release(u64 offset, u64 length) const override {
+    posix_fadvise(descriptor()->number(), static_cast<off_t>(offset), static_cast<off_t>(length),
+                  POSIX_FADV_DONTNEED);
+  }
+
+  void check_unchanged() const override {
+    if (find_file(path()) != info()) fail_changed();
+  }
+
+ private:
+  // Copying a gap this small costs less than a system call to skip it.
+  static constexpr u64 cheap_gap = 2 * KiB;
+  static constexpr u64 bounce_window = 512 * KiB;
+  static constexpr u64 mapped_window = 2 * MiB;  // Mapped pages count as resident.
+  static constexpr u64 sector = 4 * KiB;
+
+  SharedDescriptor descriptor() const {
+    if (SharedDescriptor open = pool.find(this)) return open;
+    const bool direct = method_ == IoMethod::direct;
+    Descriptor file = Descriptor::open(path(), O_RDONLY | (direct ? O_DIRECT : 0));
+    if (!file.valid()) {
+      if (errno == ENOENT) fail_changed();
+      if (errno == EINVAL && direct) {
+        fail(Code::io_error, {path()}, "its file system has no direct I/O; use --io read");
+      }
+      fail_errno("open it", path());
+    }
+    if (describe_open_file(file, path()) != info()) fail_changed();
+    auto shared = std::make_shared<const Descriptor>(std::move(file));
+    pool.insert(this, shared);
+    return shared;
+  }
+
+  void read_at_least(const Descriptor& file, u64 offset, std::span<u8> out, u64 needed) const {
+    for (u64 done = 0; done < needed;) {
+      const ssize_t got = retry([&] {
+        return pread(file.number(), out.data() + done, out.size() - done,
+                     static_cast<off_t>(offset + done));
+      });
+      if (got < 0) fail_errno("read it", path());
+      if (got == 0) fail_read_ended();
+      done += static_cast<u64>(got);
+      if (method_ == IoMethod::direct && done < needed && done % sector != 0) fail_read_ended();
+    }
+  }
+
+  /// Reads whole sectors, gaps included, then picks the stripes out.
+  void read_and_gather(const Descriptor& file, const Stripes& window, u8* out) const {
+    thread_local Buffer bounce;
+    const u64 skip = window.offset % sector;
+    const u64 needed = skip + span_of(window);
+    const u64 size = round_up(needed, sector);
+    read_at_least(file, window.offset - skip, {bounce.reserve(size), size}, needed);
+    for (u64 i = 0; i < window.count; ++i) {
+      std::memcpy(out + i * window.length, bounce.data() + skip + i * window.stride, window.length);
+    }
+  }
+
+  [[noreturn]] void fail_read_ended() const {
+    check_unchanged();
+    fail(Code::io_error, {path()}, "cannot read it: the data ends before its stated size");
+  }
+
+  [[noreturn]] void fail_changed() const {
+    fail(Code::source_changed, {path()},
+         "the file changed while it was being read; wait until whatever writes it has finished");
+  }
+
+  IoMethod method_;
+};
+
+}  // namespace
+
+std::string Input::read_text(u64 offset, u64 length) const {
+  std::string text(length, '\0');
+  read(offset, {reinterpret_cast<u8*>(text.data()), text.size()});
+  return text;
+}
+
+std::unique_ptr<Input> open_input(const Path& path, IoMethod method) {
+  const auto info = find_file(path);
+  if (!info) fail(Code::not_found, {path.string()}, "no such file");
+  if (!info->is_file()) {
+    fail(Code::io_error, {path.string()}, "not a regular file; a pipe or folder cannot be read");
+  }
+  return std::make_unique<LocalFile>(path, *info, method);
+}
+
+std::string read_text_file(const Path& path) {
+  const auto input = open_input(path);
+  if (input->size() > max_text_file_bytes) {
+    fail(Code::limit_exceeded, {path.string()}, "{} is over the limit of 256 MiB for a JSON file",
+         human_bytes(input->size()));
+  }
+  return input->read_text(0, input->size());
+}
+
+}  // namespace unquant

@@ -1,0 +1,65 @@
+// Positioned reads of a file that must not change meanwhile.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+
+#include "io/files.h"
+
+namespace unquant {
+
+enum class IoMethod : u8 { read, mmap, direct };
+
+/// `count` runs of `length` bytes that start `stride` bytes apart.
+struct Stripes {
+  u64 offset;
+  u64 length;
+  u64 stride;
+  u64 count;
+};
+
+/// Safe to use from any thread. Reads are whole, or throw `Error`.
+class Input {
+ public:
+  Input(const Input&) = delete;
+  Input& operator=(const Input&) = delete;
+  virtual ~Input() = default;
+
+  const std::string& path() const { return path_; }
+
+  /// As it was when first opened.
+  const FileInfo& info() const { return info_; }
+  u64 size() const { return info_.size; }
+
+  /// Reads the stripes, back to back, into `out`.
+  virtual void read(const Stripes& stripes, u8* out) const = 0;
+
+  void read(u64 offset, std::span<u8> out) const {
+    read({offset, out.size(), out.size(), 1}, out.data());
+  }
+  std::string read_text(u64 offset, u64 length) const;
+
+  /// A hint that these bytes will not be read again.
+  virtual void release(u64 offset, u64 length) const = 0;
+
+  /// Throws unless the path still leads to the file that was opened, unmodified.
+  virtual void check_unchanged() const = 0;
+
+ protected:
+  Input(std::string path, FileInfo info) : path_(std::move(path)), info_(info) {}
+
+ private:
+  std::string path_;
+  FileInfo info_;
+};
+
+/// Any number of these can exist at once: they share a small pool of descriptors.
+std::unique_ptr<Input> open_input(const Path& path, IoMethod method = IoMethod::read);
+
+/// The largest index or config that is read.
+inline constexpr u64 max_text_file_bytes = 256 * MiB;
+
+std::string read_text_file(const Path& path);
+
+}  // namespace unquant

@@ -1,0 +1,102 @@
+# Each folder includes only those above it.
+library_sources = files(
+  'core/buffer.cpp',
+  'core/codes.cpp',
+  'core/dtype.cpp',
+  'core/finding.cpp',
+  'core/interrupt.cpp',
+  'core/json.cpp',
+  'core/json_document.cpp',
+  'core/json_text.cpp',
+  'core/json_writer.cpp',
+  'core/shape.cpp',
+  'core/text.cpp',
+
+  'io/files.cpp',
+  'io/input.cpp',
+  'io/mapping.cpp',
+  'io/output_file.cpp',
+  'io/system.cpp',
+
+  'safetensors/header.cpp',
+  'safetensors/header_writer.cpp',
+  'safetensors/impostor.cpp',
+  'safetensors/index.cpp',
+
+  'checkpoint/checkpoint.cpp',
+  'checkpoint/config.cpp',
+  'checkpoint/config_edit.cpp',
+  'checkpoint/file_names.cpp',
+  'checkpoint/folder_scan.cpp',
+  'checkpoint/set_files.cpp',
+  'checkpoint/weight_set.cpp',
+
+  'decode/cpu/cpu_decoder.cpp',
+  'decode/cpu/simd.cpp',
+  'decode/cuda/cuda_decoder.cpp',
+  'decode/cuda/gpu.cpp',
+  'decode/reference/reference.cpp',
+  'decode/samples.cpp',
+
+  'formats/awq.cpp',
+  'formats/bitsandbytes.cpp',
+  'formats/compressed_integers.cpp',
+  'formats/description.cpp',
+  'formats/exl2.cpp',
+  'formats/fp8.cpp',
+  'formats/gptq.cpp',
+  'formats/leftovers.cpp',
+  'formats/mlx.cpp',
+  'formats/module.cpp',
+  'formats/mxfp4.cpp',
+  'formats/nvfp4.cpp',
+  'formats/recognize.cpp',
+  'formats/side_tensors.cpp',
+  'formats/unsupported.cpp',
+
+  'model/anomalies.cpp',
+  'model/model.cpp',
+  'model/output_types.cpp',
+  'model/pieces.cpp',
+  'model/row_reader.cpp',
+  'model/selection.cpp',
+  'model/slab_loader.cpp',
+
+  'stream/engine.cpp',
+  'stream/resources.cpp',
+  'stream/task_queue.cpp',
+
+  'convert/convert.cpp',
+  'convert/destination.cpp',
+  'convert/fill.cpp',
+  'convert/fingerprint.cpp',
+  'convert/plan.cpp',
+  'convert/publish.cpp',
+  'convert/work_folder.cpp',
+
+  'validate/deep_scan.cpp',
+  'validate/validate.cpp',
+
+  'inspect/folding.cpp',
+  'inspect/inspect.cpp',
+
+  'diff/comparison.cpp',
+  'diff/diff.cpp',
+)
+
+source_root = include_directories('.')
+library_needs = [threads, fmt, highway, simdjson]
+
+# Everything but `cuda::open_runtime`, for which the tests can link a double.
+library = declare_dependency(
+  link_with: static_library(
+    'unquant',
+    library_sources,
+    include_directories: source_root,
+    dependencies: library_needs,
+  ),
+  include_directories: source_root,
+  dependencies: library_needs,
+)
+
+subdir('decode/cuda')

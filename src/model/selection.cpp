@@ -1,0 +1,43 @@
+#include "model/selection.h"
+
+#include <fnmatch.h>
+
+#include "core/text.h"
+
+namespace unquant {
+
+Globs::Globs(std::vector<std::string> patterns)
+    : patterns_(std::move(patterns)), used_(patterns_.size()) {}
+
+bool Globs::match(const std::string& name) {
+  bool any = false;
+  for (size_t i = 0; i < patterns_.size(); ++i) {
+    if (patterns_[i] == name || fnmatch(patterns_[i].c_str(), name.c_str(), 0) == 0)
+      any = used_[i] = true;
+  }
+  return any;
+}
+
+void Globs::report_unused(std::string_view flag, Code code, Findings& findings) const {
+  for (size_t i = 0; i < patterns_.size(); ++i) {
+    if (used_[i]) continue;
+    findings.add(code, {}, "{} {} matches no tensor; 'unquant inspect --modules' lists their names",
+                 flag, quote(patterns_[i]));
+  }
+}
+
+bool Selection::selects(const std::string& name, const std::string& qualified_name) {
+  const auto match = [&](Globs& globs) {
+    const bool plain = globs.match(name);
+    return (qualified_name != name && globs.match(qualified_name)) || plain;
+  };
+  const bool included = include_.empty() || match(include_);
+  return !match(exclude_) && included;
+}
+
+void Selection::report_unused(Findings& findings) const {
+  include_.report_unused("--include", Code::no_match, findings);
+  exclude_.report_unused("--exclude", Code::unused_glob, findings);
+}
+
+}  // namespace unquant

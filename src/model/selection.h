@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/finding.h"
+
+namespace unquant {
+
+/// The globs given to one flag. `*` crosses dots. Remembers which of them have matched.
+class Globs {
+ public:
+  explicit Globs(std::vector<std::string> patterns);
+
+  bool empty() const { return patterns_.empty(); }
+  bool match(const std::string& name);
+
+  /// Reports, as `code`, each glob that has matched nothing.
+  void report_unused(std::string_view flag, Code code, Findings& findings) const;
+
+ private:
+  std::vector<std::string> patterns_;
+  std::vector<bool> used_;
+};
+
+/// --include and --exclude.
+class Selection {
+ public:
+  Selection(std::vector<std::string> include, std::vector<std::string> exclude)
+      : include_(std::move(include)), exclude_(std::move(exclude)) {}
+
+  /// Globs apply to a dense name with or without its set's label.
+  bool selects(const std::string& name, const std::string& qualified_name);
+  void report_unused(Findings& findings) const;
+
+ private:
+  Globs include_;
+  Globs exclude_;
+};
+
+}  // namespace unquant

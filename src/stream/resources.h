@@ -1,0 +1,31 @@
+// What a run may use. None of it changes an output byte.
+#pragma once
+
+#include <atomic>
+
+#include "core/integers.h"
+
+namespace unquant {
+
+struct Resources {
+  enum class Device : u8 { automatic, cpu, cuda };
+
+  u64 threads = 0;     ///< 0: `available_cpus`.
+  u64 max_memory = 0;  ///< 0: `default_memory_per_thread` for each thread.
+  u64 chunk_rows = 0;
+  Device device = Device::automatic;
+  int device_index = 0;
+};
+
+inline constexpr u64 default_memory_per_thread = 32 * MiB;
+
+/// The CPUs that this process may use, by its affinity and its cgroups' quotas.
+u64 available_cpus();
+
+/// Bytes of dense data, for whoever shows them.
+struct Progress {
+  std::atomic<u64> done{0};
+  std::atomic<u64> total{0};
+};
+
+}  // namespace unquant

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "model/row_reader.h"
+
+namespace unquant {
+
+/// Tensors that belong together, such as those of one output file.
+using Lane = std::vector<View>;
+
+/// Hands out tasks, cutting them as they are asked for. Workers keep to lanes of their own for as
+/// long as there are enough, because writers to one file queue on its lock.
+class TaskQueue {
+ public:
+  /// A worker's place in the queue.
+  using Seat = std::optional<size_t>;
+  using Cutter = std::function<u64(const Task& start)>;
+
+  /// `task_end` says where a task should end.
+  TaskQueue(std::span<const Lane> lanes, Cutter task_end);
+
+  std::optional<Task> next(Seat& seat);
+
+  /// No more tasks are handed out.
+  void close();
+
+ private:
+  struct Cursor {
+    size_t item = 0;
+    u64 position = 0;
+    size_t workers = 0;
+  };
+
+  /// Bounds the open files, and the work that a crash loses.
+  static constexpr size_t most_open_lanes = 16;
+
+  bool has_work(size_t lane);
+  Seat find_seat();
+
+  std::span<const Lane> lanes_;
+  Cutter task_end_;
+  std::mutex mutex_;
+  std::vector<Cursor> cursors_;
+  std::vector<size_t> open_;
+  size_t unopened_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace unquant

@@ -1,0 +1,106 @@
+#include "validate/deep_scan.h"
+
+#include <algorithm>
+
+#include "formats/side_tensors.h"
+#include "model/anomalies.h"
+
+namespace unquant {
+namespace {
+
+constexpr u64 suspicious_tail = MiB;
+
+void check_tail(const Shard& shard, Findings& findings) {
+  const Input& file = *shard.file;
+  if (shard.header.tensors.empty() || file.size() - shard.header.data_offset < suspicious_tail)
+    return;
+  const std::string tail = file.read_text(file.size() - suspicious_tail, suspicious_tail);
+  if (tail.find_first_not_of('\0') != std::string::npos) return;
+  findings.add(Code::zero_tail, {file.path()},
+               "it ends in 1 MiB or more of zeros, as a download that was cut off does; compare "
+               "its checksum");
+}
+
+/// Floats are decoded even where `convert` would copy them, since that is what finds NaNs.
+Lane views_of(const Model& model, const TypeOptions& options) {
+  OutputTypes types(options);
+  Lane views;
+  for (const ModelSet& set : model.sets) {
+    const std::vector<DType> converted = types.of(set);
+    for (size_t i = 0; i < set.tensors.size(); ++i) {
+      const DenseTensor& tensor = set.tensors[i];
+      const DType stored = tensor.stored_dtype();
+      if (!tensor.recipe.quantized() && !is_dense_float(stored)) {
+        views.push_back({&tensor, {stored}, true});
+      } else if (options.dtype && converted[i] != DType::F64) {
+        views.push_back({&tensor, {converted[i]}});
+      } else {
+        views.push_back(
+            {&tensor,
+             {!tensor.recipe.quantized() && dtype_bits(stored) == 16 ? stored : DType::F32}});
+      }
+    }
+  }
+  return views;
+}
+
+void report_anomalies(const View& view, const Anomalies& seen, Findings& findings) {
+  const DenseTensor& tensor = *view.tensor;
+  if (seen.zero_scales > 0) findings.add(zero_scale_finding(tensor));
+  if (seen.nans + seen.infinities > 0) findings.add(non_finite_finding(tensor, seen));
+  if (seen.f32_overflows > 0 && tensor.recipe.quantized()) {
+    findings.add(overflow_finding(tensor, DType::F32));
+  } else if (seen.overflows > 0 && view.output.dtype != DType::F32) {
+    findings.add(Code::out_of_range, tensor.place(),
+                 "{} of {} would overflow {}; use a type with more range",
+                 count_of(seen.overflows, "value"), quote(tensor.name),
+                 dtype_name(view.output.dtype));
+  }
+}
+
+}  // namespace
+
+EngineReport scan_data(const Model& model, const ValidateOptions& options, Findings& findings,
+                       Progress& progress) {
+  const std::vector<Lane> lanes{views_of(model, options.types)};
+  const Lane& views = lanes.front();
+  Engine engine(options.resources, decoded_bytes(lanes), input_bytes(lanes), findings);
+  progress.total += total_bytes(lanes);
+
+  AnomalyLog log;
+  std::vector<std::atomic<bool>> has_value(views.size());
+  std::mutex mutex;
+  std::map<size_t, Finding> faults;
+  engine.stream(
+      lanes,
+      [&](const Chunk& chunk) {
+        log.add(chunk);
+        std::atomic<bool>& seen = has_value[chunk.task.item];
+        if (!seen && !all_zero(chunk.task.view.output.dtype, chunk.bytes)) seen = true;
+        progress.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
+      },
+      [&](const Task& task, const Error& error) {
+        if (info(error.finding().code).topic != Topic::data) return false;
+        const std::lock_guard lock(mutex);
+        faults.try_emplace(task.item, error.finding()).first->second.place.tensor =
+            task.view.tensor->name;
+        return true;
+      });
+
+  for (const auto& [item, fault] : faults) findings.add(fault);
+  for (const auto& [view, seen] : log.entries()) report_anomalies(view, seen, findings);
+  for (size_t i = 0; i < views.size(); ++i) {
+    const DenseTensor& tensor = *views[i].tensor;
+    const bool matrix = !views[i].verbatim && tensor.shape.size() >= 2 && tensor.units() > 0;
+    if (!matrix || has_value[i] || faults.contains(i)) continue;
+    findings.add(Code::zero_matrix, tensor.place(),
+                 "the matrix {} is all zero; it may never have been loaded or trained",
+                 quote(tensor.name));
+  }
+  for (const WeightSet& weights : model.checkpoint.sets) {
+    for (const Shard& shard : weights.shards) check_tail(shard, findings);
+  }
+  return engine.report();
+}
+
+}  // namespace unquant

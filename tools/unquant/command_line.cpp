@@ -1,0 +1,138 @@
+#include "command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <deque>
+
+#include "decode/cpu/cpu_decoder.h"
+#include "decode/cuda/runtime.h"
+#include "definitions.h"
+#include "manuals.h"
+#include "values.h"
+
+namespace unquant::cli {
+namespace {
+
+std::string version_text() {
+  std::string gpu = "not built in";
+  if (const std::string toolkit = cuda::toolkit_version(); !toolkit.empty()) {
+    try {
+      gpu = fmt::format("{}, cuda:0 is {}", toolkit, cuda::open_runtime(0)->name());
+    } catch (const cuda::Failure& failure) {
+      gpu = fmt::format("{}, unavailable ({})", toolkit, failure.what());
+    }
+  }
+  return fmt::format("unquant {}\nSIMD: {}\nCUDA: {}\n", UNQUANT_VERSION, simd_name(), gpu);
+}
+
+std::string examples_text(std::span<const Example> examples) {
+  std::string text = "Examples:\n";
+  for (const Example& example : examples)
+    text += fmt::format("  # {}\n  {}\n", example.purpose, example.line);
+  return text;
+}
+
+void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings& settings) {
+  const std::string names =
+      fmt::format("{}--{}", flag.letter ? fmt::format("-{},", flag.letter) : "", flag.name);
+  const std::string help = fmt::format("{}{}", flag.help, flag.repeatable ? " (repeatable)" : "");
+  const auto apply = [&flag, &settings](const CLI::results_t& values) {
+    try {
+      for (const std::string& value : values) flag.apply(settings, value);
+    } catch (const std::invalid_argument& problem) {
+      fail(Code::usage, {}, "--{}: {}", flag.name, problem.what());
+    }
+    return true;
+  };
+  CLI::Option* option =
+      flag.value.empty()
+          ? app.add_flag_callback(
+                   names, [apply] { apply({""}); }, help)
+                ->disable_flag_override()
+          : app.add_option(names, apply, help)->type_name(std::string(flag.value))->take_all();
+  option->group(std::string(group.title));
+}
+
+void add_command(CLI::App& program, const CommandDefinition& command, Settings& settings) {
+  CLI::App& app = *program.add_subcommand(std::string(command.name), std::string(command.summary));
+  app.preparse_callback([&](size_t) { settings.command = command.command; });
+  const auto add_paths = [&settings](const CLI::results_t& values) {
+    settings.paths.insert(settings.paths.end(), values.begin(), values.end());
+    return true;
+  };
+  for (const Argument& argument : command.arguments) {
+    CLI::Option* option =
+        app.add_option(std::string(argument.name), add_paths, std::string(argument.help))
+            ->required();
+    if (argument.repeatable) option->expected(1, -1)->allow_extra_args()->take_all();
+  }
+  for (const FlagGroup& group : command.groups) {
+    for (const Flag& flag : group.flags) add_flag(app, group, flag, settings);
+  }
+}
+
+/// Examples are added here because CLI11 would reflow them.
+std::string help_text(const CLI::App& program, Command chosen) {
+  std::vector<Example> firsts;
+  for (const CommandDefinition& command : commands()) {
+    if (command.command == chosen) return program.help() + "\n" + examples_text(command.examples);
+    firsts.push_back(command.examples.front());
+  }
+  return program.help() + "\n" + examples_text(firsts) +
+         "\nExit status: 0 success; 1 bad, unsupported or differing checkpoint; 2 wrong usage;\n"
+         "3 the environment failed. 'unquant COMMAND --help' lists a command's flags.\n";
+}
+
+void apply_environment(std::span<char*> arguments, Settings& settings) {
+  const char* method = std::getenv("UNQUANT_IO");
+  const auto is_io_flag = [](std::string_view argument) {
+    return argument == "--io" || argument.starts_with("--io=");
+  };
+  if (!method || *method == '\0' || std::ranges::any_of(arguments, is_io_flag)) return;
+  try {
+    settings.options.model.source.io = read_io_method(method);
+  } catch (const std::invalid_argument& problem) {
+    fail(Code::usage, {}, "UNQUANT_IO: {}", problem.what());
+  }
+}
+
+[[noreturn]] void refuse_usage(std::string_view problem, Command chosen) {
+  const auto command = std::ranges::find(commands(), chosen, &CommandDefinition::command);
+  fail(Code::usage, {}, "{}; see 'unquant {}--help'", problem,
+       command == commands().end() ? "" : fmt::format("{} ", command->name));
+}
+
+}  // namespace
+
+std::optional<std::string> parse_command_line(int argc, char** argv, Settings& settings) {
+  const std::span arguments(argv, static_cast<size_t>(argc));
+  // Even a command line that does not parse is answered in JSON.
+  settings.json = std::ranges::count(arguments, std::string_view("--json")) > 0;
+
+  CLI::App program(std::string(program_summary), "unquant");
+  program.get_formatter()->column_width(28);
+  program.require_subcommand(0, 1);
+  const CLI::Option* version = program.add_flag("-V,--version")->description("Print the version, the SIMD target and the GPU");
+  for (const CommandDefinition& command : commands()) add_command(program, command, settings);
+  std::string manual;
+  program.add_subcommand("generate", "Print the man page, or shell completions")
+      ->add_option("KIND", manual, "man, bash or zsh")
+      ->required();
+
+  try {
+    program.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return help_text(program, settings.command);
+  } catch (const CLI::ParseError& error) {
+    refuse_usage(error.what(), settings.command);
+  }
+  if (version->count() > 0) return version_text();
+  if (!manual.empty()) return generate_manual(manual);
+  if (settings.command == Command::none)
+    refuse_usage("a command is needed: convert, validate, inspect or diff", Command::none);
+  if (std::ranges::count(settings.paths, "") > 0)
+    refuse_usage("a path is empty; is a shell variable unset?", settings.command);
+  apply_environment(arguments, settings);
+  return std::nullopt;
+}
+
+}  // namespace unquant::cli

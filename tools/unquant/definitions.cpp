@@ -1,0 +1,203 @@
+#include "definitions.h"
+
+#include "values.h"
+
+namespace unquant::cli {
+namespace {
+
+using Text = const std::string&;
+constexpr bool repeatable = true;
+
+Flag dtype_flag(std::string_view help) {
+  return {"dtype", "auto|bf16|fp16|fp32", help,
+          [](Settings& s, Text v) { s.options.types.dtype = read_dtype(v); }};
+}
+
+FlagGroup type_flags() {
+  return {
+      "Types",
+      {
+          dtype_flag(
+              "Type of the dense floats; auto picks 16 bits for decoded ones and leaves the rest"),
+          {"cast-all", "", "Cast every dense float too, F32 beside quantized weights included",
+           [](Settings& s, Text) { s.options.types.cast_all = true; }},
+          {"keep", "GLOB", "Leave these dense tensors in their type",
+           [](Settings& s, Text v) { s.options.types.keep.push_back(v); }, repeatable},
+      }};
+}
+
+FlagGroup output_flags() {
+  return {
+      "Output",
+      {
+          {"max-shard-size", "SIZE", "Most tensor bytes in a shard (default 5GB)",
+           [](Settings& s, Text v) { s.options.max_shard_bytes = read_size(v); }},
+          {"on-overflow", "error|saturate|inf",
+           "What to do with finite values that the type cannot hold",
+           [](Settings& s, Text v) { s.options.on_overflow = read_on_overflow(v); }},
+          {"overwrite", "", "Replace the files of DEST that are in the way, and no others",
+           [](Settings& s, Text) { s.options.overwrite = true; }},
+          {"dry-run", "", "Print the plan and write nothing",
+           [](Settings& s, Text) { s.options.dry_run = true; }},
+          {"part", "I/N", "Write share I (from 0) of N; the job that finds all finished publishes",
+           [](Settings& s, Text v) { s.options.part = read_part(v); }},
+          {"no-sync", "", "Do not wait for the disk; such shards are not reused after a reboot",
+           [](Settings& s, Text) { s.options.sync = false; }},
+      }};
+}
+
+FlagGroup selection_flags() {
+  return {"Selection",
+          {
+              {"include", "GLOB", "Only these dense tensors; * crosses dots",
+               [](Settings& s, Text v) { s.options.model.include.push_back(v); }, repeatable},
+              {"exclude", "GLOB", "Not these dense tensors",
+               [](Settings& s, Text v) { s.options.model.exclude.push_back(v); }, repeatable},
+          }};
+}
+
+void set_config(Settings& settings, Text value) {
+  SourceOptions& source = settings.options.model.source;
+  source.no_config = lowercase(value) == "none";
+  source.config = source.no_config ? std::nullopt : std::optional<Path>(value);
+}
+
+FlagGroup recognition_flags() {
+  return {
+      "Recognition",
+      {
+          {"config", "FILE", "The config that describes the weights, or none", set_config},
+          {"block-size", "RxC", "FP8 block size (default: the config's, else 128x128)",
+           [](Settings& s, Text v) { s.options.model.formats.block_size = read_block_size(v); }},
+          {"scale", "WEIGHT=SCALE", "Pair an FP8 weight with its scale; one * on both sides",
+           [](Settings& s, Text v) { s.options.model.formats.pairs.push_back(read_scale_pair(v)); },
+           repeatable},
+          {"scales-from", "FILE", "Another shard to look for scales in",
+           [](Settings& s, Text v) { s.options.model.source.scales_from.emplace_back(v); },
+           repeatable},
+          {"no-detect", "", "Use no naming convention, only --scale pairs",
+           [](Settings& s, Text) { s.options.model.formats.detect = false; }},
+          {"assume", "gptq=v1|gptq=v2|nvfp4=modelopt|nvfp4=comfy", "Settle what the files cannot",
+           [](Settings& s, Text v) { read_assumption(v, s.options.model.formats); }, repeatable},
+          {"allow", "CODE", "Accept findings with this code",
+           [](Settings& s, Text v) { s.policy.allowed.insert(read_code(v)); }, repeatable},
+      }};
+}
+
+FlagGroup resource_flags() {
+  return {"Resources (none changes the result)",
+          {
+              {"threads", "N", "Workers (default: the CPUs that this process may use)",
+               [](Settings& s, Text v) { s.options.resources.threads = read_count(v); }},
+              {"max-memory", "SIZE", "Bound on all buffers together (default 32MiB a thread)",
+               [](Settings& s, Text v) { s.options.resources.max_memory = read_size(v); }},
+              {"chunk-rows", "N", "Force the dense rows in a chunk, over that bound",
+               [](Settings& s, Text v) { s.options.resources.chunk_rows = read_count(v); }},
+              {"io", "auto|read|mmap|direct",
+               "How to read (default: UNQUANT_IO, else auto, which is read)",
+               [](Settings& s, Text v) { s.options.model.source.io = read_io_method(v); }},
+              {"device", "auto|cpu|cuda", "Where to decode; cuda:N picks a GPU",
+               [](Settings& s, Text v) { read_device(v, s.options.resources); }},
+          }};
+}
+
+FlagGroup report_flags() {
+  return {
+      "Reporting",
+      {
+          {"json", "", "Print one JSON object, on failure too",
+           [](Settings& s, Text) { s.json = true; }},
+          {"quiet", "", "Print errors only", [](Settings& s, Text) { s.quiet = true; }, false, 'q'},
+          {"verbose", "", "List every finding and file",
+           [](Settings& s, Text) { s.verbose = true; }, false, 'v'},
+      }};
+}
+
+std::vector<FlagGroup> with_common_flags(std::vector<FlagGroup> groups) {
+  for (const auto common : {selection_flags, recognition_flags, resource_flags, report_flags})
+    groups.push_back(common());
+  return groups;
+}
+
+constexpr std::string_view source_help = "A .safetensors file, an index .json, or a folder";
+
+CommandDefinition convert_command() {
+  return {
+      Command::convert,
+      "convert",
+      "Write a checkpoint as dense FP16, BF16 or FP32",
+      {{"SOURCE", source_help}, {"DEST", "A folder, or one file if it ends in .safetensors"}},
+      with_common_flags({type_flags(), output_flags()}),
+      {{"A folder that loads as it stands; after any stop, run it again to continue",
+        "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},
+       {"One file", "unquant convert flux1-dev-fp8.safetensors flux1-dev.safetensors --dtype fp16"},
+       {"How much room it will take", "unquant convert gpt-oss-120b out --dry-run"},
+       {"One of eight cluster jobs", "unquant convert DeepSeek-V3 out --part 3/8"}}};
+}
+
+CommandDefinition validate_command() {
+  const FlagGroup checks{
+      "Checks",
+      {
+          {"deep", "", "Also stream all the data, decoded",
+           [](Settings& s, Text) { s.deep = true; }},
+          {"strict", "", "Fail on warnings too", [](Settings& s, Text) { s.policy.strict = true; }},
+          dtype_flag("With --deep, warn of values that would overflow this type"),
+      }};
+  return {Command::validate,
+          "validate",
+          "Report all that will go wrong for those who download a checkpoint",
+          {{"SOURCE", source_help, repeatable}},
+          with_common_flags({checks}),
+          {{"Headers, index and config only", "unquant validate my-model"},
+           {"A release gate", "unquant validate my-model --deep --strict --allow zero-matrix"}}};
+}
+
+CommandDefinition inspect_command() {
+  const FlagGroup lists{
+      "Lists",
+      {
+          {"tensors", "", "List each stored tensor with its file and offset",
+           [](Settings& s, Text) { s.list_tensors = true; }},
+          {"modules", "", "List each dense tensor with the stored ones that make it",
+           [](Settings& s, Text) { s.list_modules = true; }},
+      }};
+  return {Command::inspect,
+          "inspect",
+          "Show what a checkpoint holds, and how big it will be",
+          {{"SOURCE", source_help}},
+          with_common_flags({lists, type_flags()}),
+          {{"An overview, with repeated layers folded", "unquant inspect DeepSeek-V3"},
+           {"Where one layer's parts are",
+            "unquant inspect DeepSeek-V3 --modules --include 'model.layers.0.*'"}}};
+}
+
+CommandDefinition diff_command() {
+  const FlagGroup matching{
+      "Matching",
+      {
+          {"exact", "", "A value does not match its own rounding to another type",
+           [](Settings& s, Text) { s.tolerance.exact = true; }},
+          {"atol", "X", "Also match if |a - b| <= atol + rtol * |b|",
+           [](Settings& s, Text v) { s.tolerance.absolute = read_tolerance(v); }},
+          {"rtol", "X", "See --atol",
+           [](Settings& s, Text v) { s.tolerance.relative = read_tolerance(v); }},
+      }};
+  return {Command::diff,
+          "diff",
+          "Compare the weights of two checkpoints, however they are stored",
+          {{"A", source_help}, {"B", "The same; errors are relative to this one"}},
+          with_common_flags({matching}),
+          {{"Prove a conversion faithful", "unquant diff DeepSeek-V3 DeepSeek-V3-bf16"},
+           {"See which tensors a quantization hurt most", "unquant diff my-model-gptq my-model"}}};
+}
+
+}  // namespace
+
+std::span<const CommandDefinition> commands() {
+  static const std::vector all{convert_command(), validate_command(), inspect_command(),
+                               diff_command()};
+  return all;
+}
+
+}  // namespace unquant::cli

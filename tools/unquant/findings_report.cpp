@@ -1,0 +1,105 @@
+#include "findings_report.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/text.h"
+#include "log.h"
+#include "terminal.h"
+
+namespace unquant::cli {
+namespace {
+
+constexpr size_t repeats_shown = 3;
+
+/// The findings to show in full, then one for each code that stands for the rest.
+std::vector<Finding> folded(const Findings& findings, bool verbose) {
+  std::map<Code, size_t> totals;
+  for (const Finding& finding : findings.all()) ++totals[finding.code];
+
+  std::vector<Finding> shown;
+  std::map<Code, size_t> counts;
+  std::map<Code, std::pair<Finding, std::vector<std::string>>> rests;
+  for (const Finding& finding : findings.all()) {
+    if (verbose || totals[finding.code] <= repeats_shown + 2 ||
+        ++counts[finding.code] <= repeats_shown) {
+      shown.push_back(finding);
+      continue;
+    }
+    auto& [rest, names] =
+        rests.try_emplace(finding.code, finding, std::vector<std::string>()).first->second;
+    if (rest.place.file != finding.place.file) rest.place.file.clear();
+    rest.severity = std::max(rest.severity, finding.severity);
+    names.push_back(finding.place.tensor.empty() ? finding.place.file
+                                                 : quote(finding.place.tensor));
+  }
+  for (auto& [code, entry] : rests) {
+    auto& [rest, names] = entry;
+    const size_t count = names.size();
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    rest.message = fmt::format("{} more like this, in {} (-v lists all)", with_commas(count),
+                               first_few(names));
+    shown.push_back(std::move(rest));
+  }
+  return shown;
+}
+
+std::string message_text(const Finding& finding) {
+  return fmt::format("{} [{}{}]", printable(finding.message), info(finding.code).name,
+                     finding.allowed ? ", allowed" : "");
+}
+
+}  // namespace
+
+void log_findings(const Findings& findings, bool verbose) {
+  for (const Finding& finding : folded(findings, verbose)) {
+    if (info(finding.code).topic == Topic::difference) continue;  // `diff` has a table of these.
+    const std::string file = finding.place.file.empty() ? "" : printable(finding.place.file) + ": ";
+    log_line(finding.severity, fmt::format("{}: {}{}", severity_label(finding.severity, stderr),
+                                           file, message_text(finding)));
+  }
+}
+
+std::string findings_by_file(const Findings& findings, Severity least, bool verbose) {
+  std::vector<Finding> shown = folded(findings, verbose);
+  std::erase_if(shown, [&](const Finding& finding) { return finding.severity < least; });
+  std::ranges::stable_sort(shown, {}, [](const Finding& finding) {
+    return std::pair(finding.place.file.empty(), std::string_view(finding.place.file));
+  });
+  std::string text;
+  for (size_t i = 0; i < shown.size(); ++i) {
+    const std::string& file = shown[i].place.file;
+    if (i == 0 || file != shown[i - 1].place.file) {
+      if (i > 0) text += '\n';
+      if (!file.empty()) text += printable(file) + '\n';
+    }
+    text += fmt::format("{}{}: {}\n", file.empty() ? "" : "  ",
+                        severity_label(shown[i].severity, stdout), message_text(shown[i]));
+  }
+  return text.empty() ? text : text + "\n";
+}
+
+void write_findings(JsonWriter& json, const Findings& findings) {
+  json.key("findings").objects(findings.all(), [&](const Finding& finding) {
+    json.field("severity", severity_name(finding.severity));
+    json.field("code", info(finding.code).name);
+    json.field("message", finding.message);
+    if (!finding.place.file.empty()) json.field("file", finding.place.file);
+    if (!finding.place.tensor.empty()) json.field("tensor", finding.place.tensor);
+    if (finding.allowed) json.field("allowed", true);
+  });
+}
+
+std::string engine_text(const EngineReport& engine) {
+  return fmt::format("{} ({}), {}", engine.device, engine.processor,
+                     count_of(engine.threads, "thread"));
+}
+
+void write_engine(JsonWriter& json, const std::optional<EngineReport>& engine) {
+  if (!engine) return;
+  json.field("device", engine->device);
+  json.field("processor", engine->processor);
+  json.field("threads", engine->threads);
+}
+
+}  // namespace unquant::cli

@@ -1,0 +1,113 @@
+// The one place where a failure becomes a finding, and findings become an exit status.
+#include <chrono>
+#include <csignal>
+
+#include "command_line.h"
+#include "commands.h"
+#include "core/interrupt.h"
+#include "findings_report.h"
+#include "log.h"
+#include "progress_display.h"
+
+namespace unquant::cli {
+namespace {
+
+constexpr u64 json_schema = 1;
+
+void attempt(Findings& findings, const auto& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    findings.add(error.finding());
+  } catch (const std::bad_alloc&) {
+    findings.add(Code::out_of_memory, {},
+                 "out of memory; try a smaller --max-memory, --threads or --chunk-rows");
+  } catch (const std::system_error& error) {
+    findings.add(Code::io_error, {}, "{}", error.what());
+  } catch (const std::exception& error) {
+    findings.add(Code::internal_error, {}, "this is a bug in unquant: {}", error.what());
+  }
+}
+
+Policy policy_of(const Settings& settings) {
+  using Purpose = Policy::Purpose;
+  Policy policy = settings.policy;
+  if (settings.command == Command::validate)
+    policy.purpose = settings.deep ? Purpose::validate_deep : Purpose::validate;
+  if (settings.command == Command::inspect) policy.purpose = Purpose::describe;
+  return policy;
+}
+
+std::unique_ptr<CommandRun> make_run(const Settings& settings, Findings& findings) {
+  switch (settings.command) {
+    case Command::convert: return make_convert_run(settings, findings);
+    case Command::validate: return make_validate_run(settings, findings);
+    case Command::inspect: return make_inspect_run(settings, findings);
+    default: return make_diff_run(settings, findings);
+  }
+}
+
+std::string json_report(const Findings& findings, const CommandRun* run, double seconds) {
+  JsonWriter json;
+  json.object([&] {
+    json.field("schema", json_schema);
+    json.field("ok", !findings.failed());
+    write_findings(json, findings);
+    json.field("seconds", seconds);
+    if (run) run->write_json(json);
+  });
+  return json.take() + "\n";
+}
+
+int print(std::string_view text, int status) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0)
+    return status;
+  if (errno == EPIPE) return status;
+  log_line(Severity::error, fmt::format("error: cannot write the report: {}",
+                                        std::generic_category().message(errno)));
+  return std::max(status, 3);
+}
+
+int run_command(const Settings& settings) {
+  Findings findings(policy_of(settings));
+  const auto run = make_run(settings, findings);
+  const auto start = std::chrono::steady_clock::now();
+  attempt(findings, [&] {
+    Progress progress;
+    const ProgressDisplay display(progress, settings.quiet);
+    run->run(progress);
+  });
+  const double seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+
+  std::string text;
+  attempt(findings, [&] {
+    text = settings.json ? json_report(findings, run.get(), seconds) : run->report(seconds);
+  });
+  return print(
+      text, findings.failed() && stop_signal() != 0 ? 128 + stop_signal() : findings.exit_status());
+}
+
+int run_program(int argc, char** argv) {
+  // A closed pipe must not end a conversion, and a file size limit is a full disk.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+
+  Settings settings;
+  Findings usage;
+  std::optional<std::string> answer;
+  attempt(usage, [&] { answer = parse_command_line(argc, argv, settings); });
+  start_log(settings.quiet, settings.verbose);
+  if (answer) return print(*answer, 0);
+  if (usage.failed()) {
+    if (!settings.json) log_findings(usage, true);
+    return print(settings.json ? json_report(usage, nullptr, 0) : "", usage.exit_status());
+  }
+  catch_stop_signals();
+  return run_command(settings);
+}
+
+}  // namespace
+}  // namespace unquant::cli
+
+int main(int argc, char** argv) { return unquant::cli::run_program(argc, argv); }

@@ -1,0 +1,15 @@
+program_sources = files(
+  'command_line.cpp',
+  'convert_command.cpp',
+  'definitions.cpp',
+  'diff_command.cpp',
+  'findings_report.cpp',
+  'inspect_command.cpp',
+  'log.cpp',
+  'main.cpp',
+  'manuals.cpp',
+  'progress_display.cpp',
+  'terminal.cpp',
+  'validate_command.cpp',
+  'values.cpp',
+)

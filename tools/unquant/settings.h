@@ -1,0 +1,26 @@
+// What the command line asks for, checked and in the library's terms.
+#pragma once
+
+#include "convert/options.h"
+#include "diff/comparison.h"
+
+namespace unquant::cli {
+
+enum class Command : u8 { none, convert, validate, inspect, diff };
+
+struct Settings {
+  Command command = Command::none;
+  bool json = false;
+  bool quiet = false;
+  bool verbose = false;
+  Policy policy;
+
+  std::vector<std::string> paths;  ///< The positional arguments, in order.
+  ConvertOptions options;          ///< The other commands use its `model`, `types` and `resources`.
+  Tolerance tolerance;
+  bool deep = false;
+  bool list_tensors = false;
+  bool list_modules = false;
+};
+
+}  // namespace unquant::cli

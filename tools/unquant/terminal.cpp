@@ -1,0 +1,74 @@
+#include "terminal.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/text.h"
+
+namespace unquant::cli {
+namespace {
+
+size_t width_of(std::string_view text) {
+  return static_cast<size_t>(
+      std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; }));
+}
+
+}  // namespace
+
+bool is_terminal(std::FILE* stream) {
+  const char* kind = std::getenv("TERM");
+  return isatty(fileno(stream)) == 1 && !(kind && std::string_view(kind) == "dumb");
+}
+
+std::string severity_label(Severity severity, std::FILE* stream) {
+  const char* no_colour = std::getenv("NO_COLOR");
+  if (!is_terminal(stream) || (no_colour && *no_colour != '\0'))
+    return std::string(severity_name(severity));
+  const int colour = severity == Severity::error ? 31 : severity == Severity::warning ? 33 : 36;
+  return fmt::format("\x1b[1;{}m{}\x1b[0m", colour, severity_name(severity));
+}
+
+std::string human_duration(double seconds) {
+  if (seconds < 60) return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 2 : 0);
+  const auto whole = static_cast<u64>(std::min(seconds, 1e9));
+  if (whole < 3600) return fmt::format("{} min {:02} s", whole / 60, whole % 60);
+  return fmt::format("{} h {:02} min", whole / 3600, whole / 60 % 60);
+}
+
+std::string human_count(u64 count) {
+  const auto value = static_cast<double>(count);
+  if (value >= 999.5e9) return fmt::format("{:.3g} T", value / 1e12);
+  if (value >= 999.5e6) return fmt::format("{:.3g} B", value / 1e9);
+  return value >= 1e6 ? fmt::format("{:.3g} M", value / 1e6) : with_commas(count);
+}
+
+void Table::add(std::vector<std::string> cells) {
+  for (std::string& cell : cells) cell = printable(cell);
+  rows_.push_back(std::move(cells));
+}
+
+std::string Table::text(std::string_view indent) const {
+  constexpr size_t widest = 100;  // One absurd name must not pad every other row.
+  std::vector<size_t> widths(alignments_.size());
+  for (const auto& row : rows_) {
+    for (size_t i = 0; i < row.size(); ++i)
+      widths[i] = std::max(widths[i], std::min(width_of(row[i]), widest));
+  }
+  std::string text;
+  for (const auto& row : rows_) {
+    text += indent;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - std::min(width_of(row[i]), widths[i]), ' ');
+      text += alignments_[i] == 'r' ? padding + row[i] : row[i] + padding;
+      text += "  ";
+    }
+    text.erase(text.find_last_not_of(' ') + 1);
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace unquant::cli

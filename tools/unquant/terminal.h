@@ -1,0 +1,37 @@
+// Text for people: colour, tables and durations.
+#pragma once
+
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "core/codes.h"
+
+namespace unquant::cli {
+
+bool is_terminal(std::FILE* stream);
+
+/// The severity's name, in colour if `stream` is a terminal and NO_COLOR is unset.
+std::string severity_label(Severity severity, std::FILE* stream);
+
+/// "0.31 s", "4 min 05 s", "2 h 10 min"
+std::string human_duration(double seconds);
+
+/// "671 B", "1.24 M"
+std::string human_count(u64 count);
+
+class Table {
+ public:
+  /// One letter for each column: 'l' or 'r'.
+  explicit Table(std::string_view alignments) : alignments_(alignments) {}
+
+  /// Control characters in the cells are escaped.
+  void add(std::vector<std::string> cells);
+  std::string text(std::string_view indent = "") const;
+
+ private:
+  std::string_view alignments_;
+  std::vector<std::vector<std::string>> rows_;
+};
+
+}  // namespace unquant::cli

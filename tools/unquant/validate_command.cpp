@@ -1,0 +1,68 @@
+#include <algorithm>
+
+#include "commands.h"
+#include "findings_report.h"
+#include "log.h"
+#include "terminal.h"
+#include "validate/validate.h"
+
+namespace unquant::cli {
+namespace {
+
+class ValidateRun final : public CommandRun {
+ public:
+  using CommandRun::CommandRun;
+
+  void run(Progress& progress) override {
+    const ConvertOptions& given = settings_.options;
+    const std::vector<Path> sources(settings_.paths.begin(), settings_.paths.end());
+    validate({sources, given.model, given.types, given.resources, settings_.deep}, findings_,
+             progress, report_);
+  }
+
+  std::string report(double seconds) const override {
+    if (report_.engine)
+      log_detail(fmt::format("Scanned in {} on {}.", human_duration(seconds),
+                             engine_text(*report_.engine)));
+    if (settings_.quiet && !findings_.failed()) return {};
+    const Severity failing = settings_.policy.strict ? Severity::warning : Severity::error;
+    const u64 allowed =
+        static_cast<u64>(std::ranges::count(findings_.all(), true, &Finding::allowed));
+    return findings_by_file(findings_, settings_.quiet ? failing : Severity::note,
+                            settings_.verbose) +
+           fmt::format("{}: {}, {}{} in {} ({}, {}; {}).\n", findings_.failed() ? "FAILED" : "OK",
+                       count_of(count(Severity::error), "error"),
+                       count_of(count(Severity::warning), "warning"),
+                       allowed > 0 ? fmt::format(", {} allowed", allowed) : "",
+                       count_of(report_.files, "shard"), count_of(report_.tensors, "tensor"),
+                       human_bytes(report_.bytes),
+                       settings_.deep ? "data included" : "--deep checks the data too");
+  }
+
+  void write_json(JsonWriter& json) const override {
+    json.field("errors", count(Severity::error));
+    json.field("warnings", count(Severity::warning));
+    json.field("deep", settings_.deep);
+    json.field("shards", report_.files);
+    json.field("tensors", report_.tensors);
+    json.field("bytes", report_.bytes);
+    write_engine(json, report_.engine);
+  }
+
+ private:
+  u64 count(Severity severity) const {
+    return static_cast<u64>(std::ranges::count_if(findings_.all(), [&](const Finding& finding) {
+      return finding.severity == severity && !finding.allowed;
+    }));
+  }
+
+  ValidateReport report_;
+};
+
+}  // namespace
+
+std::unique_ptr<CommandRun> make_validate_run(const Settings& settings, Findings& findings) {
+  return std::make_unique<ValidateRun>(settings, findings);
+}
+
+}  // namespace unquant::cli

@@ -1,0 +1,127 @@
+#include "values.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <stdexcept>
+
+namespace unquant::cli {
+namespace {
+
+[[noreturn]] void refuse(std::string_view text, std::string_view expected) {
+  throw std::invalid_argument(fmt::format("{} is not {}", quote(text), expected));
+}
+
+/// The counts on both sides of `separator`.
+std::optional<std::pair<u64, u64>> two_counts(std::string_view text, char separator) {
+  const size_t middle = text.find(separator);
+  const auto first = parse_count(text.substr(0, middle));
+  const auto second = parse_count(text.substr(middle + 1));
+  if (middle == std::string_view::npos || !first || !second) return std::nullopt;
+  return std::pair(*first, *second);
+}
+
+}  // namespace
+
+u64 read_count(std::string_view text) {
+  const u64 count = parse_count(text).value_or(0);
+  if (count == 0) refuse(text, "a whole number of at least 1");
+  return count;
+}
+
+u64 read_size(std::string_view text) {
+  const auto size = parse_size(text);
+  if (!size) refuse(text, "a size, such as 5GB, 512MiB or 1000000");
+  return *size;
+}
+
+double read_tolerance(std::string_view text) {
+  double value = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, value).ptr != end || !std::isfinite(value) || value < 0) {
+    refuse(text, "a number of at least 0");
+  }
+  return value;
+}
+
+std::optional<DType> read_dtype(std::string_view text) {
+  const auto dtype = parse_output_type(text);
+  if (!dtype && lowercase(text) != "auto") refuse(text, "one of auto, bf16, fp16, fp32");
+  return dtype;
+}
+
+IoMethod read_io_method(std::string_view text) {
+  const std::string name = lowercase(text);
+  if (name == "mmap") return IoMethod::mmap;
+  if (name == "direct") return IoMethod::direct;
+  if (!is_one_of(name, {"auto", "read"})) refuse(text, "one of auto, read, mmap, direct");
+  return IoMethod::read;
+}
+
+OnOverflow read_on_overflow(std::string_view text) {
+  const std::string name = lowercase(text);
+  if (name == "saturate") return OnOverflow::saturate;
+  if (name == "inf") return OnOverflow::inf;
+  if (name != "error") refuse(text, "one of error, saturate, inf");
+  return OnOverflow::error;
+}
+
+Code read_code(std::string_view text) {
+  const auto found = std::ranges::find(all_codes(), lowercase(text), &CodeInfo::name);
+  if (found == all_codes().end())
+    refuse(text, "a finding code, as shown in brackets after each finding");
+  return found->code;
+}
+
+BlockSize read_block_size(std::string_view text) {
+  const auto sides = two_counts(lowercase(text), 'x');
+  if (!sides || sides->first == 0 || sides->second == 0)
+    refuse(text, "rows x columns, such as 128x128");
+  return {std::min(sides->first, whole_axis), std::min(sides->second, whole_axis)};
+}
+
+ScalePair read_scale_pair(std::string_view text) {
+  const size_t middle = text.find('=');
+  ScalePair pair{std::string(text.substr(0, middle)), std::string(text.substr(middle + 1))};
+  const auto stars = std::ranges::count(pair.weight, '*');
+  if (middle == std::string_view::npos || pair.weight.empty() || pair.scale.empty() || stars > 1 ||
+      std::ranges::count(pair.scale, '*') > stars) {
+    refuse(text, "WEIGHT=SCALE, with one * on both sides or none");
+  }
+  return pair;
+}
+
+Part read_part(std::string_view text) {
+  const auto part = two_counts(text, '/');
+  if (!part || part->first >= part->second) refuse(text, "I/N with I from 0 to N-1, such as 0/8");
+  return {part->first, part->second};
+}
+
+void read_device(std::string_view text, Resources& resources) {
+  const std::string name = lowercase(text);
+  const u64 index = name.starts_with("cuda:") ? parse_count(name.substr(5)).value_or(UINT64_MAX) : 0;
+  if (index > INT32_MAX || !(is_one_of(name, {"auto", "cpu", "cuda"}) || name.starts_with("cuda:"))) {
+    refuse(text, "one of auto, cpu, cuda, cuda:N");
+  }
+  resources.device = name == "auto"  ? Resources::Device::automatic
+                     : name == "cpu" ? Resources::Device::cpu
+                                     : Resources::Device::cuda;
+  resources.device_index = static_cast<int>(index);
+}
+
+void read_assumption(std::string_view text, FormatOptions& formats) {
+  const std::string choice = lowercase(text);
+  if (choice == "gptq=v1") {
+    formats.gptq = FormatOptions::GptqZeros::v1;
+  } else if (choice == "gptq=v2") {
+    formats.gptq = FormatOptions::GptqZeros::v2;
+  } else if (choice == "nvfp4=modelopt") {
+    formats.nvfp4 = FormatOptions::Nvfp4Layout::modelopt;
+  } else if (choice == "nvfp4=comfy") {
+    formats.nvfp4 = FormatOptions::Nvfp4Layout::comfy;
+  } else {
+    refuse(text, "one of gptq=v1, gptq=v2, nvfp4=modelopt, nvfp4=comfy");
+  }
+}
+
+}  // namespace unquant::cli
