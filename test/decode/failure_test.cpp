@@ -1,4 +1,5 @@
 // The CUDA decoder on a GPU that goes wrong. The double itself checks for leaks and misuse.
+#include <algorithm>
 #include <future>
 
 #include "decode/cuda/gpu.h"
@@ -60,7 +61,8 @@ TEST_CASE("the double puts off work until its own stream is waited for") {
 
 TEST_CASE("results are right however early or late the GPU works") {
   Rig rig(false);
-  rig.driver.eager = GENERATE(false, true);
+  using enum FakeDriver::Timing;
+  rig.driver.timing = GENERATE(when_waited_for, at_once, other_streams_first);
   CHECK(Workload{.slabs = 60}.wrong_results(*rig.gpu.make_decoder()) == 0);
   CHECK(rig.driver.count(Call::upload) == 60);
   CHECK(rig.findings.all().empty());

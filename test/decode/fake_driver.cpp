@@ -16,7 +16,11 @@
 namespace unquant::test {
 namespace {
 
+using Timing = FakeDriver::Timing;
+
 FakeDriver* installed = nullptr;
+
+Timing timing() { return installed ? installed->timing : Timing::when_waited_for; }
 
 /// Misuses are found on worker threads and in destructors, where a test cannot fail politely.
 void insist(bool condition, const char* misuse) {
@@ -135,6 +139,11 @@ class FakeRuntime final : public cuda::Runtime {
     const std::scoped_lock lock(mutex_);
     const Queue queue = std::exchange(queue_of(stream), {});
     record(Call::wait);
+    if (timing() == Timing::other_streams_first) {
+      for (Queue& other : streams_) {
+        for (const Work& work : std::exchange(other, {})) work.run();
+      }
+    }
     for (const Work& work : queue) work.run();
   }
 
@@ -162,7 +171,7 @@ class FakeRuntime final : public cuda::Runtime {
   void enqueue(cuda::Stream stream, Work work) {
     insist(work.has_its_memory(), "queued work on memory that is not the device's");
     Queue& queue = queue_of(stream);
-    if (installed && installed->eager) {
+    if (timing() == Timing::at_once) {
       work.run();
     } else {
       queue.push_back(std::move(work));

@@ -33,8 +33,13 @@ struct FakeDriver {
   FakeDriver& operator=(const FakeDriver&) = delete;
   ~FakeDriver();
 
-  /// Do queued work at once, the other extreme of what a GPU may do.
-  bool eager = false;
+  /// When queued work is done. A GPU may do any of these.
+  enum class Timing : u8 {
+    when_waited_for,
+    at_once,
+    other_streams_first,  ///< At any wait, with the stream that is waited for going last.
+  };
+  Timing timing = Timing::when_waited_for;
 
   /// Whether a call fails, given its position in `calls`. A failed wait loses its stream's work.
   std::function<bool(Call call, size_t position)> fails;

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <stdexcept>
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's own names.
+// What the kernels use of the CUDA language.
 namespace unquant::cuda {
 namespace {
 
@@ -25,7 +25,6 @@ void __syncthreads();
 #define __global__
 #define __launch_bounds__(threads)
 #define __shared__ static thread_local
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 #include "decode/cuda/kernels.cuh"
 
@@ -48,7 +47,7 @@ struct Block {
 
 thread_local Block* running = nullptr;
 
-void __syncthreads() {  // NOLINT(bugprone-reserved-identifier)
+void __syncthreads() {
   if (++running->arrived > block_threads) {
     throw std::logic_error("the host runs only kernels that pass one barrier");
   }

@@ -8,6 +8,8 @@ kernel_cases = static_library(
 )
 cuda_cases = static_library(
   'cuda_cases',
+  'conversion.cpp',
+  'conversion_test.cpp',
   'cuda_kernels.cpp',
   'pipeline_test.cpp',
   'workload.cpp',
@@ -32,6 +34,7 @@ test(
   'cuda on the host',
   executable(
     'cuda-host-test',
+    'device_choice_test.cpp',
     'dispatch_test.cpp',
     'failure_test.cpp',
     'fake_driver.cpp',
@@ -43,6 +46,7 @@ test(
   ),
   suite: 'decode',
   timeout: 600,
+  workdir: meson.project_source_root(),
 )
 
 # Counts as skipped where there is no GPU.
@@ -55,13 +59,13 @@ test(
   ),
   suite: 'decode',
   timeout: 600,
+  workdir: meson.project_source_root(),
 )
 
 if has_cuda
   executable(
     'kernel-bench',
-    meson.project_source_root() / 'tools/gpu/kernel_bench.cu',
-    cuda_args: cuda_flags,
+    compile_cuda.process(meson.project_source_root() / 'tools/gpu/kernel_bench.cu'),
     dependencies: [library, cuda_runtime],
   )
 endif

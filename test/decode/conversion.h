@@ -1,0 +1,34 @@
+// Whole conversions, for comparing devices.
+#pragma once
+
+#include <map>
+
+#include "convert/convert.h"
+
+namespace unquant::test {
+
+struct Outcome {
+  std::string device;
+  std::vector<Code> findings;
+  std::map<std::string, size_t> file_hashes;
+};
+
+/// A temporary folder with a small checkpoint of block FP8 and transposed MXFP4.
+class Conversions {
+ public:
+  Conversions();
+  Conversions(const Conversions&) = delete;
+  Conversions& operator=(const Conversions&) = delete;
+  ~Conversions();
+
+  /// Converts it afresh into several shards, or throws `Error`.
+  Outcome run(const Resources& resources) const { return run(folder_ / "source", resources); }
+  Outcome run(const Path& source, const Resources& resources) const;
+
+  Path destination() const { return folder_ / "out"; }
+
+ private:
+  Path folder_;
+};
+
+}  // namespace unquant::test
