@@ -1,4 +1,5 @@
 // The cases on which every fast kernel, SIMD or CUDA, must match the reference.
+#include <algorithm>
 #include <numeric>
 #include <random>
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstring>
 #include <span>
 #include <vector>
 
@@ -37,8 +36,9 @@ struct OwnedSlab {
   static OwnedSlab row_of(const Coding& coding, const std::vector<T>& values) {
     const u64 bytes = values.size() * sizeof(T);
     OwnedSlab slab{{.coding = coding, .pitch = bytes}, 1, bytes * 8 / coding.bits};
-    slab.codes.resize(bytes + code_padding);
-    std::memcpy(slab.codes.data(), values.data(), bytes);
+    const auto* first = reinterpret_cast<const u8*>(values.data());
+    slab.codes.assign(first, first + bytes);
+    slab.codes.resize(slab.codes.size() + code_padding);
     return slab;
   }
 

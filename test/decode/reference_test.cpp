@@ -1,6 +1,8 @@
 // The reference kernel, against packers and arithmetic that are written out here.
+#include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <numeric>
 #include <random>
 
