@@ -19,7 +19,7 @@ def samples() -> dict[str, Sample]:
     bf16, f16, f32 = (
         random_weight(32, 96, dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)
     )
-    ragged = random_weight(13, 70, torch.float16)
+    ragged = random_weight(13, 71, torch.float16)
     return {
         "torch-fp8-block": with_torch.block_fp8(random_weight(130, 133, torch.bfloat16)),
         "transformers-gpt-oss": with_torch.gpt_oss(bf16),

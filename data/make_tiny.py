@@ -13,7 +13,12 @@ def random_model(model_type: str, **sizes: int) -> Any:
     config = AutoConfig.for_model(
         model_type, vocab_size=256, num_hidden_layers=2, num_attention_heads=4, **sizes
     )
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Biases start at zero, which would hide one that was lost.
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
 
 
 def main() -> None:
