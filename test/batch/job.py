@@ -42,6 +42,12 @@ def visible(files):
     return {k: v for k, v in files.items() if not any(p[0] == "." for p in Path(k).parts)}
 
 
+def stands_still(process):
+    """Waits until the process is stopped, or has ended."""
+    event = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    return event.si_code == os.CLD_STOPPED
+
+
 class JobTest(ProgramTest):
     """`self.target` is a folder that holds DEST; `self.new` is what an undisturbed run leaves."""
 
@@ -85,7 +91,7 @@ class JobTest(ProgramTest):
         self.target.mkdir()
         write_files(self.target, self.old)
 
-    def start(self, *flags, action="", at=None):
+    def start(self, *flags, action="", at=None, report=("--json",)):
         self.log.unlink(missing_ok=True)
         env = {
             "LD_PRELOAD": str(FAULTS),
@@ -94,7 +100,7 @@ class JobTest(ProgramTest):
             "FAULT_ACTION": action,
             "FAULT_AT": str(at.number if at else 0),
         }
-        process = start("convert", self.source, self.dest, "--json", *self.flags, *flags, env=env)
+        process = start("convert", self.source, self.dest, *report, *self.flags, *flags, env=env)
         self.addCleanup(process.kill)
         return process
 
@@ -116,8 +122,7 @@ class JobTest(ProgramTest):
 
     def pause(self, at, *flags):
         process = self.start(*flags, action="SIGSTOP", at=at)
-        event = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-        self.assertEqual(event.si_code, os.CLD_STOPPED)
+        self.assertTrue(stands_still(process))
         return process
 
     def resume(self, process):

@@ -6,6 +6,7 @@ faults = shared_module(
   override_options: ['b_sanitize=none', 'b_lundef=false'],
 )
 
+python = find_program('python3')
 foreach case : [
   'test_continuing',
   'test_faults.Crashes',
@@ -14,12 +15,15 @@ foreach case : [
   'test_faults.IoErrors',
   'test_faults.OtherLayouts',
   'test_faults.Signals',
-  'test_races',
+  'test_races.FreeRunning',
+  'test_races.Interleavings',
+  'test_races.Overtaking',
+  'test_races.Parts',
   'test_threads',
 ]
   test(
     case.replace('test_', ''),
-    find_program('python3'),
+    python,
     args: ['-B', '-m', 'unittest', '--verbose', 'batch.' + case],
     workdir: meson.project_source_root() / 'test',
     env: {'UNQUANT': unquant.full_path(), 'UNQUANT_FAULTS': faults.full_path()},

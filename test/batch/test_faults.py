@@ -110,9 +110,10 @@ class Signals(Sweep):
         for number in (signal.SIGINT, signal.SIGTERM):
             with self.subTest(number.name):
                 self.reset()
-                process = self.start(action=number.name, at=self.in_shard(1))
-                outcome = self.assert_fails(process, 128 + number, "interrupted")
-                self.assertRegex(outcome.finding("interrupted"), "again|continue")
+                process = self.start(action=number.name, at=self.in_shard(1), report=())
+                outcome = Outcome(process)
+                self.assertEqual(outcome.status, 128 + number, outcome)
+                self.assertIn("again to continue", outcome.stdout + outcome.stderr)
                 self.assertEqual(list(self.target.rglob("*.tmp")), [])
                 finished = self.staged_shards()
                 self.assertIn(len(finished), (1, 2))

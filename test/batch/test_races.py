@@ -1,7 +1,13 @@
 """Several runs of one plan at once, with no locks between them."""
 
-from batch.job import SHARDS, JobTest, model
-from support.folders import identities
+import os
+import random
+
+from batch.job import SHARDS, JobTest, model, stands_still, visible
+from support.folders import contents, identities
+from support.program import Outcome
+
+ROUNDS = int(os.environ.get("UNQUANT_RACE_ROUNDS", 40))  # More, for a longer search.
 
 
 class Overtaking(JobTest):
@@ -22,6 +28,37 @@ class Overtaking(JobTest):
     def test_over_an_old_checkpoint(self):
         self.prepare_overwrite()
         self.sweep()
+
+
+class Interleavings(JobTest):
+    def explore(self):
+        """Three runs each stop at a random operation. One may die there; the others go on."""
+        for seed in range(ROUNDS):
+            with self.subTest(seed=seed):
+                self.reset()
+                generator, processes = random.Random(seed), []
+                for _ in range(3):
+                    # The first run gets far, which leaves the others less to do.
+                    middle = len(self.operations) // 2
+                    choices = self.operations[:middle] if processes else self.operations[middle:]
+                    processes.append(self.start(action="SIGSTOP", at=generator.choice(choices)))
+                    stands_still(processes[-1])
+                    self.assert_old_new_or_nothing()
+                generator.shuffle(processes)
+                if seed % 2:
+                    processes[-1].kill()
+                    Outcome(processes.pop())
+                for process in processes:
+                    self.assert_succeeds(self.resume(process))
+                    self.assertEqual(visible(contents(self.target)), self.new)
+                self.assert_complete()
+
+    def test_into_nothing(self):
+        self.explore()
+
+    def test_over_an_old_checkpoint(self):
+        self.prepare_overwrite()
+        self.explore()
 
 
 class FreeRunning(JobTest):

@@ -237,7 +237,6 @@ def gptq(bits, version="gptq", word="I32", shuffled=False, conv1d=False):
         "qweight": down_columns(q, bits, word),
         "qzeros": along_rows(zeros, bits, word),
         "scales": scales,
-        "bias": filled("F16", [n], 0),
     }
     if shuffled:
         generator.shuffle(group)
@@ -250,7 +249,7 @@ def gptq(bits, version="gptq", word="I32", shuffled=False, conv1d=False):
     if conv1d:
         values = dense([k, n], lambda c, r: value(r, c))
         return module(parts, values, config | {"model_type": "gpt2"}, "transformer.h.0.mlp.c_fc")
-    return module(parts, dense([n, k], value), config)
+    return module(parts | {"bias": filled("F16", [n], 0)}, dense([n, k], value), config)
 
 
 def awq(activation_scales=False):

@@ -1,3 +1,4 @@
+python = find_program('python3')
 foreach topic : [
   'command_line',
   'convert',
@@ -10,7 +11,7 @@ foreach topic : [
 ]
   test(
     topic,
-    find_program('python3'),
+    python,
     args: ['-B', '-m', 'unittest', '--verbose', 'end_to_end.test_' + topic],
     workdir: meson.project_source_root() / 'test',
     env: {'UNQUANT': unquant.full_path()},

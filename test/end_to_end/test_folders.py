@@ -53,7 +53,7 @@ SITUATIONS = [
         checkpoint(A | B) | {"consolidated.safetensors": A},
     ),
     ("mixed-stems", "warning", "warning", "left", {"left.safetensors": A, "right.safetensors": B}),
-    ("no-safetensors", "error", "error", "", {"config.json": {}}),
+    ("no-safetensors", "error", "error", r"\.safetensors", {"config.json": {}}),
     (
         "no-safetensors",
         "error",

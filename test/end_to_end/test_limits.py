@@ -36,7 +36,7 @@ class Absurdities(ProgramTest):
                 "limit-exceeded",
                 b'{"t":%s}' % ENTRY.replace(b"[0]", b"[%s0]" % (b"0," * 49_900_000)),
             ),
-            ("limit-exceeded", b'{"t":' + b"[" * 99_000_000),
+            ("limit-exceeded", b'{"t":%s%s}' % (b"[" * 49_000_000, b"]" * 49_000_000)),
             ("duplicate-key", b'{%s"t":0}' % (b'"t":0,' * 16_000_000)),
             ("bad-entry", b'{%s"t":0}' % b"".join(b'"%x":0,' % i for i in range(9_000_000))),
         ):

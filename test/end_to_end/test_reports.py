@@ -70,6 +70,12 @@ class Validate(ProgramTest):
 
 
 class Inspect(ProgramTest):
+    def test_counts(self):
+        source = self.folder(checkpoint(scaled() | {"norm": filled("F16", [4])}))
+        (found,) = self.unquant("inspect", source, "--dtype=fp32").report["sets"]
+        expected = {"parameters": 8, "stored_bytes": 16, "bits_per_weight": 16, "dense_bytes": 32}
+        self.assertEqual({field: found[field] for field in expected}, expected)
+
     def test_lists(self):
         source = self.folder(sharded(*({name: part} for name, part in scaled().items())))
         for flags in ((), ("--json",)):
@@ -126,6 +132,21 @@ class Diff(ProgramTest):
             [("one-sided", "left"), ("one-sided", "right"), ("shape-differs", "reshaped")],
         )
         self.diff(a, b, "--include", "both")
+
+    def test_statistics_come_worst_first(self):
+        rows = {"equal": [3, 4], "near": [3, 4.5], "swapped": [4, 3]}
+        a = {name: tensor("F32", [2, 1], values) for name, values in rows.items()}
+        report = self.diff(a, dict.fromkeys(a, a["equal"]), "--chunk-rows=1", status=1).report
+        expected = {
+            "swapped": (2, 1, math.sqrt(2) / 5, 24 / 25),
+            "near": (1, 0.5, 0.5 / 5, 27 / 5 / math.hypot(3, 4.5)),
+            "equal": (0, 0, 0, 1),
+        }
+        self.assertEqual([row["name"] for row in report["tensors"]], list(expected))
+        fields = ("differing", "max_abs_error", "relative_rms_error", "cosine")
+        for row in report["tensors"]:
+            for field, value in zip(fields, expected[row["name"]], strict=True):
+                self.assertAlmostEqual(row[field], value, msg=field)
 
     def test_an_include_may_match_on_one_side_only(self):
         self.diff({"a": ONE}, {"b": ONE}, "--include", "a", status=1, error="one-sided")

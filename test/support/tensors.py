@@ -54,7 +54,7 @@ def tensor(dtype, shape, values):
     return Tensor(dtype, list(shape), struct.pack(f"<{len(values)}{code}", *values))
 
 
-def filled(dtype, shape, value=1.0):
+def filled(dtype, shape, value=1):
     return Tensor(dtype, list(shape), tensor(dtype, [], [value]).data * math.prod(shape))
 
 
