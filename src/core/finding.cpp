@@ -5,6 +5,8 @@
 namespace unquant {
 namespace {
 
+constexpr size_t most_of_one_code = 100'000;
+
 bool concerns_checkpoint(Topic topic) {
   return topic != Topic::usage && topic != Topic::environment;
 }
@@ -47,7 +49,9 @@ void Findings::add(Finding finding, Severity at_most) {
 
   const std::lock_guard lock(mutex_);
   exit_status_ = std::max(exit_status_, status_of(finding, policy_.strict));
-  findings_.push_back(std::move(finding));
+  const size_t count = ++counts_[static_cast<size_t>(finding.code)];
+  if (count == most_of_one_code) finding.message += " (more like this are not listed)";
+  if (count <= most_of_one_code) findings_.push_back(std::move(finding));
 }
 
 int Findings::exit_status() const {

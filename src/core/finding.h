@@ -1,7 +1,7 @@
 // What the program has to say about a checkpoint, and what that means for the exit status.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <exception>
 #include <mutex>
@@ -64,7 +64,11 @@ struct Policy {
   Severity severity(Code code) const;
 };
 
-/// Collects findings from any thread and gives each its severity.
+/// A file with more errors than this is garbage, and checking it stops.
+inline constexpr size_t most_faults_in_a_file = 10'000;
+
+/// Collects findings from any thread and gives each its severity. Past 100,000 of one code, they
+/// count towards the exit status but are not kept.
 class Findings {
  public:
   explicit Findings(Policy policy = {}) : policy_(std::move(policy)) {}
@@ -88,6 +92,7 @@ class Findings {
   Policy policy_;
   mutable std::mutex mutex_;
   std::vector<Finding> findings_;
+  std::vector<size_t> counts_ = std::vector<size_t>(all_codes().size());
   int exit_status_ = 0;
 };
 

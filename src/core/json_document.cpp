@@ -59,7 +59,7 @@ struct DuplicateSearch {
   const std::string& file;
   Findings& findings;
   std::vector<std::string_view> keys{};
-  bool found = false;
+  size_t found = 0;
 
   void visit(element value, std::string_view parent) {
     simdjson::dom::object object;
@@ -76,9 +76,9 @@ struct DuplicateSearch {
     keys.clear();
     for (const auto member : object) keys.push_back(member.key);
     std::ranges::sort(keys);
-    for (size_t i = 1; i < keys.size(); ++i) {
+    for (size_t i = 1; i < keys.size() && found < most_faults_in_a_file; ++i) {
       if (keys[i] != keys[i - 1] || (i > 1 && keys[i] == keys[i - 2])) continue;
-      found = true;
+      ++found;
       findings.add(Code::duplicate_key, {file},
                    "duplicate key {}{}; readers disagree on which one counts, so write the file "
                    "again with only one",
@@ -121,7 +121,7 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
 bool JsonDocument::check_unique_keys(Findings& findings) const {
   DuplicateSearch search{file_, findings};
   search.visit(root_, {});
-  return !search.found;
+  return search.found == 0;
 }
 
 }  // namespace unquant

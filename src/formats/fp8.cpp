@@ -105,7 +105,7 @@ class ScaleRules {
       recipe_.rows = count;
       recipe_.columns = recipe_.pitch = module_.codes.elements() / count;
     }
-    set_grid({1, whole_axis}, "per row");
+    set_grid({1, whole_axis}, count == 1 ? "per tensor" : "per row");
   }
 
   bool try_stated_blocks() {

@@ -205,7 +205,13 @@ class Recognizer {
     const Config& config = about_.config;
     const bool stated = about_.declared || config.model.has("quantization_config");
     const bool complete = weights_.extent == WeightSet::Extent::whole;
-    if (!stated || found_quantized_ || about_.stored_dense || !complete) return;
+    if (!stated || found_quantized_ || about_.stored_dense) return;
+    if (!scope_.options.detect) {
+      report(Code::unsupported, config_place(),
+             "the config declares quantization, but --no-detect would leave every weight as it is "
+             "stored; pass --config none if that is meant");
+    }
+    if (!scope_.options.detect || !complete) return;
     report(Code::stale_config, config_place(),
            "a quantization_config describes the model, but no weight is quantized, so loaders fail "
            "or quantize it again; remove the key");

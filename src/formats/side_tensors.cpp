@@ -134,12 +134,18 @@ bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<c
 }
 
 bool all_zero(DType dtype, std::span<const u8> bytes) {
-  const u64 width = dtype_width(dtype);
-  const u8 top_mask = is_dense_float(dtype) ? 0x7F : 0xFF;
-  for (size_t i = 0; i < bytes.size(); ++i) {
-    if (bytes[i] != 0 && ((bytes[i] & top_mask) != 0 || i % width != width - 1)) return false;
+  // In a word of floats, every sign bit is left out.
+  const u64 bits = dtype_bits(dtype);
+  u64 mask = UINT64_MAX;
+  for (u64 sign = bits - 1; is_dense_float(dtype) && sign < 64; sign += bits) mask ^= u64{1} << sign;
+
+  const size_t whole = round_down(bytes.size(), 8);
+  for (size_t i = 0; i < whole; i += 8) {
+    if (load_unaligned<u64>(&bytes[i]) & mask) return false;
   }
-  return true;
+  u64 rest = 0;
+  if (whole < bytes.size()) std::memcpy(&rest, &bytes[whole], bytes.size() - whole);
+  return (rest & mask) == 0;
 }
 
 bool all_zero(const StoredTensor& tensor) {

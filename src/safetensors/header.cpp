@@ -81,6 +81,10 @@ class HeaderParser {
   bool report(Code code, std::string_view tensor, fmt::format_string<Args...> message,
               Args&&... args) {
     findings_.add(code, {file_.path(), std::string(tensor)}, message, std::forward<Args>(args)...);
+    if (info(code).converting == Severity::error && ++errors_ == most_faults_in_a_file) {
+      fail(Code::limit_exceeded, {file_.path()}, "the check stopped at the limit of {} errors",
+           with_commas(errors_));
+    }
     return false;
   }
 
@@ -128,10 +132,14 @@ class HeaderParser {
       return report(Code::bad_entry, name,
                     "tensor {} is not an object with dtype, shape and data_offsets", quote(name));
     }
+    std::vector<std::string> unknown;
     for (const auto field : fields) {
-      if (is_one_of(field.key, {"dtype", "shape", "data_offsets"})) continue;
-      report(Code::unknown_field, name, "tensor {} has the unknown field {}, which readers ignore",
-             quote(name), quote(field.key));
+      if (!is_one_of(field.key, {"dtype", "shape", "data_offsets"}))
+        unknown.push_back(quote(field.key));
+    }
+    if (!unknown.empty()) {
+      report(Code::unknown_field, name, "tensor {} has fields that readers ignore: {}", quote(name),
+             first_few(unknown));
     }
 
     StoredTensor tensor;
@@ -269,6 +277,7 @@ class HeaderParser {
   Findings& findings_;
   Header header_;
   std::vector<u64> offsets_;
+  size_t errors_ = 0;
 };
 
 }  // namespace

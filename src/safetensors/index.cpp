@@ -20,7 +20,7 @@ bool stays_inside(std::string_view shard) {
 std::optional<Index> parse_or_throw(std::string text, const std::string& path, Findings& findings) {
   using simdjson::SUCCESS;
   const JsonDocument document(std::move(text), Dialect::python, path, Code::bad_index);
-  bool usable = document.check_unique_keys(findings);
+  size_t faults = document.check_unique_keys(findings) ? 0 : 1;
   simdjson::dom::object weight_map;
   if (document.root()["weight_map"].get(weight_map) != SUCCESS) {
     fail(Code::bad_index, {path}, "there is no 'weight_map' object, so this is not a shard index");
@@ -36,11 +36,12 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
   std::unordered_map<std::string_view, size_t> by_spelling;
   std::unordered_map<std::string, size_t> by_path;
   for (const auto member : weight_map) {
+    if (faults >= most_faults_in_a_file) break;
     std::string_view shard;
     if (member.value.get(shard) != SUCCESS) {
       findings.add(Code::bad_index, {path, std::string(member.key)},
                    "the shard of tensor {} is not a file name", quote(member.key));
-      usable = false;
+      ++faults;
       continue;
     }
     const auto [known, is_new] = by_spelling.try_emplace(shard);
@@ -48,7 +49,7 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
       if (!stays_inside(shard)) {
         findings.add(Code::unsafe_path, {path}, "the shard path {} leaves the checkpoint's folder",
                      quote(shard));
-        usable = false;
+        ++faults;
       }
       const auto [normal, added] =
           by_path.try_emplace(Path(shard).lexically_normal().string(), index.shards.size());
@@ -57,7 +58,7 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
     }
     index.entries.push_back({std::string(member.key), known->second});
   }
-  if (!usable) return std::nullopt;
+  if (faults > 0) return std::nullopt;
   return index;
 }
 

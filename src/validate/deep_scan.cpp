@@ -91,7 +91,9 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
   for (const auto& [view, seen] : log.entries()) report_anomalies(view, seen, findings);
   for (size_t i = 0; i < views.size(); ++i) {
     const DenseTensor& tensor = *views[i].tensor;
-    const bool matrix = !views[i].verbatim && tensor.shape.size() >= 2 && tensor.units() > 0;
+    // Fused experts stack their biases, which are often zero.
+    const bool matrix = !views[i].verbatim && tensor.shape.size() >= 2 && tensor.units() > 0 &&
+                        !tensor.name.ends_with("bias");
     if (!matrix || has_value[i] || faults.contains(i)) continue;
     findings.add(Code::zero_matrix, tensor.place(),
                  "the matrix {} is all zero; it may never have been loaded or trained",

@@ -145,7 +145,7 @@ std::string zsh_completions() {
                              flag.value.empty() ? "" : fmt::format(":{}:{}", flag.name, action));
       }
     }
-    cases += "    '*:checkpoint:_files' ;;\n";
+    cases += "    '--help[Print the flags and examples]' '*:checkpoint:_files' ;;\n";
   }
   return fmt::format(R"(#compdef unquant
 if (( CURRENT == 2 )); then

@@ -20,13 +20,13 @@ bool decode_singly(const Slab& slab, const Rect& rect, typename Out::Bits* out, 
 }
 
 /// Narrow rectangles take a little from each of many rows, which no hardware prefetcher follows.
-constexpr u64 rows_ahead = 12;
+constexpr u64 rows_ahead = 16;
+constexpr u64 cache_line = 64;
 
 HWY_INLINE void prefetch(const void* start, u64 bytes) {
-  constexpr u64 line = 64;
-  for (u64 done = 0; done < std::min(bytes, 4 * line); done += line) {
-    __builtin_prefetch(static_cast<const u8*>(start) + done);
-  }
+  const auto* first = static_cast<const u8*>(start);
+  for (u64 done = 0; done < bytes; done += cache_line) __builtin_prefetch(first + done);
+  __builtin_prefetch(first + bytes - 1);
 }
 
 /// The common case: along a row, runs of whole steps share a grid cell.

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <utility>
 #include <vector>
 
+#include "core/buffer.h"
 #include "decode/element.h"
 
 // Highway includes this file again for each instruction set.

@@ -1,6 +1,6 @@
 // Decoding tile by tile into the other orientation. Included once for each SIMD target.
 
-constexpr u64 tile_rows = 32;
+constexpr u64 tile_rows = 64;
 constexpr u64 tile_columns = 128;
 
 /// Transposes as many columns as fit in 16 bytes, and as many rows as a vector has lanes.
@@ -43,6 +43,11 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
   const u64 whole_rows = round_down(rows, block_rows);
   const u64 whole_columns = round_down(columns, block_columns);
   for (u64 c = 0; c < whole_columns; c += block_columns) {
+    // These rows' next lines. A store that misses the cache holds up every store behind it.
+    for (u64 i = c; i < c + block_columns; ++i) {
+      for (u64 r = 0; r < tile_rows; r += cache_line / sizeof(T))
+        __builtin_prefetch(out + i * pitch + tile_rows + r, 1, 2);
+    }
     for (u64 r = 0; r < whole_rows; r += block_rows) {
       transpose_block(tile + r * tile_columns + c, out + c * pitch + r, pitch);
     }
@@ -55,15 +60,52 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
   }
 }
 
-/// Permuted rows lie anywhere in the slab, so their words are asked for a tile ahead.
-inline void prefetch_word_rows(const Slab& slab, const Rect& rect) {
-  u64 last = UINT64_MAX;
-  for (u64 r = rect.row; r < rect.row + rect.rows; ++r) {
-    const u64 word_row = slab.row_places[r].word_row;
-    if (word_row == last) continue;
-    prefetch(slab.codes + word_row * slab.pitch + 4 * rect.column, 4 * rect.columns);
-    last = word_row;
+/// Narrow enough that all the words and cells of a panel fit the second-level cache.
+constexpr u64 panel_columns = 32;
+
+/// Copies a few columns of a `down_columns` slab to where they lie close together. In the slab they
+/// are a large power of two apart, so they would evict each other, and permuted rows read each
+/// again and again.
+inline Slab gather_panel(const Slab& slab, const Rect& rect) {
+  u64 word_rows = 0;
+  u64 groups = 0;
+  for (const RowPlace& place : std::span(slab.row_places + rect.row, rect.rows)) {
+    word_rows = std::max<u64>(word_rows, place.word_row + (place.shift + place.bits > 32 ? 2 : 1));
+    groups = std::max<u64>(groups, place.group + 1);
   }
+  constexpr u64 width = 4 * panel_columns;
+  thread_local Buffer scratch;
+  u8* next = scratch.reserve((word_rows + 2 * groups) * width);
+  const auto gather = [&](const void* array, u64 pitch, u64 rows) {
+    const u8* from = static_cast<const u8*>(array) + 4 * rect.column;
+    for (u64 r = 0; r < rows; ++r) {
+      prefetch(from + (r + rows_ahead) * pitch, width);
+      std::memcpy(next + r * width, from + r * pitch, width);
+    }
+    return std::exchange(next, next + rows * width);
+  };
+  Slab panel = slab;
+  panel.codes = gather(slab.codes, slab.pitch, word_rows);
+  panel.scales = reinterpret_cast<float*>(gather(slab.scales, 4 * slab.grid_pitch, groups));
+  panel.zeros = reinterpret_cast<float*>(gather(slab.zeros, 4 * slab.grid_pitch, groups));
+  panel.pitch = width;
+  panel.grid_pitch = panel_columns;
+  return panel;
+}
+
+/// Transposes a strip of at most `tile_columns` columns.
+template <class Out>
+bool decode_strip(Kernel<Out> kernel, const Slab& slab, const Rect& strip,
+                  typename Out::Bits* out) {
+  HWY_ALIGN typename Out::Bits tile[tile_rows * tile_columns];
+  bool finite = true;
+  for (u64 r = 0; r < strip.rows; r += tile_rows) {
+    const Rect part{strip.row + r, strip.column, std::min(tile_rows, strip.rows - r),
+                    strip.columns};
+    finite &= decode_rows<Out>(kernel, slab, part, tile, tile_columns);
+    transpose_tile(tile, part.rows, part.columns, out + r, strip.rows);
+  }
+  return finite;
 }
 
 template <class Out>
@@ -73,17 +115,17 @@ bool decode_as(const Slab& given, const Rect& rect, typename Out::Bits* out) {
   const Kernel<Out> kernel = kernel_for<Out>(slab);
   if (!slab.transposed) return decode_rows<Out>(kernel, slab, rect, out, rect.columns);
 
-  HWY_ALIGN typename Out::Bits tile[tile_rows * tile_columns];
+  const bool panels = kernel == decode_word_rows<Out>;
+  const u64 width = panels ? panel_columns : tile_columns;
   bool finite = true;
-  for (u64 c = 0; c < rect.columns; c += tile_columns) {
-    const u64 columns = std::min(tile_columns, rect.columns - c);
-    for (u64 r = 0; r < rect.rows; r += tile_rows) {
-      const Rect part{rect.row + r, rect.column + c, std::min(tile_rows, rect.rows - r), columns};
-      if (slab.row_places && r + 2 * tile_rows <= rect.rows) {
-        prefetch_word_rows(slab, {part.row + tile_rows, part.column, tile_rows, columns});
-      }
-      finite &= decode_rows<Out>(kernel, slab, part, tile, tile_columns);
-      transpose_tile(tile, part.rows, columns, out + c * rect.rows + r, rect.rows);
+  for (u64 c = 0; c < rect.columns; c += width) {
+    const Rect strip{rect.row, rect.column + c, rect.rows, std::min(width, rect.columns - c)};
+    typename Out::Bits* to = out + c * rect.rows;
+    if (panels && strip.columns == width) {
+      finite &= decode_strip<Out>(kernel, gather_panel(slab, strip),
+                                  {strip.row, 0, strip.rows, width}, to);
+    } else {
+      finite &= decode_strip<Out>(kernel, slab, strip, to);
     }
   }
   return finite;
