@@ -1,6 +1,6 @@
 #include "checkpoint/file_names.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "support/catch.h"
 

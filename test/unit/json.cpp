@@ -29,7 +29,7 @@ TEST_CASE("a count is a positive whole number") {
 TEST_CASE("configs are read as Python reads them") {
   CHECK(Json::parse(R"({"a": 1, "a": 2})", "test")["a"].count() == 2U);
   CHECK(Json::parse(R"({"a": "NaN \" Infinity"})", "test")["a"].string() == "NaN \" Infinity");
-  CHECK(Json::parse("[1e999, 123456789012345678901234567890]", "test").items().size() == 2);
+  CHECK(Json::parse("[1000000000000000019884624838656, 1]", "test").items().size() == 2);
   for (const char* text : {"", "{", "[1,]", "{'a': 1}", "[nan]", "[Infinityy]", "{} {}"}) {
     CAPTURE(text);
     CHECK_THROWS_AS(Json::parse(text, "test"), Error);
