@@ -10,6 +10,8 @@ from huggingface_hub.errors import HfHubHTTPError
 # The libraries would spend longer in torch.compile than the whole suite spends decoding.
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
+pytest.register_assert_rewrite("checks", "program")
+
 
 def download(name):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))

@@ -67,6 +67,16 @@ def stricter_rules_broken(content):
     return codes
 
 
+def is_right_verdict(errors, content):
+    if reference_reading(content) is None:
+        return bool(errors)
+    allowed = stricter_rules_broken(content)
+    if "duplicate-key" in allowed:
+        # The package sees only the last of two entries; we also see them overlap.
+        return errors - {"overlap"} == {"duplicate-key"}
+    return errors <= allowed
+
+
 def test_both_accept_sound_files(tmp_path):
     random = Random(0)
     for _ in range(CASES):
@@ -94,14 +104,7 @@ def test_verdicts_agree_on_damaged_files(tmp_path, mutate):
         content = mutate(random, *headers.sound_parts(random))
         errors = errors_in(content, tmp_path)
         refusals += bool(errors)
-        if reference_reading(content) is None:
-            agree = bool(errors)
-        else:
-            allowed = stricter_rules_broken(content)
-            agree = errors <= allowed and ("duplicate-key" in errors) == (
-                "duplicate-key" in allowed
-            )
-        if not agree:
+        if not is_right_verdict(errors, content):
             disagreements.append(f"{sorted(errors) or 'accepted'}: {content}")
-    assert not disagreements, "\n".join(disagreements)
+    assert not disagreements, "\n".join(disagreements[:5])
     assert refusals > CASES / 4, "the mutation hardly damages anything"

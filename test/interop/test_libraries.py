@@ -129,15 +129,16 @@ def test_autoawq_gemm(check, group):
 
 
 @every_dtype
-@mark.parametrize("kind", ["nf4", "fp4"])
 @mark.parametrize("nested", [False, True])
-def test_bitsandbytes_4_bit(check, dtype, kind, nested):
-    check(bnb.four_bit(random_weight(160, 384, dtype), kind, nested=nested))
+def test_bitsandbytes_nf4(check, dtype, nested):
+    check(bnb.four_bit(random_weight(160, 384, dtype), "nf4", nested=nested))
 
 
-@mark.parametrize("block", [64, 256])
-def test_bitsandbytes_blocks_across_odd_rows(check, block):
-    check(bnb.four_bit(random_weight(175, 203, BF16), "nf4", block, nested=True))
+@every_dtype
+@mark.parametrize("kind", ["nf4", "fp4"])
+@mark.parametrize(("block", "nested"), [(64, True), (256, False)])
+def test_bitsandbytes_blocks_across_odd_rows(check, dtype, kind, block, nested):
+    check(bnb.four_bit(random_weight(175, 203, dtype), kind, block, nested))
 
 
 @mark.parametrize("storage", [BF16, F32], ids=str)
@@ -170,6 +171,13 @@ def test_modelopt_nvfp4_differs_only_in_the_sign_of_zero(both):
     ours, theirs = both(modelopt.nvfp4(random_weight(75, 288, BF16), negative_zeros=True))
     assert torch.equal(ours, theirs)
     assert not torch.equal(bits_of(ours), bits_of(theirs))
+
+
+@every_dtype
+def test_bitsandbytes_native_fp4_differs_only_in_the_sign_of_zero(both, dtype):
+    """The native kernel, used for even rows, reads code 8 as -0; the stored table says +0."""
+    ours, theirs = both(bnb.four_bit(random_weight(160, 384, dtype), "fp4", nested=True))
+    assert torch.equal(ours, theirs)
 
 
 def test_modelopt_fp8_rounds_its_scale_first(both):

@@ -90,7 +90,7 @@ def test_compressed_tensors(tmp_path, llama, args, file_format):
 
 def test_gptq(tmp_path, either_model):
     quantizer = AutoRound(
-        load(either_model, dtype=torch.float32),
+        load(either_model, dtype=torch.float16),
         AutoTokenizer.from_pretrained(either_model),
         scheme="W4A16",
         group_size=64,
@@ -102,17 +102,18 @@ def test_gptq(tmp_path, either_model):
     )
     _, packed = quantizer.quantize_and_save(str(tmp_path / "packed"), format="auto_gptq")
     stored = read_tensors(Path(packed))
-    model = load(either_model, dtype=torch.float32)
+    model = load(either_model, dtype=torch.float16).float()
     decoded = {}
     for name in (key.removesuffix(".qweight") for key in stored if key.endswith(".qweight")):
         layer = stored_layer(stored, name, bits=4, group=64)
         model.set_submodule(name, layer)
         decoded[name] = decoded_weight(layer)
     expected = with_weights(either_model, decoded)
+    # auto-round chooses the types of the tensors that it leaves dense, and writes a tied head too.
+    expected |= {name: stored[name] for name in [*expected, "lm_head.weight"] if name in stored}
 
     out = convert(packed, tmp_path / "out")
-    # auto-round has changed the types of the tensors that it left dense.
-    assert_same_bits(out, {name: stored.get(name, tensor) for name, tensor in expected.items()})
+    assert_same_bits(out, expected)
     assert_close_logits(load_cleanly(out, torch.float32), model, prompt(either_model))
 
 
