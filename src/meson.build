@@ -9,6 +9,7 @@ library_sources = files(
   'core/json_document.cpp',
   'core/json_text.cpp',
   'core/json_writer.cpp',
+  'core/name_table.cpp',
   'core/shape.cpp',
   'core/text.cpp',
 

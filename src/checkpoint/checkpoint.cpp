@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"

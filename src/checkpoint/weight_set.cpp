@@ -1,6 +1,7 @@
 #include "checkpoint/weight_set.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "core/interrupt.h"
 #include "core/text.h"
@@ -13,7 +14,7 @@ std::string file_name(const StoredTensor& tensor) {
 }
 
 void add_tensor(WeightSet& set, const StoredTensor& tensor) {
-  if (set.position.emplace(tensor.name, set.tensors.size()).second) set.tensors.push_back(&tensor);
+  if (set.position.insert(tensor.name).second) set.tensors.push_back(&tensor);
 }
 
 void gather_without_index(WeightSet& set, Findings& findings) {
@@ -38,17 +39,18 @@ class IndexedGathering {
     for (const std::string& name : index.shards) {
       shards_.push_back(by_path[(folder / name).lexically_normal().string()]);
     }
-    listings_.reserve(index.entries.size());
-    for (const auto& entry : index.entries) listings_[entry.tensor].shard = entry.shard;
+    listed_.reserve(index.entries.size());
+    for (const auto& entry : index.entries) listed_.insert(entry.tensor);
+    found_.resize(index.entries.size());
   }
 
   void run() {
     std::vector<const StoredTensor*> misplaced;
     for (const Shard& shard : set_.shards) {
       for (const StoredTensor& tensor : shard.header.tensors) {
-        const auto listing = listings_.find(tensor.name);
-        if (listing != listings_.end() && shards_[listing->second.shard] == &shard) {
-          listing->second.found = true;
+        const auto entry = listed_.find(tensor.name);
+        if (entry && shards_[index_.entries[*entry].shard] == &shard) {
+          found_[*entry] = true;
           add_tensor(set_, tensor);
         } else {
           misplaced.push_back(&tensor);
@@ -61,16 +63,10 @@ class IndexedGathering {
   }
 
  private:
-  struct Listing {
-    size_t shard = 0;
-    bool found = false;
-  };
-
   void place(const StoredTensor& tensor) {
-    const auto listing = listings_.find(tensor.name);
-    const bool listed = listing != listings_.end();
+    const auto entry = listed_.find(tensor.name);
     const StoredTensor* other = set_.find(tensor.name);
-    if (other && listed && listing->second.found) {
+    if (other && entry && found_[*entry]) {
       findings_.add(Code::stale_copy, tensor.place(),
                     "tensor {} is also in {}, which the index chooses; transformers may load "
                     "this stale copy instead, so remove it",
@@ -79,10 +75,10 @@ class IndexedGathering {
       findings_.add(Code::duplicate_tensor, tensor.place(),
                     "tensor {} is in both {} and {}, and the index chooses neither",
                     quote(tensor.name), file_name(*other), file_name(tensor));
-    } else if (listed) {
+    } else if (entry) {
       findings_.add(Code::wrong_shard, tensor.place(),
                     "tensor {} is here, but the index puts it in {}; rebuild the index",
-                    quote(tensor.name), index_.shards[listing->second.shard]);
+                    quote(tensor.name), index_.shards[index_.entries[*entry].shard]);
     } else {
       findings_.add(Code::unindexed_tensor, tensor.place(),
                     "tensor {} is not in the index, so some loaders skip it; rebuild the index",
@@ -98,13 +94,15 @@ class IndexedGathering {
         if (set_.find(tensor.name) == &tensor) ordered.push_back(&tensor);
       }
     }
-    set_.tensors = std::move(ordered);
-    for (size_t i = 0; i < set_.tensors.size(); ++i) set_.position[set_.tensors[i]->name] = i;
+    set_.tensors.clear();
+    set_.position = {};
+    for (const StoredTensor* tensor : ordered) add_tensor(set_, *tensor);
   }
 
   void report_missing() {
-    for (const auto& entry : index_.entries) {
-      if (listings_[entry.tensor].found || set_.find(entry.tensor)) continue;
+    for (size_t i = 0; i < found_.size(); ++i) {
+      const Index::Entry& entry = index_.entries[i];
+      if (found_[i] || set_.find(entry.tensor)) continue;
       set_.unavailable.insert(entry.tensor);
       set_.extent = WeightSet::Extent::damaged;
       const Shard* shard = shards_[entry.shard];
@@ -119,7 +117,8 @@ class IndexedGathering {
   const Index& index_;
   Findings& findings_;
   std::vector<const Shard*> shards_;  // In the index's numbering; null if missing.
-  std::unordered_map<std::string_view, Listing> listings_;
+  NameTable listed_;                  // Numbered as the index's entries are.
+  std::vector<bool> found_;           // Whether each entry's tensor is where it says.
 };
 
 void check_index_metadata(const WeightSet& set, const Index& index, Findings& findings) {
@@ -148,7 +147,7 @@ Shard open_shard(const Path& path, IoMethod method, Findings& findings) {
 
 const StoredTensor* WeightSet::find(std::string_view name) const {
   const auto found = position.find(name);
-  return found == position.end() ? nullptr : tensors[found->second];
+  return found ? tensors[*found] : nullptr;
 }
 
 Metadata WeightSet::metadata() const {

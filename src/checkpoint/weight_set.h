@@ -3,11 +3,11 @@
 
 #include <memory>
 #include <string>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "core/name_table.h"
 #include "safetensors/header.h"
 #include "safetensors/index.h"
 
@@ -42,8 +42,8 @@ struct WeightSet {
   /// By file, then offset. The first `own_count` are the set's own; the rest are borrowed.
   std::vector<const StoredTensor*> tensors;
   size_t own_count = 0;
-  std::unordered_map<std::string_view, size_t> position;  ///< In `tensors`, by name.
-  std::unordered_set<std::string> unavailable;            ///< Indexed, but not readable.
+  NameTable position;                           ///< In `tensors`, by name.
+  std::unordered_set<std::string> unavailable;  ///< Indexed, but not readable.
 
   const StoredTensor* find(std::string_view name) const;
 

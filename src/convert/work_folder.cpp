@@ -54,7 +54,10 @@ WorkFolder::WorkFolder(const Plan& plan, const std::string& fingerprint, Caveats
                        bool sync)
     : plan_(plan),
       // Files that are converted side by side must not take each other's work for their own.
-      prefix_(plan.single_file ? fmt::format(".{}{}", plan.files.front().name.string().substr(0, 200), work_folder_mark) : std::string(work_folder_mark)),
+      prefix_(plan.single_file
+                  ? fmt::format(".{}{}", plan.files.front().name.string().substr(0, 200),
+                                work_folder_mark)
+                  : std::string(work_folder_mark)),
       name_(prefix_ + fingerprint),
       accepted_(accepted),
       sync_(sync),

@@ -21,7 +21,7 @@ class Json {
   using Value = std::variant<std::monostate, bool, double, std::string, Array, Object>;
 
   Json() = default;
-    template <class T>
+  template <class T>
   static Json of(T value) {
     Json json;
     json.value_.emplace<T>(std::move(value));

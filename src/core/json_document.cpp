@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/json_text.h"
+#include "core/name_table.h"
 #include "core/text.h"
 
 namespace unquant {
@@ -18,6 +19,14 @@ bool needs_mask(std::string_view token, Dialect dialect) {
   const std::string_view digits = token.substr(token.starts_with('-') ? 1 : 0);
   if (!is_digits(digits) || digits[0] == '0') return token == "-0";
   return digits.size() >= 19 && !parse_count(token);
+}
+
+/// A quick test that the "-00001" of shard names does not set off.
+bool may_have_minus_zero(const std::string& text) {
+  for (size_t at = text.find("-0"); at != std::string::npos; at = text.find("-0", at + 2)) {
+    if (text[at + 2] < '0' || text[at + 2] > '9') return true;
+  }
+  return false;
 }
 
 void mask_numbers(std::string& text, Dialect dialect) {
@@ -75,6 +84,12 @@ struct DuplicateSearch {
   void check(simdjson::dom::object object, std::string_view parent) {
     keys.clear();
     for (const auto member : object) keys.push_back(member.key);
+    // A header has one large object, which is quicker to hash, and very many tiny ones.
+    if (keys.size() > 16) {
+      NameTable table;
+      table.reserve(keys.size());
+      if (std::ranges::all_of(keys, [&](auto key) { return table.insert(key).second; })) return;
+    }
     std::ranges::sort(keys);
     for (size_t i = 1; i < keys.size() && found < most_faults_in_a_file; ++i) {
       if (keys[i] != keys[i - 1] || (i > 1 && keys[i] == keys[i - 2])) continue;
@@ -101,7 +116,7 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
   // The parser's own limit only bounds the recursion of the exact check below.
   simdjson::error_code error = parser_.allocate(text.size(), max_json_depth + 2);
   if (error == simdjson::SUCCESS) error = parser_.parse(text).get(root_);
-  if (error != simdjson::MEMALLOC && (error != simdjson::SUCCESS || contains(text, "-0"))) {
+  if (error != simdjson::MEMALLOC && (error != simdjson::SUCCESS || may_have_minus_zero(text))) {
     mask_numbers(text, dialect);
     error = parser_.parse(text).get(root_);
   }

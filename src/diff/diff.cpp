@@ -87,7 +87,7 @@ class Differ {
   void pair_up(const Model& a, const Model& b) {
     const bool with_labels = a.sets.size() > 1 || b.sets.size() > 1;
     const std::vector<Named> in_b = named_tensors(b, with_labels);
-    std::unordered_map<std::string_view, const DenseTensor*> unpaired;
+    std::unordered_map<std::string_view, const DenseTensor*> unpaired(in_b.size());
     for (const auto& [name, tensor] : in_b) unpaired.emplace(name, tensor);
 
     for (const auto& [name, tensor] : named_tensors(a, with_labels)) {

@@ -6,13 +6,13 @@ namespace unquant {
 
 const StoredTensor* Scope::find(std::string_view name) const {
   const auto found = weights.position.find(name);
-  if (found == weights.position.end() || claimed[found->second]) return nullptr;
-  return weights.tensors[found->second];
+  return found && !claimed[*found] ? weights.tensors[*found] : nullptr;
 }
 
 void Module::begin(std::string dense_name) {
   dense.name = std::move(dense_name);
-  dense.recipe.parts = {&codes};
+  dense.recipe.parts.reserve(4);
+  dense.recipe.parts.push_back(&codes);
   scope_.claim(codes);
 }
 

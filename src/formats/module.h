@@ -1,8 +1,6 @@
 // What a format family works with while it recognises one weight.
 #pragma once
 
-#include <unordered_map>
-
 #include "formats/description.h"
 #include "formats/recipe.h"
 
@@ -17,7 +15,9 @@ struct Scope {
 
   /// Null if there is no such tensor or it is claimed.
   const StoredTensor* find(std::string_view name) const;
-  void claim(const StoredTensor& tensor) { claimed[weights.position.at(tensor.name)] = true; }
+  void claim(const StoredTensor& tensor) {
+    claimed[weights.position.find(tensor.name).value()] = true;
+  }
 };
 
 /// A stored tensor that may hold a weight's codes. A family that knows it calls `begin`, takes the

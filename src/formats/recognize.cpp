@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/interrupt.h"
@@ -37,6 +38,7 @@ class Recognizer {
         scope_{weights, description, options, std::vector<bool>(weights.tensors.size())} {}
 
   Recognition run() {
+    result_.tensors.reserve(weights_.own_count);
     if (const std::string reason = unsupported_config(about_); !reason.empty()) {
       report(Code::unsupported, config_place(),
              "{} is not supported, so the weights cannot be decoded", reason);
@@ -74,7 +76,7 @@ class Recognizer {
 
   bool is_own(const StoredTensor& tensor) const {
     return weights_.own_count == weights_.tensors.size() ||
-           weights_.position.at(tensor.name) < weights_.own_count;
+           weights_.position.find(tensor.name).value() < weights_.own_count;
   }
 
   Place config_place() const {
@@ -228,6 +230,7 @@ class Recognizer {
       const StoredTensor& codes = tensor.recipe.codes();
       order.emplace_back(shard_number[codes.file], &codes, &tensor);
     }
+    if (std::ranges::is_sorted(order)) return;
     std::ranges::sort(order);
     std::vector<DenseTensor> sorted;
     sorted.reserve(order.size());

@@ -137,7 +137,8 @@ bool all_zero(DType dtype, std::span<const u8> bytes) {
   // In a word of floats, every sign bit is left out.
   const u64 bits = dtype_bits(dtype);
   u64 mask = UINT64_MAX;
-  for (u64 sign = bits - 1; is_dense_float(dtype) && sign < 64; sign += bits) mask ^= u64{1} << sign;
+  for (u64 sign = bits - 1; is_dense_float(dtype) && sign < 64; sign += bits)
+    mask ^= u64{1} << sign;
 
   const size_t whole = round_down(bytes.size(), 8);
   for (size_t i = 0; i < whole; i += 8) {

@@ -15,6 +15,7 @@ foreach name : [
   'core/interrupt',
   'core/json',
   'core/json_document',
+  'core/name_table',
   'core/json_text',
   'core/json_writer',
   'core/shape',

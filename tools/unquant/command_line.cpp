@@ -111,7 +111,8 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   CLI::App program(std::string(program_summary), "unquant");
   program.get_formatter()->column_width(28);
   program.require_subcommand(0, 1);
-  const CLI::Option* version = program.add_flag("-V,--version")->description("Print the version, the SIMD target and the GPU");
+  const CLI::Option* version = program.add_flag("-V,--version")
+                                   ->description("Print the version, the SIMD target and the GPU");
   for (const CommandDefinition& command : commands()) add_command(program, command, settings);
   std::string manual;
   program.add_subcommand("generate", "Print the man page, or shell completions")

@@ -99,8 +99,10 @@ Part read_part(std::string_view text) {
 
 void read_device(std::string_view text, Resources& resources) {
   const std::string name = lowercase(text);
-  const u64 index = name.starts_with("cuda:") ? parse_count(name.substr(5)).value_or(UINT64_MAX) : 0;
-  if (index > INT32_MAX || !(is_one_of(name, {"auto", "cpu", "cuda"}) || name.starts_with("cuda:"))) {
+  const u64 index =
+      name.starts_with("cuda:") ? parse_count(name.substr(5)).value_or(UINT64_MAX) : 0;
+  if (index > INT32_MAX ||
+      !(is_one_of(name, {"auto", "cpu", "cuda"}) || name.starts_with("cuda:"))) {
     refuse(text, "one of auto, cpu, cuda, cuda:N");
   }
   resources.device = name == "auto"  ? Resources::Device::automatic

@@ -108,6 +108,7 @@ Kernel<Out> run_kernel_for(const Coding& coding) {
   if (coding.packing == Packing::whole_words || coding.packing == Packing::down_columns)
     return nullptr;
   switch (coding.element) {
+    case Element::f64: return decode_runs<F64Source, Out>;
     case Element::f32: return decode_runs<F32Source, Out>;
     case Element::f16: return decode_runs<F16Source, Out>;
     case Element::bf16: return decode_runs<Bf16Source, Out>;

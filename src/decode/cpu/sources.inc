@@ -18,6 +18,19 @@ struct Scaling {
   HWY_INLINE bool saw_nan() const { return false; }
 };
 
+struct F64Source : Scaling<> {
+  HWY_INLINE explicit F64Source(const Slab&) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    return Pair{narrow(row + 8 * column), narrow(row + 8 * (column + lanes))} * scale;
+  }
+  static HWY_INLINE Floats narrow(const u8* from) {
+    constexpr hn::Repartition<double, FloatTag> doubles;
+    constexpr hn::Half<FloatTag> half;
+    return hn::Combine(floats, hn::DemoteTo(half, load_bytes(doubles, from + 4 * lanes)),
+                       hn::DemoteTo(half, load_bytes(doubles, from)));
+  }
+};
+
 struct F32Source : Scaling<> {
   HWY_INLINE explicit F32Source(const Slab&) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
