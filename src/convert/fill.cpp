@@ -157,7 +157,8 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     lock.lock();
     if (chunk.anomalies.overflows > 0) shard.caveats.overflow = options_.on_overflow;
     if (chunk.anomalies.zero_scales > 0) shard.caveats.zero_scale = true;
-    if ((shard.missing -= chunk.bytes.size()) > 0) return;
+    shard.missing -= chunk.bytes.size();
+    if (shard.missing > 0) return;
     check_sources(file);
     shard.target->finish(shard.caveats);
     shard.target.reset();

@@ -80,15 +80,6 @@ std::vector<Entry> fold_last_number(std::vector<Entry> entries, std::string_view
   return folded;
 }
 
-/// Pads numbers, so that plain order is numeric order.
-std::string sort_key(std::string_view name) {
-  const Pattern pattern = cut(name);
-  std::string key(pattern.texts[0]);
-  for (size_t i = 0; i < pattern.numbers.size(); ++i)
-    key += fmt::format("{:020}{}", pattern.numbers[i], pattern.texts[i + 1]);
-  return key;
-}
-
 }  // namespace
 
 std::vector<Fold> fold_names(std::span<const Foldable> items) {
@@ -101,16 +92,13 @@ std::vector<Fold> fold_names(std::span<const Foldable> items) {
     families[{std::move(pattern.texts), items[i].traits}].push_back(std::move(entry));
   }
 
-  std::multimap<std::string, Fold> sorted;
+  std::vector<Fold> folds;
   for (auto& [family, entries] : families) {
     for (size_t n = family.first.size() - 1; n > 0; --n)
       entries = fold_last_number(std::move(entries), family.first[n - 1]);
-    for (Entry& entry : entries)
-      sorted.emplace(sort_key(items[entry.fold.first].name), std::move(entry.fold));
+    std::ranges::sort(entries, {}, [](const Entry& entry) { return entry.fold.first; });
+    for (Entry& entry : entries) folds.push_back(std::move(entry.fold));
   }
-  std::vector<Fold> folds;
-  folds.reserve(sorted.size());
-  for (auto& [key, fold] : sorted) folds.push_back(std::move(fold));
   return folds;
 }
 

@@ -21,7 +21,7 @@ struct Fold {
 };
 
 /// Folds the numbers in names exactly: a fold stands for every combination of its ranges.
-/// Sorted by name, with numbers in numeric order.
+/// Sorted by name, leaving the numbers aside.
 std::vector<Fold> fold_names(std::span<const Foldable> items);
 
 }  // namespace unquant

@@ -124,7 +124,10 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   } catch (const CLI::CallForHelp&) {
     return help_text(program, settings.command);
   } catch (const CLI::ParseError& error) {
-    refuse_usage(error.what(), settings.command);
+    const bool unknown_command = program.get_subcommands().empty() && argc > 1 && argv[1][0] != '-';
+    refuse_usage(
+        unknown_command ? fmt::format("there is no command {}", quote(argv[1])) : error.what(),
+        settings.command);
   }
   if (version->count() > 0) return version_text();
   if (!manual.empty()) return generate_manual(manual);
