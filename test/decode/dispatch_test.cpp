@@ -1,6 +1,7 @@
 // Which CUDA kernel takes which slab.
 #include <set>
 
+#include "decode/cuda/divisor.h"
 #include "decode/cuda/gpu.h"
 #include "decode/fake_driver.h"
 #include "decode/host_launch.h"
@@ -60,6 +61,26 @@ TEST_CASE("the common formats take fast kernels") {
       CHECK(has_fast_kernel({slab.view(), slab.whole(), dtype, nullptr, nullptr}));
     }
   }
+}
+
+TEST_CASE("a divisor is exact on both sides of the first and last multiples") {
+  constexpr u64 last = cuda::position_limit - 1;
+  std::vector<u64> values{whole_axis, last - 1, last, last + 1};
+  for (u64 value = 1; value < last; value += 1 + value / 100) values.push_back(value);
+  for (u64 power = 2; power < last; power *= 2) values.insert(values.end(), {power, power + 1});
+  for (const u64 value : values) {
+    const u64 multiple = std::max<u64>(round_down(last, value), 1);
+    for (const u64 position : {u64{0}, value - 1, value, multiple - 1, multiple, last}) {
+      CAPTURE(value, position);
+      if (position <= last) REQUIRE(cuda::Divisor::of(value).divide(position) == position / value);
+    }
+  }
+}
+
+TEST_CASE("positions past the divisors' range take the general kernel") {
+  const OwnedSlab owned = OwnedSlab::sample(kind_named("fp8-block"), 128, 256);
+  for (const Rect& far : {Rect{cuda::position_limit, 0, 8, 8}, Rect{0, cuda::position_limit, 8, 8}})
+    CHECK_FALSE(has_fast_kernel({owned.view(), far, DType::BF16, nullptr, nullptr}));
 }
 
 TEST_CASE("a chunk too large for one grid is refused") {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "decode/cuda/divisor.h"
 #include "decode/cuda/octets.cuh"
 #include "decode/cuda/runtime.h"
 
@@ -14,19 +15,6 @@ namespace unquant::cuda {
 
 inline constexpr u32 block_threads = 256;
 inline constexpr u32 rows_per_thread = 4;
-
-/// Division by a number that is known before the launch, where it is mostly a power of two.
-struct Divisor {
-  u64 value = 1;
-  int shift = 0;  ///< Negative unless `value` is a power of two.
-
-  static Divisor of(u64 value) {
-    return {value, std::has_single_bit(value) ? std::countr_zero(value) : -1};
-  }
-  UNQUANT_SHARED u64 divide(u64 number) const {
-    return shift >= 0 ? number >> shift : number / value;
-  }
-};
 
 struct Tiling {
   u32 tiles_across = 1;
@@ -252,6 +240,8 @@ struct Dispatch {
 /// Whether the rectangle consists of whole octets whose codes and cells the fast kernels can load.
 inline bool has_aligned_octets(const Slab& slab, const Rect& rect) {
   if (slab.column_groups || slab.column_factors || slab.row_divisors) return false;
+  if (rect.row + rect.rows + slab.row_phase > position_limit) return false;
+  if (rect.column + rect.columns + slab.column_phase > position_limit) return false;
   if (rect.column % 8 != 0 || rect.columns % 8 != 0) return false;
   if (slab.transposed && rect.rows % 8 != 0) return false;
   const u64 octet_bytes = packed_bytes(slab.coding, 8);
