@@ -29,6 +29,7 @@ library_sources = files(
   'checkpoint/config_edit.cpp',
   'checkpoint/file_names.cpp',
   'checkpoint/folder_scan.cpp',
+  'checkpoint/lone_file.cpp',
   'checkpoint/set_files.cpp',
   'checkpoint/weight_set.cpp',
 

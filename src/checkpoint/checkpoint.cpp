@@ -1,10 +1,10 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"
+#include "checkpoint/lone_file.h"
 #include "checkpoint/set_files.h"
 #include "core/text.h"
 
@@ -49,10 +49,11 @@ class Opener {
 
   void open_folder() {
     const auto folders = scan();
-    for (const auto& [folder, names] : folders) {
+    for (const auto& [folder, names, holds_destination] : folders) {
       for (const std::string& name : names) checkpoint_.inputs.push_back(full(folder / name));
-      for (SetFiles& files : sort_into_sets(full(folder), names, findings_)) {
-        if (!files.stray || findings_.policy().validating()) add_set(folder, files);
+      for (const SetFiles& files : sort_into_sets(full(folder), names, findings_)) {
+        checkpoint_.destination_among_shards |= holds_destination && !files.index;
+        add_set(folder, files);
       }
     }
     if (checkpoint_.sets.empty()) report_nothing_found();
@@ -78,12 +79,12 @@ class Opener {
       findings_.add(Code::no_safetensors, {path.string()}, "no shards can be found through it");
       return;
     }
-    for (const auto& [folder, names] : scan()) {
-      if (folder.empty()) continue;
+    for (const FolderScan::Weights& component : scan()) {
+      if (component.folder.empty()) continue;
       // Components of a pipeline are not this index's business.
       std::erase_if(checkpoint_.side_files,
-                    [&component = folder](const Path& file) { return *file.begin() == component; });
-      checkpoint_.left_behind.push_back(folder / "");
+                    [&](const Path& file) { return *file.begin() == component.folder; });
+      checkpoint_.left_behind.push_back(component.folder / "");
     }
     add_set({}, files_of_index(std::move(*index), checkpoint_.root, findings_));
   }
@@ -94,38 +95,17 @@ class Opener {
     set.stem = name.stem;
     set.variant = name.variant;
     if (name.count > 1) set.extent = WeightSet::Extent::lone_shard;
-    set.shards.push_back(open_shard(path, options_.io, findings_));
-    gather_tensors(set, nullptr, checkpoint_.root, findings_);
-    borrow_through_index(set, path.filename().string());
-    read_config(set, is_standard_stem(name.stem) || name.count > 0);
-  }
+    if (const auto index = gather_lone_file(set, path, checkpoint_.root, options_.io, findings_))
+      checkpoint_.inputs.push_back(*index);
 
-  /// Faults in the neighbours are not this file's; they show only if a part is needed from there.
-  void borrow_through_index(WeightSet& set, const std::string& own_name) {
-    Findings unheard;
-    for (const std::string& name : list_folder(checkpoint_.root)) {
-      const auto parts = parse_weights_name(name);
-      if (!parts || !parts->is_index || name.starts_with('.')) continue;
-      const std::optional<Index> index = read_index(full(name), unheard);
-      if (!index || std::ranges::count(index->shards, own_name) == 0) continue;
-
-      checkpoint_.inputs.push_back(full(name));
-      if (set.extent != WeightSet::Extent::damaged) set.extent = WeightSet::Extent::indexed_shard;
-      std::unordered_map<std::string_view, size_t> shard_of;
-      for (const auto& entry : index->entries) {
-        shard_of.emplace(entry.tensor, entry.shard);
-        if (!set.find(entry.tensor)) set.unavailable.insert(entry.tensor);
+    const bool described = is_standard_stem(name.stem) || name.count > 0;
+    if (described && !options_.config && !options_.no_config) {
+      for (const std::string& other : list_folder(checkpoint_.root)) {
+        if ((is_config_file(other) || is_quantizer_file(other)) && !find_file(full(other)))
+          report_broken_link(full(other), findings_);
       }
-      for (size_t i = 0; i < index->shards.size(); ++i) {
-        if (index->shards[i] == own_name || !is_file(full(index->shards[i]))) continue;
-        borrow_tensors(set, open_shard(full(index->shards[i]), options_.io, unheard),
-                       [&](const StoredTensor& tensor) {
-                         const auto listed = shard_of.find(tensor.name);
-                         return listed == shard_of.end() || listed->second == i;
-                       });
-      }
-      return;
     }
+    read_config(set, described);
   }
 
   void add_set(const Path& folder, const SetFiles& files) {
@@ -139,7 +119,8 @@ class Opener {
       set.shards.push_back(open_shard(full(folder / name), options_.io, findings_));
     }
     gather_tensors(set, files.index ? &*files.index : nullptr, full(folder), findings_);
-    read_config(set, !set.stray || set.stem == "consolidated");
+    read_config(
+        set, !set.stray || (set.stem == "consolidated" && is_file(full(folder / "params.json"))));
   }
 
   void read_config(WeightSet& set, bool described_by_folder) {
@@ -156,6 +137,7 @@ class Opener {
   }
 
   void finish(WeightSet& set) {
+    set.model_count = set.tensors.size();
     for (const Path& path : options_.scales_from) {
       borrow_tensors(set, open_shard(path, options_.io, findings_),
                      [](const auto&) { return true; });

@@ -24,6 +24,9 @@ struct Checkpoint {
   std::vector<Path> left_behind;  ///< Likewise.
   std::vector<Path> inputs;       ///< Every file of the source, used or not.
 
+  /// DEST is a file that, with no index to say otherwise, could as well be one of the shards.
+  bool destination_among_shards = false;
+
   void check_unchanged() const;
 };
 

@@ -8,6 +8,8 @@
 namespace unquant {
 namespace {
 
+constexpr std::string_view modelopt_file = "hf_quant_config.json";
+
 Json read_object(const Path& path, Config& config, Findings& findings) {
   config.files.push_back(path);
   try {
@@ -20,29 +22,23 @@ Json read_object(const Path& path, Config& config, Findings& findings) {
   return {};
 }
 
-void read_into(Config& config, const Path& path, Findings& findings) {
-  Json json = read_object(path, config, findings);
-  const std::string name = path.filename().string();
-  if (name == "hf_quant_config.json" || json.has("producer")) {
-    config.modelopt = std::move(json);
-  } else if (is_quantizer_file(name) || json.has("quant_method")) {
-    if (config.quantizer.is_null()) config.quantizer = std::move(json);
-  } else if (config.path.empty()) {
-    config.path = path.string();
-    config.model = std::move(json);
-  }
-}
-
 }  // namespace
 
 const Json& Config::quantization() const {
-  return model_setting("quantization_config")
-      .otherwise(model_setting("compression_config"))
-      .otherwise(model_setting("quantization"));
+  const Json* found = &model_setting("quantization_config")
+                           .otherwise(model_setting("compression_config"))
+                           .otherwise(model_setting("quantization"));
+  // Wrappers with code of their own use other names than text_config.
+  for (const auto& [key, part] : model.members())
+    found = &found->otherwise(part["quantization_config"]);
+  return *found;
 }
 
-const Json& Config::setting(std::string_view key) const {
-  return quantizer[key].otherwise(quantization()[key]).otherwise(modelopt["quantization"][key]);
+const Json& Config::setting(std::string_view key, std::string_view other_spelling) const {
+  const auto in = [&](const Json& source) -> const Json& {
+    return other_spelling.empty() ? source[key] : source[key].otherwise(source[other_spelling]);
+  };
+  return in(quantizer).otherwise(in(quantization())).otherwise(in(modelopt["quantization"]));
 }
 
 const Json& Config::model_setting(std::string_view key) const {
@@ -72,16 +68,34 @@ Config read_config_folder(const Path& folder, std::string_view stem, Findings& f
        {native ? "params.json" : "config.json", native ? "config.json" : "params.json",
         "quantize_config.json", "quant_config.json", "quantization_config.json",
         "hf_quant_config.json"}) {
-    if (is_file(folder / name)) read_into(config, folder / name, findings);
+    if (!is_file(folder / name)) continue;
+    Json json = read_object(folder / name, config, findings);
+    if (name == modelopt_file) {
+      config.modelopt = std::move(json);
+    } else if (is_quantizer_file(name)) {
+      if (config.quantizer.is_null()) config.quantizer = std::move(json);
+    } else if (config.path.empty()) {
+      config.path = (folder / name).string();
+      config.model = std::move(json);
+    }
   }
   return config;
 }
 
 Config read_config_file(const Path& path, Findings& findings) {
   Config config;
-  read_into(config, path, findings);
-  // Old GPTQ and AWQ side files are nothing but settings.
-  if (config.model.has("bits") || config.model.has("w_bit")) config.quantizer = config.model;
+  config.path = path.string();
+  config.model = read_object(path, config, findings);
+  // It may be a side file under any name. Those are nothing but settings.
+  const Json& json = config.model;
+  const std::string name = path.filename().string();
+  if (json.has("quantization_config")) return config;
+  if (name == modelopt_file || json.has("producer")) {
+    config.modelopt = json;
+  } else if (is_quantizer_file(name) || json.has("quant_method") || json.has("bits") ||
+             json.has("w_bit")) {
+    config.quantizer = json;
+  }
   return config;
 }
 

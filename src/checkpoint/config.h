@@ -22,8 +22,8 @@ struct Config {
   /// The model's own statement of its quantization, wherever it keeps it; else null.
   const Json& quantization() const;
 
-  /// A quantization setting; a side file overrides the model's config.
-  const Json& setting(std::string_view key) const;
+  /// A quantization setting; a side file overrides the model's config, under either spelling.
+  const Json& setting(std::string_view key, std::string_view other_spelling = {}) const;
 
   /// A model setting, from the top level or else from `text_config`.
   const Json& model_setting(std::string_view key) const;

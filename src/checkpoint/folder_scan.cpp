@@ -13,6 +13,10 @@ bool has_standard_name(const std::string& name) {
   return parts && (is_standard_stem(parts->stem) || parts->count > 0);
 }
 
+bool is_weights_file(const std::string& name) {
+  return !name.starts_with('.') && parse_weights_name(name);
+}
+
 class Scanner {
  public:
   Scanner(const Path& root, const std::optional<Path>& destination, Findings& findings)
@@ -23,7 +27,10 @@ class Scanner {
   FolderScan run() {
     const auto names = list_folder(root_);
     pipeline_ = std::ranges::any_of(names, is_pipeline_file);
-    ancestors_.push_back(find_file(root_).value_or(FileInfo{}));
+    for (Path above = std::filesystem::canonical(root_);; above = above.parent_path()) {
+      ancestors_.push_back(find_file(above).value_or(FileInfo{}));
+      if (!above.has_relative_path()) break;
+    }
     visit({});
     std::ranges::sort(scan_.weights, {}, &FolderScan::Weights::folder);
     return std::move(scan_);
@@ -51,21 +58,22 @@ class Scanner {
     for (const std::string& name : names) {
       const Path relative = folder / name;
       if (name.starts_with('.')) {
-        if (contains(name, work_folder_mark)) report_work(relative);
+        if (is_work_folder_name(name)) report_work(relative);
         continue;
       }
       const auto file = find_file(root_ / relative);
       if (!file) {
-        report_broken_link(relative);
+        report_broken_link(full(relative), findings_);
       } else if (file->is_folder()) {
-        enter(*file, [&] { visit_subfolder(relative); });
+        if (is_destination(*file)) refuse_component_as_destination(relative);
+        if (name != "lost+found") enter(*file, [&] { visit_subfolder(relative); });
       } else if (!file->is_file()) {
         continue;
       } else if (parse_weights_name(name)) {
-        // An earlier output is told from a member of the set by the set's standard names.
-        const bool earlier_output = is_destination(*file) && !has_standard_name(name) &&
-                                    std::ranges::any_of(names, has_standard_name);
-        if (!earlier_output) weights.names.push_back(name);
+        const bool passed_over = is_destination(*file) && !has_standard_name(name) &&
+                                 std::ranges::count_if(names, is_weights_file) > 1;
+        weights.holds_destination |= passed_over;
+        if (!passed_over) weights.names.push_back(name);
       } else if (is_foreign_weights(name) || is_foreign_index(name) || is_quantizer_file(name)) {
         scan_.left_behind.push_back(relative);
       } else {
@@ -75,21 +83,29 @@ class Scanner {
     if (!weights.names.empty()) scan_.weights.push_back(std::move(weights));
   }
 
+  /// An earlier output of a pipeline has the pipeline's file too.
+  bool is_component(const Path& folder, std::span<const std::string> names) const {
+    return pipeline_ && !folder.has_parent_path() && std::ranges::any_of(names, is_weights_file) &&
+           std::ranges::none_of(names, is_pipeline_file);
+  }
+
+  void refuse_component_as_destination(const Path& folder) const {
+    const auto names = list_folder(root_ / folder);
+    if (!is_component(folder, names) || std::ranges::any_of(names, is_work_folder_name)) return;
+    fail(Code::dest_is_source, {full(folder).string()},
+         "DEST is a component of the source, which is never modified; choose another");
+  }
+
   void visit_subfolder(const Path& folder) {
     const auto names = list_folder(root_ / folder);
-    const bool has_safetensors = std::ranges::any_of(names, [](const std::string& name) {
-      return !name.starts_with('.') && parse_weights_name(name);
-    });
-    const bool earlier_output = std::ranges::any_of(names, is_pipeline_file);
-    const bool component =
-        pipeline_ && !folder.has_parent_path() && has_safetensors && !earlier_output;
-    if (component || !holds_weights(folder)) {
+    if (is_component(folder, names) || !holds_weights(folder)) {
       visit(folder);
       return;
     }
     scan_.left_behind.push_back(folder / "");
     const std::string path = full(folder).string();
-    if (has_safetensors || earlier_output) {
+    if (std::ranges::any_of(names, is_weights_file) ||
+        std::ranges::any_of(names, is_pipeline_file)) {
       findings_.add(Code::skipped_folder, {path},
                     "skipped: it holds other weights; 'unquant convert {} DEST' converts them",
                     path);
@@ -107,7 +123,7 @@ class Scanner {
       if (file && file->is_folder()) {
         enter(*file, [&] { found = holds_weights(folder / name); });
       } else {
-        found = name.ends_with(shard_extension) || is_foreign_weights(name);
+        found = is_weights_file(name) || is_foreign_weights(name);
       }
     }
     return found;
@@ -119,15 +135,6 @@ class Scanner {
                   "a conversion into this folder has not finished; run it again, or remove this");
   }
 
-  void report_broken_link(const Path& relative) {
-    const std::string name = relative.filename().string();
-    Code code = Code::broken_link;
-    if (parse_weights_name(name)) code = Code::missing_shard;
-    if (is_config_file(name) || is_quantizer_file(name)) code = Code::bad_config;
-    findings_.add(code, {full(relative).string()},
-                  "the link leads nowhere; the download may be incomplete");
-  }
-
   const Path& root_;
   std::optional<FileInfo> destination_;
   Findings& findings_;
@@ -137,6 +144,14 @@ class Scanner {
 };
 
 }  // namespace
+
+void report_broken_link(const Path& link, Findings& findings) {
+  const std::string name = link.filename().string();
+  Code code = Code::broken_link;
+  if (parse_weights_name(name)) code = Code::missing_shard;
+  if (is_config_file(name) || is_quantizer_file(name)) code = Code::bad_config;
+  findings.add(code, {link.string()}, "the link leads nowhere; the download may be incomplete");
+}
 
 FolderScan scan_folder(const Path& root, const std::optional<Path>& destination,
                        Findings& findings) {

@@ -15,6 +15,7 @@ struct FolderScan {
   struct Weights {
     Path folder;
     std::vector<std::string> names;  ///< Shards and indexes.
+    bool holds_destination = false;  ///< Which is not among `names`.
   };
 
   std::vector<Weights> weights;
@@ -22,7 +23,10 @@ struct FolderScan {
   std::vector<Path> left_behind;  ///< Quantizer files, other formats and whole folders.
 };
 
-/// `destination` is passed over if it lies inside `root` and is not part of the checkpoint.
+/// Its severity depends on what the name says that the file is.
+void report_broken_link(const Path& link, Findings& findings);
+
+/// `destination` is passed over if it lies inside `root`; throws if it is a component there.
 FolderScan scan_folder(const Path& root, const std::optional<Path>& destination,
                        Findings& findings);
 

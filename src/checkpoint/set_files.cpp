@@ -26,50 +26,52 @@ void sort_shards(std::vector<std::string>& names) {
 
 bool is_consolidated(std::string_view name) { return name.starts_with("consolidated"); }
 
-/// Sorts the files of one variant.
-class VariantSorter {
- public:
-  VariantSorter(const Path& folder, std::string variant, Findings& findings)
-      : folder_(folder), variant_(std::move(variant)), findings_(findings) {}
+/// The shards and indexes of one variant, and the set that a loader would make of them.
+struct Variant {
+  std::vector<std::string> shards;
+  std::vector<std::string> indexes;
+  std::optional<SetFiles> main;
+  std::optional<Index> stray_index;  ///< Of `consolidated` shards beside another set.
+};
 
-  void add(const std::string& name) {
-    (parsed(name).is_index ? indexes_ : shards_).push_back(name);
+std::string name_of(const SetFiles& set) {
+  return set.index ? Path(set.index->path).filename().string() : set.shards.front();
+}
+
+class Sorter {
+ public:
+  Sorter(const Path& folder, std::span<const std::string> names, Findings& findings)
+      : folder_(folder), findings_(findings) {
+    for (const std::string& name : names) {
+      const WeightsName parts = parsed(name);
+      Variant& variant = variants_[parts.variant];
+      (parts.is_index ? variant.indexes : variant.shards).push_back(name);
+      has_shards_ |= !parts.is_index;
+      has_unconsolidated_ |= !parts.is_index && !is_consolidated(name);
+    }
   }
 
-  void sort_into(std::vector<SetFiles>& sets) {
-    sort_shards(shards_);
-    std::optional<SetFiles> main = indexed_set();
-    if (!main) main = unindexed_set();
-    if (!main) return;
-    main->variant = variant_;
-    const std::set<std::string> taken(main->shards.begin(), main->shards.end());
-    const std::string main_name =
-        main->index ? Path(main->index->path).filename().string() : main->shards.front();
-    const bool indexed = main->index.has_value();
-    const std::string single = shard_name(main->stem, variant_, 1, 1);
-    sets.push_back(std::move(*main));
-
-    std::map<std::string, SetFiles> strays;
-    for (const std::string& name : shards_) {
-      if (taken.contains(name)) continue;
-      if (indexed && name == single) {
-        findings_.add(Code::ambiguous_set, {path(name)},
-                      "both {} and {} claim to be the model, and loaders disagree on which; pass "
-                      "one of the two by name, or remove the other",
-                      name, main_name);
-      } else {
-        findings_.add(Code::stray_file, {path(name)},
-                      "not part of the checkpoint ({}), so not converted or copied; pass it by "
-                      "name to use it",
-                      main_name);
-      }
-      const WeightsName parts = parsed(name);
-      SetFiles& stray = strays[fmt::format("{}/{}", parts.stem, parts.count)];
-      stray.stem = parts.stem;
-      stray.stray = true;
-      stray.shards.push_back(name);
+  std::vector<SetFiles> run() {
+    bool indexed = false;
+    for (auto& [name, variant] : variants_) {
+      sort_shards(variant.shards);
+      choose_index(variant);
+      indexed |= variant.main.has_value();
     }
-    for (auto& [key, stray] : strays) sets.push_back(std::move(stray));
+    std::string first_set;
+    for (auto& [name, variant] : variants_) {
+      if (!variant.main) variant.main = unindexed_set(variant.shards, indexed);
+      if (!variant.main) continue;
+      variant.main->variant = name;
+      if (first_set.empty()) first_set = name_of(*variant.main);
+    }
+    std::vector<SetFiles> sets;
+    for (auto& [name, variant] : variants_) {
+      std::vector<SetFiles> strays = strays_of(variant, first_set);
+      if (variant.main) sets.push_back(std::move(*variant.main));
+      std::ranges::move(strays, std::back_inserter(sets));
+    }
+    return sets;
   }
 
  private:
@@ -77,38 +79,40 @@ class VariantSorter {
     return (folder_ / name).lexically_normal().string();
   }
 
-  std::optional<SetFiles> indexed_set() {
+  void choose_index(Variant& variant) {
     const auto rank = [](const std::string& name) {
       return is_consolidated(name) ? 2 : is_standard_stem(parsed(name).stem) ? 0 : 1;
     };
-    std::ranges::stable_sort(indexes_, {}, rank);
-    const bool others = !std::ranges::all_of(shards_, is_consolidated);
-
-    std::optional<SetFiles> chosen;
-    for (const std::string& name : indexes_) {
+    const auto present = [&](const std::string& shard) { return is_file(folder_ / shard); };
+    std::ranges::stable_sort(variant.indexes, {}, rank);
+    for (const std::string& name : variant.indexes) {
       std::optional<Index> index = read_index(path(name), findings_);
-      if (!index || (is_consolidated(name) && (others || chosen))) continue;
-      const auto present = [&](const std::string& shard) { return is_file(folder_ / shard); };
-      if (std::ranges::none_of(index->shards, present) && !shards_.empty()) {
+      if (!index) continue;
+      if (has_shards_ && std::ranges::none_of(index->shards, present)) {
         findings_.add(Code::stale_index, {path(name)},
                       "none of the shards that it lists is here, so it is ignored; other loaders "
                       "follow it and fail, so remove it");
-      } else if (!chosen) {
-        chosen = files_of_index(std::move(*index), folder_, findings_);
-      } else if (rank(name) == rank(Path(chosen->index->path).filename().string())) {
+      } else if (is_consolidated(name) && (has_unconsolidated_ || variant.main)) {
+        variant.stray_index = std::move(index);
+      } else if (!variant.main) {
+        variant.main = files_of_index(std::move(*index), folder_, findings_);
+      } else if (rank(name) == rank(name_of(*variant.main))) {
         findings_.add(Code::ambiguous_set, {path(name)},
                       "{} describes another set of shards; pass one of the two by name",
-                      chosen->index->path);
+                      name_of(*variant.main));
       }
     }
-    return chosen;
   }
 
-  std::optional<SetFiles> unindexed_set() {
-    if (shards_.empty()) return std::nullopt;
+  /// Beside another variant's index, only files that loaders look for make a set.
+  std::optional<SetFiles> unindexed_set(std::vector<std::string> shards, bool beside_index) {
+    std::erase_if(shards, [&](const std::string& name) {
+      return (has_unconsolidated_ && is_consolidated(name)) ||
+             (beside_index && !is_standard_stem(parsed(name).stem));
+    });
+    if (shards.empty()) return std::nullopt;
     SetFiles set;
-    set.shards = shards_;
-    if (!std::ranges::all_of(shards_, is_consolidated)) std::erase_if(set.shards, is_consolidated);
+    set.shards = std::move(shards);
 
     std::set<std::string> stems;
     for (const std::string& name : set.shards) stems.insert(parsed(name).stem);
@@ -122,6 +126,44 @@ class VariantSorter {
     }
     set.complete = check_numbering(set.shards);
     return set;
+  }
+
+  std::vector<SetFiles> strays_of(Variant& variant, const std::string& first_set) {
+    const SetFiles* main = variant.main ? &*variant.main : nullptr;
+    std::set<std::string> taken;
+    if (main) taken.insert(main->shards.begin(), main->shards.end());
+    std::vector<std::string> names = variant.shards;
+    std::erase_if(names, [&](const std::string& name) { return taken.contains(name); });
+    for (const std::string& name : names) {
+      if (main && main->index && name == shard_name(main->stem, main->variant, 1, 1)) {
+        findings_.add(Code::ambiguous_set, {path(name)},
+                      "both {} and {} claim to be the model, and loaders disagree on which; pass "
+                      "one of the two by name, or remove the other",
+                      name, name_of(*main));
+      } else {
+        findings_.add(Code::stray_file, {path(name)},
+                      "not part of the checkpoint ({}), so not converted or copied; pass it by "
+                      "name to use it",
+                      main ? name_of(*main) : first_set);
+      }
+    }
+    if (!findings_.policy().validating()) return {};
+
+    std::vector<SetFiles> strays;
+    if (variant.stray_index) {
+      strays.push_back(files_of_index(std::move(*variant.stray_index), folder_, findings_));
+      for (const std::string& name : strays.back().shards) std::erase(names, name);
+    }
+    std::map<std::pair<std::string, u64>, size_t> series;
+    for (const std::string& name : names) {
+      const WeightsName parts = parsed(name);
+      const auto [place, is_new] =
+          series.emplace(std::pair(parts.stem, parts.count), strays.size());
+      if (is_new) strays.emplace_back().stem = parts.stem;
+      strays[place->second].shards.push_back(name);
+    }
+    for (SetFiles& stray : strays) stray.stray = true;
+    return strays;
   }
 
   bool check_numbering(const std::vector<std::string>& names) {
@@ -157,10 +199,10 @@ class VariantSorter {
   }
 
   const Path& folder_;
-  std::string variant_;
   Findings& findings_;
-  std::vector<std::string> shards_;
-  std::vector<std::string> indexes_;
+  std::map<std::string, Variant> variants_;
+  bool has_shards_ = false;
+  bool has_unconsolidated_ = false;
 };
 
 }  // namespace
@@ -198,14 +240,7 @@ SetFiles files_of_index(Index index, const Path& folder, Findings& findings) {
 
 std::vector<SetFiles> sort_into_sets(const Path& folder, std::span<const std::string> names,
                                      Findings& findings) {
-  std::map<std::string, VariantSorter> variants;
-  for (const std::string& name : names) {
-    const std::string variant = parsed(name).variant;
-    variants.try_emplace(variant, folder, variant, findings).first->second.add(name);
-  }
-  std::vector<SetFiles> sets;
-  for (auto& [variant, sorter] : variants) sorter.sort_into(sets);
-  return sets;
+  return Sorter(folder, names, findings).run();
 }
 
 }  // namespace unquant

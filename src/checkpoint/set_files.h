@@ -25,7 +25,8 @@ std::optional<Index> read_index(const Path& path, Findings& findings);
 /// The set that `index` lists. Reports the shards that are missing from `folder`.
 SetFiles files_of_index(Index index, const Path& folder, Findings& findings);
 
-/// Sorts the shards and indexes called `names` into sets: one for each variant, and strays.
+/// Sorts the shards and indexes called `names` into a set for each variant. The rest are reported,
+/// and for `validate` become sets of strays.
 std::vector<SetFiles> sort_into_sets(const Path& folder, std::span<const std::string> names,
                                      Findings& findings);
 

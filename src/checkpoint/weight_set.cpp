@@ -67,10 +67,7 @@ class IndexedGathering {
     const auto entry = listed_.find(tensor.name);
     const StoredTensor* other = set_.find(tensor.name);
     if (other && entry && found_[*entry]) {
-      findings_.add(Code::stale_copy, tensor.place(),
-                    "tensor {} is also in {}, which the index chooses; transformers may load "
-                    "this stale copy instead, so remove it",
-                    quote(tensor.name), file_name(*other));
+      findings_.add(stale_copy_finding(tensor, file_name(*other)));
     } else if (other) {
       findings_.add(Code::duplicate_tensor, tensor.place(),
                     "tensor {} is in both {} and {}, and the index chooses neither",
@@ -107,9 +104,7 @@ class IndexedGathering {
       set_.extent = WeightSet::Extent::damaged;
       const Shard* shard = shards_[entry.shard];
       if (!shard || !shard->header.complete) continue;  // The shard itself has been reported.
-      findings_.add(Code::missing_tensor, {index_.path, entry.tensor},
-                    "tensor {} is indexed to {}, but no shard has it; loaders leave it unset",
-                    quote(entry.tensor), index_.shards[entry.shard]);
+      findings_.add(missing_tensor_finding(index_, entry));
     }
   }
 
@@ -171,6 +166,19 @@ std::string WeightSet::qualified(std::string_view name) const {
 void WeightSet::check_unchanged() const {
   for (const Shard& shard : shards) shard.file->check_unchanged();
   for (const Shard& shard : borrowed_shards) shard.file->check_unchanged();
+}
+
+Finding stale_copy_finding(const StoredTensor& stale, std::string_view chosen_shard) {
+  return make_finding(Code::stale_copy, stale.place(),
+                      "tensor {} is also in {}, which the index chooses; transformers may load "
+                      "this stale copy instead, so remove it",
+                      quote(stale.name), chosen_shard);
+}
+
+Finding missing_tensor_finding(const Index& index, const Index::Entry& entry) {
+  return make_finding(Code::missing_tensor, {index.path, entry.tensor},
+                      "tensor {} is indexed to {}, but no shard has it; loaders leave it unset",
+                      quote(entry.tensor), index.shards[entry.shard]);
 }
 
 void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Findings& findings) {

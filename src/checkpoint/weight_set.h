@@ -39,13 +39,17 @@ struct WeightSet {
   std::vector<Shard> shards;
   std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.
 
-  /// By file, then offset. The first `own_count` are the set's own; the rest are borrowed.
+  /// By file, then offset: the set's own, those borrowed through its index, those of --scales-from.
   std::vector<const StoredTensor*> tensors;
   size_t own_count = 0;
+  size_t model_count = 0;                       ///< The first two kinds.
   NameTable position;                           ///< In `tensors`, by name.
   std::unordered_set<std::string> unavailable;  ///< Indexed, but not readable.
 
   const StoredTensor* find(std::string_view name) const;
+
+  bool owns(const StoredTensor& tensor) const { return is_among_first(own_count, tensor); }
+  bool is_of_model(const StoredTensor& tensor) const { return is_among_first(model_count, tensor); }
 
   /// The first shard's value wins.
   Metadata metadata() const;
@@ -57,7 +61,15 @@ struct WeightSet {
   std::string qualified(std::string_view name) const;
 
   void check_unchanged() const;
+
+ private:
+  bool is_among_first(size_t count, const StoredTensor& tensor) const {
+    return count == tensors.size() || position.find(tensor.name).value() < count;
+  }
 };
+
+Finding stale_copy_finding(const StoredTensor& stale, std::string_view chosen_shard);
+Finding missing_tensor_finding(const Index& index, const Index::Entry& entry);
 
 /// Fills the table of `set` from its shards, which are those of `index` if there is one.
 void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Findings& findings);

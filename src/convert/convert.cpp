@@ -27,8 +27,14 @@ class Conversion {
         share_(share_of(plan_, options.part.value_or(Part{}))) {}
 
   void run() {
-    refuse_irreplaceable(plan_, find_obstacles(plan_), model_.checkpoint);
-    if (findings_.failed()) return;
+    const auto obstacles = find_obstacles(plan_);
+    refuse_irreplaceable(plan_, obstacles, model_.checkpoint);
+    if (findings_.failed()) {
+      const bool in_the_way = !obstacles.empty() && !options_.overwrite &&
+                              !looks_finished(plan_, obstacles) && !is_publishing(work_);
+      if (in_the_way) refuse_obstacles(plan_, obstacles);
+      return;
+    }
     describe_plan();
     if (options_.dry_run) return rehearse();
 
@@ -106,7 +112,8 @@ class Conversion {
   bool destination_is_done(const std::vector<Obstacle>& obstacles) {
     const bool replacing = options_.overwrite && !work_.finished().empty() && !rolled_forward_;
     if (!replacing && looks_finished(plan_, obstacles)) {
-      std::vector<size_t> files = share_;
+      // If only another share differs, it is still up to this part to replace its own.
+      std::vector<size_t> files = options_.overwrite ? share_of(plan_, {}) : share_;
       for (size_t i = report_.shards_total; i < plan_.files.size(); ++i) files.push_back(i);
       if (filler_.matches_destination(files)) {
         report_.published = true;
@@ -234,6 +241,7 @@ void convert(const ConvertOptions& options, Findings& findings, Progress& progre
   ModelLoader loader(model_options, findings);
   const auto model = loader.load(options.source);
   loader.finish();
+  refuse_member_of_source(options.destination, *model);
   if (!model->sets.empty()) Conversion(*model, options, findings, progress, report).run();
 }
 

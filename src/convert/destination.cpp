@@ -3,8 +3,19 @@
 #include <algorithm>
 
 #include "checkpoint/file_names.h"
+#include "core/text.h"
 
 namespace unquant {
+namespace {
+
+void refuse_unless_folder(const Path& path) {
+  if (!path.has_filename() || !name_exists(path) || is_folder(path)) return;
+  fail(Code::dest_in_the_way, {path.string()}, "{}",
+       find_file(path) ? "it is not a folder; a single file as DEST must end in .safetensors"
+                       : "it is a link that leads nowhere");
+}
+
+}  // namespace
 
 std::vector<Obstacle> find_obstacles(const Plan& plan) {
   std::set<Path> names;
@@ -54,6 +65,22 @@ void refuse_same_path(const Path& source, const Path& destination) {
   }
 }
 
+void refuse_member_of_source(const Path& destination, const Model& source) {
+  if (!source.checkpoint.destination_among_shards) return;
+  NameTable dense;
+  for (const ModelSet& set : source.sets) {
+    for (const DenseTensor& tensor : set.tensors) dense.insert(tensor.name);
+  }
+  Findings unheard;
+  const Shard existing = open_shard(destination, IoMethod::read, unheard);
+  for (const StoredTensor& tensor : existing.header.tensors) {
+    if (dense.find(tensor.name)) continue;
+    fail(Code::dest_is_source, {destination.string()},
+         "it lies among the source's shards and holds {}, which would be lost; choose another DEST",
+         quote(tensor.name));
+  }
+}
+
 void refuse_irreplaceable(const Plan& plan, const std::vector<Obstacle>& obstacles,
                           const Checkpoint& source) {
   std::map<std::pair<u64, u64>, const Path*> inputs;
@@ -75,16 +102,19 @@ void refuse_irreplaceable(const Plan& plan, const std::vector<Obstacle>& obstacl
       fail(Code::dest_in_the_way, place, "it is in the way, and only files are ever replaced");
   }
 
-  std::set<Path> folders{plan.folder};
+  std::set<Path> subfolders;
   for (const PlannedFile& file : plan.files) {
     for (Path folder = file.name.parent_path(); !folder.empty(); folder = folder.parent_path())
-      folders.insert(plan.folder / folder);
+      subfolders.insert(plan.folder / folder);
   }
-  for (const Path& folder : folders) {
-    const Path bare = folder.has_filename() ? folder : folder.parent_path();
-    if (name_exists(bare) && !is_folder(bare)) {
-      fail(Code::dest_in_the_way, {bare.string()},
-           "it is not a folder; a single file as DEST must end in .safetensors");
+  for (Path folder = plan.folder; folder.has_relative_path(); folder = folder.parent_path())
+    refuse_unless_folder(folder);
+  for (const Path& folder : subfolders) {
+    refuse_unless_folder(folder);
+    const auto found = find_file(folder);
+    if (found && found->device != find_file(plan.folder).value_or(*found).device) {
+      fail(Code::dest_in_the_way, {folder.string()},
+           "it is on another file system than DEST, so files cannot be moved into it in one step");
     }
   }
 }

@@ -21,6 +21,9 @@ bool looks_finished(const Plan& plan, const std::vector<Obstacle>& obstacles);
 /// Throws if DEST is SOURCE itself. Needs nothing to be read.
 void refuse_same_path(const Path& source, const Path& destination);
 
+/// Throws if DEST is a file among the source's shards that is no earlier output of them.
+void refuse_member_of_source(const Path& destination, const Model& source);
+
 /// Throws if an obstacle is one of the inputs by any link, or is something no flag may replace.
 void refuse_irreplaceable(const Plan& plan, const std::vector<Obstacle>& obstacles,
                           const Checkpoint& source);

@@ -1,5 +1,7 @@
 #include "convert/fingerprint.h"
 
+#include "checkpoint/file_names.h"
+
 namespace unquant {
 namespace {
 
@@ -61,7 +63,7 @@ std::string fingerprint(const Plan& plan, const Model& model) {
       }
     }
   }
-  return fmt::format("{:016x}", hash.value());
+  return fmt::format("{:0{}x}", hash.value(), fingerprint_digits);
 }
 
 }  // namespace unquant

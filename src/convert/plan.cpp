@@ -80,7 +80,7 @@ class Planner {
     }
     for (const ModelSet& set : model_.sets) add_set(set);
     if (!plan_.single_file) {
-      for (const Path& name : model_.checkpoint.side_files) add_side_file(name);
+      for (const Path& name : model_.checkpoint.side_files) add_side_file(name, findings);
     }
     types_.report_unused(findings);
 
@@ -161,14 +161,19 @@ class Planner {
     file.text = std::move(text);
   }
 
-  void add_side_file(const Path& name) {
+  void add_side_file(const Path& name, const Findings& findings) {
     const Path path = model_.checkpoint.root / name;
     const std::string base = name.filename().string();
     const bool describes_weights = std::ranges::any_of(
         plan_.stems, [&](const Stem& stem) { return stem.folder == name.parent_path(); });
     if (is_config_file(base) && (describes_weights || !name.has_parent_path())) {
       const std::string text = read_text_file(path);
-      Json::parse(text, path.string());
+      try {
+        Json::parse(text, path.string());
+      } catch (const Error&) {
+        if (findings.failed()) return;  // Most likely for this very reason.
+        throw;
+      }
       ConfigEdit edit{std::nullopt, !options_.types.dtype};
       if (const auto type = config_types_.find(name.parent_path()); type != config_types_.end())
         edit.dtype = type->second;

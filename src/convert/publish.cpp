@@ -38,7 +38,7 @@ void clear_the_way(const Plan& plan, const WorkFolder& work, bool overwrite) {
     remove_quietly(folder);
 }
 
-bool move_in(const Plan& plan, const WorkFolder& work) {
+bool move_in(const Plan& plan, const WorkFolder& work, bool overwrite) {
   const Path folder = work.path(Stage::publishing);
   const auto waiting = work.finished(Stage::publishing);
   const auto in_place = [&](const PlannedFile& file) {
@@ -56,6 +56,10 @@ bool move_in(const Plan& plan, const WorkFolder& work) {
     if (file.role >= PlannedFile::Role::index && !std::exchange(entry_points, true))
       sync_folders(plan, work);
     const Path target = plan.folder / file.name;
+    // Someone may have put a file here since a crash.
+    const auto found = find_file(target);
+    if (!overwrite && found && found->size != file.size)
+      refuse_obstacles(plan, {{file.name, found}});
     make_folders(folder_of(target), created);
     if (!try_rename(folder / finished.name, target) && !in_place(file)) return false;
   }
@@ -77,7 +81,7 @@ bool begin_publishing(const WorkFolder& work) {
 bool finish_publishing(const Plan& plan, const WorkFolder& work, bool overwrite) {
   if (is_folder(work.path(Stage::clearing))) clear_the_way(plan, work, overwrite);
   if (!is_folder(work.path(Stage::publishing))) return false;
-  const bool whole = move_in(plan, work);
+  const bool whole = move_in(plan, work, overwrite);
   remove_quietly(work.path(Stage::publishing));
   return whole;
 }

@@ -65,7 +65,8 @@ WorkFolder::WorkFolder(const Plan& plan, const std::string& fingerprint, Caveats
 
 Path WorkFolder::path(Stage stage) const {
   if (stage == Stage::filling) return plan_.folder / name_;
-  return plan_.folder / (name_ + (stage == Stage::clearing ? ".clearing" : ".publishing"));
+  return plan_.folder /
+         fmt::format("{}{}", name_, stage == Stage::clearing ? clearing_suffix : publishing_suffix);
 }
 
 void WorkFolder::create() {
@@ -138,7 +139,8 @@ void WorkFolder::remove_if_unused() {
 std::vector<Path> WorkFolder::others() const {
   std::vector<Path> found;
   for (const std::string& name : list_folder(plan_.folder)) {
-    if (name.starts_with(prefix_) && !name.starts_with(name_)) found.push_back(plan_.folder / name);
+    if (name.starts_with(prefix_) && !name.starts_with(name_) && is_work_folder_name(name))
+      found.push_back(plan_.folder / name);
   }
   return found;
 }

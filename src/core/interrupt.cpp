@@ -11,9 +11,11 @@ namespace unquant {
 namespace {
 
 std::atomic<int> received{0};
+std::atomic<bool> released{false};
 
 void note_signal(int signal) {
-  if (received.exchange(signal) == SIGINT && signal == SIGINT) _exit(128 + signal);
+  const bool insists = received.exchange(signal) == SIGINT && signal == SIGINT;
+  if (insists || released) _exit(128 + signal);
 }
 
 }  // namespace
@@ -28,6 +30,8 @@ void catch_stop_signals() {
     sigaction(signal, &action, nullptr);
   }
 }
+
+void release_stop_signals() { released = true; }
 
 int stop_signal() { return received.load(std::memory_order_relaxed); }
 

@@ -6,6 +6,9 @@ namespace unquant {
 /// Makes SIGINT, SIGTERM and SIGHUP ask for a stop. A second SIGINT ends the process at once.
 void catch_stop_signals();
 
+/// From now on they end the process at once.
+void release_stop_signals();
+
 /// The signal that asked for a stop, or 0.
 int stop_signal();
 

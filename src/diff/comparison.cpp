@@ -25,17 +25,17 @@ bool is_number(DType dtype) {
   return is_dense_float(dtype) || is_integer(dtype) || dtype == DType::BOOL;
 }
 
+/// Holds any 64-bit integer exactly, on x86-64 and aarch64.
+long double whole_at(const Side& side, u64 i) {
+  const i64 value = integer_at(side.dtype, side.values, i);
+  return side.dtype == DType::U64 ? static_cast<long double>(static_cast<u64>(value))
+                                  : static_cast<long double>(value);
+}
+
 double value_at(const Side& side, u64 i) {
   if (side.dtype == DType::F32) return load_unaligned<float>(side.values + 4 * i);
   if (side.dtype == DType::F64) return load_unaligned<double>(side.values + 8 * i);
-  const i64 value = integer_at(side.dtype, side.values, i);
-  return side.dtype == DType::U64 ? static_cast<double>(static_cast<u64>(value))
-                                  : static_cast<double>(value);
-}
-
-bool within(double x, double y, const Tolerance& tolerance) {
-  const double allowed = tolerance.absolute + tolerance.relative * std::abs(y);
-  return allowed > 0 && std::abs(x - y) <= allowed;
+  return static_cast<double>(whole_at(side, i));
 }
 
 Distance compare_singly(const Side& a, const Side& b, u64 count, const Tolerance& tolerance) {
@@ -49,17 +49,12 @@ Distance compare_singly(const Side& a, const Side& b, u64 count, const Tolerance
         sum += {.differing = 1, .largest_error = INFINITY};
       continue;
     }
-    // Doubles cannot tell large integers apart.
-    bool match =
-        x == y && (floats || integer_at(a.dtype, a.values, i) == integer_at(b.dtype, b.values, i));
+    const double error =
+        std::abs(floats ? x - y : static_cast<double>(whole_at(a, i) - whole_at(b, i)));
+    bool match = error <= tolerance.absolute + tolerance.relative * std::abs(y);
     if (!match && floats && !tolerance.exact)
       match = rounded_to(b.precision, x) == y || rounded_to(a.precision, y) == x;
-    sum += {match || within(x, y, tolerance) ? 0U : 1U,
-            std::abs(x - y),
-            (x - y) * (x - y),
-            x * x,
-            y * y,
-            x * y};
+    sum += {match ? 0U : 1U, error, error * error, x * x, y * y, x * y};
   }
   return sum;
 }

@@ -144,6 +144,13 @@ void recognize_8_bit(Module& module, const std::string& prefix) {
   };
 }
 
+/// Whether the config says that packed bytes are labelled as this float column is.
+bool looks_packed(const Module& module) {
+  const StoredTensor& codes = module.codes;
+  return codes.shape[0] > 1 && codes.name.ends_with(".weight") &&
+         parse_output_type(module.description().word("bnb_4bit_quant_storage")) == codes.dtype;
+}
+
 }  // namespace
 
 void recognize_bitsandbytes(Module& module) {
@@ -157,10 +164,13 @@ void recognize_bitsandbytes(Module& module) {
   }
   // The packed bytes may be labelled as any type, so only the siblings tell.
   if (codes.rank() != 2 || std::min(codes.shape[0], codes.shape[1]) != 1) return;
-  if (module.peek(codes.name + ".quant_state.bitsandbytes__fp4"))
-    return recognize_4_bit(module, "fp4");
-  for (const char* sibling : {".quant_state.bitsandbytes__nf4", ".absmax", ".quant_map"}) {
-    if (module.peek(codes.name + sibling)) return recognize_4_bit(module, "nf4");
+  const auto has = [&](const char* part) {
+    return module.peek(codes.name + part) || module.is_lost(codes.name + part);
+  };
+  if (has(".quant_state.bitsandbytes__fp4")) return recognize_4_bit(module, "fp4");
+  if (has(".quant_state.bitsandbytes__nf4") || has(".absmax") || has(".quant_map") ||
+      looks_packed(module)) {
+    recognize_4_bit(module, "nf4");
   }
 }
 

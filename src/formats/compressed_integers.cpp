@@ -26,8 +26,6 @@ bool packs_whole_words(const Module& module, u32 bits, u64 columns) {
   return version.starts_with("0.") && *minor < 18;
 }
 
-bool is_integer_scheme(const Json& scheme) { return scheme["type"].string() != "float"; }
-
 Coding packed_coding(const Module& module, u64 columns) {
   const u64 words = module.codes.shape.back();
   const auto fits = [&](u64 bits) {
@@ -35,9 +33,9 @@ Coding packed_coding(const Module& module, u64 columns) {
            (ceil_div(columns * bits, 32) == words || ceil_div(columns, 32 / bits) == words);
   };
   std::set<u64> widths;
-  for (const Json* scheme : module.description().weight_schemes) {
+  for (const Json* scheme : module.description().schemes_for(false)) {
     const u64 bits = (*scheme)["num_bits"].count().value_or(8);
-    if (is_integer_scheme(*scheme) && fits(bits)) widths.insert(bits);
+    if (fits(bits)) widths.insert(bits);
   }
   if (module.description().weight_schemes.empty()) {
     for (u64 bits = 1; bits <= 8; ++bits) {
@@ -63,9 +61,11 @@ Shape stated_shape(const Module& module, const StoredTensor& stated) {
   const Shape& packed = module.codes.shape;
   if (packed.size() < 2)
     module.refuse(Code::bad_layout, "weight_packed is {}", module.codes.type_text());
-  module.expect(stated, is_integer, {packed.size()});
-  const std::vector<i64> values = read_integers(stated, 0, packed.size());
-  Shape shape(values.begin(), values.end());
+  // For stacked experts it may describe one of them.
+  const size_t rank = stated.elements() == 2 ? 2 : packed.size();
+  module.expect(stated, is_integer, {rank});
+  Shape shape = packed;
+  std::ranges::copy(read_integers(stated, 0, rank), std::span(shape).last(rank).begin());
   if (!std::equal(shape.begin(), shape.end() - 1, packed.begin()) ||
       shape.back() / 32 > packed.back() || module.codes.bytes == 0) {
     module.refuse(Code::bad_layout, "weight_shape says {}, which does not fit codes of {}",
@@ -82,7 +82,7 @@ BlockSize find_block(const Module& module, const StoredTensor& scales) {
                                           {ceil_div(recipe.rows, block.rows),
                                            ceil_div(recipe.columns, block.columns)});
   };
-  if (scales.elements() == 1) return {whole_axis, whole_axis};
+  if (scales.elements() == 1 || fits({whole_axis, whole_axis})) return {whole_axis, whole_axis};
   if (fits({1, whole_axis}) || scales.shape == with_last_axes(module.dense.shape, 1, {}))
     return {1, whole_axis};
 
@@ -161,25 +161,18 @@ void set_grids(Module& module, const StoredTensor& scales, const StoredTensor* z
   };
 }
 
-/// An absent zero point or g_idx would decode without complaint, so the config is asked.
-void require_stated_parts(Module& module, const std::string& prefix) {
-  const auto all_say = [&](const auto& test) {
-    const auto& schemes = module.description().weight_schemes;
-    return !schemes.empty() &&
-           std::ranges::all_of(schemes, [&](const Json* scheme) { return test(*scheme); });
-  };
-  const auto need = [&](const std::string& name) {
-    if (!module.peek(name)) module.require(name);
-  };
-  if (all_say([](const Json& scheme) { return scheme["symmetric"].boolean() == false; })) {
-    need(prefix + ".weight_zero_point");
-  }
-  if (all_say([](const Json& scheme) { return scheme["actorder"].string() == "group"; })) {
-    need(prefix + ".weight_g_idx");
-  }
-}
-
 }  // namespace
+
+void require_stated_parts(Module& module, const std::string& prefix,
+                          std::span<const Json* const> schemes) {
+  const auto need = [&](std::string_view part, const auto& calls_for_it) {
+    if (schemes.empty() || !std::ranges::all_of(schemes, calls_for_it)) return;
+    const std::string name = fmt::format("{}.{}", prefix, part);
+    if (!module.scope().weights.find(name)) module.require(name);
+  };
+  need("weight_zero_point", [](const Json* s) { return (*s)["symmetric"].boolean() == false; });
+  need("weight_g_idx", [](const Json* s) { return (*s)["actorder"].string() == "group"; });
+}
 
 void take_column_groups(Module& module, const std::string& prefix, u64 groups) {
   const StoredTensor* table = module.take(prefix + ".weight_g_idx");
@@ -208,7 +201,6 @@ void recognize_compressed_integers(Module& module) {
   if (!prefix || (!packed && module.description().method != "compressed-tensors")) return;
 
   module.begin(*prefix + ".weight");
-  require_stated_parts(module, *prefix);
   const StoredTensor* zeros = module.take(*prefix + ".weight_zero_point");
   const StoredTensor& scales = module.require(*prefix + ".weight_scale");
   module.expect(scales, is_dense_float, scales.shape);
@@ -220,6 +212,9 @@ void recognize_compressed_integers(Module& module) {
   }
 
   Recipe& recipe = module.dense.recipe;
+  // I8 holds codes of any width.
+  require_stated_parts(module, *prefix,
+                       module.description().schemes_for(false, packed ? recipe.coding.bits : 0));
   const BlockSize block = find_block(module, scales);
   recipe.block_rows = block.rows;
   recipe.block_columns = block.columns;

@@ -7,6 +7,7 @@ namespace {
 
 std::string method_of(const Config& config) {
   std::string method = lowercase(config.setting("quant_method").string());
+  if (method == "sparseml") return "compressed-tensors";  // Its first name.
   if (!method.empty()) return method;
   const auto has = [&](std::string_view key) { return !config.setting(key).is_null(); };
   if (!config.modelopt.is_null() || has("quant_algo")) return "modelopt";
@@ -29,8 +30,8 @@ void add_block_size(std::vector<BlockSize>& sizes, const Json& pair) {
   if (rows > 0 && columns > 0) sizes.push_back({rows, columns});
 }
 
-std::vector<BlockSize> block_sizes_of(const Config& config,
-                                      const std::vector<const Json*>& schemes) {
+std::vector<BlockSize> block_sizes_of(const Description& about) {
+  const Config& config = about.config;
   std::vector<BlockSize> sizes;
   add_block_size(sizes, config.setting("weight_block_size"));
   add_block_size(sizes, config.setting("block_size_out"), config.setting("block_size_in"));
@@ -38,10 +39,11 @@ std::vector<BlockSize> block_sizes_of(const Config& config,
   for (const auto& [layer, quark] : config.setting("layer_quant_config").members()) {
     add_block_size(sizes, quark["weight"]["block_size"]);
   }
-  for (const Json* scheme : schemes) {
+  for (const Json* scheme : about.weight_schemes) {
     if ((*scheme)["num_bits"].count() != 8 || (*scheme)["type"].string() == "int") continue;
     add_block_size(sizes, (*scheme)["block_structure"]);
-    add_block_size(sizes, Json::of(1.0), (*scheme)["group_size"]);
+    // ModelOpt's groups are MXFP8, which explains itself and must not displace the default block.
+    if (about.method != "modelopt") add_block_size(sizes, Json::of(1.0), (*scheme)["group_size"]);
   }
   std::ranges::sort(sizes);
   sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
@@ -59,8 +61,13 @@ Description::Description(const WeightSet& weights, Findings& findings)
              !config.modelopt.is_null();
   for (const auto& [name, group] : config.setting("config_groups").members()) {
     if (group["weights"].is_object()) weight_schemes.push_back(&group["weights"]);
+    partly_dense |= group["format"].string() == "dense";
   }
-  block_sizes = block_sizes_of(config, weight_schemes);
+  block_sizes = block_sizes_of(*this);
+  model_types.push_back(config.model["model_type"].string());
+  for (const auto& [key, part] : config.model.members()) {
+    if (part.has("model_type")) model_types.push_back(part["model_type"].string());
+  }
 
   const bool cache_only = method == "modelopt"
                               ? word("quant_algo").empty() && !word("kv_cache_quant_algo").empty()
@@ -78,9 +85,8 @@ Description::Description(const WeightSet& weights, Findings& findings)
       findings.add(Code::bad_layout, {file}, "_quantization_metadata holds {}", error.what());
     }
   }
-  comfy = comfy || std::ranges::any_of(weights.tensors, [](const StoredTensor* tensor) {
-            return ends_with_any(tensor->name, {"scaled_fp8", ".comfy_quant"});
-          });
+  for (const StoredTensor* tensor : std::span(weights.tensors).first(weights.model_count))
+    comfy |= ends_with_any(tensor->name, {"scaled_fp8", ".comfy_quant"});
 }
 
 std::string_view Description::metadata_value(std::string_view key) const {
@@ -88,9 +94,34 @@ std::string_view Description::metadata_value(std::string_view key) const {
   return found == metadata.end() ? std::string_view() : found->second;
 }
 
+bool Description::has_model_type(Words types) const {
+  return std::ranges::any_of(model_types, [&](auto type) { return is_one_of(type, types); });
+}
+
+std::vector<const Json*> Description::schemes_for(bool floats, u64 bits) const {
+  std::vector<const Json*> schemes = weight_schemes;
+  std::erase_if(schemes, [&](const Json* scheme) {
+    return ((*scheme)["type"].string() == "float") != floats ||
+           (bits != 0 && (*scheme)["num_bits"].count().value_or(8) != bits);
+  });
+  return schemes;
+}
+
+const Json& Description::comfy_layer(std::string_view prefix) const {
+  // Files are repacked with and without these in the tensors' names, and the metadata left as is.
+  const Json* layer = &comfy_layers[prefix];
+  for (const std::string_view outer :
+       {"model.diffusion_model.", "diffusion_model.", "transformer.", "net."}) {
+    if (!layer->is_null() || comfy_layers.is_null()) break;
+    layer = prefix.starts_with(outer) ? &comfy_layers[prefix.substr(outer.size())]
+                                      : &comfy_layers[fmt::format("{}{}", outer, prefix)];
+  }
+  return *layer;
+}
+
 bool Description::is_conv1d(std::string_view prefix) const {
-  return is_one_of(model_type, {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}) &&
-         is_one_of(last_component(prefix), {"c_attn", "q_attn", "c_proj", "c_fc"});
+  return is_one_of(last_component(prefix), {"c_attn", "q_attn", "c_proj", "c_fc", "c_fc2"}) &&
+         has_model_type({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "jais"});
 }
 
 bool is_quantizer_metadata(std::string_view key, const Metadata& metadata) {

@@ -42,8 +42,12 @@ struct Description {
   std::string model_type;
   bool declared = false;      ///< A config says that the model is quantized.
   bool stored_dense = false;  ///< It also says that the weights are stored dense all the same.
+  bool partly_dense = false;  ///< It says so of some of them.
   bool comfy = false;         ///< ComfyUI's markers or metadata are present.
   Json comfy_layers;
+
+  /// `model_type`, and those of the models that it wraps.
+  std::vector<std::string_view> model_types;
 
   /// The `weights` settings of compressed-tensors' config groups.
   std::vector<const Json*> weight_schemes;
@@ -54,7 +58,17 @@ struct Description {
   std::string_view metadata_value(std::string_view key) const;
 
   /// A setting in lower case; empty if it is no string.
-  std::string word(std::string_view key) const { return lowercase(config.setting(key).string()); }
+  std::string word(std::string_view key, std::string_view other_spelling = {}) const {
+    return lowercase(config.setting(key, other_spelling).string());
+  }
+
+  bool has_model_type(Words types) const;
+
+  /// The `weight_schemes` for integers, or for floats, of one width or (0) of any.
+  std::vector<const Json*> schemes_for(bool floats, u64 bits = 0) const;
+
+  /// What ComfyUI's metadata says of module `prefix`; else null.
+  const Json& comfy_layer(std::string_view prefix) const;
 
   /// Whether module `prefix` is a GPT-2 style Conv1D, which quantizers transpose before packing.
   bool is_conv1d(std::string_view prefix) const;

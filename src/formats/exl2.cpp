@@ -117,18 +117,25 @@ u64 true_outputs(const Module& module, std::string_view prefix, u64 padded) {
       size("head_dim") > 0 ? size("head_dim") : size("hidden_size") / std::max<u64>(heads, 1);
   const u64 kv_heads = size("num_key_value_heads") > 0 ? size("num_key_value_heads") : heads;
 
+  // A wrapper's own vocab_size can be stale, and experts have a width of their own.
   const std::string_view name = last_component(prefix);
-  u64 wanted = 0;
+  std::vector<u64> candidates;
   if (name == "lm_head") {
-    const StoredTensor* embedding = module.scope().weights.find("model.embed_tokens.weight");
-    wanted = size("vocab_size");
-    if (wanted == 0 && embedding && embedding->rank() == 2) wanted = embedding->shape[0];
+    const StoredTensor* embedding = module.scope().weights.find(
+        fmt::format("{}model.embed_tokens.weight", prefix.substr(0, prefix.size() - name.size())));
+    candidates = {config.model["text_config"]["vocab_size"].count().value_or(0), size("vocab_size"),
+                  embedding && embedding->rank() == 2 ? embedding->shape[0] : 0};
   }
-  if (name == "q_proj") wanted = heads * head_size;
-  if (name == "k_proj" || name == "v_proj") wanted = kv_heads * head_size;
-  if (name == "o_proj" || name == "down_proj") wanted = size("hidden_size");
-  if (name == "up_proj" || name == "gate_proj") wanted = size("intermediate_size");
-  return round_up(wanted, 32) == padded ? wanted : padded;
+  if (name == "q_proj") candidates = {heads * head_size};
+  if (name == "k_proj" || name == "v_proj") candidates = {kv_heads * head_size};
+  if (is_one_of(name, {"o_proj", "down_proj", "w2", "c_proj"})) candidates = {size("hidden_size")};
+  if (is_one_of(name, {"up_proj", "gate_proj", "w1", "w3", "c_fc"})) {
+    candidates = {contains(prefix, ".experts.") ? size("moe_intermediate_size") : 0,
+                  size("intermediate_size")};
+  }
+  const auto fitting =
+      std::ranges::find(candidates, padded, [](u64 outputs) { return round_up(outputs, 32); });
+  return fitting == candidates.end() ? padded : *fitting;
 }
 
 void trim_bias(Module& module, const std::string& prefix, u64 padded, u64 outputs) {

@@ -26,6 +26,11 @@ u64 infer_group_size(const Module& module, u64 inputs, u64 groups);
 /// For compressed-tensors: takes up `weight_g_idx`, if the module has one that is in use.
 void take_column_groups(Module& module, const std::string& prefix, u64 groups);
 
+/// For compressed-tensors: refuses a module that lacks a part which all of `schemes` call for. An
+/// absent zero point or `g_idx` would decode without complaint.
+void require_stated_parts(Module& module, const std::string& prefix,
+                          std::span<const Json* const> schemes);
+
 /// Why the config as a whole rules decoding out; else empty.
 std::string unsupported_config(const Description& description);
 

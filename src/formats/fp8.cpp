@@ -55,6 +55,7 @@ class ScaleRules {
                      dtype_name(scale_.dtype));
     }
     if (tiled) return use_tiles();
+    refuse_if_perhaps_tiled();
     if (try_last_axis() || try_stated_blocks()) return;
     if (spans_leading_axes(weight_, shape_)) return use_leading_axes();
     if (weight_.size() >= 2 && holds_exponents(scale_) && shape_ == grid_shape(weight_, mx_block)) {
@@ -93,6 +94,16 @@ class ScaleRules {
         scale_, [](DType t) { return t == DType::U8 || t == DType::F8_E8M0; },
         with_last_axes(weight_, 2, {tiles[0], tiles[1]}));
     recipe_.load_grids = [grid = grid_](const Grids& grids) { grid.read_tiled_scales(grids); };
+  }
+
+  /// ComfyUI tiles every MX grid, and a grid of whole tiles has the same shape either way.
+  void refuse_if_perhaps_tiled() const {
+    if (!module_.description().comfy || !module_.options().detect || weight_.size() != 2) return;
+    const Shape grid = grid_shape(weight_, mx_block);
+    if (!holds_exponents(scale_) || shape_ != grid || tiled_shape(grid[0], grid[1]) != grid) return;
+    module_.refuse(Code::ambiguous_layout,
+                   "ComfyUI's metadata does not call it mxfp8, so its scales may or may not be "
+                   "tiled; --no-detect with --scale takes them as plain rows");
   }
 
   void use_leading_axes() {
@@ -162,6 +173,7 @@ class ScaleRules {
 
 /// compressed-tensors may add a zero point and a group for each column.
 void add_optional_parts(Module& module, const std::string& prefix, const StoredTensor& scale) {
+  require_stated_parts(module, prefix, module.description().schemes_for(true, 8));
   Recipe& recipe = module.dense.recipe;
   const u64 groups = ceil_div(recipe.columns, recipe.block_columns);
   if (const StoredTensor* zeros = module.take(prefix + ".weight_zero_point")) {
@@ -177,6 +189,20 @@ void add_optional_parts(Module& module, const std::string& prefix, const StoredT
   }
   take_column_groups(module, prefix, groups);
   module.fold_input_scale(prefix);
+}
+
+void apply_scale(Module& module, DType element, const StoredTensor& scale) {
+  const auto prefix = module.options().detect ? module.prefix(".weight") : std::nullopt;
+  ScaleRules(module, element, scale).apply(prefix && module.comfy_format(*prefix) == "mxfp8");
+  if (prefix) add_optional_parts(module, *prefix, scale);
+}
+
+/// Gains are called `scale` too: a norm's, or one for each of a matrix's inputs.
+bool is_gain(const Module& module, const StoredTensor& scale) {
+  if (!scale.name.ends_with(".scale") || scale.elements() == 1) return false;
+  const Shape& weight = module.codes.shape;
+  return weight.size() < 2 || (!module.description().declared && scale.rank() == 1 &&
+                               !spans_leading_axes(weight, scale.shape));
 }
 
 std::vector<std::string> scale_names(const std::string& weight) {
@@ -214,17 +240,18 @@ void recognize_paired_fp8(Module& module) {
   for (const ScalePair& pair : module.options().pairs) {
     const auto name = paired_scale_name(pair, module.codes.name);
     if (!name) continue;
-    module.begin(module.codes.name);
     // Several weights may share one scale, so it need not be unclaimed.
     const StoredTensor* scale = module.scope().weights.find(*name);
+    // A pattern for the matrices catches the norms too.
+    if (!scale && module.codes.rank() < 2 && contains(pair.weight, "*")) continue;
+    module.begin(module.codes.name);
     if (!scale) {
       module.refuse(Code::missing_part,
                     "--scale pairs it with {}, which is not there; see --scales-from",
                     quote(*name));
     }
     if (!module.take(*name)) module.dense.recipe.parts.push_back(scale);
-    ScaleRules(module, module.codes.dtype, *scale).apply(false);
-    return;
+    return apply_scale(module, module.codes.dtype, *scale);
   }
 }
 
@@ -241,16 +268,11 @@ void recognize_scaled_fp8(Module& module) {
 
   for (const std::string& name : scale_names(codes.name)) {
     const StoredTensor* scale = module.peek(name);
-    if (!scale && !module.scope().weights.unavailable.contains(name)) continue;
-    // A norm's gain can be called `scale` too.
-    if (scale && name.ends_with(".scale") && codes.rank() < 2 && scale->elements() != 1) continue;
+    if (scale ? is_gain(module, *scale) : !module.is_lost(name)) continue;
     module.begin(codes.name);
-    scale = &module.require(name);
-    ScaleRules(module, element, *scale).apply(comfy == "mxfp8");
-    if (prefix) add_optional_parts(module, *prefix, *scale);
-    return;
+    return apply_scale(module, element, module.require(name));
   }
-  if (!comfy.empty()) {
+  if (comfy == "mxfp8" || codes.dtype == DType::U8) {
     module.begin(codes.name);
     module.require(codes.name + "_scale");
   }

@@ -14,6 +14,31 @@ namespace {
 
 using Zeros = FormatOptions::GptqZeros;
 
+/// A setting from the config, or else from the header, where AutoGPTQ repeats it.
+std::optional<u64> stated_count(const Description& about, std::string_view key,
+                                std::string_view old_spelling) {
+  const Json& setting = about.config.setting(key, old_spelling);
+  if (!setting.is_null()) return setting.count();
+  const auto count = parse_count(about.metadata_value(fmt::format("gptq_{}", key)));
+  return count == 0 ? std::nullopt : count;
+}
+
+/// With static groups, act-order changes only how the codes were chosen.
+bool needs_g_idx(const Description& about) {
+  const bool in_header = lowercase(about.metadata_value("gptq_desc_act")) == "true";
+  return about.config.setting("desc_act").boolean().value_or(in_header) &&
+         about.config.setting("static_groups").boolean() != true;
+}
+
+/// AWQ's GEMV layouts have the same names, and may come without a config.
+void refuse_gemv(const Module& module, const StoredTensor& scales, const StoredTensor& zeros) {
+  const Shape& codes = module.codes.shape;
+  const bool by_output = scales.shape[0] == codes[0] && scales.shape[1] != codes[1] &&
+                         zeros.shape == Shape{codes[0], scales.shape[1] / 8};
+  if (by_output || (module.codes.dtype == DType::I16 && zeros.dtype == DType::F16))
+    module.refuse(Code::unsupported, "AWQ's gemv layouts are not supported");
+}
+
 u32 infer_bits(const Module& module, const StoredTensor& zeros) {
   const u64 outputs = module.codes.shape[1];
   const auto fits = [&](u64 bits) {
@@ -21,8 +46,7 @@ u32 infer_bits(const Module& module, const StoredTensor& zeros) {
            ceil_div(outputs * bits, dtype_bits(zeros.dtype)) == zeros.shape[1];
   };
   // Widths can differ by module, so the config only breaks ties among very narrow layers.
-  const Config& config = module.description().config;
-  u64 bits = config.setting("bits").otherwise(config.setting("w_bit")).count().value_or(4);
+  u64 bits = stated_count(module.description(), "bits", "w_bit").value_or(4);
   for (u64 other = 8; !fits(bits) && other >= 1; --other) bits = other;
   if (!fits(bits)) {
     module.refuse(Code::bad_layout, "no width explains qzeros of {} for {} outputs",
@@ -36,8 +60,7 @@ u32 infer_bits(const Module& module, const StoredTensor& zeros) {
 
 Zeros stated_version(const Module& module, u32 bits) {
   const Description& about = module.description();
-  std::string format = about.word("checkpoint_format");
-  if (format.empty()) format = about.word("format");
+  std::string format = about.word("checkpoint_format", "format");
   if (format.empty()) format = about.metadata_value("gptq_checkpoint_format");
   if (format == "gptq_p" && bits == 3) {
     module.refuse(Code::unsupported,
@@ -118,8 +141,7 @@ void read_zeros(const StoredTensor& zeros, u32 bits, Zeros version, const Grids&
 u64 infer_group_size(const Module& module, u64 inputs, u64 groups) {
   if (groups <= 1) return whole_axis;
   const Config& config = module.description().config;
-  const auto stated =
-      config.setting("group_size").otherwise(config.setting("q_group_size")).count();
+  const auto stated = stated_count(module.description(), "group_size", "q_group_size");
   if (stated && ceil_div(inputs, *stated) == groups) return *stated;
   const bool overridden =
       !config.setting("dynamic").is_null() || !config.setting("extra_config").is_null();
@@ -144,6 +166,7 @@ void recognize_gptq(Module& module) {
                   codes.type_text(), scales.type_text());
   }
 
+  refuse_gemv(module, scales, zeros);
   const u64 outputs = codes.shape[1];
   const u64 groups = scales.shape[0];
   module.expect(scales, is_dense_float, {groups, outputs});
@@ -156,8 +179,7 @@ void recognize_gptq(Module& module) {
     module.expect(*g_idx, is_integer, {inputs});
     // Some writers leave it unset.
     if (groups > 1 && all_zero(*g_idx)) g_idx = nullptr;
-  } else if (groups > 1 && module.description().config.setting("desc_act").boolean() == true &&
-             module.description().config.setting("static_groups").boolean() != true) {
+  } else if (groups > 1 && needs_g_idx(module.description())) {
     module.refuse(Code::missing_part, "the config says desc_act, but its g_idx is missing");
   }
   if (inputs > UINT32_MAX) module.refuse(Code::unsupported, "it has more than 2^32 inputs");

@@ -16,13 +16,17 @@ void Module::begin(std::string dense_name) {
   scope_.claim(codes);
 }
 
+bool Module::is_lost(std::string_view name) const {
+  const auto& lost = scope_.weights.unavailable;
+  return !lost.empty() && lost.contains(std::string(name));
+}
+
 const StoredTensor* Module::take(std::string_view name) {
   const StoredTensor* part = peek(name);
   if (part) {
     scope_.claim(*part);
     dense.recipe.parts.push_back(part);
-  } else if (const auto& lost = scope_.weights.unavailable;
-             !lost.empty() && lost.contains(std::string(name))) {
+  } else if (is_lost(name)) {
     refuse(Code::missing_part, "the index lists its part {}, but that shard cannot be read",
            quote(name));
   }
@@ -94,7 +98,7 @@ void Module::fold_input_scale(std::string_view prefix) {
 
 std::string Module::comfy_format(std::string_view prefix) const {
   if (!description().comfy) return {};
-  const Json& layer = description().comfy_layers[prefix];
+  const Json& layer = description().comfy_layer(prefix);
   if (!layer.is_null()) return std::string(layer["format"].otherwise(layer).string());
   const StoredTensor* marker = scope_.weights.find(fmt::format("{}.comfy_quant", prefix));
   return marker ? std::string(read_json(*marker)["format"].string()) : std::string();

@@ -44,6 +44,8 @@ class Module {
   bool begun() const { return !dense.recipe.parts.empty(); }
 
   const StoredTensor* peek(std::string_view name) const { return scope_.find(name); }
+  /// Whether the index lists a tensor that is not at hand.
+  bool is_lost(std::string_view name) const;
   const StoredTensor* take(std::string_view name);
   const StoredTensor& require(std::string_view name);
   void drop(const StoredTensor* tensor);

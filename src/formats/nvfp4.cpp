@@ -28,7 +28,7 @@ Layout choose_layout(const Module& module, std::string_view prefix) {
                         !about.word("quant_algo").empty() ||
                         !about.word("moe_quant_algo").empty() ||
                         about.metadata_value("quantization") == "nvfp4";
-  if (modelopt && !comfy) return Layout::modelopt;
+  if (modelopt && !comfy && about.comfy_layers.is_null()) return Layout::modelopt;
   module.refuse(Code::ambiguous_layout,
                 "NVFP4 has two layouts with these names and shapes, and nothing says which this "
                 "is; pass --assume nvfp4=modelopt or --assume nvfp4=comfy");
@@ -50,6 +50,9 @@ void check_parts(const Module& module, const StoredTensor& scales, const StoredT
       scales, [](DType t) { return t == DType::F8_E4M3 || t == DType::U8; },
       with_last_axes(packed, 2, {grid[0], grid[1]}));
 
+  if (rank == 3 && global.shape == Shape{packed[0], 2}) {
+    module.refuse(Code::unsupported, "NVFP4 with two global scales an expert is not supported");
+  }
   const bool per_expert = rank == 3 && global.shape == Shape{packed[0]};
   if (!is_dense_float(global.dtype) || (global.elements() != 1 && !per_expert)) {
     module.refuse(Code::scale_shape, "its global scale {} is {}, not one value", quote(global.name),

@@ -26,10 +26,6 @@ constexpr std::array<Family, 12> families{
     recognize_scaled_fp8,  recognize_unknown_packing,
 };
 
-std::string_view module_of(std::string_view name) {
-  return name.substr(0, name.size() - last_component(name).size());
-}
-
 class Recognizer {
  public:
   Recognizer(const WeightSet& weights, const Description& description, const FormatOptions& options)
@@ -46,7 +42,7 @@ class Recognizer {
       recognize_weights();
     }
     for_unclaimed([&](const StoredTensor& tensor) {
-      if (is_own(tensor))
+      if (weights_.owns(tensor))
         result_.tensors.push_back({tensor.name, tensor.shape, plain_recipe(tensor)});
     });
     put_in_order();
@@ -72,11 +68,6 @@ class Recognizer {
     for (size_t i = 0; i < weights_.tensors.size(); ++i) {
       if (!scope_.claimed[i]) visit(*weights_.tensors[i]);
     }
-  }
-
-  bool is_own(const StoredTensor& tensor) const {
-    return weights_.own_count == weights_.tensors.size() ||
-           weights_.position.find(tensor.name).value() < weights_.own_count;
   }
 
   Place config_place() const {
@@ -106,8 +97,10 @@ class Recognizer {
 
   void accept(Module& module) {
     check_interrupt();
-    found_quantized_ = true;
-    if (!is_own(module.codes)) return;
+    if (!weights_.is_of_model(module.codes)) return;
+    found_quantized_ = result_.quantized = true;
+    result_.prefers_f16 |= module.dense.recipe.prefers_f16;
+    if (!weights_.owns(module.codes)) return;
     result_.tensors.push_back(std::move(module.dense));
     std::ranges::move(module.companions, std::back_inserter(result_.tensors));
     std::ranges::copy(module.dropped, std::back_inserter(result_.dropped));
@@ -115,9 +108,9 @@ class Recognizer {
 
   void refuse(Module& module, Finding finding) {
     if (!module.begun()) module.begin(module.codes.name);
-    found_quantized_ = true;
+    found_quantized_ |= weights_.is_of_model(module.codes);
     refused_modules_.emplace(module_of(module.dense.name));
-    if (!is_own(module.codes)) return;
+    if (!weights_.owns(module.codes)) return;
     finding.place.tensor = module.dense.name;
     result_.findings.push_back(std::move(finding));
     result_.refused.push_back({module.dense.name, {}, {}});
@@ -129,12 +122,12 @@ class Recognizer {
         found_quantized_ || about_.declared || about_.comfy ||
         std::ranges::any_of(weights_.tensors, [](const auto* t) { return is_fp8(t->dtype); });
     for_unclaimed([&](const StoredTensor& tensor) {
-      const auto owner = owner_of_part(tensor, weights_);
-      if (!owner && !(quantized && is_run_time_extra(tensor, about_))) return;
+      const auto owner = owner_of_part(tensor, weights_, about_);
+      if (!owner && !(quantized && is_run_time_extra(tensor, weights_, about_))) return;
       scope_.claim(tensor);
-      if (!is_own(tensor)) return;
+      if (!weights_.owns(tensor)) return;
       const bool acts_at_run_time = ends_with_any(tensor.name, {".pre_quant_scale", ".scales"});
-      if (!owner || (about_.stored_dense && !acts_at_run_time)) {
+      if (!owner || (is_stored_dense(*owner) && !acts_at_run_time)) {
         result_.dropped.push_back(&tensor);
       } else if (!refused_modules_.contains(std::string(module_of(*owner))) &&
                  !owned_elsewhere(*owner)) {
@@ -144,6 +137,11 @@ class Recognizer {
                                      : "there is none; is a shard missing?");
       }
     });
+  }
+
+  bool is_stored_dense(const std::string& weight) const {
+    const StoredTensor* stored = about_.partly_dense ? weights_.find(weight) : nullptr;
+    return about_.stored_dense || (stored && is_dense_float(stored->dtype));
   }
 
   /// Whether the weight's codes are in a shard that is known but not at hand.
@@ -159,7 +157,7 @@ class Recognizer {
     if (plain.empty()) return;
     std::multimap<std::string_view, const StoredTensor*> suspects;
     for_unclaimed([&](const StoredTensor& tensor) {
-      if (contains(lowercase(tensor.name), "scale"))
+      if (contains(lowercase(last_component(tensor.name)), "scale"))
         suspects.emplace(module_of(tensor.name), &tensor);
     });
 
@@ -242,13 +240,13 @@ class Recognizer {
     std::unordered_map<std::string_view, const StoredTensor*> renamed;
     std::string_view foreign;
     for (const DenseTensor& tensor : result_.tensors) {
-      if (!tensor.recipe.quantized()) continue;
-      if (foreign.empty()) foreign = why_foreign(tensor.name, tensor.recipe.format, about_);
+      if (foreign.empty() && result_.quantized)
+        foreign = why_foreign(tensor.name, tensor.recipe.format, about_);
       const StoredTensor& codes = tensor.recipe.codes();
       if (tensor.name == codes.name) continue;
       const auto [earlier, is_new] = renamed.emplace(tensor.name, &codes);
       const StoredTensor* other = is_new ? weights_.find(tensor.name) : earlier->second;
-      if (other || tensor.name == "__metadata__") {
+      if ((other && weights_.is_of_model(*other)) || tensor.name == "__metadata__") {
         report(Code::name_clash, tensor.place(),
                "both {} and {} would become {}; remove the stale one", quote(codes.name),
                quote(other ? other->name : tensor.name), quote(tensor.name));

@@ -15,6 +15,10 @@ struct Recognition {
   std::vector<DenseTensor> refused;
   std::vector<const StoredTensor*> dropped;
 
+  // Of the whole model, so that a shard converted alone gets the same types.
+  bool quantized = false;
+  bool prefers_f16 = false;
+
   /// Each names the dense tensor that it is about, if it is about one.
   std::vector<Finding> findings;
 };

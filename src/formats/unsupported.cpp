@@ -106,8 +106,7 @@ std::string unsupported_config(const Description& about) {
   if (contains(about.metadata_value("quantization_config"), "svdquant")) return "SVDQuant";
   if (about.metadata.contains("tensor_names")) return "torchao";
   const std::string& method = about.method;
-  if (method == "compressed-tensors" || method == "sparseml")
-    return unsupported_compressed_tensors(about);
+  if (method == "compressed-tensors") return unsupported_compressed_tensors(about);
   if (method == "quark") return unsupported_quark(about);
   if (is_one_of(method, {"", "gptq", "awq", "auto-round", "auto_round"}))
     return unsupported_gptq_or_awq(about);

@@ -30,8 +30,10 @@ InspectReport inspect(const InspectOptions& options, Findings& findings) {
       }
     }
     for (const DenseTensor& tensor : set.refused) {
-      for (Totals* totals : {&inspected.totals, &inspected.formats["undecodable"]})
+      for (Totals* totals : {&inspected.totals, &inspected.formats["undecodable"]}) {
         count(*totals, tensor, 0, 0);
+        totals->undecodable_bytes += tensor.stored_bytes();
+      }
     }
     report.sets.push_back(std::move(inspected));
   }

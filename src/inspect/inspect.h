@@ -18,9 +18,11 @@ struct Totals {
   u64 parameters = 0;
   u64 stored_bytes = 0;
   u64 dense_bytes = 0;
+  u64 undecodable_bytes = 0;  ///< Those of `stored_bytes` whose parameters cannot be counted.
 
   double bits_per_weight() const {
-    return 8 * static_cast<double>(stored_bytes) / static_cast<double>(parameters);
+    return 8 * static_cast<double>(stored_bytes - undecodable_bytes) /
+           static_cast<double>(parameters);
   }
 };
 

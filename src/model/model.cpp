@@ -23,10 +23,8 @@ ModelSet ModelLoader::load_set(const WeightSet& weights) {
   Recognition found = recognize(weights, Description(weights, findings_), options_.formats);
   ModelSet set{&weights, std::move(found.tensors), std::move(found.refused),
                std::move(found.dropped)};
-  for (const DenseTensor& tensor : set.tensors) {
-    set.quantized |= tensor.recipe.quantized();
-    set.prefers_f16 |= tensor.recipe.prefers_f16;
-  }
+  set.quantized = found.quantized;
+  set.prefers_f16 = found.prefers_f16;
   for (size_t i = 0; i < pair_used_.size(); ++i) {
     for (const StoredTensor* tensor : weights.tensors) {
       if (is_fp8(tensor->dtype) && paired_scale_name(options_.formats.pairs[i], tensor->name))

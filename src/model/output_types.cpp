@@ -17,8 +17,9 @@ std::vector<DType> OutputTypes::of(const ModelSet& set) {
     // model.
     const bool wanted =
         options_.cast_all || (options_.dtype && !(stored == DType::F32 && set.quantized));
-    const bool cast =
-        !tensor.recipe.quantized() && !keep_.match(tensor.name) && is_dense_float(stored) && wanted;
+    const bool kept = !tensor.recipe.quantized() && !keep_.empty() &&
+                      keep_.match(tensor.name, set.weights->qualified(tensor.name));
+    const bool cast = wanted && !kept && is_dense_float(stored);
     types.push_back(cast || tensor.recipe.quantized() ? decoded : stored);
   }
   return types;

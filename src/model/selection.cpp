@@ -9,11 +9,13 @@ namespace unquant {
 Globs::Globs(std::vector<std::string> patterns)
     : patterns_(std::move(patterns)), used_(patterns_.size()) {}
 
-bool Globs::match(const std::string& name) {
+bool Globs::match(const std::string& name, const std::string& qualified_name) {
   bool any = false;
   for (size_t i = 0; i < patterns_.size(); ++i) {
-    if (patterns_[i] == name || fnmatch(patterns_[i].c_str(), name.c_str(), 0) == 0)
-      any = used_[i] = true;
+    const auto matches = [&](const std::string& text) {
+      return patterns_[i] == text || fnmatch(patterns_[i].c_str(), text.c_str(), 0) == 0;
+    };
+    if (matches(name) || (qualified_name != name && matches(qualified_name))) any = used_[i] = true;
   }
   return any;
 }
@@ -27,12 +29,8 @@ void Globs::report_unused(std::string_view flag, Code code, Findings& findings) 
 }
 
 bool Selection::selects(const std::string& name, const std::string& qualified_name) {
-  const auto match = [&](Globs& globs) {
-    const bool plain = globs.match(name);
-    return (qualified_name != name && globs.match(qualified_name)) || plain;
-  };
-  const bool included = include_.empty() || match(include_);
-  return !match(exclude_) && included;
+  const bool included = include_.empty() || include_.match(name, qualified_name);
+  return !exclude_.match(name, qualified_name) && included;
 }
 
 void Selection::report_unused(Findings& findings) const {

@@ -13,7 +13,8 @@ class Globs {
   explicit Globs(std::vector<std::string> patterns);
 
   bool empty() const { return patterns_.empty(); }
-  bool match(const std::string& name);
+  /// Globs apply to a dense name with or without its set's label.
+  bool match(const std::string& name, const std::string& qualified_name);
 
   /// Reports, as `code`, each glob that has matched nothing.
   void report_unused(std::string_view flag, Code code, Findings& findings) const;
@@ -29,7 +30,6 @@ class Selection {
   Selection(std::vector<std::string> include, std::vector<std::string> exclude)
       : include_(std::move(include)), exclude_(std::move(exclude)) {}
 
-  /// Globs apply to a dense name with or without its set's label.
   bool selects(const std::string& name, const std::string& qualified_name);
   void report_unused(Findings& findings) const;
 

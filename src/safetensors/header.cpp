@@ -63,12 +63,13 @@ class HeaderParser {
     }
     const bool unique = document.check_unique_keys(findings_);
 
-    header_.complete = unique;
+    header_.complete = ranges_known_ = unique;
     for (const auto member : root) {
       if (member.key == "__metadata__") {
         parse_metadata(member.value);
-      } else if (!parse_entry(member.key, member.value)) {
+      } else if (const size_t known = untyped_.size(); !parse_entry(member.key, member.value)) {
         header_.complete = false;
+        ranges_known_ &= untyped_.size() > known;
       }
     }
     check_tiling();
@@ -148,7 +149,11 @@ class HeaderParser {
     const bool has_dtype = parse_dtype(fields, tensor);
     const bool has_shape = parse_numbers(fields, "shape", name, tensor.shape);
     const bool has_offsets = parse_numbers(fields, "data_offsets", name, offsets_);
-    if (!has_offsets || !parse_range(tensor) || !has_dtype || !has_shape) return false;
+    if (!has_offsets || !parse_range(tensor)) return false;
+    if (!has_dtype || !has_shape) {
+      untyped_.push_back(std::move(tensor));
+      return false;
+    }
     if (!check_size(tensor)) return false;
 
     if (tensor.bytes > 0 && tensor.offset % dtype_width(tensor.dtype) != 0) {
@@ -237,20 +242,23 @@ class HeaderParser {
     return true;
   }
 
-  /// The tensors must cover the data exactly. A gap proves nothing once an entry is left out.
+  /// The tensors must cover the data exactly. A gap proves nothing once a range is in doubt.
   void check_tiling() {
+    const auto place_of = [](const StoredTensor& t) { return std::tie(t.offset, t.bytes, t.name); };
     auto& tensors = header_.tensors;
-    std::ranges::sort(tensors, {},
-                      [](const auto& t) { return std::tie(t.offset, t.bytes, t.name); });
+    std::ranges::sort(tensors, {}, place_of);
+    std::ranges::sort(untyped_, {}, place_of);
+    std::vector<std::reference_wrapper<const StoredTensor>> entries;
+    std::ranges::merge(tensors, untyped_, std::back_inserter(entries), {}, place_of, place_of);
 
     u64 end = header_.data_offset;
     std::string_view last;
-    for (const StoredTensor& tensor : tensors) {
+    for (const StoredTensor& tensor : entries) {
       if (tensor.offset < end) {
         report(Code::overlap, tensor.name,
                "tensor {} starts inside tensor {}; each needs bytes of its own", quote(tensor.name),
                quote(last));
-      } else if (tensor.offset > end && header_.complete) {
+      } else if (tensor.offset > end && ranges_known_) {
         report(Code::hole, tensor.name, "no tensor owns the {} before tensor {}",
                count_of(tensor.offset - end, "byte"), quote(tensor.name));
       }
@@ -266,7 +274,7 @@ class HeaderParser {
              count_of(end - file_.size(), "byte"), with_commas(end));
       std::erase_if(tensors, [&](const auto& t) { return t.offset + t.bytes > file_.size(); });
       header_.complete = false;
-    } else if (end < file_.size() && header_.complete) {
+    } else if (end < file_.size() && ranges_known_) {
       report(Code::trailing_bytes, {},
              "the last tensor is followed by {}; a resumed download may have appended twice",
              count_of(file_.size() - end, "trailing byte"));
@@ -276,6 +284,8 @@ class HeaderParser {
   const Input& file_;
   Findings& findings_;
   Header header_;
+  std::vector<StoredTensor> untyped_;  // Entries of which only the range is sound.
+  bool ranges_known_ = true;
   std::vector<u64> offsets_;
   size_t errors_ = 0;
 };

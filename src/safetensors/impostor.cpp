@@ -37,6 +37,11 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
   if (start.starts_with('{')) {
     return "this is JSON text, probably a server's error page; check the download's URL and login";
   }
+  if (start.size() >= 8 && std::ranges::all_of(start, [](char c) {
+        return (c >= ' ' && c <= '~') || json_space.find(c) != std::string_view::npos;
+      })) {
+    return "this is plain text, perhaps a server's error message; read it, and download again";
+  }
   return std::nullopt;
 }
 

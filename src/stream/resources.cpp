@@ -1,6 +1,7 @@
 #include "stream/resources.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <fstream>
@@ -48,6 +49,15 @@ u64 available_cpus() {
   const u64 cpus =
       known ? static_cast<u64>(CPU_COUNT(&allowed)) : std::thread::hardware_concurrency();
   return std::max<u64>(std::min(cpus, cgroup_cpus()), 1);
+}
+
+u64 most_workers() {
+  constexpr u64 shared_files = 96;  // The pool of inputs, the shards being filled, and some spare.
+  constexpr u64 files_per_worker = 2;
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) files.rlim_cur = RLIM_INFINITY;
+  const u64 spare = files.rlim_cur - std::min<u64>(files.rlim_cur, shared_files);
+  return std::clamp<u64>(spare / files_per_worker, 1, 1024);
 }
 
 }  // namespace unquant

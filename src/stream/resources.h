@@ -22,6 +22,9 @@ inline constexpr u64 default_memory_per_thread = 32 * MiB;
 /// The CPUs that this process may use, by its affinity and its cgroups' quotas.
 u64 available_cpus();
 
+/// How many workers the limit on open files leaves room for.
+u64 most_workers();
+
 /// Bytes of dense data, for whoever shows them.
 struct Progress {
   std::atomic<u64> done{0};

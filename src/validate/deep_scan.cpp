@@ -44,18 +44,33 @@ Lane views_of(const Model& model, const TypeOptions& options) {
   return views;
 }
 
-void report_anomalies(const View& view, const Anomalies& seen, Findings& findings) {
+void report_anomalies(const View& view, const Anomalies& seen, std::optional<DType> wanted,
+                      Findings& findings) {
   const DenseTensor& tensor = *view.tensor;
   if (seen.zero_scales > 0) findings.add(zero_scale_finding(tensor));
   if (seen.nans + seen.infinities > 0) findings.add(non_finite_finding(tensor, seen));
   if (seen.f32_overflows > 0 && tensor.recipe.quantized()) {
     findings.add(overflow_finding(tensor, DType::F32));
-  } else if (seen.overflows > 0 && view.output.dtype != DType::F32) {
+  } else if (seen.overflows > 0 && view.output.dtype == wanted) {
     findings.add(Code::out_of_range, tensor.place(),
                  "{} of {} would overflow {}; use a type with more range",
                  count_of(seen.overflows, "value"), quote(tensor.name),
                  dtype_name(view.output.dtype));
   }
+}
+
+/// Tiny values may have been rounded to zero by the type of the scan.
+bool is_zero_before_rounding(const View& view, Engine& engine) {
+  const DenseTensor& tensor = *view.tensor;
+  if (!tensor.recipe.quantized())
+    return view.output.dtype == tensor.stored_dtype() || all_zero(tensor.recipe.codes());
+  if (view.output.dtype == DType::F32) return true;
+  const std::vector<Lane> lanes{{{&tensor, {DType::F32}}}};
+  std::atomic<bool> zero = true;
+  engine.stream(lanes, [&](const Chunk& chunk) {
+    if (!all_zero(DType::F32, chunk.bytes)) zero = false;
+  });
+  return zero;
 }
 
 }  // namespace
@@ -88,13 +103,15 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
       });
 
   for (const auto& [item, fault] : faults) findings.add(fault);
-  for (const auto& [view, seen] : log.entries()) report_anomalies(view, seen, findings);
+  for (const auto& [view, seen] : log.entries())
+    report_anomalies(view, seen, options.types.dtype, findings);
   for (size_t i = 0; i < views.size(); ++i) {
     const DenseTensor& tensor = *views[i].tensor;
     // Fused experts stack their biases, which are often zero.
     const bool matrix = !views[i].verbatim && tensor.shape.size() >= 2 && tensor.units() > 0 &&
                         !tensor.name.ends_with("bias");
-    if (!matrix || has_value[i] || faults.contains(i)) continue;
+    if (!matrix || has_value[i] || faults.contains(i) || !is_zero_before_rounding(views[i], engine))
+      continue;
     findings.add(Code::zero_matrix, tensor.place(),
                  "the matrix {} is all zero; it may never have been loaded or trained",
                  quote(tensor.name));

@@ -22,10 +22,12 @@ void check_lm_head(const WeightSet& weights, Findings& findings) {
       });
   const bool has_head = std::ranges::any_of(weights.tensors, [](const StoredTensor* tensor) {
     const std::string dotted = "." + tensor->name;
-    return std::ranges::any_of(
-               Words{"lm_head", ".embed_out.", ".output_layer.", ".proj_out.", ".head."},
-               [&](std::string_view name) { return contains(dotted, name); }) ||
-           dotted.starts_with(".output.");
+    const auto has_any = [&](Words parts) {
+      return std::ranges::any_of(parts, [&](auto part) { return contains(dotted, part); });
+    };
+    return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
+           (has_any({".embed_out.", ".output_layer.", ".proj_out.", ".head."}) &&
+            !has_any({"vision", "visual", "audio"}));
   });
   if (!generates || has_head) return;
   findings.add(

@@ -48,6 +48,21 @@ class Continuing(JobTest):
                 self.assert_succeeds(self.start("--overwrite"))
                 self.assert_complete()
 
+    def test_parts_replace_a_dest_in_which_only_one_shard_differs(self):
+        name = f"dense/{shard_name(SHARDS, SHARDS)}"
+        write_files(self.target, self.new | {name: self.new[name][:-2] + b"\x01\x01"})
+        for index in range(SHARDS):
+            self.assert_succeeds(self.start("--overwrite", "--part", f"{index}/{SHARDS}"))
+        self.assert_complete()
+
+    def test_rolling_forward_spares_a_file_put_there_since(self):
+        self.crash(self.last("rename", ".publishing/"))
+        (self.dest / "config.json").write_text("mine")
+        self.assert_fails(self.start(), 2, "dest-in-the-way")
+        self.assertEqual((self.dest / "config.json").read_text(), "mine")
+        self.assert_succeeds(self.start("--overwrite"))
+        self.assert_complete()
+
     def test_unfinished_work_fails_validation(self):
         self.crash(self.in_shard())
         write_files(self.target, self.new)

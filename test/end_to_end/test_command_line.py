@@ -4,8 +4,9 @@ import os
 import re
 import signal
 
-from end_to_end.samples import ONE, checkpoint, scaled
+from end_to_end.samples import ONE, checkpoint, fp8, scaled
 from support.program import ROOT, Outcome, ProgramTest, start
+from support.tensors import load
 
 COMMANDS = ("convert", "validate", "inspect", "diff")
 
@@ -50,12 +51,23 @@ class CommandLine(ProgramTest):
         self.refuse(self.source, "not-found", "--config", missing, status=3)
         self.refuse(self.source, "not-found", "--scales-from", missing, status=3)
         self.refuse(self.source, "device-failed", "--device=cuda:99", status=3)
+        self.refuse(self.source, "device-failed", "--device=cuda:99", "--dry-run", status=3)
         self.unquant("inspect", missing, status=3)
         self.unquant("diff", self.source, missing, status=3)
 
     def test_the_highest_status_wins(self):
         broken = self.folder({"model.safetensors": b""})
         self.unquant("validate", self.vacant(), broken, status=3, error="not-safetensors")
+
+        broken, dest = (
+            self.folder(checkpoint(scaled() | {"b.weight": fp8()})),
+            self.convert(self.source),
+        )
+        self.unquant("convert", broken, dest, status=2, error="missing-scale")
+
+    def test_brackets_reach_a_glob(self):
+        source = self.folder(checkpoint({"a": ONE, "b": ONE, "c": ONE}))
+        self.assertEqual(load(self.convert(source, "--include", "[ab]")).keys(), {"a", "b"})
 
     def test_results_go_to_stdout_without_colour(self):
         for arguments in (

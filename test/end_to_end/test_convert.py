@@ -46,6 +46,12 @@ class Types(ProgramTest):
                 found = self.types(DENSE | decoded, {}, *flags)
                 self.assertEqual([found[name] for name in DENSE], expected.split())
 
+    def test_keep_takes_a_component(self):
+        parts = {f"{name}/model.safetensors": {"a": ONE} for name in ("vae", "unet")}
+        source = self.folder(parts | {"model_index.json": {}})
+        dest = self.convert(source, "--dtype=fp16", "--keep=vae/*")
+        self.assertEqual([load(dest / name)["a"].dtype for name in parts], ["F32", "F16"])
+
     def test_spellings(self):
         spellings = {
             "BF16": "bf16 BFloat16",
@@ -145,7 +151,8 @@ class InTheWay(ProgramTest):
         self.fresh = contents(self.convert(self.source))
 
     def test_only_files_of_the_checkpoint_are_in_the_way(self):
-        others = {"notes.txt": b"mine", "sub/model.safetensors": b"mine", "lora.safetensors": b"x"}
+        names = ("notes.txt", "sub/model.safetensors", "lora.safetensors", ".unquant-notes/a")
+        others = dict.fromkeys(names, b"mine")
         for name in ("model.safetensors", "config.json", "vocab.txt", INDEX, shard_name(7, 9)):
             with self.subTest(name):
                 files = others | {name: b"old"}
@@ -170,6 +177,40 @@ class InTheWay(ProgramTest):
                     "convert", self.source, dest, "--overwrite", status=2, error="dest-is-source"
                 )
                 self.assertEqual(contents(self.source), before)
+
+    def test_a_part_of_the_source_is_no_dest(self):
+        a, b = {"a": ONE}, {"b": ONE}
+        pipeline = {"model_index.json": {}, "x/model.safetensors": a, "y/model.safetensors": b}
+        for files, dest in (
+            ({"x.safetensors": a, "y.safetensors": b}, "y.safetensors"),
+            (checkpoint(a) | {"y.safetensors": b}, "y.safetensors"),
+            (pipeline, "y"),
+            (checkpoint(a), "new/.."),
+        ):
+            with self.subTest(dest):
+                source = self.folder(files)
+                before = contents(source)
+                self.unquant(
+                    "convert",
+                    source,
+                    source / dest,
+                    "--overwrite",
+                    status=2,
+                    error="dest-is-source",
+                )
+                self.assertEqual(contents(source), before)
+
+    def test_an_earlier_output_beside_the_source_is_replaced(self):
+        dest = self.source / "dense.safetensors"
+        for dtype in ("F16", "F32"):
+            self.unquant("convert", self.source, dest, "--overwrite", "--dtype", dtype)
+            self.assertEqual(load(dest), {"a.weight": filled(dtype, [2, 2], 2)})
+
+    def test_a_link_that_leads_nowhere_is_not_made_a_folder(self):
+        link = self.vacant()
+        link.symlink_to("unmounted")
+        for dest in (link, link / "dense"):
+            self.unquant("convert", self.source, dest, status=2, error="dest-in-the-way")
 
     def test_overwriting_does_not_write_through_a_link(self):
         elsewhere, dest = self.folder({"precious": "mine"}), self.folder()

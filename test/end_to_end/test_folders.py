@@ -5,7 +5,7 @@ import os
 from end_to_end.samples import FP8_CONFIG, ONE, checkpoint, fp8, scaled
 from support.folders import INDEX, contents, shard_name, sharded
 from support.program import ProgramTest
-from support.tensors import filled, load
+from support.tensors import encode, filled, load
 
 FIRST, SECOND = shard_name(1, 2), shard_name(2, 2)
 A, B = {"a": ONE}, {"b": ONE}
@@ -51,6 +51,13 @@ SITUATIONS = [
         "warning",
         "consolidated",
         checkpoint(A | B) | {"consolidated.safetensors": A},
+    ),
+    (
+        "stale-index",
+        "warning",
+        "error",
+        "fp16",
+        TWO | {"model.safetensors.index.fp16.json": {"weight_map": {"a": "gone.safetensors"}}},
     ),
     ("mixed-stems", "warning", "warning", "left", {"left.safetensors": A, "right.safetensors": B}),
     ("no-safetensors", "error", "error", r"\.safetensors", {"config.json": {}}),
@@ -102,6 +109,7 @@ class Folders(ProgramTest):
             without(TWO, INDEX),
             {shard_name(0, 1): A, shard_name(1, 1): B},
             TWO | {"pytorch_model.bin.index.json": "not read"},
+            TWO | {".unquant-notes": "mine"},
             TWO | {".hidden.safetensors": "junk", ".cache/model.safetensors": "junk"},
             TWO | {"config.json": '\ufeff{\r\n"limit": [NaN, Infinity, -Infinity]}\r\n'},
         ):
@@ -146,6 +154,25 @@ class Folders(ProgramTest):
         self.assertEqual(contents(dest).keys(), names | {"model.safetensors.index.fp16.json"})
         self.unquant("validate", "--strict", dest)
 
+    def test_a_stray_beside_a_variant_is_no_model(self):
+        source = self.convert(
+            self.folder({"model.fp16.safetensors": A | B}), "--max-shard-size", 16
+        )
+        (source / "lora.safetensors").write_bytes(encode({"c": ONE}))
+        self.assertEqual(len(contents(self.convert(source, warning="stray-file"))), 1)
+
+    def test_consolidated_shards_are_checked_against_their_own_index(self):
+        index = {"metadata": {}, "weight_map": dict.fromkeys("ab", "consolidated.safetensors")}
+        native = {"consolidated.safetensors": A, "consolidated.safetensors.index.json": index}
+        source = self.folder(TWO | native)
+        self.assertEqual(load(self.convert(source, warning="stray-file")), A | B)
+        self.unquant("validate", source, status=1, error="missing-tensor")
+
+    def test_a_link_to_a_folder_above_is_not_followed(self):
+        source = self.folder({"inner/model.safetensors": A, "private.txt": ""}) / "inner"
+        (source / "up").symlink_to("..")
+        self.assertEqual(list(contents(self.convert(source))), ["model.safetensors"])
+
     def test_other_subfolders_with_weights_are_skipped_and_named(self):
         others = {"original/model.safetensors": b"", "original/a.txt": "", "onnx/model.onnx": ""}
         source, dest = self.folder(checkpoint(A) | others), self.vacant()
@@ -188,6 +215,32 @@ class OneFile(ProgramTest):
         self.assertEqual(
             load(self.convert(source / SECOND)), {"a.weight": filled("BF16", [2, 2], 2)}
         )
+
+    def test_a_shard_gets_the_types_that_the_whole_model_would(self):
+        source = self.folder(sharded(B, scaled()))
+        self.assertEqual(load(self.convert(source / FIRST, "--dtype=bf16")), B)
+
+    def test_the_index_overrules_a_stale_scale(self):
+        files = sharded({"a.weight": fp8()}, without(scaled(), "a.weight"))
+        source = self.folder(files | {FIRST: scaled(scale=9)})
+        dest = self.convert(source / FIRST, warning="stale-copy")
+        self.assertEqual(load(dest), {"a.weight": filled("BF16", [2, 2], 2)})
+
+    def test_faults_that_bear_on_one_shard(self):
+        split = sharded({"a.weight": fp8()}, without(scaled(), "a.weight"))
+        for code, files in (
+            ("missing-part", split | {SECOND: encode(split[SECOND]) + b"x"}),
+            ("bad-index", split | {INDEX: "{"}),
+            ("missing-tensor", indexed(a=FIRST, b=SECOND, ghost=FIRST)),
+        ):
+            with self.subTest(code):
+                self.refuse(self.folder(files) / FIRST, code)
+        self.convert(self.folder(TWO | {SECOND: b""}) / FIRST)
+
+    def test_a_config_that_leads_nowhere(self):
+        source = self.folder(checkpoint({"a.weight": fp8()}))
+        (source / "config.json").symlink_to("blob")
+        self.refuse(source / "model.safetensors", "bad-config")
 
     def test_a_missing_sibling_only_warns_without_an_index(self):
         shard = self.folder({FIRST: without(scaled(), "a.weight")}) / FIRST

@@ -61,6 +61,7 @@ ERRORS = {
     "size-mismatch": [file(entry(shape="[5]")), file(entry(dtype='"F4"', shape="[7]"))],
     "overlap": [file(entry(), entry("u", offsets="[2,6]"), size=6), file(entry(), entry("u"))],
     "hole": [
+        file(entry(dtype='"U4"', offsets="[1,5]"), size=5),
         file(entry(offsets="[1,5]"), size=5),
         file(entry(), entry("u", offsets="[5,9]"), size=9),
     ],
@@ -78,6 +79,7 @@ IMPOSTORS = {
     "LFS": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
     "HTML": b"\n<!doctype html><title>Sign in</title>",
     "JSON": b'{"error": "Entry not found"}',
+    "text": b"Access to this model is restricted.\n",
     "zip": b"PK\x03\x04" + bytes(40),
     "pickle": b"\x80\x02\x8a\x0a" + b"x" * 40,
     "GGUF": b"GGUF\x03" + bytes(40),

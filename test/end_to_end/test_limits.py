@@ -80,7 +80,7 @@ class Descriptors(ProgramTest):
     def test_600_shards_with_256_descriptors(self):
         source = self.folder(sharded(*(scaled(f"l{i}", i + 1) for i in range(600))))
         few = {"limits": {resource.RLIMIT_NOFILE: 256}}
-        flags = ("--max-shard-size=1", "--dtype=fp32", "--no-sync", "--threads=8")
+        flags = ("--max-shard-size=1", "--dtype=fp32", "--no-sync", "--threads=300")
         dest = self.convert(source, *flags, **few)
         self.assertEqual(
             load(dest), {f"l{i}.weight": filled("F32", [2, 2], i + 1) for i in range(600)}

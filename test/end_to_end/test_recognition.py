@@ -1,11 +1,13 @@
 """Nothing is guessed: what is refused, and which flag settles it."""
 
+import json
 import math
 
 from end_to_end import layouts
 from end_to_end.samples import FP8_CONFIG, ONE, checkpoint, fp8, quantized_by, raw, scaled
+from support.folders import INDEX, shard_name, sharded
 from support.program import ProgramTest
-from support.tensors import filled, load, tensor
+from support.tensors import encode, filled, load, tensor
 
 
 def altered(layout, config=None, **parts):
@@ -15,7 +17,26 @@ def altered(layout, config=None, **parts):
     return checkpoint(kept, layout.config if config is None else config)
 
 
+def renamed(tensors, prefix):
+    return {prefix + name.removeprefix("p"): part for name, part in tensors.items()}
+
+
+def comfy_file(tensors, **formats):
+    layers = {name: {"format": layout} for name, layout in formats.items()}
+    metadata = {"format": "pt", "_quantization_metadata": json.dumps({"layers": layers})}
+    return checkpoint(encode(tensors, metadata))
+
+
+def with_groups(config, **groups):
+    """A compressed-tensors config with more groups."""
+    settings = config["quantization_config"]
+    return {"quantization_config": settings | {"config_groups": settings["config_groups"] | groups}}
+
+
 GPTQ, EXL2 = layouts.gptq(4), layouts.exl2()
+ASYMMETRIC, NF4 = layouts.packed_integers(4, symmetric=False), layouts.bitsandbytes(storage="BF16")
+FP8_GROUP = {"weights": {"num_bits": 8, "type": "float", "symmetric": True}}
+WHOLE_TILES = {"p.weight": fp8([128, 128]), "p.weight_scale": filled("U8", [128, 4], 127)}
 MXFP4 = layouts.mxfp4("weight", "U8", "weight_scale", "U8", quantized_by("quark"))
 WORDS = filled("I32", [4, 4], 1)
 
@@ -32,6 +53,30 @@ REFUSALS = [
     ),
     ("missing-part", altered(GPTQ, scales=None)),
     ("missing-part", altered(EXL2, q_scale_max=None)),
+    ("missing-part", altered(GPTQ, quantized_by("gptq", bits=4, group_size=64, desc_act=True))),
+    ("missing-part", checkpoint(encode(GPTQ.stored, {"format": "pt", "gptq_desc_act": "True"}))),
+    ("missing-part", altered(ASYMMETRIC, weight_zero_point=None)),
+    (
+        "missing-part",
+        altered(ASYMMETRIC, with_groups(ASYMMETRIC.config, fp8=FP8_GROUP), weight_zero_point=None),
+    ),
+    (
+        "missing-part",
+        checkpoint(
+            scaled(),
+            layouts.compressed_tensors("float-quantized", **FP8_GROUP["weights"], actorder="group"),
+        ),
+    ),
+    (
+        "missing-part",
+        checkpoint(
+            {"p.weight": NF4.stored["p.weight"]},
+            quantized_by("bitsandbytes", bnb_4bit_quant_storage="bfloat16"),
+        ),
+    ),
+    ("missing-scale", checkpoint({"a.weight": fp8()}, {"llm_config": FP8_CONFIG})),
+    ("orphan-scale", checkpoint(GPTQ.stored | {"q.scales": ONE}, GPTQ.config)),
+    ("orphan-scale", checkpoint(EXL2.stored | {"q.q_scale": WORDS}, EXL2.config)),
     ("name-clash", altered(GPTQ, weight=ONE)),
 ]
 
@@ -52,6 +97,21 @@ UNSUPPORTED = {
     "bitblas": altered(GPTQ, quantized_by("gptq", bits=4, checkpoint_format="bitblas")),
     "rotation": altered(GPTQ, quantized_by("gptq", bits=4, group_size=64, rotation="hadamard")),
     "gemv": altered(GPTQ, quantized_by("awq", bits=4, version="GEMV")),
+    "gemv layouts": altered(
+        GPTQ,
+        {},
+        qweight=filled("I32", [64, 32], 1),
+        scales=filled("F16", [64, 8]),
+        qzeros=filled("I32", [64, 1], 1),
+    ),
+    "two global scales": checkpoint(
+        {
+            "experts.gate_up_proj": filled("U8", [3, 4, 8], 1),
+            "experts.gate_up_proj_weight_scale": fp8([3, 4, 1]),
+            "experts.gate_up_proj_weight_scale_2": filled("F32", [3, 2]),
+        },
+        quantized_by("modelopt", quant_algo="NVFP4"),
+    ),
     "mxfp6": altered(MXFP4, weight=filled("U8", [5, 72], 1)),
     "exl3": checkpoint({"p.trellis": filled("I16", [1, 1, 16], 1), "p.suh": ONE, "p.svh": ONE}),
     "hqq": checkpoint({"p.W_q": WORDS, "p.scale": ONE, "p.zero": ONE, "p.nbits": WORDS}),
@@ -102,10 +162,98 @@ class Refusals(ProgramTest):
                 dest = self.convert(source, "--allow", "foreign-names", "--dtype", "fp32")
                 self.assertEqual(list(load(dest).values()), list(layout.dense.values()))
 
+    def test_experts_stored_one_by_one_where_the_model_fuses_them(self):
+        for expert in ("mlp.experts.0.up_proj", "mlp.experts.gate_up_projs.0"):
+            for tensors in (scaled(expert), scaled() | {f"{expert}.weight": ONE}):
+                for config in (
+                    {"model_type": "gpt_oss"},
+                    {"text_config": {"model_type": "llama4"}},
+                ):
+                    self.refuse(self.folder(checkpoint(tensors, config)), "foreign-names")
+                self.convert(self.folder(checkpoint(tensors, {"model_type": "qwen3_moe"})))
 
-class Flags(ProgramTest):
+    def test_an_mx_grid_that_may_be_tiled(self):
+        self.refuse(self.folder(comfy_file(WHOLE_TILES, other="mxfp8")), "ambiguous-layout")
+        self.convert(self.folder(checkpoint(WHOLE_TILES)))
+
+    def test_packed_bytes_whose_state_is_in_a_lost_shard(self):
+        state = dict(NF4.stored)
+        files = sharded({"p.weight": state.pop("p.weight")}, state)
+        source = self.folder({name: files[name] for name in (shard_name(1, 2), INDEX)})
+        self.refuse(source / shard_name(1, 2), "missing-part")
+
+
+class DecodingTest(ProgramTest):
     def decoded(self, files, *flags, **expected):
         return load(self.convert(self.folder(files), "--dtype", "fp32", *flags, **expected))
+
+
+class Descriptions(DecodingTest):
+    def test_comfy_metadata_with_or_without_the_outer_prefix(self):
+        layout, outer = layouts.mxfp8(comfy=True), "model.diffusion_model.p"
+        del layout.stored["p.comfy_quant"]
+        for stored, described in ((outer, "p"), ("p", outer)):
+            files = comfy_file(renamed(layout.stored, stored), **{described: "mxfp8"})
+            self.assertEqual(self.decoded(files), renamed(layout.dense, stored))
+
+    def test_comfy_fp8_needs_no_scale(self):
+        files = comfy_file({"p.weight": fp8()}, p="float8_e4m3fn")
+        self.assertEqual(self.decoded(files), {"p.weight": ONE})
+
+    def test_a_side_file_wins_under_its_older_spelling(self):
+        config = quantized_by("gptq", bits=4, group_size=60, checkpoint_format="gptq_v2")
+        side = {"quantize_config.json": {"q_group_size": 64, "format": "gptq"}}
+        self.assertEqual(self.decoded(altered(GPTQ, config) | side), GPTQ.dense)
+
+    def test_gptq_settings_in_the_header(self):
+        metadata = {"format": "pt", "gptq_bits": "4", "gptq_group_size": "64"}
+        self.assertEqual(self.decoded(checkpoint(encode(GPTQ.stored, metadata))), GPTQ.dense)
+
+    def test_a_model_config_that_looks_like_a_side_file(self):
+        config = FP8_CONFIG | {"producer": "someone", "dtype": "float16"}
+        dest = self.convert(self.folder(checkpoint(scaled(), config)))
+        self.assertEqual(load(dest)["a.weight"].dtype, "F16")
+
+    def test_conv1d_in_a_wrapped_model(self):
+        stored, dense, config = layouts.gptq(4, shuffled=True, conv1d=True)
+        config |= {"model_type": "vision-encoder-decoder", "decoder": {"model_type": "gpt2"}}
+        self.assertEqual(self.decoded(checkpoint(stored, config)), dense)
+
+    def test_a_padded_head_under_a_stale_outer_vocabulary(self):
+        stored, dense, config = layouts.exl2(vocabulary=41)
+        config |= {"vocab_size": 1000, "text_config": {"vocab_size": 41}}
+        self.assertEqual(self.decoded(checkpoint(stored, config)), dense)
+
+    def test_a_dense_group_among_quantized_ones(self):
+        config = with_groups(ASYMMETRIC.config, plain={"format": "dense", **FP8_GROUP})
+        files = checkpoint(ASYMMETRIC.stored | scaled() | {"a.weight": ONE}, config)
+        self.assertEqual(self.decoded(files), ASYMMETRIC.dense | {"a.weight": ONE})
+
+    def test_vectors_named_like_activation_scales_stay(self):
+        names = ("attn.q_scale", "block.output_scale", "mixer.conv_input_scale")
+        kept = dict.fromkeys(names, filled("F32", [8]))
+        found = self.decoded(checkpoint(scaled() | kept, quantized_by("fp8")))
+        self.assertEqual(found.keys(), {"a.weight", *kept})
+
+
+class Flags(DecodingTest):
+    def test_a_pair_keeps_the_layout_that_was_detected(self):
+        layout = layouts.mxfp8(comfy=True)
+        found = self.decoded(altered(layout), "--scale", "p.weight=p.weight_scale")
+        self.assertEqual(found, layout.dense)
+
+    def test_a_pattern_passes_over_norms(self):
+        files = checkpoint({"x.w": fp8(), "gain.x": filled("F32", [], 3), "norm.w": fp8([2])})
+        found = self.decoded(files, "--scale", "*.w=gain.*")
+        self.assertEqual(found, {"x.w": filled("F32", [2, 2], 3), "norm.w": filled("F32", [2])})
+
+    def test_only_scales_come_from_another_file(self):
+        extra = self.folder({"s.safetensors": {"p.weight": ONE, "scaled_fp8": fp8([0])}})
+        flags = ("--scales-from", extra / "s.safetensors")
+        self.assertEqual(self.decoded(altered(GPTQ), *flags), GPTQ.dense)
+        self.refuse(
+            self.folder(checkpoint(scaled() | {"b.weight": fp8()})), "missing-scale", *flags
+        )
 
     def test_block_size_overrides_the_config(self):
         layout = layouts.scaled_fp8("weight_scale_inv", (8, 16), FP8_CONFIG)

@@ -30,6 +30,7 @@ class Validate(ProgramTest):
         body = {"model.embed_tokens.weight": ONE}
         for tensors, tied, expected in (
             (body, False, {"missing-lm-head"}),
+            (body | {"vision_model.head.weight": ONE}, False, {"missing-lm-head"}),
             (body, True, set()),
             (body | {"lm_head.weight": ONE}, False, set()),
         ):
@@ -46,6 +47,7 @@ class Validate(ProgramTest):
             (scaled(code=0x80), [], 0, "zero-matrix"),
             (tail, [], 0, "zero-tail"),
             (scaled(scale=1e5), ["--dtype=fp16"], 0, "out-of-range"),
+            ({"a": filled("F64", [2], 1e300)}, ["--dtype=fp32"], 0, "out-of-range"),
         ):
             with self.subTest(code):
                 source = self.folder(checkpoint(tensors))
@@ -56,6 +58,10 @@ class Validate(ProgramTest):
     def test_deep_accepts_zero_vectors_and_large_doubles(self):
         tensors = {"large": filled("F64", [2], 1e300), "bias": filled("F32", [8], 0)}
         self.unquant("validate", "--deep", "--strict", self.folder(checkpoint(tensors)))
+
+    def test_a_matrix_that_only_rounds_to_zero_is_not_zero(self):
+        source = self.folder(checkpoint(scaled(scale=1e-20) | {"b": filled("F64", [2, 2], 1e-300)}))
+        self.unquant("validate", "--deep", "--strict", "--dtype=fp16", source)
 
     def test_repeats_fold(self):
         orphans = {f"orphan{i}.weight_scale_inv": ONE for i in range(40)}
@@ -116,6 +122,8 @@ class Diff(ProgramTest):
             (("F32", 1), ("F32", 2), ["--rtol=0.5"], True),
             (("F32", 2), ("F32", 1), ["--rtol=0.5"], False),
             (("I64", 2**60), ("I64", 2**60 + 1), [], False),
+            (("I64", 2**60), ("I64", 2**60 + 3), ["--atol=2"], False),
+            (("I64", -1), ("U64", 2**64 - 1), [], False),
         ):
             with self.subTest(a=a, b=b, flags=flags):
                 sides = ({"t": filled(dtype, [3], value)} for dtype, value in (a, b))

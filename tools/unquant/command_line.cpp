@@ -31,13 +31,27 @@ std::string examples_text(std::span<const Example> examples) {
   return text;
 }
 
+// CLI11 would read "[a]" as a list that holds "a". No argument can have this character.
+constexpr char shield = '\0';
+
+/// In the reverse order that CLI11 wants.
+std::vector<std::string> shielded(std::span<char*> arguments) {
+  std::vector<std::string> words(arguments.rbegin(), arguments.rend());
+  for (std::string& word : words) {
+    if (word.starts_with('[') && word.ends_with(']')) word += shield;
+  }
+  return words;
+}
+
+std::string unshielded(const std::string& word) { return word.substr(0, word.find(shield)); }
+
 void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings& settings) {
   const std::string names =
       fmt::format("{}--{}", flag.letter ? fmt::format("-{},", flag.letter) : "", flag.name);
   const std::string help = fmt::format("{}{}", flag.help, flag.repeatable ? " (repeatable)" : "");
   const auto apply = [&flag, &settings](const CLI::results_t& values) {
     try {
-      for (const std::string& value : values) flag.apply(settings, value);
+      for (const std::string& value : values) flag.apply(settings, unshielded(value));
     } catch (const std::invalid_argument& problem) {
       fail(Code::usage, {}, "--{}: {}", flag.name, problem.what());
     }
@@ -56,7 +70,7 @@ void add_command(CLI::App& program, const CommandDefinition& command, Settings& 
   CLI::App& app = *program.add_subcommand(std::string(command.name), std::string(command.summary));
   app.preparse_callback([&](size_t) { settings.command = command.command; });
   const auto add_paths = [&settings](const CLI::results_t& values) {
-    settings.paths.insert(settings.paths.end(), values.begin(), values.end());
+    std::ranges::transform(values, std::back_inserter(settings.paths), unshielded);
     return true;
   };
   for (const Argument& argument : command.arguments) {
@@ -120,7 +134,7 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
       ->required();
 
   try {
-    program.parse(argc, argv);
+    program.parse(shielded(arguments.subspan(1)));
   } catch (const CLI::CallForHelp&) {
     return help_text(program, settings.command);
   } catch (const CLI::ParseError& error) {

@@ -17,6 +17,11 @@ class ConvertRun final : public CommandRun {
     ConvertOptions options = settings_.options;
     options.source = settings_.paths[0];
     options.destination = settings_.paths[1];
+    // "a/new/../b" is "a/b" as soon as `new` has been made, so it is checked as that.
+    if (std::ranges::count(options.destination, Path("..")) > 0 &&
+        !find_file(folder_of(options.destination)))
+      options.destination =
+          std::filesystem::weakly_canonical(std::filesystem::absolute(options.destination));
     convert(options, findings_, progress, report_);
   }
 
@@ -27,8 +32,10 @@ class ConvertRun final : public CommandRun {
       return {};
     }
     if (!report_.planned || settings_.quiet) return {};
-    if (report_.already_done)
-      return fmt::format("{} already holds this conversion; nothing to do.\n", destination());
+    if (report_.already_done) {
+      return fmt::format("{} already holds {}this conversion; nothing to do.\n", destination(),
+                         settings_.options.part ? "this part of " : "");
+    }
     return tensors_text() + files_text() + outcome_text(seconds);
   }
 

@@ -1,4 +1,7 @@
 // The one place where a failure becomes a finding, and findings become an exit status.
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <chrono>
 #include <csignal>
 
@@ -8,6 +11,7 @@
 #include "findings_report.h"
 #include "log.h"
 #include "progress_display.h"
+#include "stream/engine.h"
 
 namespace unquant::cli {
 namespace {
@@ -68,10 +72,26 @@ int print(std::string_view text, int status) {
   return std::max(status, 3);
 }
 
+/// A device that is asked for by name must work, even if this run will decode nothing.
+void check_idle_device(const Settings& settings, Findings& findings) {
+  const bool idle = settings.command == Command::inspect || settings.options.dry_run ||
+                    (settings.command == Command::validate && !settings.deep);
+  if (idle && settings.options.resources.device == Resources::Device::cuda)
+    const Engine engine(settings.options.resources, 0, 0, findings);
+}
+
+/// Or a shard could be opened as descriptor 2, and the log be written into it.
+void occupy_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
 int run_command(const Settings& settings) {
   Findings findings(policy_of(settings));
   const auto run = make_run(settings, findings);
   const auto start = std::chrono::steady_clock::now();
+  attempt(findings, [&] { check_idle_device(settings, findings); });
   attempt(findings, [&] {
     Progress progress;
     const ProgressDisplay display(progress, settings.quiet);
@@ -80,6 +100,7 @@ int run_command(const Settings& settings) {
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 
+  release_stop_signals();  // A report can block on a pipe, and there is nothing left to tidy.
   std::string text;
   attempt(findings, [&] {
     text = settings.json ? json_report(findings, run.get(), seconds) : run->report(seconds);
@@ -89,6 +110,7 @@ int run_command(const Settings& settings) {
 }
 
 int run_program(int argc, char** argv) {
+  occupy_closed_streams();
   // A closed pipe must not end a conversion, and a file size limit is a full disk.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
