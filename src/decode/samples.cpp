@@ -83,12 +83,11 @@ class SampleMaker {
  public:
   SampleMaker(u64 seed, Arena& arena) : random_(seed), arena_(arena) {}
 
-  /// Between `low` and `high`, with a full mantissa.
-  const float* floats(u64 count, float low, float high) {
+  /// Between `low` and `high`, in 2^`bits` steps, each with a full mantissa.
+  const float* floats(u64 count, float low, float high, u32 bits = 24) {
     const auto values = arena_.allocate<float>(count);
-    for (float& value : values) {
-      value = low + (high - low) * static_cast<float>(random_() >> 40) * 0x1p-24F;
-    }
+    const float step = (high - low) / static_cast<float>((1U << bits) + 1);
+    for (float& value : values) value = low + step * static_cast<float>(random_() >> (64 - bits));
     return values.data();
   }
 
@@ -148,7 +147,8 @@ Slab make_sample(const SampleKind& kind, u64 rows, u64 columns, u64 seed, Arena&
     slab.block_rows = kind.block_rows;
     slab.block_columns = kind.block_columns;
     slab.grid_pitch = ceil_div(columns, kind.block_columns);
-    slab.scales = make.floats(cells, -0.25F, 0.5F);
+    // The scales of E2M1 codes are bytes, so they repeat.
+    slab.scales = make.floats(cells, -0.25F, 0.5F, kind.coding.element == e2m1 ? 6 : 24);
     if (kind.extras & zeros) slab.zeros = make.zero_points(cells);
     if (kind.extras & biases) slab.biases = make.floats(cells, -1, 1);
   }
@@ -158,7 +158,11 @@ Slab make_sample(const SampleKind& kind, u64 rows, u64 columns, u64 seed, Arena&
     slab.row_divisors = make.floats(rows, 0.5F, 2);
   }
   if (kind.coding.element == table) slab.table = make.floats(16, -1, 1);
-  if (kind.coding.packing == down_columns) slab.row_places = make.places(kind, rows);
+  if (kind.coding.packing == down_columns) {
+    slab.row_places = make.places(kind, rows);
+    slab.word_rows = code_rows(kind, rows);
+    slab.groups = ceil_div(rows, kind.block_rows);
+  }
   slab.pitch = packed_bytes(kind.coding, columns);
   slab.codes = make.codes(kind.coding.element, code_rows(kind, rows) * slab.pitch);
   return slab;

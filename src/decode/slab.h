@@ -75,6 +75,8 @@ struct Slab {
   u64 pitch = 0;  ///< Bytes from one row of codes, or of words, to the next.
   const float* table = nullptr;
   const RowPlace* row_places = nullptr;
+  u64 word_rows = 0;  ///< With `row_places`: how many rows of words there are.
+  u64 groups = 0;     ///< And how many rows the grids have.
 
   // Three grids of one shape. A code's cell is at ((row + row_phase) / block_rows,
   // (column + column_phase) / block_columns), unless `row_places` or `column_groups` says.

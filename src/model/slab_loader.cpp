@@ -75,6 +75,8 @@ class SlabLoader {
       place.word_row -= static_cast<u32>(code_rows_.begin);
       place.group -= static_cast<u32>(grid_rows_.begin);
     }
+    slab_.word_rows = code_rows_.size();
+    slab_.groups = grid_rows_.size();
   }
 
   void map_columns() {

@@ -181,10 +181,11 @@ TEST_CASE("kernels multiply every code by scales of any size", "[kernel]") {
   Comparison comparison;
   for (OwnedSlab slab : {finite_codes<u8>(DType::F8_E4M3, ocp_e4m3, DType::F32),
                          finite_codes<u8>(DType::F8_E5M2, ocp_e5m2, DType::F32),
+                         finite_codes<u8>(DType::F8_E4M3FNUZ, fnuz_e4m3, DType::F32),
                          OwnedSlab::row_of({Element::e2m1, Packing::stream, 4}, bytes),
                          OwnedSlab::row_of({Element::signed_byte, Packing::stream, 8}, bytes)}) {
     for (const int exponent :
-         {-149, -140, -127, -120, -24, -9, 0, 7, 13, 100, 114, 120, 125, 127}) {
+         {-149, -140, -127, -120, -100, -99, -24, -9, 0, 7, 13, 99, 100, 114, 120, 125, 127}) {
       for (const float mantissa : {0.0F, 1.0F, -1.2345678F}) {
         slab.scales = {std::ldexp(mantissa, exponent)};
         CAPTURE(slab.layout.coding.element, mantissa, exponent);
@@ -197,6 +198,31 @@ TEST_CASE("kernels multiply every code by scales of any size", "[kernel]") {
   }
 }
 
+TEST_CASE("kernels keep thousands of scales apart", "[kernel]") {
+  Comparison comparison;
+  std::mt19937_64 random(5);
+  for (const char* name : {"mxfp4", "nvfp4", "fp8-block"}) {
+    CAPTURE(name);
+    SampleKind kind = kind_named(name);
+    kind.block_rows = 1;
+    OwnedSlab slab = OwnedSlab::sample(kind, 1024, 256);
+    for (float& scale : slab.scales) {
+      // Half of them lie halfway between two BF16 values, so that products tie.
+      const u32 mantissa = random() & (random() % 2 == 0 ? 0x807F'FFFF : 0x807F'8000);
+      scale = float_of(mantissa | static_cast<u32>(90 + random() % 40) << 23);
+    }
+    comparison.require_finite_match(slab, slab.whole());
+  }
+}
+
+TEST_CASE("kernels do not flag an overflow of codes that are absent", "[kernel]") {
+  Comparison comparison;
+  OwnedSlab slab =
+      OwnedSlab::row_of({Element::e2m1, Packing::stream, 4}, std::vector<u8>(32, 0x21));
+  slab.scales = {60'000};
+  for (int repeat = 0; repeat < 2; ++repeat) comparison.require_finite_match(slab, slab.whole());
+}
+
 TEST_CASE("kernels flag each FP8 code that is not finite, in any lane", "[kernel]") {
   Comparison comparison;
   for (const auto& [from, format] : fp8_formats) {
@@ -207,7 +233,7 @@ TEST_CASE("kernels flag each FP8 code that is not finite, in any lane", "[kernel
         OwnedSlab slab = OwnedSlab::row_of(coding_of(from), std::vector<u8>(32));
         slab.codes[position] = static_cast<u8>(code);
         slab.scales = {position % 3 == 0 ? 0.0F : 0.5F};
-        REQUIRE_FALSE(comparison.require_match(slab, slab.whole(), output_types[position / 11]));
+        comparison.require_flag(slab, slab.whole());
       }
     }
   }

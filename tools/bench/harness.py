@@ -4,6 +4,7 @@ import os
 import shutil
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -66,6 +67,14 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
+def touch_free_memory(folder: Path, size: int) -> None:
+    """A hypervisor may take free pages back, and whoever uses them next pays several times over."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+        zeros = bytes(2**20)
+        for _ in range(size // len(zeros)):
+            file.write(zeros)
+
+
 def drop_from_cache(folder: Path) -> None:
     os.sync()
     for path in shards_in(folder):
@@ -118,6 +127,8 @@ class Job:
         remove(self.output)
         if self.on_disk:
             drop_from_cache(self.source)
+        expected = sum(self.output_sizes) or 4 * self.workload.shard_bytes
+        touch_free_memory(self.bench.tmpfs, expected * 5 // 4)
 
     def convert(self, threads: int = 2, one_file: bool = False) -> Run:
         dtype = self.workload.dtype

@@ -45,36 +45,46 @@ class Sink {
  public:
   using Bits = typename Out::Bits;
 
-  HWY_INLINE Sink() : peak_(hn::Zero(words)) {}
+  HWY_INLINE Sink() : peak_(hn::Zero(peaks)) {}
 
   HWY_INLINE void store(const Pair& values, Bits* out) {
-    const Words low = hn::BitCast(words, values.low);
-    const Words high = hn::BitCast(words, values.high);
-    // Doubling drops the sign, and an addition can run on more ports than a shift.
-    peak_ = hn::Max(peak_, hn::Max(hn::Add(low, low), hn::Add(high, high)));
-
-    if constexpr (std::is_same_v<Out, F32>) {
-      hn::StoreU(low, words, out);
-      hn::StoreU(high, words, out + lanes);
-    } else if constexpr (std::is_same_v<Out, F16>) {
-      hn::StoreU(hn::BitCast(narrow_shorts, hn::DemoteTo(halves, values.low)), narrow_shorts, out);
-      hn::StoreU(hn::BitCast(narrow_shorts, hn::DemoteTo(halves, values.high)), narrow_shorts,
-                 out + lanes);
+    if constexpr (std::is_same_v<Out, F16>) {
+      const Shorts bits =
+          hn::Combine(shorts, hn::BitCast(narrow_shorts, hn::DemoteTo(halves, values.high)),
+                      hn::BitCast(narrow_shorts, hn::DemoteTo(halves, values.low)));
+      peak_ = hn::Max(peak_, doubled(bits));
+      hn::StoreU(bits, shorts, out);
     } else {
-      hn::StoreU(hn::ConcatOdd(shorts, round_to_bf16(high), round_to_bf16(low)), shorts, out);
+      const Words low = hn::BitCast(words, values.low);
+      const Words high = hn::BitCast(words, values.high);
+      peak_ = hn::Max(peak_, hn::Max(doubled(low), doubled(high)));
+      if constexpr (std::is_same_v<Out, F32>) {
+        hn::StoreU(low, words, out);
+        hn::StoreU(high, words, out + lanes);
+      } else {
+        hn::StoreU(hn::ConcatOdd(shorts, round_to_bf16(high), round_to_bf16(low)), shorts, out);
+      }
     }
   }
 
   HWY_INLINE bool all_finite() const {
-    return hn::AllTrue(words, hn::Lt(peak_, hn::Set(words, 2 * Out::overflow)));
+    return hn::AllTrue(peaks, hn::Lt(peak_, hn::Set(peaks, 2 * limit)));
   }
 
  private:
+  // F16 is watched after rounding, which is cheaper. BF16's rounding could wrap a NaN round.
+  static constexpr bool narrow = std::is_same_v<Out, F16>;
+  static constexpr u32 limit = narrow ? 0x7C00 : Out::overflow;
+  using PeakTag = hn::Repartition<std::conditional_t<narrow, u16, u32>, FloatTag>;
+  static constexpr PeakTag peaks{};
+
+  /// Doubling drops the sign, and an addition can run on more ports than a shift.
+  static HWY_INLINE hn::Vec<PeakTag> doubled(hn::Vec<PeakTag> bits) { return hn::Add(bits, bits); }
   /// In the upper half of each word. Highway's own narrowing truncates or flushes on some targets.
   static HWY_INLINE Shorts round_to_bf16(Words bits) {
     const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
     return hn::BitCast(shorts, hn::Add(hn::Add(bits, hn::Set(words, 0x7FFF)), odd));
   }
 
-  Words peak_;
+  hn::Vec<PeakTag> peak_;
 };

@@ -29,75 +29,158 @@ HWY_INLINE void prefetch(const void* start, u64 bytes) {
   __builtin_prefetch(first + bytes - 1);
 }
 
-/// The common case: along a row, runs of whole steps share a grid cell.
+/// A coder writes the results of `width` codes at a time. This one computes and rounds them.
 template <class Source, class Out>
-bool decode_runs(const Slab& original, const Rect& rect, typename Out::Bits* out, u64 pitch) {
-  const Slab slab = original;  // A local copy, which the stores below cannot alias.
-  Source source(slab);
+struct ComputingCoder : Source {
+  using Bits = typename Out::Bits;
+  static constexpr u64 width = step;
   Sink<Out> sink;
-  const u64 end = rect.column + rect.columns;
-  const u64 first_group = (rect.column + slab.column_phase) / slab.block_columns;
+
+  HWY_INLINE explicit ComputingCoder(const Slab& slab) : Source(slab) {}
+  HWY_INLINE void decode(const u8* row, u64 column, Bits* out) {
+    sink.store(this->load(row, column), out);
+  }
+  HWY_INLINE bool succeeded() const { return sink.all_finite() && !this->saw_nan(); }
+};
+
+/// The common case: along a row, runs of the coder's whole widths share a grid cell.
+template <class Coder>
+bool run_coder(const Slab& original, const Rect& rect, typename Coder::Bits* out, u64 pitch) {
+  const Slab slab = original;  // A local copy, which the stores below cannot alias.
+  Coder coder(slab);
+  const u64 first = rect.column;
+  const u64 end = first + rect.columns;
+  const u64 first_group = (first + slab.column_phase) / slab.block_columns;
+  const u64 groups = (end - 1 + slab.column_phase) / slab.block_columns + 1 - first_group;
   const u64 first_run_end = (first_group + 1) * slab.block_columns - slab.column_phase;
-  const u64 first_byte = rect.column * slab.coding.bits / 8;
+  const u64 first_byte = first * slab.coding.bits / 8;
   const u64 row_bytes = rect.columns * slab.coding.bits / 8;
   u64 first_cell = first_cell_of(slab, rect.row) + first_group;
   u64 rows_in_block = slab.block_rows - (rect.row + slab.row_phase) % slab.block_rows;
+  const u8* row = slab.codes + rect.row * slab.pitch;
 
-  for (u64 r = 0, rows = rect.rows, first = rect.column; r < rows; ++r) {
-    const u8* row = slab.codes + (rect.row + r) * slab.pitch;
+  for (u64 rows = rect.rows; rows > 0; --rows, row += slab.pitch, out += pitch) {
     if (slab.transposed) {
       prefetch(row + rows_ahead * slab.pitch + first_byte, row_bytes);
-      prefetch(slab.scales + first_cell + rows_ahead * slab.grid_pitch, 1);
+      prefetch(slab.scales + first_cell + rows_ahead * slab.grid_pitch, groups * sizeof(float));
     }
-    typename Out::Bits* to = out + r * pitch;
     u64 cell = first_cell;
-    for (u64 column = first, run_end = first_run_end; column < end; run_end += slab.block_columns) {
-      source.enter(slab, cell++);
-      const u64 stop = std::min(run_end, end);
-      do {
-        sink.store(source.load(row, column), to);
-        to += step;
-        column += step;
-      } while (column < stop);
+    u64 column = first;
+    typename Coder::Bits* to = out;
+    const auto advance = [&]() HWY_ATTR {
+      coder.decode(row, column, to);
+      to += Coder::width;
+      column += Coder::width;
+    };
+    if (slab.block_columns == Coder::width) {
+      while (column < end) {
+        coder.enter(slab, cell++);
+        advance();
+      }
+    }
+    for (u64 run_end = first_run_end; column < end; run_end += slab.block_columns) {
+      coder.enter(slab, cell++);
+      for (const u64 stop = std::min(run_end, end); column < stop;) advance();
     }
     if (--rows_in_block == 0) {
       first_cell += slab.grid_pitch;
       rows_in_block = slab.block_rows;
     }
   }
-  return sink.all_finite() && !source.saw_nan();
+  return coder.succeeded();
+}
+
+template <class Source, class Out>
+constexpr Kernel<Out> decode_runs = run_coder<ComputingCoder<Source, Out>>;
+
+template <class Coder>
+bool suits(const Slab& slab, const Rect& rect) {
+  return (rect.column | rect.columns | slab.block_columns | slab.column_phase) % Coder::width == 0;
+}
+
+// These two compute only what palettes cannot do.
+
+template <class Out>
+bool decode_e2m1(const Slab& slab, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  if constexpr (!std::is_same_v<Out, F32>) {
+    using Wide = E2m1Coder<Out, 32>;
+    using Narrow = E2m1Coder<Out, 16>;
+    const Kernel<Out> by_palette = suits<Wide>(slab, rect) ? run_coder<Wide> : run_coder<Narrow>;
+    const bool suited = slab.coding.packing == Packing::stream && suits<Narrow>(slab, rect);
+    if (suited && by_palette(slab, rect, out, pitch)) return true;
+  }
+  return decode_runs<E2m1Source, Out>(slab, rect, out, pitch);
+}
+
+template <class Out>
+bool decode_e4m3(const Slab& slab, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  if constexpr (std::is_same_v<Out, Bf16>) {
+    if (suits<E4m3ToBf16Coder>(slab, rect) && run_coder<E4m3ToBf16Coder>(slab, rect, out, pitch))
+      return true;
+  }
+  return decode_runs<E4m3Source, Out>(slab, rect, out, pitch);
+}
+
+/// For a vector of columns that each have a cell.
+HWY_INLINE Floats apply_cells(Words codes, const float* zeros, const float* scales) {
+  const Floats whole = hn::ConvertTo(floats, hn::BitCast(ints, codes));
+  return hn::Mul(hn::Sub(whole, hn::LoadU(floats, zeros)), hn::LoadU(floats, scales));
+}
+
+/// AWQ: nibbles along the row, and each column has its cell.
+template <class Out>
+bool decode_awq(const Slab& original, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  const Slab slab = original;
+  const Nibbles nibbles(slab.coding);
+  Sink<Out> sink;
+  for (u64 r = rect.row, columns = rect.columns; r < rect.row + rect.rows; ++r, out += pitch) {
+    const u8* row = slab.codes + r * slab.pitch + rect.column / 2;
+    prefetch(row + rows_ahead * slab.pitch, columns / 2);
+    const float* zeros = slab.zeros + first_cell_of(slab, r) + rect.column;
+    const float* scales = slab.scales + (zeros - slab.zeros);
+    for (u64 c = 0; c < columns; c += step) {
+      sink.store({apply_cells(nibbles.at(row, c, 0), zeros + c, scales + c),
+                  apply_cells(nibbles.at(row, c, 1), zeros + c + lanes, scales + c + lanes)},
+                 out + c);
+    }
+  }
+  return sink.all_finite();
 }
 
 /// GPTQ and EXL2: a row is one field of each word in a row of words, and each column has its cell.
-template <class Out>
+/// With a `fixed_width`, which must be that of `rect`, the inner loop unrolls.
+template <class Out, u64 fixed_width = 0>
 bool decode_word_rows(const Slab& original, const Rect& rect, typename Out::Bits* out, u64 pitch) {
   const Slab slab = original;
+  const u64 columns = fixed_width > 0 ? fixed_width : rect.columns;
+  const u8* codes = slab.codes + 4 * rect.column;
+  const float* scales = slab.scales + rect.column;
+  const float* zeros = slab.zeros + rect.column;
   Sink<Out> sink;
-  for (u64 r = 0, rows = rect.rows, columns = rect.columns; r < rows; ++r) {
-    const RowPlace place = slab.row_places[rect.row + r];
-    const u8* upper = slab.codes + place.word_row * slab.pitch + 4 * rect.column;
-    const u64 first_cell = place.group * slab.grid_pitch + rect.column;
-    const float* scales = slab.scales + first_cell;
-    const float* zeros = slab.zeros + first_cell;
+  for (const RowPlace place : std::span(slab.row_places + rect.row, rect.rows)) {
+    const u8* upper = codes + place.word_row * slab.pitch;
+    const u64 first_cell = place.group * slab.grid_pitch;
     const Words shift = hn::Set(words, place.shift);
     const Words mask = hn::Set(words, (1U << place.bits) - 1);
-    const bool straddles = place.shift + place.bits > 32;
-
-    for (u64 c = 0; c < columns; c += step) {
-      Floats values[2];
-      for (u64 half = 0; half < 2; ++half) {
-        const u64 at = c + half * lanes;
-        Words codes = hn::Shr(load_bytes(words, upper + 4 * at), shift);
-        if (straddles) {
-          const Words lower = load_bytes(words, upper + slab.pitch + 4 * at);
-          codes = hn::Or(codes, hn::Shl(lower, hn::Sub(hn::Set(words, 32), shift)));
-        }
-        const Floats whole = hn::ConvertTo(floats, hn::BitCast(ints, hn::And(codes, mask)));
-        values[half] =
-            hn::Mul(hn::Sub(whole, hn::LoadU(floats, zeros + at)), hn::LoadU(floats, scales + at));
-      }
-      sink.store({values[0], values[1]}, out + r * pitch + c);
+    const auto decode_row = [&](const auto& fields_at) HWY_ATTR {
+      const auto values_at = [&](u64 c) HWY_ATTR {
+        return apply_cells(hn::And(fields_at(c), mask), zeros + first_cell + c,
+                           scales + first_cell + c);
+      };
+      for (u64 c = 0; c < columns; c += step)
+        sink.store({values_at(c), values_at(c + lanes)}, out + c);
+    };
+    const auto low_bits = [&](u64 c)
+                              HWY_ATTR { return hn::Shr(load_bytes(words, upper + 4 * c), shift); };
+    if (place.shift + place.bits <= 32) {
+      decode_row(low_bits);
+    } else {
+      const Words rest = hn::Sub(hn::Set(words, 32), shift);
+      decode_row([&](u64 c) HWY_ATTR {
+        return hn::Or(low_bits(c), hn::Shl(load_bytes(words, upper + slab.pitch + 4 * c), rest));
+      });
     }
+    out += pitch;
   }
   return sink.all_finite();
 }
@@ -112,9 +195,10 @@ Kernel<Out> run_kernel_for(const Coding& coding) {
     case Element::f32: return decode_runs<F32Source, Out>;
     case Element::f16: return decode_runs<F16Source, Out>;
     case Element::bf16: return decode_runs<Bf16Source, Out>;
-    case Element::e4m3: return decode_runs<E4m3Source, Out>;
+    case Element::e4m3: return decode_e4m3<Out>;
+    case Element::e4m3fnuz: return decode_runs<E4m3fnuzSource, Out>;
     case Element::e5m2: return decode_runs<E5m2Source, Out>;
-    case Element::e2m1: return decode_runs<E2m1Source, Out>;
+    case Element::e2m1: return decode_e2m1<Out>;
     case Element::table: return decode_runs<TableSource, Out>;
     case Element::signed_byte: return decode_runs<IntegerSource<SignedBytes>, Out>;
     case Element::integer:
@@ -186,9 +270,9 @@ bool decode_staged(const Slab& slab, const Rect& rect, typename Out::Bits* out, 
 template <class Out>
 Kernel<Out> kernel_for(const Slab& slab) {
   if (slab.column_groups || slab.column_factors || slab.row_divisors) return decode_staged<Out>;
-  if (slab.coding.packing == Packing::down_columns) {
-    const bool usual = slab.zeros && !slab.biases && slab.block_columns == 1;
-    return usual ? decode_word_rows<Out> : decode_staged<Out>;
+  if (slab.zeros && !slab.biases && slab.block_columns == 1) {
+    if (slab.coding.packing == Packing::down_columns) return decode_word_rows<Out>;
+    if (slab.coding.packing == Packing::awq && slab.coding.offset == 0) return decode_awq<Out>;
   }
   const Element element = slab.coding.element;
   const bool integers = element == Element::integer || element == Element::signed_byte;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -24,6 +26,8 @@ namespace unquant::HWY_NAMESPACE {
 #include "decode/cpu/lanes.inc"
 // Each of these builds on those above it.
 #include "decode/cpu/sources.inc"
+// Shortcuts for the commonest formats.
+#include "decode/cpu/palettes.inc"
 // The loops.
 #include "decode/cpu/rows.inc"
 #include "decode/cpu/transpose.inc"

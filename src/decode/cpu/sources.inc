@@ -67,14 +67,32 @@ struct E5m2Source : Scaling<> {
 };
 
 /// With its fields moved to an F16's places, an E4M3 reads as its value / 2^8, subnormals too.
+HWY_INLINE Shorts e4m3_as_f16(const u8* codes) {
+  const auto bytes = load_bytes(hn::Rebind<i8, decltype(shorts)>(), codes);
+  const Shorts moved = hn::BitCast(shorts, hn::ShiftLeft<7>(hn::PromoteTo(signed_shorts, bytes)));
+  return hn::And(moved, hn::Set(shorts, 0xBF80));
+}
+
+/// Its bias is one more, and its NaN stands where -0 would.
+struct E4m3fnuzSource : Scaling<128> {
+  Shorts nearest;
+
+  HWY_INLINE explicit E4m3fnuzSource(const Slab&) : nearest(hn::Set(shorts, 1)) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) {
+    const Shorts bits = e4m3_as_f16(row + column);
+    nearest = hn::Min(nearest, hn::Xor(bits, hn::Set(shorts, 0x8000)));
+    return widen_f16(bits) * scale;
+  }
+  HWY_INLINE bool saw_nan() const {
+    return !hn::AllFalse(shorts, hn::Eq(nearest, hn::Zero(shorts)));
+  }
+};
 struct E4m3Source : Scaling<256> {
   Shorts peak;
 
   HWY_INLINE explicit E4m3Source(const Slab&) : peak(hn::Zero(shorts)) {}
   HWY_INLINE Pair load(const u8* row, u64 column) {
-    const auto bytes = load_bytes(hn::Rebind<i8, decltype(shorts)>(), row + column);
-    const Shorts moved = hn::BitCast(shorts, hn::ShiftLeft<7>(hn::PromoteTo(signed_shorts, bytes)));
-    const Shorts bits = hn::And(moved, hn::Set(shorts, 0xBF80));
+    const Shorts bits = e4m3_as_f16(row + column);
     peak = hn::Max(peak, hn::Add(bits, bits));
     return widen_f16(bits) * scale;
   }

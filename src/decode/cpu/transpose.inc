@@ -67,15 +67,9 @@ constexpr u64 panel_columns = 32;
 /// are a large power of two apart, so they would evict each other, and permuted rows read each
 /// again and again.
 inline Slab gather_panel(const Slab& slab, const Rect& rect) {
-  u64 word_rows = 0;
-  u64 groups = 0;
-  for (const RowPlace& place : std::span(slab.row_places + rect.row, rect.rows)) {
-    word_rows = std::max<u64>(word_rows, place.word_row + (place.shift + place.bits > 32 ? 2 : 1));
-    groups = std::max<u64>(groups, place.group + 1);
-  }
   constexpr u64 width = 4 * panel_columns;
   thread_local Buffer scratch;
-  u8* next = scratch.reserve((word_rows + 2 * groups) * width);
+  u8* next = scratch.reserve((slab.word_rows + 2 * slab.groups) * width);
   const auto gather = [&](const void* array, u64 pitch, u64 rows) {
     const u8* from = static_cast<const u8*>(array) + 4 * rect.column;
     for (u64 r = 0; r < rows; ++r) {
@@ -85,9 +79,9 @@ inline Slab gather_panel(const Slab& slab, const Rect& rect) {
     return std::exchange(next, next + rows * width);
   };
   Slab panel = slab;
-  panel.codes = gather(slab.codes, slab.pitch, word_rows);
-  panel.scales = reinterpret_cast<float*>(gather(slab.scales, 4 * slab.grid_pitch, groups));
-  panel.zeros = reinterpret_cast<float*>(gather(slab.zeros, 4 * slab.grid_pitch, groups));
+  panel.codes = gather(slab.codes, slab.pitch, slab.word_rows);
+  panel.scales = reinterpret_cast<float*>(gather(slab.scales, 4 * slab.grid_pitch, slab.groups));
+  panel.zeros = reinterpret_cast<float*>(gather(slab.zeros, 4 * slab.grid_pitch, slab.groups));
   panel.pitch = width;
   panel.grid_pitch = panel_columns;
   return panel;
@@ -122,7 +116,7 @@ bool decode_as(const Slab& given, const Rect& rect, typename Out::Bits* out) {
     const Rect strip{rect.row, rect.column + c, rect.rows, std::min(width, rect.columns - c)};
     typename Out::Bits* to = out + c * rect.rows;
     if (panels && strip.columns == width) {
-      finite &= decode_strip<Out>(kernel, gather_panel(slab, strip),
+      finite &= decode_strip<Out>(decode_word_rows<Out, panel_columns>, gather_panel(slab, strip),
                                   {strip.row, 0, strip.rows, width}, to);
     } else {
       finite &= decode_strip<Out>(kernel, slab, strip, to);

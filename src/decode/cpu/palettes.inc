@@ -1,0 +1,172 @@
+// Decoding by table. Included once for each SIMD target.
+//
+// Under one scale, sixteen codes have sixteen results. Byte shuffles look those up, already
+// rounded, in a third of the instructions that computing them takes.
+
+/// The values of sixteen codes, before any scale.
+struct Sixteen {
+  float values[16];
+
+  Sixteen(float (*value_of)(u32), u32 first_code) {
+    for (u32 i = 0; i < 16; ++i) values[i] = value_of(first_code + i);
+  }
+};
+
+/// Their 16-bit results, as the two tables that a byte shuffle can use.
+struct Palette {
+  alignas(16) u8 low[16];
+  alignas(16) u8 high[16];
+
+  /// Returns whether all are finite.
+  template <class Out>
+  HWY_INLINE bool fill(const Sixteen& codes, Floats scale) {
+    HWY_ALIGN u16 results[16];
+    Sink<Out> sink;
+    for (u64 i = 0; i < 16; i += step) {
+      const float* values = codes.values + i;
+      sink.store(Pair{hn::LoadU(floats, values), hn::LoadU(floats, values + lanes)} * scale,
+                 results + i);
+    }
+    constexpr hn::Full128<u8> table;
+    const auto* both = reinterpret_cast<const u8*>(results);
+    const auto first = hn::Load(table, both);
+    const auto second = hn::Load(table, both + 16);
+    hn::Store(hn::ConcatEven(table, second, first), table, low);
+    hn::Store(hn::ConcatOdd(table, second, first), table, high);
+    return sink.all_finite();
+  }
+};
+
+/// A thread's recent tables, by scale. Formats with small groups have few distinct scales, and
+/// those with blocks repeat them row after row.
+template <class Maker>
+class TableCache {
+ public:
+  using Tables = typename Maker::Tables;
+
+  static TableCache& of_this_thread() {
+    thread_local const auto cache = std::make_unique<TableCache>();
+    return *cache;
+  }
+
+  /// Clears `usable` if `scale` has no tables.
+  HWY_INLINE const Tables& find(const float& scale, bool& usable) {
+    const u64 key = load_unaligned<u32>(&scale);
+    const u64 slot = key * 0x9E37'79B9'7F4A'7C15 >> (64 - slot_bits);
+    if (HWY_UNLIKELY(keys_[slot] != key + 1)) {
+      const bool filled = maker_.fill(tables_[slot], scale);
+      keys_[slot] = filled ? key + 1 : 0;
+      usable &= filled;
+    }
+    return tables_[slot];
+  }
+
+ private:
+  static constexpr u32 slot_bits = 9;
+
+  u64 keys_[1 << slot_bits]{};  // A scale's bits plus one, or 0.
+  Tables tables_[1 << slot_bits]{};
+  Maker maker_;
+};
+
+/// What the coders below share. They take `most` codes at a time, or a vector's worth if less.
+template <class Maker, u64 most>
+class PaletteCoder {
+ public:
+  using Bits = u16;
+  static constexpr hn::CappedTag<u8, most> bytes{};
+  static constexpr u64 width = hn::MaxLanes(bytes);
+
+  HWY_INLINE void enter(const Slab& slab, u64 cell) {
+    tables_ = &cache_.find(slab.scales[cell], usable_);
+  }
+
+ protected:
+  using Bytes = hn::Vec<hn::CappedTag<u8, most>>;
+
+  static HWY_INLINE Bytes look_up(const u8* table, Bytes indexes) {
+    return hn::TableLookupBytes(hn::LoadDup128(bytes, table), indexes);
+  }
+  static HWY_INLINE void store(Bytes low, Bytes high, u16* out) {
+    hn::StoreInterleaved2(low, high, bytes, reinterpret_cast<u8*>(out));
+  }
+
+  TableCache<Maker>& cache_ = TableCache<Maker>::of_this_thread();
+  const typename Maker::Tables* tables_ = nullptr;
+  bool usable_ = true;
+};
+
+template <class Out>
+struct E2m1Maker {
+  using Tables = Palette;
+  Sixteen codes{e2m1_value, 0};
+
+  HWY_INLINE bool fill(Tables& tables, float scale) const {
+    return tables.fill<Out>(codes, hn::Set(floats, scale));
+  }
+};
+
+/// For codes that have the low nibble first.
+template <class Out, u64 most>
+struct E2m1Coder : PaletteCoder<E2m1Maker<Out>, most> {
+  using Base = PaletteCoder<E2m1Maker<Out>, most>;
+  using Base::bytes;
+
+  HWY_INLINE explicit E2m1Coder(const Slab&) {}
+  HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
+    constexpr hn::Repartition<u16, hn::CappedTag<u8, most>> pairs;
+    const auto packed =
+        hn::PromoteTo(pairs, hn::LoadU(hn::Rebind<u8, decltype(pairs)>(), row + column / 2));
+    const auto codes = hn::BitCast(
+        bytes, hn::And(hn::Or(packed, hn::ShiftLeft<4>(packed)), hn::Set(pairs, 0x0F0F)));
+    const Palette& palette = *this->tables_;
+    Base::store(Base::look_up(palette.low, codes), Base::look_up(palette.high, codes), out);
+  }
+  HWY_INLINE bool succeeded() const { return this->usable_; }
+};
+
+/// From code 16 up, sixteen more is four times the value, which adds one to a BF16's high byte.
+struct E4m3Maker {
+  struct Tables {
+    Palette smallest;
+    Palette next;
+  };
+  Sixteen smallest{e4m3_value, 0};
+  Sixteen next{e4m3_value, 16};
+
+  HWY_INLINE bool fill(Tables& tables, float scale) const {
+    tables.smallest.fill<Bf16>(smallest, hn::Set(floats, scale));
+    tables.next.fill<Bf16>(next, hn::Set(floats, scale));
+    // Within this range no product is subnormal or overflows, so all round alike.
+    return std::abs(scale) > 0x1p-100F && std::abs(scale) < 0x1p100F;
+  }
+};
+
+class E4m3ToBf16Coder : public PaletteCoder<E4m3Maker, 32> {
+ public:
+  HWY_INLINE explicit E4m3ToBf16Coder(const Slab&) : peak_(hn::Zero(bytes)) {}
+
+  HWY_INLINE void decode(const u8* row, u64 column, u16* out) {
+    // What a code's top four bits add to the high byte.
+    alignas(16) static constexpr u8 rises[16] = {0,    0,    1,    2,    3,    4,    5,    6,
+                                                 0x80, 0x80, 0x81, 0x82, 0x83, 0x84, 0x85, 0x86};
+    const Bytes codes = hn::LoadU(bytes, row + column);
+    const Bytes magnitudes = hn::And(codes, hn::Set(bytes, 0x7F));
+    peak_ = hn::Max(peak_, magnitudes);
+    const Bytes index = hn::And(codes, hn::Set(bytes, 15));
+    const auto small = hn::Eq(magnitudes, index);
+    const auto& [smallest, next] = *tables_;
+    const Bytes low = hn::IfThenElse(small, look_up(smallest.low, index), look_up(next.low, index));
+    const Bytes high =
+        hn::IfThenElse(small, look_up(smallest.high, index), look_up(next.high, index));
+    store(low, hn::Add(high, look_up(rises, hn::ShiftRight<4>(codes))), out);
+  }
+
+  HWY_INLINE bool succeeded() const {
+    constexpr u8 nan_code = 0x7F;
+    return usable_ && hn::AllFalse(bytes, hn::Eq(peak_, hn::Set(bytes, nan_code)));
+  }
+
+ private:
+  Bytes peak_;
+};
