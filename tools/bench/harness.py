@@ -1,10 +1,10 @@
 """Runs and times whole processes."""
 
+import mmap
 import os
 import shutil
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -67,12 +67,19 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def touch_free_memory(folder: Path, size: int) -> None:
-    """A hypervisor may take free pages back, and whoever uses them next pays several times over."""
-    with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
-        zeros = bytes(2**20)
-        for _ in range(size // len(zeros)):
-            file.write(zeros)
+@contextmanager
+def steady_memory() -> Iterator[None]:
+    """A hypervisor may take back large free blocks, and the next run to use one pays dearly.
+
+    Touching memory and then keeping a page of each block leaves the rest free, but ours.
+    """
+    block = 2**19
+    free = os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE
+    size = min(6 * 2**30, free // 2) // block * block
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as memory:
+        for start in range(0, size, block):
+            memory.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, block - mmap.PAGESIZE)
+        yield
 
 
 def drop_from_cache(folder: Path) -> None:
@@ -127,8 +134,6 @@ class Job:
         remove(self.output)
         if self.on_disk:
             drop_from_cache(self.source)
-        expected = sum(self.output_sizes) or 4 * self.workload.shard_bytes
-        touch_free_memory(self.bench.tmpfs, expected * 5 // 4)
 
     def convert(self, threads: int = 2, one_file: bool = False) -> Run:
         dtype = self.workload.dtype

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import report
 from groups import GROUPS
-from harness import BUILD, ROOT, Bench
+from harness import BUILD, ROOT, Bench, steady_memory
 
 WORK = BUILD / "bench"
 
@@ -99,6 +99,7 @@ def main() -> None:
         with (
             TemporaryDirectory(prefix="unquant-bench-", dir=arguments.tmpfs.resolve()) as tmpfs,
             TemporaryDirectory(prefix="unquant-bench-", dir=arguments.disk.resolve()) as disk,
+            steady_memory(),
         ):
             program = arguments.program.resolve()
             bench = Bench(program, Path(tmpfs), Path(disk), arguments.scale, arguments.rounds)

@@ -48,9 +48,19 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
       for (u64 r = 0; r < tile_rows; r += cache_line / sizeof(T))
         __builtin_prefetch(out + i * pitch + tile_rows + r, 1, 2);
     }
+    // Output rows often share a cache set, so each of their lines is written in one go.
+    HWY_ALIGN T lines[block_columns * tile_rows];
+    const bool staged = rows == tile_rows;
     for (u64 r = 0; r < whole_rows; r += block_rows) {
-      transpose_block(tile + r * tile_columns + c, out + c * pitch + r, pitch);
+      const T* block = tile + r * tile_columns + c;
+      if (staged) {
+        transpose_block(block, lines + r, tile_rows);
+      } else {
+        transpose_block(block, out + c * pitch + r, pitch);
+      }
     }
+    for (u64 i = 0; staged && i < block_columns; ++i)
+      std::memcpy(out + (c + i) * pitch, lines + i * tile_rows, tile_rows * sizeof(T));
   }
   if (whole_rows == rows && whole_columns == columns) return;
   for (u64 c = 0; c < columns; ++c) {
