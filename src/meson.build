@@ -31,6 +31,7 @@ library_sources = files(
   'checkpoint/folder_scan.cpp',
   'checkpoint/lone_file.cpp',
   'checkpoint/set_files.cpp',
+  'checkpoint/shard.cpp',
   'checkpoint/weight_set.cpp',
 
   'decode/cpu/cpu_decoder.cpp',

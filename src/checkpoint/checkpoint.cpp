@@ -115,9 +115,10 @@ class Opener {
     set.variant = files.variant;
     set.stray = files.stray;
     if (!files.complete) set.extent = WeightSet::Extent::damaged;
-    for (const std::string& name : files.shards) {
-      set.shards.push_back(open_shard(full(folder / name), options_.io, findings_));
-    }
+    std::vector<Path> paths;
+    paths.reserve(files.shards.size());
+    for (const std::string& name : files.shards) paths.push_back(full(folder / name));
+    set.shards = open_shards(paths, options_.io, options_.threads, findings_);
     gather_tensors(set, files.index ? &*files.index : nullptr, full(folder), findings_);
     read_config(
         set, !set.stray || (set.stem == "consolidated" && is_file(full(folder / "params.json"))));

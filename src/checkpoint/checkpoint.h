@@ -11,6 +11,7 @@ namespace unquant {
 
 struct SourceOptions {
   IoMethod io = IoMethod::read;
+  u64 threads = 1;
   std::optional<Path> config;  ///< Replaces the config files beside the weights.
   bool no_config = false;
   std::vector<Path> scales_from;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "core/interrupt.h"
 #include "core/text.h"
 
 namespace unquant {
@@ -39,12 +38,14 @@ class IndexedGathering {
     for (const std::string& name : index.shards) {
       shards_.push_back(by_path[(folder / name).lexically_normal().string()]);
     }
-    listed_.reserve(index.entries.size());
-    for (const auto& entry : index.entries) listed_.insert(entry.tensor);
-    found_.resize(index.entries.size());
   }
 
   void run() {
+    if (gather_if_all_agree()) return;
+    clear_tensors();
+    listed_.reserve(index_.entries.size());
+    for (const auto& entry : index_.entries) listed_.insert(entry.tensor);
+    found_.resize(index_.entries.size());
     std::vector<const StoredTensor*> misplaced;
     for (const Shard& shard : set_.shards) {
       for (const StoredTensor& tensor : shard.header.tensors) {
@@ -63,6 +64,26 @@ class IndexedGathering {
   }
 
  private:
+  /// The usual case, which needs no table of the index.
+  bool gather_if_all_agree() {
+    size_t stored = 0;
+    for (const Shard& shard : set_.shards) {
+      stored += shard.header.tensors.size();
+      for (const StoredTensor& tensor : shard.header.tensors) add_tensor(set_, tensor);
+    }
+    return stored == set_.tensors.size() && stored == index_.entries.size() &&
+           std::ranges::all_of(index_.entries, [&](const Index::Entry& entry) {
+             const StoredTensor* tensor = set_.find(entry.tensor);
+             const Shard* shard = shards_[entry.shard];
+             return tensor && shard && tensor->file == shard->file.get();
+           });
+  }
+
+  void clear_tensors() {
+    set_.tensors.clear();
+    set_.position = {};
+  }
+
   void place(const StoredTensor& tensor) {
     const auto entry = listed_.find(tensor.name);
     const StoredTensor* other = set_.find(tensor.name);
@@ -91,8 +112,7 @@ class IndexedGathering {
         if (set_.find(tensor.name) == &tensor) ordered.push_back(&tensor);
       }
     }
-    set_.tensors.clear();
-    set_.position = {};
+    clear_tensors();
     for (const StoredTensor* tensor : ordered) add_tensor(set_, *tensor);
   }
 
@@ -132,13 +152,6 @@ void check_index_metadata(const WeightSet& set, const Index& index, Findings& fi
 }
 
 }  // namespace
-
-Shard open_shard(const Path& path, IoMethod method, Findings& findings) {
-  check_interrupt();
-  Shard shard{open_input(path, method), {}};
-  shard.header = read_header(*shard.file, findings);
-  return shard;
-}
 
 const StoredTensor* WeightSet::find(std::string_view name) const {
   const auto found = position.find(name);

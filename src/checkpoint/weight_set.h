@@ -1,24 +1,17 @@
 // The shards that a loader reads together, as one table of tensors.
 #pragma once
 
-#include <memory>
+#include <functional>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "checkpoint/shard.h"
 #include "core/name_table.h"
-#include "safetensors/header.h"
 #include "safetensors/index.h"
 
 namespace unquant {
-
-struct Shard {
-  std::unique_ptr<Input> file;
-  Header header;
-};
-
-Shard open_shard(const Path& path, IoMethod method, Findings& findings);
 
 struct WeightSet {
   /// How much of a model's weights a set holds.

@@ -6,10 +6,21 @@
 
 namespace unquant {
 
+namespace {
+
+constexpr u64 page = 4 * KiB;
+constexpr u64 huge_page = 2 * MiB;
+
+}  // namespace
+
+void prefer_huge_pages(void* start, u64 bytes) {
+  size_t room = bytes;
+  if (std::align(huge_page, huge_page, start, room))
+    madvise(start, round_down(room, huge_page), MADV_HUGEPAGE);
+}
+
 u8* Buffer::reserve(u64 bytes) {
   if (bytes <= capacity_) return data();
-  constexpr u64 page = 4 * KiB;
-  constexpr u64 huge_page = 2 * MiB;
   const u64 alignment = bytes >= huge_page ? huge_page : page;
   const u64 size = round_up(bytes, page);
 
@@ -21,7 +32,7 @@ u8* Buffer::reserve(u64 bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, alignment, size) != 0) throw std::bad_alloc();
   // Transposing kernels stride across a whole buffer, which small pages make a TLB miss each.
-  if (alignment == huge_page) madvise(memory, size, MADV_HUGEPAGE);
+  prefer_huge_pages(memory, size);
   data_.reset(static_cast<u8*>(memory));
   capacity_ = size;
   return data();

@@ -7,6 +7,9 @@
 
 namespace unquant {
 
+/// For a large block that is about to be filled. It saves page faults, and TLB misses later.
+void prefer_huge_pages(void* start, u64 bytes);
+
 /// Page-aligned, uninitialised memory that is kept between uses and only ever grows.
 class Buffer {
  public:

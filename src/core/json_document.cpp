@@ -74,7 +74,9 @@ struct DuplicateSearch {
     simdjson::dom::object object;
     simdjson::dom::array array;
     if (value.get(array) == simdjson::SUCCESS) {
-      for (const element item : array) visit(item, parent);
+      for (const element item : array) {
+        if (item.is_object() || item.is_array()) visit(item, parent);
+      }
     } else if (value.get(object) == simdjson::SUCCESS) {
       check(object, parent);
       for (const auto member : object) visit(member.value, member.key);
@@ -84,7 +86,9 @@ struct DuplicateSearch {
   void check(simdjson::dom::object object, std::string_view parent) {
     keys.clear();
     for (const auto member : object) keys.push_back(member.key);
-    // A header has one large object, which is quicker to hash, and very many tiny ones.
+    // Shortcuts for what is common: a header's entry, a sorted index, and a whole header.
+    if (keys.size() == 3 && keys[0] != keys[1] && keys[0] != keys[2] && keys[1] != keys[2]) return;
+    if (std::ranges::adjacent_find(keys, std::greater_equal<>()) == keys.end()) return;
     if (keys.size() > 16) {
       NameTable table;
       table.reserve(keys.size());
@@ -113,14 +117,20 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
     }
     text.erase(0, byte_order_mark.size());
   }
-  // The parser's own limit only bounds the recursion of the exact check below.
-  simdjson::error_code error = parser_.allocate(text.size(), max_json_depth + 2);
-  if (error == simdjson::SUCCESS) error = parser_.parse(text).get(root_);
-  if (error != simdjson::MEMALLOC && (error != simdjson::SUCCESS || may_have_minus_zero(text))) {
+  const auto parse = [&](size_t depth_limit) {
+    simdjson::error_code error = parser_.allocate(text.size(), depth_limit);
+    if (error == simdjson::SUCCESS) error = parser_.parse(text).get(root_);
+    if (error == simdjson::MEMALLOC || error == simdjson::DEPTH_ERROR) return error;
+    if (error == simdjson::SUCCESS && !may_have_minus_zero(text)) return error;
     mask_numbers(text, dialect);
-    error = parser_.parse(text).get(root_);
+    return parser_.parse(text).get(root_);
+  };
+  // The parser's own limit is not exact, so a document that comes near ours is measured.
+  simdjson::error_code error = parse(max_json_depth / 2);
+  if (error == simdjson::DEPTH_ERROR) {
+    error = parse(max_json_depth + 2);
+    if (error == simdjson::SUCCESS) depth_ = nesting(root_);
   }
-  if (error == simdjson::SUCCESS) depth_ = nesting(root_);
 
   if (error == simdjson::MEMALLOC) {
     fail(Code::out_of_memory, {file_}, "not enough memory to parse {} of JSON",
@@ -132,6 +142,8 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
   }
   if (error != simdjson::SUCCESS) fail(malformed, {file_}, "invalid JSON: {}", describe(error));
 }
+
+bool JsonDocument::reaches_depth_limit() const { return depth_ == max_json_depth; }
 
 bool JsonDocument::check_unique_keys(Findings& findings) const {
   DuplicateSearch search{file_, findings};

@@ -27,14 +27,14 @@ class JsonDocument {
   /// Reports each key that an object has twice, at any depth. Returns whether there was none.
   bool check_unique_keys(Findings& findings) const;
 
-  /// How deep the containers nest: 1 for `{}`.
-  size_t depth() const { return depth_; }
+  /// Whether the containers nest exactly as deep as they may.
+  bool reaches_depth_limit() const;
 
  private:
   std::string file_;
   simdjson::dom::parser parser_;
   simdjson::dom::element root_;
-  size_t depth_ = 0;
+  size_t depth_ = 0;  // Measured only if it is unusual.
 };
 
 }  // namespace unquant

@@ -1,12 +1,22 @@
 #include "core/name_table.h"
 
 #include <bit>
+#include <cstring>
+#include <string>
 #include <utility>
 
 namespace unquant {
 namespace {
 
 u32 hash_of(std::string_view name) { return static_cast<u32>(std::hash<std::string_view>()(name)); }
+
+/// Twelve bits, if `name` is long enough.
+std::optional<size_t> hash_of_ending(std::string_view name) {
+  u64 ending = 0;
+  if (name.size() < sizeof(ending)) return std::nullopt;
+  std::memcpy(&ending, &name[name.size() - sizeof(ending)], sizeof(ending));
+  return ending * 0x9E37'79B9'7F4A'7C15 >> 52;
+}
 
 }  // namespace
 
@@ -25,6 +35,7 @@ std::pair<size_t, bool> NameTable::insert(std::string_view name) {
   Slot& slot = slots_[probe(name, hash)];
   if (slot.entry != 0) return {slot.entry - 1, false};
   names_.push_back(name);
+  if (const auto ending = hash_of_ending(name)) endings_[*ending] = true;
   slot = {hash, static_cast<u32>(size())};
   return {size() - 1, true};
 }
@@ -32,6 +43,13 @@ std::pair<size_t, bool> NameTable::insert(std::string_view name) {
 std::optional<size_t> NameTable::find(std::string_view name) const {
   const u32 entry = slots_.empty() ? 0 : slots_[probe(name, hash_of(name))].entry;
   return entry == 0 ? std::nullopt : std::optional<size_t>(entry - 1);
+}
+
+std::optional<size_t> NameTable::find(std::string_view stem, std::string_view ending) const {
+  if (ending.empty()) return find(stem);
+  if (const auto hash = hash_of_ending(ending); hash && !endings_[*hash]) return std::nullopt;
+  thread_local std::string name;
+  return find(name.assign(stem).append(ending));
 }
 
 size_t NameTable::probe(std::string_view name, u32 hash) const {

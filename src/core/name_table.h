@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -10,8 +11,8 @@ namespace unquant {
 
 /// Numbers names in the order that they come. It does not own them.
 ///
-/// Recognition asks for a dozen absent siblings of every tensor. Here a miss touches one cache
-/// line, where `std::unordered_map` follows pointers; that was a third of the time of `validate`.
+/// Recognition asks for a dozen absent siblings of every tensor, so a miss must be cheap: most are
+/// settled by the name's ending alone, and the rest touch one cache line.
 class NameTable {
  public:
   void reserve(size_t count);
@@ -19,6 +20,9 @@ class NameTable {
   /// The name's number, and whether it is new.
   std::pair<size_t, bool> insert(std::string_view name);
   std::optional<size_t> find(std::string_view name) const;
+
+  /// The number of the name `stem` + `ending`.
+  std::optional<size_t> find(std::string_view stem, std::string_view ending) const;
 
   size_t size() const { return names_.size(); }
 
@@ -33,6 +37,7 @@ class NameTable {
 
   std::vector<Slot> slots_;
   std::vector<std::string_view> names_;
+  std::bitset<4096> endings_;  // A hash of each name's last eight bytes.
 };
 
 }  // namespace unquant

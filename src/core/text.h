@@ -25,6 +25,11 @@ std::optional<std::string> strip_suffix(std::string_view text, std::string_view 
 /// What follows the last dot, or all of `name`.
 std::string_view last_component(std::string_view name);
 
+/// `name` up to and including its last dot.
+inline std::string_view module_of(std::string_view name) {
+  return name.substr(0, name.size() - last_component(name).size());
+}
+
 /// The length of the UTF-8 character that `text` starts with; 0 if it is malformed.
 size_t utf8_length(std::string_view text);
 

@@ -34,13 +34,13 @@ void recognize_awq(Module& module) {
   if (codes.dtype != DType::I32 || codes.rank() != 2) return;
   const auto prefix = module.prefix(".qweight");
   if (!prefix) return;
-  const StoredTensor* seen = module.peek(*prefix + ".scales");
+  const StoredTensor* seen = module.peek(*prefix, ".scales");
   const bool shaped = seen && seen->rank() == 2 && seen->shape[1] == 8 * codes.shape[1];
   if (!shaped && module.description().method != "awq") return;
 
   module.begin(*prefix + ".weight");
-  const StoredTensor& scales = module.require(*prefix + ".scales");
-  const StoredTensor& zeros = module.require(*prefix + ".qzeros");
+  const StoredTensor& scales = module.require(*prefix, ".scales");
+  const StoredTensor& zeros = module.require(*prefix, ".qzeros");
   if (codes.bytes == 0 || scales.bytes == 0 || scales.rank() != 2) {
     module.refuse(Code::bad_layout, "qweight {} and scales {} are no AWQ matrices",
                   codes.type_text(), scales.type_text());

@@ -38,13 +38,13 @@ struct BlockScales {
 
 BlockScales take_scales(Module& module, const Json& state, u64 blocks) {
   const std::string& name = module.codes.name;
-  BlockScales scales{&module.require(name + ".absmax")};
-  if (!state.has("nested_blocksize") && !module.peek(name + ".nested_absmax")) {
+  BlockScales scales{&module.require(name, ".absmax")};
+  if (!state.has("nested_blocksize") && !module.peek(name, ".nested_absmax")) {
     module.expect(*scales.absmax, is_dense_float, {blocks});
     return scales;
   }
-  scales.nested_absmax = &module.require(name + ".nested_absmax");
-  scales.nested_table = &module.require(name + ".nested_quant_map");
+  scales.nested_absmax = &module.require(name, ".nested_absmax");
+  scales.nested_table = &module.require(name, ".nested_quant_map");
   const auto block = state["nested_blocksize"].count();
   const auto offset = state["nested_offset"].number();
   if (!block || !offset)
@@ -87,7 +87,7 @@ void recognize_4_bit(Module& module, std::string_view kind) {
   module.begin(codes.name);
   const Json state =
       read_json(module.require(fmt::format("{}.quant_state.bitsandbytes__{}", codes.name, kind)));
-  const StoredTensor& table = module.require(codes.name + ".quant_map");
+  const StoredTensor& table = module.require(codes.name, ".quant_map");
   module.expect(table, is_dense_float, {16});
 
   Shape shape;
@@ -121,8 +121,8 @@ void recognize_4_bit(Module& module, std::string_view kind) {
 void recognize_8_bit(Module& module, const std::string& prefix) {
   const StoredTensor& codes = module.codes;
   module.begin(codes.name);
-  const StoredTensor* format = module.take(prefix + ".weight_format");
-  const StoredTensor& scales = module.require(prefix + ".SCB");
+  const StoredTensor* format = module.take(prefix, ".weight_format");
+  const StoredTensor& scales = module.require(prefix, ".SCB");
   if (format && !all_zero(*format)) {
     module.refuse(Code::unsupported, "its weight_format is a GPU tiling, which is not supported");
   }
@@ -157,15 +157,14 @@ void recognize_bitsandbytes(Module& module) {
   const StoredTensor& codes = module.codes;
   if (codes.dtype == DType::I8) {
     const auto prefix = module.prefix(".weight");
-    if (prefix &&
-        (module.peek(*prefix + ".SCB") || module.description().method == "bitsandbytes")) {
+    if (prefix && (module.peek(*prefix, ".SCB") || module.description().method == "bitsandbytes")) {
       return recognize_8_bit(module, *prefix);
     }
   }
   // The packed bytes may be labelled as any type, so only the siblings tell.
   if (codes.rank() != 2 || std::min(codes.shape[0], codes.shape[1]) != 1) return;
   const auto has = [&](const char* part) {
-    return module.peek(codes.name + part) || module.is_lost(codes.name + part);
+    return module.peek(codes.name, part) || module.is_lost(codes.name, part);
   };
   if (has(".quant_state.bitsandbytes__fp4")) return recognize_4_bit(module, "fp4");
   if (has(".quant_state.bitsandbytes__nf4") || has(".absmax") || has(".quant_map") ||

@@ -175,7 +175,7 @@ void require_stated_parts(Module& module, const std::string& prefix,
 }
 
 void take_column_groups(Module& module, const std::string& prefix, u64 groups) {
-  const StoredTensor* table = module.take(prefix + ".weight_g_idx");
+  const StoredTensor* table = module.take(prefix, ".weight_g_idx");
   if (!table) return;
   Recipe& recipe = module.dense.recipe;
   module.expect(*table, is_signed_integer, {recipe.columns});
@@ -201,11 +201,11 @@ void recognize_compressed_integers(Module& module) {
   if (!prefix || (!packed && module.description().method != "compressed-tensors")) return;
 
   module.begin(*prefix + ".weight");
-  const StoredTensor* zeros = module.take(*prefix + ".weight_zero_point");
-  const StoredTensor& scales = module.require(*prefix + ".weight_scale");
+  const StoredTensor* zeros = module.take(*prefix, ".weight_zero_point");
+  const StoredTensor& scales = module.require(*prefix, ".weight_scale");
   module.expect(scales, is_dense_float, scales.shape);
   if (packed) {
-    const Shape shape = stated_shape(module, module.require(*prefix + ".weight_shape"));
+    const Shape shape = stated_shape(module, module.require(*prefix, ".weight_shape"));
     module.set_rows(packed_coding(module, shape.back()), shape);
   } else {
     module.set_rows({Element::signed_byte, Packing::stream, 8}, codes.shape);

@@ -139,7 +139,7 @@ u64 true_outputs(const Module& module, std::string_view prefix, u64 padded) {
 }
 
 void trim_bias(Module& module, const std::string& prefix, u64 padded, u64 outputs) {
-  const StoredTensor* bias = module.peek(prefix + ".bias");
+  const StoredTensor* bias = module.peek(prefix, ".bias");
   if (outputs == padded || !bias || bias->shape != Shape{padded} || !is_dense_float(bias->dtype))
     return;
   DenseTensor trimmed{bias->name, {outputs}, plain_recipe(*bias)};
@@ -155,10 +155,10 @@ void recognize_exl2(Module& module) {
   const auto prefix = module.prefix(".q_weight");
   if (!prefix) return;
   module.begin(*prefix + ".weight");
-  module.drop(module.peek(*prefix + ".q_perm"));
-  const Parts parts{
-      &codes, &module.require(*prefix + ".q_groups"), &module.require(*prefix + ".q_scale"),
-      &module.require(*prefix + ".q_scale_max"), &module.require(*prefix + ".q_invperm")};
+  module.drop(module.peek(*prefix, ".q_perm"));
+  const Parts parts{&codes, &module.require(*prefix, ".q_groups"),
+                    &module.require(*prefix, ".q_scale"), &module.require(*prefix, ".q_scale_max"),
+                    &module.require(*prefix, ".q_invperm")};
   const u64 groups = parts.group_count();
   const u64 inputs = parts.inputs();
   if (codes.rank() != 2 || codes.bytes == 0 || codes.shape[1] % 8 != 0 || groups == 0 ||

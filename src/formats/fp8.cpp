@@ -1,4 +1,6 @@
 // FP8 weights: plain, or with a scale for the tensor, each row, each block or each 32 columns.
+#include <fmt/compile.h>
+
 #include <algorithm>
 #include <map>
 
@@ -72,7 +74,7 @@ class ScaleRules {
   }
 
   void set_grid(BlockSize block, std::string_view words) {
-    recipe_.format = fmt::format("fp8 {}, {}", element_name(element_), words);
+    recipe_.format = fmt::format(FMT_COMPILE("fp8 {}, {}"), element_name(element_), words);
     recipe_.block_rows = block.rows;
     recipe_.block_columns = block.columns;
     recipe_.positive_scales = true;
@@ -83,7 +85,7 @@ class ScaleRules {
 
   void use_blocks(BlockSize block) {
     const bool mx = block == mx_block && holds_exponents(scale_);
-    set_grid(block, mx ? "mx" : fmt::format("block {}x{}", block.rows, block.columns));
+    set_grid(block, mx ? "mx" : fmt::format(FMT_COMPILE("block {}x{}"), block.rows, block.columns));
   }
 
   void use_tiles() {
@@ -176,7 +178,7 @@ void add_optional_parts(Module& module, const std::string& prefix, const StoredT
   require_stated_parts(module, prefix, module.description().schemes_for(true, 8));
   Recipe& recipe = module.dense.recipe;
   const u64 groups = ceil_div(recipe.columns, recipe.block_columns);
-  if (const StoredTensor* zeros = module.take(prefix + ".weight_zero_point")) {
+  if (const StoredTensor* zeros = module.take(prefix, ".weight_zero_point")) {
     module.expect(
         *zeros, [](DType t) { return is_fp8(t) || is_dense_float(t) || is_integer(t); },
         scale.shape);
@@ -205,16 +207,25 @@ bool is_gain(const Module& module, const StoredTensor& scale) {
                                !spans_leading_axes(weight, scale.shape));
 }
 
-std::vector<std::string> scale_names(const std::string& weight) {
-  std::vector<std::string> names{weight + "_scale_inv", weight + "_scale"};
-  if (const auto prefix = strip_suffix(weight, "weight");
-      prefix && (prefix->empty() || prefix->ends_with('.'))) {
-    for (const char* name : {"scale_weight", "qscale_weight", "scale"})
-      names.push_back(*prefix + name);
-  } else {
-    names.push_back(weight + "_weight_scale");
-  }
-  return names;
+/// Applies the scale called `name` + `ending`, if there is one.
+bool try_scale(Module& module, DType element, std::string_view name, std::string_view ending) {
+  const StoredTensor* scale = module.peek(name, ending);
+  if (scale ? is_gain(module, *scale) : !module.is_lost(name, ending)) return false;
+  module.begin(module.codes.name);
+  apply_scale(module, element, module.require(name, ending));
+  return true;
+}
+
+bool try_scale_names(Module& module, DType element) {
+  const std::string_view weight = module.codes.name;
+  const auto try_any = [&](std::string_view name, Words endings) {
+    return std::ranges::any_of(
+        endings, [&](auto ending) { return try_scale(module, element, name, ending); });
+  };
+  if (try_any(weight, {"_scale_inv", "_scale"})) return true;
+  return last_component(weight) == "weight"
+             ? try_any(module_of(weight), {"scale_weight", "qscale_weight", "scale"})
+             : try_any(weight, {"_weight_scale"});
 }
 
 }  // namespace
@@ -259,22 +270,17 @@ void recognize_scaled_fp8(Module& module) {
   const StoredTensor& codes = module.codes;
   DType element = codes.dtype;
   if (!is_fp8(element) && element != DType::U8) return;
-  const auto prefix = module.prefix(".weight");
+  const auto prefix = module.description().comfy ? module.prefix(".weight") : std::nullopt;
   const std::string comfy = prefix ? module.comfy_format(*prefix) : "";
   if (element == DType::U8) {
     if (!is_one_of(comfy, {"float8_e4m3fn", "float8_e5m2", "mxfp8"})) return;
     element = comfy == "float8_e5m2" ? DType::F8_E5M2 : DType::F8_E4M3;
   }
 
-  for (const std::string& name : scale_names(codes.name)) {
-    const StoredTensor* scale = module.peek(name);
-    if (scale ? is_gain(module, *scale) : !module.is_lost(name)) continue;
-    module.begin(codes.name);
-    return apply_scale(module, element, module.require(name));
-  }
+  if (try_scale_names(module, element)) return;
   if (comfy == "mxfp8" || codes.dtype == DType::U8) {
     module.begin(codes.name);
-    module.require(codes.name + "_scale");
+    module.require(codes.name, "_scale");
   }
 }
 

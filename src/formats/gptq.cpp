@@ -158,9 +158,9 @@ void recognize_gptq(Module& module) {
   const auto prefix = module.prefix(".qweight");
   if (!prefix) return;
   module.begin(*prefix + ".weight");
-  const StoredTensor* g_idx = module.take(*prefix + ".g_idx");
-  const StoredTensor& scales = module.require(*prefix + ".scales");
-  const StoredTensor& zeros = module.require(*prefix + ".qzeros");
+  const StoredTensor* g_idx = module.take(*prefix, ".g_idx");
+  const StoredTensor& scales = module.require(*prefix, ".scales");
+  const StoredTensor& zeros = module.require(*prefix, ".qzeros");
   if (codes.rank() != 2 || scales.rank() != 2 || codes.bytes == 0 || scales.bytes == 0) {
     module.refuse(Code::bad_layout, "qweight {} and scales {} are no GPTQ matrices",
                   codes.type_text(), scales.type_text());
@@ -216,7 +216,7 @@ void recognize_gptq(Module& module) {
   };
 
   // AutoGPTQ gave every layer a bias. Conv1D layers really have one.
-  const StoredTensor* bias = module.peek(*prefix + ".bias");
+  const StoredTensor* bias = module.peek(*prefix, ".bias");
   if (bias && recipe.transposed && all_zero(*bias)) module.drop(bias);
 }
 

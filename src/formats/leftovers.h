@@ -5,11 +5,6 @@
 
 namespace unquant {
 
-/// `name` up to and including its last dot.
-inline std::string_view module_of(std::string_view name) {
-  return name.substr(0, name.size() - last_component(name).size());
-}
-
 /// Activation and KV-cache scales, and markers: of no use once the weights are dense.
 bool is_run_time_extra(const StoredTensor& tensor, const WeightSet& weights,
                        const Description& description);

@@ -42,12 +42,12 @@ void recognize_mlx(Module& module) {
   if (codes.dtype != DType::U32) return;
   const auto prefix = module.prefix(".weight");
   if (!prefix) return;
-  const bool has_parts = module.peek(*prefix + ".scales") || module.peek(*prefix + ".biases");
+  const bool has_parts = module.peek(*prefix, ".scales") || module.peek(*prefix, ".biases");
   if (!has_parts && module.description().metadata_value("format") != "mlx") return;
 
   module.begin(codes.name);
-  const StoredTensor* biases = module.take(*prefix + ".biases");
-  const StoredTensor& scales = module.require(*prefix + ".scales");
+  const StoredTensor* biases = module.take(*prefix, ".biases");
+  const StoredTensor& scales = module.require(*prefix, ".scales");
   const Settings settings = settings_for(module, *prefix);
   const Coding coding = coding_for(module, settings);
   if (codes.rank() < 2 || codes.bytes == 0 || codes.shape.back() * 32 % coding.bits != 0) {
@@ -59,7 +59,7 @@ void recognize_mlx(Module& module) {
   const bool affine = coding.element == Element::integer;
   if (affine) {
     module.expect(scales, is_dense_float, grid_shape);
-    module.expect(biases ? *biases : module.require(*prefix + ".biases"), is_dense_float,
+    module.expect(biases ? *biases : module.require(*prefix, ".biases"), is_dense_float,
                   grid_shape);
   } else {
     module.expect(

@@ -4,49 +4,53 @@
 
 namespace unquant {
 
-const StoredTensor* Scope::find(std::string_view name) const {
-  const auto found = weights.position.find(name);
-  return found && !claimed[*found] ? weights.tensors[*found] : nullptr;
+std::optional<size_t> Scope::find(std::string_view name, std::string_view ending) const {
+  const auto found = weights.position.find(name, ending);
+  return found && !claimed[*found] ? found : std::nullopt;
 }
 
 void Module::begin(std::string dense_name) {
   dense.name = std::move(dense_name);
   dense.recipe.parts.reserve(4);
   dense.recipe.parts.push_back(&codes);
-  scope_.claim(codes);
+  scope_.claimed[position_] = true;
 }
 
-bool Module::is_lost(std::string_view name) const {
+const StoredTensor* Module::peek(std::string_view name, std::string_view ending) const {
+  const auto found = scope_.find(name, ending);
+  return found ? scope_.weights.tensors[*found] : nullptr;
+}
+
+bool Module::is_lost(std::string_view name, std::string_view ending) const {
   const auto& lost = scope_.weights.unavailable;
-  return !lost.empty() && lost.contains(std::string(name));
+  return !lost.empty() && lost.contains(std::string(name).append(ending));
 }
 
-const StoredTensor* Module::take(std::string_view name) {
-  const StoredTensor* part = peek(name);
-  if (part) {
-    scope_.claim(*part);
-    dense.recipe.parts.push_back(part);
-  } else if (is_lost(name)) {
-    refuse(Code::missing_part, "the index lists its part {}, but that shard cannot be read",
-           quote(name));
+const StoredTensor* Module::take(std::string_view name, std::string_view ending) {
+  if (const auto found = scope_.find(name, ending)) {
+    scope_.claimed[*found] = true;
+    return dense.recipe.parts.emplace_back(scope_.weights.tensors[*found]);
   }
-  return part;
+  if (!is_lost(name, ending)) return nullptr;
+  refuse(Code::missing_part, "the index lists its part {}, but that shard cannot be read",
+         quote(std::string(name).append(ending)));
 }
 
-const StoredTensor& Module::require(std::string_view name) {
-  if (const StoredTensor* part = take(name)) return *part;
-  refuse(Code::missing_part, "its part {} is missing; is a shard missing?", quote(name));
+const StoredTensor& Module::require(std::string_view name, std::string_view ending) {
+  if (const StoredTensor* part = take(name, ending)) return *part;
+  refuse(Code::missing_part, "its part {} is missing; is a shard missing?",
+         quote(std::string(name).append(ending)));
 }
 
 void Module::drop(const StoredTensor* tensor) {
   if (!tensor) return;
   scope_.claim(*tensor);
-  dropped.push_back(tensor);
+  draft_.dropped.push_back(tensor);
 }
 
 void Module::add_companion(DenseTensor tensor) {
   scope_.claim(tensor.recipe.codes());
-  companions.push_back(std::move(tensor));
+  draft_.companions.push_back(std::move(tensor));
 }
 
 void Module::expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& shape) const {
@@ -84,7 +88,7 @@ void Module::transpose() {
 }
 
 void Module::fold_input_scale(std::string_view prefix) {
-  const StoredTensor* factors = take(fmt::format("{}.pre_quant_scale", prefix));
+  const StoredTensor* factors = take(prefix, ".pre_quant_scale");
   if (!factors) return;
   expect(*factors, is_dense_float, {dense.shape.empty() ? 1 : dense.shape.back()});
   if (dense.recipe.columns != factors->elements()) {

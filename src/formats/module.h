@@ -13,23 +13,33 @@ struct Scope {
   const FormatOptions& options;
   std::vector<bool> claimed;
 
-  /// Null if there is no such tensor or it is claimed.
-  const StoredTensor* find(std::string_view name) const;
+  /// The position of `name` + `ending`, unless there is no such tensor or it is claimed.
+  std::optional<size_t> find(std::string_view name, std::string_view ending) const;
   void claim(const StoredTensor& tensor) {
     claimed[weights.position.find(tensor.name).value()] = true;
   }
+};
+
+/// What a family makes of one weight. It is left untouched until `Module::begin`.
+struct Draft {
+  DenseTensor dense;
+  std::vector<const StoredTensor*> dropped;  ///< Taken, but of no use to the dense model.
+  std::vector<DenseTensor> companions;       ///< Other tensors that the family had to repair.
 };
 
 /// A stored tensor that may hold a weight's codes. A family that knows it calls `begin`, takes the
 /// other parts, and fills in `dense`; or it refuses, and the parts taken so far go with it.
 class Module {
  public:
-  Module(Scope& scope, const StoredTensor& candidate) : codes(candidate), scope_(scope) {}
+  Module(Scope& scope, size_t position, Draft& draft)
+      : codes(*scope.weights.tensors[position]),
+        dense(draft.dense),
+        scope_(scope),
+        draft_(draft),
+        position_(position) {}
 
   const StoredTensor& codes;
-  DenseTensor dense;
-  std::vector<const StoredTensor*> dropped;  ///< Taken, but of no use to the dense model.
-  std::vector<DenseTensor> companions;       ///< Other tensors that the family had to repair.
+  DenseTensor& dense;
 
   const Description& description() const { return scope_.description; }
   const FormatOptions& options() const { return scope_.options; }
@@ -43,11 +53,12 @@ class Module {
   void begin(std::string dense_name);
   bool begun() const { return !dense.recipe.parts.empty(); }
 
-  const StoredTensor* peek(std::string_view name) const { return scope_.find(name); }
-  /// Whether the index lists a tensor that is not at hand.
-  bool is_lost(std::string_view name) const;
-  const StoredTensor* take(std::string_view name);
-  const StoredTensor& require(std::string_view name);
+  // These four are about the tensor `name` + `ending`.
+  const StoredTensor* peek(std::string_view name, std::string_view ending = {}) const;
+  /// Whether the index lists it, though it is not at hand.
+  bool is_lost(std::string_view name, std::string_view ending = {}) const;
+  const StoredTensor* take(std::string_view name, std::string_view ending = {});
+  const StoredTensor& require(std::string_view name, std::string_view ending = {});
   void drop(const StoredTensor* tensor);
   void add_companion(DenseTensor tensor);
 
@@ -74,6 +85,8 @@ class Module {
 
  private:
   Scope& scope_;
+  Draft& draft_;
+  size_t position_;
 };
 
 /// A block size along an axis of `length`, in words: "128", or "all".

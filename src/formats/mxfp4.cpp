@@ -28,10 +28,10 @@ void recognize_gpt_oss(Module& module) {
   const auto stem = module.prefix("blocks");
   if (blocks.dtype != DType::U8 || !stem || !ends_with_any(*stem, {".", "_"})) return;
   const bool fits = blocks.rank() >= 3 && blocks.shape.back() == group / 2;
-  if (!fits && !module.peek(*stem + "scales")) return;
+  if (!fits && !module.peek(*stem, "scales")) return;
 
   module.begin(stem->substr(0, stem->size() - 1));
-  const StoredTensor& scales = module.require(*stem + "scales");
+  const StoredTensor& scales = module.require(*stem, "scales");
   const auto columns = fits ? checked_product(std::span(blocks.shape).last(2), 2) : std::nullopt;
   if (!columns) {
     module.refuse(Code::bad_layout, "MXFP4 blocks must be U8 [..., rows, groups, 16], not {}",

@@ -69,12 +69,12 @@ void recognize_nvfp4(Module& module) {
   const auto prefix = packed_prefix ? packed_prefix : module.prefix(".weight");
   const std::string stem = prefix ? *prefix + ".weight" : codes.name + "_weight";
   const std::string global_name = stem + (packed_prefix ? "_global_scale" : "_scale_2");
-  const StoredTensor* block_scales = module.peek(stem + "_scale");
+  const StoredTensor* block_scales = module.peek(stem, "_scale");
   if (!module.peek(global_name) && !(block_scales && block_scales->dtype == DType::F8_E4M3)) return;
 
   module.begin(prefix ? stem : codes.name);
   module.take(global_name);
-  const StoredTensor& scales = module.require(stem + "_scale");
+  const StoredTensor& scales = module.require(stem, "_scale");
   const StoredTensor* global = module.scope().weights.find(global_name);
   if (!global) module.require(global_name);
   const Layout layout = packed_prefix ? Layout::compressed_tensors

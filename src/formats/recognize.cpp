@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/buffer.h"
 #include "core/interrupt.h"
 #include "formats/families.h"
 #include "formats/leftovers.h"
@@ -35,6 +36,7 @@ class Recognizer {
 
   Recognition run() {
     result_.tensors.reserve(weights_.own_count);
+    prefer_huge_pages(result_.tensors.data(), weights_.own_count * sizeof(DenseTensor));
     if (const std::string reason = unsupported_config(about_); !reason.empty()) {
       report(Code::unsupported, config_place(),
              "{} is not supported, so the weights cannot be decoded", reason);
@@ -83,27 +85,31 @@ class Recognizer {
   }
 
   void apply(Family family) {
-    for_unclaimed([&](const StoredTensor& tensor) {
-      Module module(scope_, tensor);
+    Draft draft;
+    for (size_t i = 0; i < weights_.tensors.size(); ++i) {
+      if (scope_.claimed[i]) continue;
+      Module module(scope_, i, draft);
       try {
         family(module);
-        if (module.begun()) accept(module);
+        if (!module.begun()) continue;
+        accept(module.codes, draft);
       } catch (const Error& error) {
         if (info(error.finding().code).topic == Topic::environment) throw;
         refuse(module, error.finding());
       }
-    });
+      draft = {};
+    }
   }
 
-  void accept(Module& module) {
+  void accept(const StoredTensor& codes, Draft& draft) {
     check_interrupt();
-    if (!weights_.is_of_model(module.codes)) return;
+    if (!weights_.is_of_model(codes)) return;
     found_quantized_ = result_.quantized = true;
-    result_.prefers_f16 |= module.dense.recipe.prefers_f16;
-    if (!weights_.owns(module.codes)) return;
-    result_.tensors.push_back(std::move(module.dense));
-    std::ranges::move(module.companions, std::back_inserter(result_.tensors));
-    std::ranges::copy(module.dropped, std::back_inserter(result_.dropped));
+    result_.prefers_f16 |= draft.dense.recipe.prefers_f16;
+    if (!weights_.owns(codes)) return;
+    result_.tensors.push_back(std::move(draft.dense));
+    std::ranges::move(draft.companions, std::back_inserter(result_.tensors));
+    std::ranges::copy(draft.dropped, std::back_inserter(result_.dropped));
   }
 
   void refuse(Module& module, Finding finding) {

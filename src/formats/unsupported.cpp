@@ -123,11 +123,13 @@ std::string unsupported_config(const Description& about) {
 }
 
 void recognize_unsupported(Module& module) {
+  const std::string_view name = module.codes.name;
   for (const Telltale& telltale : telltales) {
-    if (!module.codes.name.ends_with(telltale.suffix)) continue;
-    const std::string prefix = *module.prefix(telltale.suffix);
-    if (!telltale.sibling.empty() && !module.peek(prefix + std::string(telltale.sibling))) continue;
-    module.begin(prefix + ".weight");
+    if (name.empty() || name.back() != telltale.suffix.back() || !name.ends_with(telltale.suffix))
+      continue;
+    const std::string_view prefix = name.substr(0, name.size() - telltale.suffix.size());
+    if (!telltale.sibling.empty() && !module.peek(prefix, telltale.sibling)) continue;
+    module.begin(fmt::format("{}.weight", prefix));
     module.refuse(Code::unsupported, "it uses {}, which is not supported", telltale.format);
   }
   const auto prefix = module.description().comfy ? module.prefix(".weight") : std::nullopt;
@@ -144,7 +146,7 @@ void recognize_unknown_packing(Module& module) {
     const auto prefix = codes.name.ends_with(suffix) ? module.prefix(suffix) : std::nullopt;
     if (!prefix) continue;
     module.begin(*prefix + ".weight");
-    if (codes.name.ends_with("_packed")) module.require(*prefix + ".weight_scale");
+    if (codes.name.ends_with("_packed")) module.require(*prefix, ".weight_scale");
     module.refuse(Code::unsupported, "no known format packs a weight as {} {}", quote(codes.name),
                   codes.type_text());
   }
@@ -154,9 +156,9 @@ void recognize_unknown_packing(Module& module) {
   if (!prefix) return;
   for (const char* sibling :
        {".weight_scale", ".weight_scale_inv", ".scale_weight", ".scales", ".scale"}) {
-    if (!module.peek(*prefix + sibling)) continue;
+    if (!module.peek(*prefix, sibling)) continue;
     module.begin(codes.name);
-    const StoredTensor* scale = module.take(*prefix + sibling);
+    const StoredTensor* scale = module.take(*prefix, sibling);
     module.refuse(Code::unsupported,
                   "no known format has codes of {} with {} {}; is its config missing?",
                   codes.type_text(), quote(scale->name), scale->type_text());

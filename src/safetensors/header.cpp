@@ -57,7 +57,7 @@ class HeaderParser {
     if (document.root().get(root) != SUCCESS) {
       fail(Code::invalid_json, {file_.path()}, "the header is not a JSON object");
     }
-    if (document.depth() == max_json_depth) {  // The reference reader stops one level sooner.
+    if (document.reaches_depth_limit()) {  // The reference reader stops one level sooner.
       fail(Code::limit_exceeded, {file_.path()}, "the header's JSON reaches the limit of {} levels",
            max_json_depth);
     }

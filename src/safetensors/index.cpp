@@ -35,6 +35,7 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
 
   std::unordered_map<std::string_view, size_t> by_spelling;
   std::unordered_map<std::string, size_t> by_path;
+  index.entries.reserve(weight_map.size());
   for (const auto member : weight_map) {
     if (faults >= most_faults_in_a_file) break;
     std::string_view shard;

@@ -57,7 +57,7 @@ u64 sum_over(std::span<const Lane> lanes, const auto& measure) {
 Engine::Engine(const Resources& resources, u64 decoded_bytes, u64 input_bytes, Findings& findings,
                u64 readers_per_worker) {
   simd_name();  // Refuses a bad UNQUANT_SIMD before any work.
-  threads_ = std::min(resources.threads > 0 ? resources.threads : available_cpus(), most_workers());
+  threads_ = resources.usable_threads();
   const u64 memory =
       resources.max_memory > 0 ? resources.max_memory : threads_ * default_memory_per_thread;
   threads_ = std::clamp<u64>(memory / readers_per_worker / least_memory_per_reader, 1, threads_);

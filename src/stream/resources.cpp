@@ -41,8 +41,6 @@ u64 cgroup_cpus() {
   return cpus;
 }
 
-}  // namespace
-
 u64 available_cpus() {
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
@@ -58,6 +56,12 @@ u64 most_workers() {
   if (getrlimit(RLIMIT_NOFILE, &files) != 0) files.rlim_cur = RLIM_INFINITY;
   const u64 spare = files.rlim_cur - std::min<u64>(files.rlim_cur, shared_files);
   return std::clamp<u64>(spare / files_per_worker, 1, 1024);
+}
+
+}  // namespace
+
+u64 Resources::usable_threads() const {
+  return std::min(threads > 0 ? threads : available_cpus(), most_workers());
 }
 
 }  // namespace unquant

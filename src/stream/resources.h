@@ -10,20 +10,17 @@ namespace unquant {
 struct Resources {
   enum class Device : u8 { automatic, cpu, cuda };
 
-  u64 threads = 0;     ///< 0: `available_cpus`.
+  u64 threads = 0;     ///< 0: the CPUs that its affinity and its cgroups' quotas give the process.
   u64 max_memory = 0;  ///< 0: `default_memory_per_thread` for each thread.
   u64 chunk_rows = 0;
   Device device = Device::automatic;
   int device_index = 0;
+
+  /// `threads` or its default, as far as the limit on open files leaves room.
+  u64 usable_threads() const;
 };
 
 inline constexpr u64 default_memory_per_thread = 32 * MiB;
-
-/// The CPUs that this process may use, by its affinity and its cgroups' quotas.
-u64 available_cpus();
-
-/// How many workers the limit on open files leaves room for.
-u64 most_workers();
 
 /// Bytes of dense data, for whoever shows them.
 struct Progress {

@@ -24,6 +24,9 @@ class Threads(ProgramTest):
                     self.unquant("validate", "--deep", self.source, dest, *busy)
                     self.unquant("diff", self.source, dest, *busy)
 
+    def test_many_headers(self):
+        self.unquant("validate", self.folder(model(1, size=8, scales=[0.5] * 40)), *BUSY)
+
     def test_findings_from_every_worker(self):
         broken = self.folder(model(1, size=256, scales=[3e38] * 8))
         self.refuse(broken, "overflow", *BUSY)

@@ -77,6 +77,16 @@ class Absurdities(ProgramTest):
 
 
 class Descriptors(ProgramTest):
+    def test_findings_keep_their_order_whatever_the_threads(self):
+        files = sharded(*({f"t{i}": ONE} for i in range(50)))
+        broken = list(files)[2:50:5]
+        source = self.folder(files | dict.fromkeys(broken, b""))
+        for threads in (1, 4):
+            report = self.unquant("validate", source, "--threads", threads, status=1).report
+            self.assertEqual(
+                [f["file"] for f in report["findings"]], [str(source / n) for n in broken]
+            )
+
     def test_600_shards_with_256_descriptors(self):
         source = self.folder(sharded(*(scaled(f"l{i}", i + 1) for i in range(600))))
         few = {"limits": {resource.RLIMIT_NOFILE: 256}}

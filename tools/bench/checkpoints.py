@@ -218,7 +218,9 @@ def write_checkpoint(
         weight_map |= {tensor.name: name for tensor in tensors}
 
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps(index, indent=2, sort_keys=True)
+    )
     config: dict[str, Any] = {"model_type": stored_as.model_type, "dtype": "bfloat16"}
     if stored_as.quantization_config:
         config["quantization_config"] = stored_as.quantization_config

@@ -11,7 +11,7 @@ from typing import Any
 
 import checkpoints
 import workloads
-from harness import BUILD, Bench, Job, Run, interleave, remove, shards_in
+from harness import BUILD, Bench, Job, Run, interleave, remove, shards_in, steady_memory
 from peer_process import start_peer
 from workloads import CAST, FP8, GPTQ, INT4, MXFP4, NF4, NVFP4, PACKED, PACKED_70B, Workload
 
@@ -19,7 +19,7 @@ from safetensors import safe_open
 
 Row = dict[str, Any]
 
-# For the measurements that take seconds a run.
+# For the peers, which take seconds a run.
 FEW_ROUNDS = 3
 
 
@@ -79,7 +79,7 @@ def disk(bench: Bench) -> Iterator[Row]:
     """On disk, from a cold cache, synced"""
     for workload in (FP8, GPTQ):
         with bench.job(workload, on_disk=True) as job:
-            yield beside_floor(job, min(bench.rounds, FEW_ROUNDS))
+            yield beside_floor(job, bench.rounds)
 
 
 def variants(bench: Bench) -> Iterator[Row]:
@@ -95,7 +95,7 @@ def variants(bench: Bench) -> Iterator[Row]:
     ]
     for workload, options in cases:
         with bench.job(workload) as job:
-            yield beside_floor(job, min(bench.rounds, FEW_ROUNDS), **options)
+            yield beside_floor(job, bench.rounds, **options)
 
 
 def memory(bench: Bench) -> Iterator[Row]:
@@ -137,11 +137,12 @@ def headers(bench: Bench) -> Iterator[Row]:
         cuts = [len(matrices) * i // count for i in range(count + 1)]
         shards = [matrices[cuts[i] : cuts[i + 1]] for i in range(count)]
         checkpoints.write_checkpoint(source, checkpoints.FP8, shards, holes=["F8_E4M3", "F32"])
-        ours, theirs = interleave(
-            min(bench.rounds, FEW_ROUNDS),
-            partial(bench.unquant, "validate", source),
-            partial(list_shapes, source),
-        )
+        with steady_memory():
+            ours, theirs = interleave(
+                bench.rounds,
+                partial(bench.unquant, "validate", source),
+                partial(list_shapes, source),
+            )
         remove(source)
         yield {
             "Shards": count,
@@ -162,7 +163,7 @@ def deep(bench: Bench) -> Iterator[Row]:
                 "validate --deep": job.validate_deep,
                 "diff": job.diff,
             }
-            results = interleave(min(bench.rounds, FEW_ROUNDS), *commands.values())
+            results = interleave(bench.rounds, *commands.values())
             for command, runs in zip(commands, results, strict=True):
                 yield {
                     "Checkpoint": workload.title,

@@ -75,7 +75,7 @@ def steady_memory() -> Iterator[None]:
     """
     block = 2**19
     free = os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE
-    size = min(6 * 2**30, free // 2) // block * block
+    size = min(4 * 2**30, free // 2) // block * block
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as memory:
         for start in range(0, size, block):
             memory.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, block - mmap.PAGESIZE)
@@ -110,7 +110,8 @@ class Bench:
         try:
             job = Job(self, workload, folder / "source", folder / "output", on_disk)
             write_checkpoint(job.source, workload.stored_as, workload.shards(), holes)
-            yield job
+            with steady_memory():
+                yield job
         finally:
             remove(folder)
 

@@ -25,7 +25,15 @@ def install_gptqmodel() -> Path:
     record = folder / ".packages"
     if not record.exists() or record.read_text() != " ".join(GPTQMODEL):
         remove(folder)
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--no-deps",
+            "--root-user-action=ignore",
+        ]
         subprocess.run([*pip, "--target", str(folder), *GPTQMODEL], check=True)
         record.write_text(" ".join(GPTQMODEL))
     return folder

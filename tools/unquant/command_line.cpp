@@ -150,6 +150,7 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   if (std::ranges::count(settings.paths, "") > 0)
     refuse_usage("a path is empty; is a shell variable unset?", settings.command);
   apply_environment(arguments, settings);
+  settings.options.model.source.threads = settings.options.resources.usable_threads();
   return std::nullopt;
 }
 
