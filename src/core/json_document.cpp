@@ -140,7 +140,10 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
     fail(Code::limit_exceeded, {file_}, "the JSON nests deeper than the limit of {} levels",
          max_json_depth);
   }
-  if (error != simdjson::SUCCESS) fail(malformed, {file_}, "invalid JSON: {}", describe(error));
+  if (error == simdjson::SUCCESS) return;
+  const bool hand_editable = dialect == Dialect::python && error != simdjson::EMPTY;
+  fail(malformed, {file_}, "invalid JSON: {}{}", describe(error),
+       hand_editable ? "; 'python3 -m json.tool' shows where" : "");
 }
 
 bool JsonDocument::reaches_depth_limit() const { return depth_ == max_json_depth; }

@@ -123,9 +123,8 @@ class Copy {
       }
       if (!sync_) continue;
       sync_file_range(output.descriptor, start, end - start, SYNC_FILE_RANGE_WRITE);
-      if ((output.written += end - start) == output.size) {
-        require(fsync(output.descriptor) == 0, "fsync");
-      }
+      const u64 written = output.written += end - start;
+      if (written == output.size) require(fsync(output.descriptor) == 0, "fsync");
     }
   }
 

@@ -78,6 +78,7 @@ class ConvertRun final : public CommandRun {
   std::string tensors_text() const {
     const PlanSummary& summary = report_.summary;
     std::vector<std::string> names;
+    names.reserve(summary.decoded_types.size());
     for (const DType dtype : summary.decoded_types) names.emplace_back(dtype_name(dtype));
     const std::string target = "to " + join(names, " and ");
 

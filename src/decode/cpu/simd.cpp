@@ -30,6 +30,8 @@ namespace unquant::HWY_NAMESPACE {
 #include "decode/cpu/palettes.inc"
 // The loops.
 #include "decode/cpu/rows.inc"
+// The choice among them.
+#include "decode/cpu/choice.inc"
 #include "decode/cpu/transpose.inc"
 
 bool decode(const Slab& slab, const Rect& rect, DType dtype, void* out) {
