@@ -103,9 +103,11 @@ class Slurm(JobTest):
         deadline = time.monotonic() + PATIENCE
         while not condition():
             if time.monotonic() > deadline:
-                logs = "".join(path.read_text() for path in self.cluster.glob("*.out"))
-                self.fail(f"gave up waiting for {what}\n{logs}")
+                self.fail(f"gave up waiting for {what}\n{self.logs()}")
             time.sleep(0.2)
+
+    def logs(self):
+        return "".join(path.read_text() for path in self.cluster.glob("*.out"))
 
     def paused_array(self):
         """The array's id, once task 1 stands still."""
@@ -139,12 +141,14 @@ class Slurm(JobTest):
         task = f"{self.paused_array()}_1"
         self.slurm("scontrol", "requeue", task)
         self.wait_for("the requeue", lambda: self.slurm("squeue", "-hj", task, "-o%t") == "PD")
-        # Slurm would otherwise hold a requeued task back for two minutes.
-        self.slurm("scontrol", "update", f"JobId={task}", "StartTime=now")
+        # Slurm would wait two minutes, and it refuses a start in the same second as the requeue.
+        self.slurm("scontrol", "update", f"JobId={task}", "StartTime=now+3")
         self.wait_for("an empty queue", lambda: not self.slurm("squeue", "-h"))
 
         self.assertIn("JobState=COMPLETED", self.slurm("scontrol", "show", "job", last))
         starts = (self.cluster / "starts").read_text().split()
-        self.assertEqual((sorted(starts[:-1]), starts[-1]), (["0:", "1:", "1:1", "2:"], ":"))
+        self.assertEqual(
+            (sorted(starts[:-1]), starts[-1]), (["0:", "1:", "1:1", "2:"], ":"), self.logs()
+        )
         self.assertLessEqual(finished, self.published())
         self.assert_complete()
