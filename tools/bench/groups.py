@@ -2,6 +2,7 @@
 
 import math
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import checkpoints
+import list_shapes
 import workloads
-from harness import BUILD, Bench, Job, Run, interleave, remove, shards_in, steady_memory
+from harness import BUILD, Bench, Job, Run, interleave, remove, steady_memory, time_process
 from peer_process import start_peer
 from workloads import CAST, FP8, GPTQ, INT4, MXFP4, NF4, NVFP4, PACKED, PACKED_70B, Workload
-
-from safetensors import safe_open
 
 Row = dict[str, Any]
 
@@ -119,12 +119,9 @@ def memory(bench: Bench) -> Iterator[Row]:
             }
 
 
-def list_shapes(folder: Path) -> Run:
+def time_listing(folder: Path) -> Run:
     start = time.perf_counter()
-    for path in shards_in(folder):
-        with safe_open(path, "numpy") as file:
-            for name in file.keys():
-                file.get_slice(name).get_shape()
+    list_shapes.list_shapes(folder)
     return Run(time.perf_counter() - start, math.nan)
 
 
@@ -138,19 +135,21 @@ def headers(bench: Bench) -> Iterator[Row]:
         shards = [matrices[cuts[i] : cuts[i + 1]] for i in range(count)]
         checkpoints.write_checkpoint(source, checkpoints.FP8, shards, holes=["F8_E4M3", "F32"])
         with steady_memory():
-            ours, theirs = interleave(
+            ours, script, inside = interleave(
                 bench.rounds,
                 partial(bench.unquant, "validate", source),
-                partial(list_shapes, source),
+                partial(time_process, sys.executable, list_shapes.__file__, source),
+                partial(time_listing, source),
             )
         remove(source)
         yield {
             "Shards": count,
             "Tensors": 2 * len(matrices),
             "`validate` s": ours.seconds,
-            "safetensors s": theirs.seconds,
+            "safetensors script s": script.seconds,
+            "Without its start-up s": inside.seconds,
             "`validate` MiB": ours.peak_mib,
-            "runs": {"unquant": ours.times, "peer": theirs.times},
+            "runs": {"unquant": ours.times, "script": script.times, "inside": inside.times},
         }
 
 
