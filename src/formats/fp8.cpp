@@ -203,8 +203,9 @@ void apply_scale(Module& module, DType element, const StoredTensor& scale) {
 bool is_gain(const Module& module, const StoredTensor& scale) {
   if (!scale.name.ends_with(".scale") || scale.elements() == 1) return false;
   const Shape& weight = module.codes.shape;
-  return weight.size() < 2 || (!module.description().declared && scale.rank() == 1 &&
-                               !spans_leading_axes(weight, scale.shape));
+  return weight.size() < 2 ||
+         (!module.description().declared && scale.shape == Shape{weight.back()} &&
+          !spans_leading_axes(weight, scale.shape));
 }
 
 /// Applies the scale called `name` + `ending`, if there is one.
@@ -254,7 +255,8 @@ void recognize_paired_fp8(Module& module) {
     // Several weights may share one scale, so it need not be unclaimed.
     const StoredTensor* scale = module.scope().weights.find(*name);
     // A pattern for the matrices catches the norms too.
-    if (!scale && module.codes.rank() < 2 && contains(pair.weight, "*")) continue;
+    if (!scale && !module.is_lost(*name) && module.codes.rank() < 2 && contains(pair.weight, "*"))
+      continue;
     module.begin(module.codes.name);
     if (!scale) {
       module.refuse(Code::missing_part,
@@ -278,7 +280,9 @@ void recognize_scaled_fp8(Module& module) {
   }
 
   if (try_scale_names(module, element)) return;
-  if (comfy == "mxfp8" || codes.dtype == DType::U8) {
+  // ComfyUI's plain FP8 needs no scale, but one shard alone cannot show that it has none.
+  const bool partial = module.scope().weights.extent == WeightSet::Extent::lone_shard;
+  if (comfy == "mxfp8" || codes.dtype == DType::U8 || (partial && !comfy.empty())) {
     module.begin(codes.name);
     module.require(codes.name, "_scale");
   }

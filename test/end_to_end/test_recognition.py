@@ -42,6 +42,7 @@ WORDS = filled("I32", [4, 4], 1)
 
 REFUSALS = [
     ("scale-shape", checkpoint({"a.weight": fp8([64, 64]), "a.weight_scale_inv": ONE})),
+    ("scale-shape", checkpoint({"a.weight": fp8([4, 8]), "a.scale": filled("F32", [6])})),
     ("orphan-scale", checkpoint(scaled() | {"b.weight_scale_inv": ONE})),
     ("orphan-scale", checkpoint(scaled() | {"a.weight": ONE})),
     ("missing-scale", checkpoint({"a.weight": fp8()}, FP8_CONFIG)),
@@ -181,6 +182,15 @@ class Refusals(ProgramTest):
         files = sharded({"p.weight": state.pop("p.weight")}, state)
         source = self.folder({name: files[name] for name in (shard_name(1, 2), INDEX)})
         self.refuse(source / shard_name(1, 2), "missing-part")
+
+    def test_a_pattern_does_not_pass_over_a_lost_scale(self):
+        files = sharded({"n.w": fp8([4])}, {"n.s": filled("F32", [])})
+        source = self.folder({name: files[name] for name in (shard_name(1, 2), INDEX)})
+        self.refuse(source / shard_name(1, 2), "missing-part", "--scale", "*.w=*.s")
+
+    def test_one_comfy_shard_may_have_its_scale_in_another(self):
+        (content,) = comfy_file({"p.weight": fp8()}, p="float8_e4m3fn").values()
+        self.refuse(self.folder({shard_name(1, 2): content}) / shard_name(1, 2), "missing-part")
 
 
 class DecodingTest(ProgramTest):
