@@ -239,6 +239,36 @@ class Descriptions(DecodingTest):
         files = checkpoint(ASYMMETRIC.stored | scaled() | {"a.weight": ONE}, config)
         self.assertEqual(self.decoded(files), ASYMMETRIC.dense | {"a.weight": ONE})
 
+    def test_compressed_tensors_under_its_first_name(self):
+        settings = ASYMMETRIC.config["quantization_config"] | {"quant_method": "sparseml"}
+        files = altered(ASYMMETRIC, {"quantization_config": settings})
+        self.assertEqual(self.decoded(files), ASYMMETRIC.dense)
+
+    def test_stacked_experts_with_the_shape_of_one_and_a_scale_each(self):
+        q, scales = layouts.integers(2 * 3, 16, 16), [0.5, 3]
+        tensors = {
+            "p.weight_packed": layouts.along_rows(q, 4, shape=[2, 3, 2]),
+            "p.weight_shape": tensor("I64", [2], [3, 16]),
+            "p.weight_scale": tensor("F32", [2, 1, 1], scales),
+        }
+        config = layouts.compressed_tensors("pack-quantized", num_bits=4, type="int")
+        expected = layouts.dense([2, 3, 16], lambda e, r, c: (q[3 * e + r][c] - 8) * scales[e])
+        self.assertEqual(self.decoded(checkpoint(tensors, config)), {"p.weight": expected})
+
+    def test_modelopt_groups_do_not_displace_the_default_block(self):
+        group = {"weights": {"num_bits": 8, "type": "float", "group_size": 32}}
+        config = quantized_by("modelopt", quant_algo="MIXED_PRECISION", config_groups={"g": group})
+        tensors = {"a.weight": fp8([130, 64]), "a.weight_scale": tensor("F32", [2, 1], [1, 2])}
+        expected = layouts.dense([130, 64], lambda r, _: 1 + r // 128)
+        self.assertEqual(self.decoded(checkpoint(tensors, config)), {"a.weight": expected})
+
+    def test_a_padded_expert_has_a_width_of_its_own(self):
+        stored, dense, _ = layouts.exl2(vocabulary=41)
+        config = {"model_type": "qwen3_moe", "intermediate_size": 60, "moe_intermediate_size": 41}
+        stored = {k.replace("lm_head", "mlp.experts.0.up_proj"): v for k, v in stored.items()}
+        found = self.decoded(checkpoint(stored, config))
+        self.assertEqual(list(found.values()), list(dense.values()))
+
     def test_vectors_named_like_activation_scales_stay(self):
         names = ("attn.q_scale", "block.output_scale", "mixer.conv_input_scale")
         kept = dict.fromkeys(names, filled("F32", [8]))
