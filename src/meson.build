@@ -35,9 +35,9 @@ library_sources = files(
   'checkpoint/weight_set.cpp',
 
   'decode/cpu/cpu_decoder.cpp',
-  'decode/cpu/simd.cpp',
   'decode/cuda/cuda_decoder.cpp',
   'decode/cuda/gpu.cpp',
+  'decode/preconditions.cpp',
   'decode/reference/reference.cpp',
   'decode/samples.cpp',
 
@@ -63,7 +63,7 @@ library_sources = files(
   'model/pieces.cpp',
   'model/row_reader.cpp',
   'model/selection.cpp',
-  'model/slab_loader.cpp',
+  'model/slice_loader.cpp',
 
   'stream/engine.cpp',
   'stream/resources.cpp',
@@ -90,11 +90,21 @@ library_sources = files(
 source_root = include_directories('.')
 library_needs = [threads, fmt, highway, simdjson]
 
+# Highway includes this file once for each instruction set, so no unity build can merge it.
+simd_kernels = static_library(
+  'simd_kernels',
+  'decode/cpu/simd.cpp',
+  include_directories: source_root,
+  dependencies: library_needs,
+  override_options: ['unity=off'],
+)
+
 # Everything but `cuda::open_runtime`, for which the tests can link a double.
 library = declare_dependency(
   link_with: static_library(
     'unquant',
     library_sources,
+    link_whole: simd_kernels,
     include_directories: source_root,
     dependencies: library_needs,
   ),

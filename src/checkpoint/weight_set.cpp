@@ -20,7 +20,7 @@ void gather_without_index(WeightSet& set, Findings& findings) {
   for (const Shard& shard : set.shards) {
     for (const StoredTensor& tensor : shard.header.tensors) {
       if (const StoredTensor* first = set.find(tensor.name)) {
-        findings.add(Code::duplicate_tensor, tensor.place(),
+        findings.add(Code::duplicate_tensor, tensor.location(),
                      "tensor {} is in both {} and {}, and no index chooses; pass one file by name",
                      quote(tensor.name), file_name(*first), file_name(tensor));
       }
@@ -90,15 +90,15 @@ class IndexedGathering {
     if (other && entry && found_[*entry]) {
       findings_.add(stale_copy_finding(tensor, file_name(*other)));
     } else if (other) {
-      findings_.add(Code::duplicate_tensor, tensor.place(),
+      findings_.add(Code::duplicate_tensor, tensor.location(),
                     "tensor {} is in both {} and {}, and the index chooses neither",
                     quote(tensor.name), file_name(*other), file_name(tensor));
     } else if (entry) {
-      findings_.add(Code::wrong_shard, tensor.place(),
+      findings_.add(Code::wrong_shard, tensor.location(),
                     "tensor {} is here, but the index puts it in {}; rebuild the index",
                     quote(tensor.name), index_.shards[index_.entries[*entry].shard]);
     } else {
-      findings_.add(Code::unindexed_tensor, tensor.place(),
+      findings_.add(Code::unindexed_tensor, tensor.location(),
                     "tensor {} is not in the index, so some loaders skip it; rebuild the index",
                     quote(tensor.name));
     }
@@ -182,7 +182,7 @@ void WeightSet::check_unchanged() const {
 }
 
 Finding stale_copy_finding(const StoredTensor& stale, std::string_view chosen_shard) {
-  return make_finding(Code::stale_copy, stale.place(),
+  return make_finding(Code::stale_copy, stale.location(),
                       "tensor {} is also in {}, which the index chooses; transformers may load "
                       "this stale copy instead, so remove it",
                       quote(stale.name), chosen_shard);

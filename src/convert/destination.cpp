@@ -92,14 +92,14 @@ void refuse_irreplaceable(const Plan& plan, const std::vector<Obstacle>& obstacl
   }
   for (const auto& [name, file] : obstacles) {
     if (!file) continue;
-    const Place place{(plan.folder / name).string()};
+    const Location location{(plan.folder / name).string()};
     if (const auto input = inputs.find({file->device, file->inode}); input != inputs.end()) {
-      fail(Code::dest_is_source, place,
+      fail(Code::dest_is_source, location,
            "it would be replaced, but it is the input {}; choose another DEST",
            input->second->string());
     }
     if (!file->is_file())
-      fail(Code::dest_in_the_way, place, "it is in the way, and only files are ever replaced");
+      fail(Code::dest_in_the_way, location, "it is in the way, and only files are ever replaced");
   }
 
   std::set<Path> subfolders;

@@ -195,7 +195,7 @@ void Filler::report(const AnomalyLog& log) {
     if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
     if (seen.nans + seen.infinities > 0) findings_.add(non_finite_finding(*view.tensor, seen));
     if (seen.overflows > 0) {
-      findings_.add(Code::out_of_range, view.tensor->place(),
+      findings_.add(Code::out_of_range, view.tensor->location(),
                     "{} of {} overflowed {} and became {}", count_of(seen.overflows, "value"),
                     quote(view.tensor->name), dtype_name(view.output.dtype),
                     view.output.saturate ? "its largest value" : "infinite");

@@ -1,17 +1,22 @@
 #include "core/buffer.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <new>
 
 namespace unquant {
-
 namespace {
 
-constexpr u64 page = 4 * KiB;
+// With 4 KiB pages. Where huge pages are larger, the advice below merely has no effect.
 constexpr u64 huge_page = 2 * MiB;
 
 }  // namespace
+
+u64 page_size() {
+  static const auto size = static_cast<u64>(sysconf(_SC_PAGESIZE));
+  return size;
+}
 
 void prefer_huge_pages(void* start, u64 bytes) {
   size_t room = bytes;
@@ -21,8 +26,9 @@ void prefer_huge_pages(void* start, u64 bytes) {
 
 u8* Buffer::reserve(u64 bytes) {
   if (bytes <= capacity_) return data();
-  const u64 alignment = bytes >= huge_page ? huge_page : page;
-  const u64 size = round_up(bytes, page);
+  // A buffer owns whole pages: the kernel rounds the advice below up to one, and so does pinning.
+  const u64 alignment = bytes >= huge_page ? huge_page : page_size();
+  const u64 size = round_up(bytes, page_size());
 
   // Without the advice the allocator could keep the old pages resident beside the new ones.
   if (data_) madvise(data(), capacity_, MADV_DONTNEED);

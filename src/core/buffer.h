@@ -7,6 +7,9 @@
 
 namespace unquant {
 
+/// 4 KiB on x86-64, but 16 or 64 KiB on many aarch64 servers.
+u64 page_size();
+
 /// For a large block that is about to be filled. It saves page faults, and TLB misses later.
 void prefer_huge_pages(void* start, u64 bytes);
 

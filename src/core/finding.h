@@ -14,22 +14,23 @@
 namespace unquant {
 
 /// Where a finding applies; either part may be empty.
-struct Place {
+struct Location {
   std::string file{};
   std::string tensor{};
 };
 
 struct Finding {
   Code code;
-  Place place;
+  Location location;
   std::string message;  ///< Names the tensor but not the file, which reports put in front.
   Severity severity = Severity::error;
   bool allowed = false;  ///< Accepted with --allow.
 };
 
 template <class... Args>
-Finding make_finding(Code code, Place place, fmt::format_string<Args...> message, Args&&... args) {
-  return {code, std::move(place), fmt::format(message, std::forward<Args>(args)...)};
+Finding make_finding(Code code, Location location, fmt::format_string<Args...> message,
+                     Args&&... args) {
+  return {code, std::move(location), fmt::format(message, std::forward<Args>(args)...)};
 }
 
 /// A finding that ends the work in hand.
@@ -44,9 +45,9 @@ class Error : public std::exception {
 };
 
 template <class... Args>
-[[noreturn]] void fail(Code code, Place place, fmt::format_string<Args...> message,
+[[noreturn]] void fail(Code code, Location location, fmt::format_string<Args...> message,
                        Args&&... args) {
-  throw Error(make_finding(code, std::move(place), message, std::forward<Args>(args)...));
+  throw Error(make_finding(code, std::move(location), message, std::forward<Args>(args)...));
 }
 
 /// How a command weighs findings.
@@ -76,8 +77,8 @@ class Findings {
   void add(Finding finding, Severity at_most = Severity::error);
 
   template <class... Args>
-  void add(Code code, Place place, fmt::format_string<Args...> message, Args&&... args) {
-    add(make_finding(code, std::move(place), message, std::forward<Args>(args)...));
+  void add(Code code, Location location, fmt::format_string<Args...> message, Args&&... args) {
+    add(make_finding(code, std::move(location), message, std::forward<Args>(args)...));
   }
 
   const Policy& policy() const { return policy_; }

@@ -7,12 +7,12 @@
 
 namespace unquant {
 
-/// One block of memory for all the arrays of a slab, so that a single copy takes it to a GPU.
+/// One block of memory for all the arrays of a slice, so that a single copy takes it to a GPU.
 class Arena {
  public:
   static constexpr u64 alignment = 256;
 
-  /// Room for the gaps that aligning a slab's arrays can leave.
+  /// Room for the gaps that aligning a slice's arrays can leave.
   static constexpr u64 slack = 10 * alignment;
 
   /// Forgets all arrays, and makes room for `bytes` of new ones.
@@ -25,7 +25,7 @@ class Arena {
   std::span<T> allocate(u64 count) {
     const u64 start = round_up(used_, alignment);
     used_ = start + count * sizeof(T);
-    if (used_ > buffer_.capacity()) throw std::logic_error("a slab outgrew its arena");
+    if (used_ > buffer_.capacity()) throw std::logic_error("a slice outgrew its arena");
     return {reinterpret_cast<T*>(buffer_.data() + start), count};
   }
 

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "decode/arena.h"
-#include "decode/slab.h"
+#include "decode/slice.h"
 
 namespace unquant {
 
@@ -23,11 +23,11 @@ class Decoder {
   /// How many rectangles may be submitted and not yet collected.
   virtual size_t depth() const = 0;
 
-  /// Memory for the next slab. Call it only when there is room to submit.
+  /// Memory for the next slice. Call it only when there is room to submit.
   virtual Arena& next_arena(u64 bytes) = 0;
 
-  /// Starts on a rectangle of the slab that lies in the latest arena.
-  virtual void submit(const Slab& slab, const Rect& rect, const Output& output) = 0;
+  /// Starts on a rectangle of the slice that lies in the latest arena.
+  virtual void submit(const Slice& slice, const Rect& rect, const Output& output) = 0;
 
   /// The oldest result, valid until the next call to this decoder.
   virtual Decoded collect() = 0;

@@ -7,6 +7,7 @@
 #include "decode/element.h"
 
 namespace unquant {
+namespace samples {  // Named, to keep these enumerators from other files of a unity build.
 namespace {
 
 using enum Element;
@@ -40,12 +41,12 @@ constexpr std::array kinds = std::to_array<SampleKind>({
     {"affine2", {integer, stream, 2}, 1, 64, biases},
     {"affine5", {integer, stream, 5}, 1, 32, biases},
     {"affine8", {integer, stream, 8}, 1, 64, biases},
-    {"awq", {integer, awq, 4}, 128, 1, zeros, true},
-    {"awq-factors", {integer, awq, 4}, 32, 1, zeros | factors, true},
-    {"gptq4-act-order", {integer, down_columns, 4}, 128, 1, zeros, true},
-    {"gptq3", {integer, down_columns, 3}, 32, 1, zeros, true},
-    {"gptq8-conv1d", {integer, down_columns, 8}, 32, 1, zeros},
-    {"exl2", {integer, down_columns, 5}, 128, 1, zeros | shuffled, true},
+    {"interleaved4", {integer, interleaved, 4}, 128, 1, zeros, true},
+    {"interleaved4-factors", {integer, interleaved, 4}, 32, 1, zeros | factors, true},
+    {"columns4-act-order", {integer, down_columns, 4}, 128, 1, zeros, true},
+    {"columns3", {integer, down_columns, 3}, 32, 1, zeros, true},
+    {"columns8-untransposed", {integer, down_columns, 8}, 32, 1, zeros},
+    {"columns5-permuted", {integer, down_columns, 5}, 128, 1, zeros | shuffled, true},
 });
 
 u64 code_rows(const SampleKind& kind, u64 rows) {
@@ -103,16 +104,16 @@ class SampleMaker {
     return values.data();
   }
 
-  const RowPlace* places(const SampleKind& kind, u64 rows) {
-    const auto places = arena_.allocate<RowPlace>(rows);
+  const RowAddress* addresses(const SampleKind& kind, u64 rows) {
+    const auto addresses = arena_.allocate<RowAddress>(rows);
     const u32 bits = kind.coding.bits;
     for (u64 r = 0; r < rows; ++r) {
       const u64 group = random_() % ceil_div(rows, kind.block_rows);
-      places[r] = {static_cast<u32>(r * bits / 32), static_cast<u32>(group),
-                   static_cast<u16>(r * bits % 32), static_cast<u16>(bits)};
+      addresses[r] = {static_cast<u32>(r * bits / 32), static_cast<u32>(group),
+                      static_cast<u16>(r * bits % 32), static_cast<u16>(bits)};
     }
-    if (kind.extras & shuffled) std::shuffle(places.begin(), places.end(), random_);
-    return places.data();
+    if (kind.extras & shuffled) std::shuffle(addresses.begin(), addresses.end(), random_);
+    return addresses.data();
   }
 
   const u8* codes(Element element, u64 bytes) {
@@ -131,41 +132,44 @@ class SampleMaker {
 };
 
 }  // namespace
+}  // namespace samples
 
-std::span<const SampleKind> sample_kinds() { return kinds; }
+std::span<const SampleKind> sample_kinds() { return samples::kinds; }
 
 u64 sample_bytes(const SampleKind& kind, u64 rows, u64 columns) {
+  using namespace samples;
   return code_rows(kind, rows) * packed_bytes(kind.coding, columns) +
          3 * sizeof(float) * cell_count(kind, rows, columns) + 16 * (rows + columns) +
          2 * Arena::slack;
 }
 
-Slab make_sample(const SampleKind& kind, u64 rows, u64 columns, u64 seed, Arena& arena) {
+Slice make_sample(const SampleKind& kind, u64 rows, u64 columns, u64 seed, Arena& arena) {
+  using namespace samples;
   SampleMaker make(seed, arena);
-  Slab slab{.coding = kind.coding, .transposed = kind.transposed};
+  Slice slice{.coding = kind.coding, .transposed = kind.transposed};
   if (const u64 cells = cell_count(kind, rows, columns)) {
-    slab.block_rows = kind.block_rows;
-    slab.block_columns = kind.block_columns;
-    slab.grid_pitch = ceil_div(columns, kind.block_columns);
+    slice.block_rows = kind.block_rows;
+    slice.block_columns = kind.block_columns;
+    slice.grid_pitch = ceil_div(columns, kind.block_columns);
     // The scales of E2M1 codes are bytes, so they repeat.
-    slab.scales = make.floats(cells, -0.25F, 0.5F, kind.coding.element == e2m1 ? 6 : 24);
-    if (kind.extras & zeros) slab.zeros = make.zero_points(cells);
-    if (kind.extras & biases) slab.biases = make.floats(cells, -1, 1);
+    slice.scales = make.floats(cells, -0.25F, 0.5F, kind.coding.element == e2m1 ? 6 : 24);
+    if (kind.extras & zeros) slice.zeros = make.zero_points(cells);
+    if (kind.extras & biases) slice.biases = make.floats(cells, -1, 1);
   }
-  if (kind.extras & column_groups) slab.column_groups = make.groups(columns, slab.grid_pitch);
+  if (kind.extras & column_groups) slice.column_groups = make.groups(columns, slice.grid_pitch);
   if (kind.extras & factors) {
-    slab.column_factors = make.floats(columns, 0.5F, 2);
-    slab.row_divisors = make.floats(rows, 0.5F, 2);
+    slice.column_factors = make.floats(columns, 0.5F, 2);
+    slice.row_divisors = make.floats(rows, 0.5F, 2);
   }
-  if (kind.coding.element == table) slab.table = make.floats(16, -1, 1);
+  if (kind.coding.element == table) slice.table = make.floats(16, -1, 1);
   if (kind.coding.packing == down_columns) {
-    slab.row_places = make.places(kind, rows);
-    slab.word_rows = code_rows(kind, rows);
-    slab.groups = ceil_div(rows, kind.block_rows);
+    slice.row_addresses = make.addresses(kind, rows);
+    slice.word_rows = code_rows(kind, rows);
+    slice.groups = ceil_div(rows, kind.block_rows);
   }
-  slab.pitch = packed_bytes(kind.coding, columns);
-  slab.codes = make.codes(kind.coding.element, code_rows(kind, rows) * slab.pitch);
-  return slab;
+  slice.pitch = packed_bytes(kind.coding, columns);
+  slice.codes = make.codes(kind.coding.element, code_rows(kind, rows) * slice.pitch);
+  return slice;
 }
 
 }  // namespace unquant

@@ -1,4 +1,4 @@
-// Seeded slabs of every kind that the formats produce: for the GPU's self-test, the kernel tests
+// Seeded slices of every kind that the formats produce: for the GPU's self-test, the kernel tests
 // and the benchmark.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "decode/arena.h"
-#include "decode/slab.h"
+#include "decode/slice.h"
 
 namespace unquant {
 
@@ -34,6 +34,6 @@ std::span<const SampleKind> sample_kinds();
 u64 sample_bytes(const SampleKind& kind, u64 rows, u64 columns);
 
 /// Random codes and parameters whose values are finite in every output type.
-Slab make_sample(const SampleKind& kind, u64 rows, u64 columns, u64 seed, Arena& arena);
+Slice make_sample(const SampleKind& kind, u64 rows, u64 columns, u64 seed, Arena& arena);
 
 }  // namespace unquant

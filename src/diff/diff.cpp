@@ -157,7 +157,7 @@ class Differ {
   void note_one_sided(const std::string& name, const DenseTensor& tensor, const Path& side,
                       std::vector<std::string>& list) {
     list.push_back(name);
-    findings_.add(Code::one_sided, {tensor.place().file, name}, "{} is only in {}", quote(name),
+    findings_.add(Code::one_sided, {tensor.location().file, name}, "{} is only in {}", quote(name),
                   side.string());
   }
 

@@ -5,7 +5,7 @@
 namespace unquant {
 namespace {
 
-constexpr Coding awq_nibbles{Element::integer, Packing::awq, 4};
+constexpr Coding interleaved_nibbles{Element::integer, Packing::interleaved, 4};
 
 bool is_i32(DType dtype) { return dtype == DType::I32; }
 
@@ -51,7 +51,7 @@ void recognize_awq(Module& module) {
   module.expect(scales, is_dense_float, {groups, outputs});
   module.expect(zeros, is_i32, {groups, codes.shape[1]});
 
-  module.set_rows(awq_nibbles, {inputs, outputs});
+  module.set_rows(interleaved_nibbles, {inputs, outputs});
   if (!module.description().is_conv1d(*prefix)) module.transpose();
   Recipe& recipe = module.dense.recipe;
   recipe.block_rows = infer_group_size(module, inputs, groups);
@@ -61,7 +61,7 @@ void recognize_awq(Module& module) {
   recipe.prefers_f16 = scales.dtype == DType::F16;
   recipe.load_grids = [grid = GridTensor{&scales, groups, outputs}, &zeros](const Grids& grids) {
     grid.read_scales(grids);
-    read_packed_rows(zeros, awq_nibbles, grids.cells, grids.zeros);
+    read_packed_rows(zeros, interleaved_nibbles, grids.cells, grids.zeros);
   };
   fold_activation_scales(module, *prefix);
 }

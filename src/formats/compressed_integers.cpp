@@ -122,15 +122,15 @@ void read_packed_zeros(const GridTensor& words, const Coding& coding, const Grid
 
   for (u64 r = 0; r < cells.rows; ++r) {
     const u64 bit = position(cells.row + r);
-    const RowPlace place{static_cast<u32>(bit / 32 - top), 0, static_cast<u16>(bit % 32),
-                         static_cast<u16>(coding.bits)};
-    const Slab slab{.coding = {Element::integer, Packing::down_columns},
-                    .codes = bytes.data(),
-                    .pitch = 4 * cells.columns,
-                    .row_places = &place};
+    const RowAddress place{static_cast<u32>(bit / 32 - top), 0, static_cast<u16>(bit % 32),
+                           static_cast<u16>(coding.bits)};
+    const Slice slice{.coding = {Element::integer, Packing::down_columns},
+                      .codes = bytes.data(),
+                      .pitch = 4 * cells.columns,
+                      .row_addresses = &place};
     for (u64 c = 0; c < cells.columns; ++c) {
       grids.zeros[r * cells.columns + c] =
-          static_cast<float>(static_cast<i32>(code_at(slab, 0, c)) - coding.offset);
+          static_cast<float>(static_cast<i32>(code_at(slice, 0, c)) - coding.offset);
     }
   }
 }

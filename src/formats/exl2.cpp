@@ -29,7 +29,7 @@ struct Group {
 
 std::vector<Group> read_group_table(const Parts& parts) {
   const auto damaged = [&](std::string_view why) {
-    fail(Code::bad_group_table, parts.groups->place(), "{} is damaged: {}",
+    fail(Code::bad_group_table, parts.groups->location(), "{} is damaged: {}",
          quote(parts.groups->name), why);
   };
   std::vector<i64> table = read_integers(*parts.groups, 0, 2 * parts.group_count());
@@ -56,9 +56,9 @@ std::vector<Group> read_group_table(const Parts& parts) {
   return groups;
 }
 
-void read_places(const Parts& parts, u64 first, std::span<RowPlace> places) {
+void read_places(const Parts& parts, u64 first, std::span<RowAddress> places) {
   const std::vector<Group> groups = read_group_table(parts);
-  std::vector<RowPlace> packed;
+  std::vector<RowAddress> packed;
   packed.reserve(parts.inputs());
   for (u32 g = 0; g < groups.size(); ++g) {
     for (u64 i = 0; i < groups[g].positions; ++i) {
@@ -74,7 +74,7 @@ void read_places(const Parts& parts, u64 first, std::span<RowPlace> places) {
   for (size_t k = 0; k < positions.size(); ++k) {
     const auto position = static_cast<u64>(positions[k]);
     if (position >= seen.size() || seen[position]) {
-      fail(Code::bad_group_table, table.place(),
+      fail(Code::bad_group_table, table.location(),
            "{} is no permutation: entry {} is {}, which is {}", quote(table.name), k, positions[k],
            position >= seen.size() ? "out of range" : "taken");
     }
@@ -187,7 +187,7 @@ void recognize_exl2(Module& module) {
   recipe.has_zeros = true;
   recipe.prefers_f16 = true;
   recipe.load_grids = [parts](const Grids& grids) { read_grids(parts, grids); };
-  recipe.load_places = [parts](u64 first, std::span<RowPlace> places) {
+  recipe.load_addresses = [parts](u64 first, std::span<RowAddress> places) {
     read_places(parts, first, places);
   };
   trim_bias(module, *prefix, padded, outputs);

@@ -95,13 +95,13 @@ Zeros choose_version(const Module& module, const StoredTensor& zeros, u32 bits) 
   if (module.options().gptq || zeros.bytes == 0) return version;
 
   const u32 other_symmetric = (1U << (bits - 1)) - (version == Zeros::v1 ? 0 : 1);
-  const bool mislabelled = all_pieces(zeros, [&](std::span<const u8> piece) {
+  const bool misliceelled = all_pieces(zeros, [&](std::span<const u8> piece) {
     for (u64 i = 0; i < piece.size() * 8 / bits; ++i) {
       if (stream_field(piece.data(), i, bits) != other_symmetric) return false;
     }
     return true;
   });
-  if (mislabelled) {
+  if (misliceelled) {
     const auto [said, seen] = version == Zeros::v1 ? std::pair("v1", "v2") : std::pair("v2", "v1");
     module.refuse(Code::ambiguous_layout,
                   "it counts as GPTQ {0}, but every zero point is stored as {2}, as in symmetric "
@@ -204,7 +204,8 @@ void recognize_gptq(Module& module) {
     grid.read_scales(grids);
     read_zeros(zeros, bits, version, grids);
   };
-  recipe.load_places = [g_idx, groups, group_size, bits](u64 first, std::span<RowPlace> places) {
+  recipe.load_addresses = [g_idx, groups, group_size, bits](u64 first,
+                                                            std::span<RowAddress> places) {
     std::vector<u32> mapped(g_idx ? places.size() : 0);
     if (g_idx) read_groups(*g_idx, groups, first, mapped);
     for (size_t i = 0; i < places.size(); ++i) {

@@ -6,7 +6,7 @@
 namespace unquant {
 namespace {
 
-constexpr u64 group = 16;
+constexpr u64 nvfp4_group = 16;
 
 enum class Layout : u8 { modelopt, compressed_tensors, comfy };
 
@@ -44,7 +44,7 @@ void check_parts(const Module& module, const StoredTensor& scales, const StoredT
   if (rank == 3 && scales.shape == Shape{packed[0], packed[1] / 8, packed[2]}) {
     module.refuse(Code::unsupported, "NVFP4 packed along the middle axis is not supported");
   }
-  Shape grid{packed[rank - 2], ceil_div(2 * packed.back(), group)};
+  Shape grid{packed[rank - 2], ceil_div(2 * packed.back(), nvfp4_group)};
   if (layout == Layout::comfy) grid = tiled_shape(grid[0], grid[1]);
   module.expect(
       scales, [](DType t) { return t == DType::F8_E4M3 || t == DType::U8; },
@@ -89,13 +89,13 @@ void recognize_nvfp4(Module& module) {
                   : layout == Layout::modelopt ? "nvfp4, ModelOpt"
                                                : "nvfp4, compressed-tensors";
   recipe.block_rows = 1;
-  recipe.block_columns = group;
-  const GridTensor grid{&scales, recipe.rows, ceil_div(recipe.columns, group), DType::F8_E4M3};
+  recipe.block_columns = nvfp4_group;
+  const GridTensor grid{&scales, recipe.rows, ceil_div(recipe.columns, nvfp4_group), DType::F8_E4M3};
   recipe.load_grids = [grid, global, layout](const Grids& grids) {
     layout == Layout::comfy ? grid.read_tiled_scales(grids) : grid.read_scales(grids);
     const float factor = read_float(*global, global->elements() == 1 ? 0 : grids.matrix);
     if (!is_finite(factor)) {
-      fail(Code::bad_scale, global->place(), "the global scale {} is {}", quote(global->name),
+      fail(Code::bad_scale, global->location(), "the global scale {} is {}", quote(global->name),
            factor);
     }
     // Multiplying by the reciprocal would round differently.

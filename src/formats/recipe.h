@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "decode/slab.h"
+#include "decode/slice.h"
 #include "safetensors/header.h"
 
 namespace unquant {
@@ -35,7 +35,8 @@ struct Recipe {
 
   u64 block_rows = whole_axis;
   u64 block_columns = whole_axis;
-  u64 mapped_groups = 0;  ///< How many groups `load_places` or `load_column_groups` chooses among.
+  u64 mapped_groups =
+      0;  ///< How many groups `load_addresses` or `load_column_groups` chooses among.
   bool permuted = false;  ///< Neighbouring rows can lie anywhere in the codes.
   bool has_zeros = false;
   bool has_biases = false;
@@ -45,7 +46,7 @@ struct Recipe {
   // Each is empty where the format has no such thing. They throw `Error` on bad data.
   std::function<void(const Grids&)> load_grids;
   std::function<void(std::span<float>)> load_table;
-  std::function<void(u64 first_row, std::span<RowPlace>)> load_places;
+  std::function<void(u64 first_row, std::span<RowAddress>)> load_addresses;
   std::function<void(u64 first_column, std::span<u32>)> load_column_groups;
   std::function<void(u64 first_column, std::span<float>)> load_column_factors;
   std::function<void(u64 first_row, std::span<float>)> load_row_divisors;
@@ -62,7 +63,7 @@ struct DenseTensor {
   /// What streaming counts: elements, or bytes for the types narrower than a byte.
   u64 units() const { return recipe.matrices * recipe.rows * recipe.columns; }
   DType stored_dtype() const { return recipe.codes().dtype; }
-  Place place() const { return {recipe.codes().file->path(), name}; }
+  Location location() const { return {recipe.codes().file->path(), name}; }
   u64 stored_bytes() const {
     u64 bytes = 0;
     for (const StoredTensor* part : recipe.parts) bytes += part->bytes;

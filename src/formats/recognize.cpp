@@ -38,7 +38,7 @@ class Recognizer {
     result_.tensors.reserve(weights_.own_count);
     prefer_huge_pages(result_.tensors.data(), weights_.own_count * sizeof(DenseTensor));
     if (const std::string reason = unsupported_config(about_); !reason.empty()) {
-      report(Code::unsupported, config_place(),
+      report(Code::unsupported, config_location(),
              "{} is not supported, so the weights cannot be decoded", reason);
     } else {
       recognize_weights();
@@ -72,16 +72,16 @@ class Recognizer {
     }
   }
 
-  Place config_place() const {
+  Location config_location() const {
     const auto& files = about_.config.files;
     if (!files.empty()) return {files.front().string()};
     return {weights_.shards.empty() ? "" : weights_.shards.front().file->path()};
   }
 
   template <class... Args>
-  void report(Code code, Place place, fmt::format_string<Args...> message, Args&&... args) {
+  void report(Code code, Location location, fmt::format_string<Args...> message, Args&&... args) {
     result_.findings.push_back(
-        make_finding(code, std::move(place), message, std::forward<Args>(args)...));
+        make_finding(code, std::move(location), message, std::forward<Args>(args)...));
   }
 
   void apply(Family family) {
@@ -117,7 +117,7 @@ class Recognizer {
     found_quantized_ |= weights_.is_of_model(module.codes);
     refused_modules_.emplace(module_of(module.dense.name));
     if (!weights_.owns(module.codes)) return;
-    finding.place.tensor = module.dense.name;
+    finding.location.tensor = module.dense.name;
     result_.findings.push_back(std::move(finding));
     result_.refused.push_back({module.dense.name, {}, {}});
     result_.refused.back().recipe.parts = std::move(module.dense.recipe.parts);
@@ -172,10 +172,10 @@ class Recognizer {
       const std::string reason =
           about_.comfy ? "" : why_scale_expected(tensor, suspects, others_scaled);
       if (reason.empty()) {
-        report(Code::unscaled_fp8, tensor.place(),
+        report(Code::unscaled_fp8, tensor.location(),
                "{} is FP8 with no scale, so its values are taken as they are", quote(tensor.name));
       } else {
-        report(Code::missing_scale, tensor.place(),
+        report(Code::missing_scale, tensor.location(),
                "{} is FP8 with no scale, but {}; --allow missing-scale casts it as it is",
                quote(tensor.name), reason);
       }
@@ -213,12 +213,12 @@ class Recognizer {
     const bool complete = weights_.extent == WeightSet::Extent::whole;
     if (!stated || found_quantized_ || about_.stored_dense) return;
     if (!scope_.options.detect) {
-      report(Code::unsupported, config_place(),
+      report(Code::unsupported, config_location(),
              "the config declares quantization, but --no-detect would leave every weight as it is "
              "stored; pass --config none if that is meant");
     }
     if (!scope_.options.detect || !complete) return;
-    report(Code::stale_config, config_place(),
+    report(Code::stale_config, config_location(),
            "a quantization_config describes the model, but no weight is quantized, so loaders fail "
            "or quantize it again; remove the key");
   }
@@ -253,13 +253,13 @@ class Recognizer {
       const auto [earlier, is_new] = renamed.emplace(tensor.name, &codes);
       const StoredTensor* other = is_new ? weights_.find(tensor.name) : earlier->second;
       if ((other && weights_.is_of_model(*other)) || tensor.name == "__metadata__") {
-        report(Code::name_clash, tensor.place(),
+        report(Code::name_clash, tensor.location(),
                "both {} and {} would become {}; remove the stale one", quote(codes.name),
                quote(other ? other->name : tensor.name), quote(tensor.name));
       }
     }
     if (foreign.empty()) return;
-    report(Code::foreign_names, config_place(),
+    report(Code::foreign_names, config_location(),
            "the result would not load as a {} model: {}; --allow foreign-names decodes it all the "
            "same",
            quote(about_.model_type), foreign);

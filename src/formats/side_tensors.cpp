@@ -98,7 +98,7 @@ void read_groups(const StoredTensor& table, u64 groups, u64 first, std::span<u32
   const std::vector<i64> values = read_integers(table, first, out.size());
   for (size_t i = 0; i < out.size(); ++i) {
     if (values[i] < 0 || static_cast<u64>(values[i]) >= groups) {
-      fail(Code::bad_group_table, table.place(),
+      fail(Code::bad_group_table, table.location(),
            "{} puts input {} in group {}, but there are only {}; the file is damaged",
            quote(table.name), first + i, values[i], count_of(groups, "group"));
     }
@@ -108,14 +108,15 @@ void read_groups(const StoredTensor& table, u64 groups, u64 first, std::span<u32
 
 Json read_json(const StoredTensor& tensor) {
   if (tensor.bytes > MiB) {
-    fail(Code::bad_layout, tensor.place(), "{} is too large for a description", quote(tensor.name));
+    fail(Code::bad_layout, tensor.location(), "{} is too large for a description",
+         quote(tensor.name));
   }
   std::string text = tensor.file->read_text(tensor.offset, tensor.bytes);
   text.erase(text.find_last_not_of('\0') + 1);
   try {
     return Json::parse(std::move(text), tensor.file->path());
   } catch (const Error& error) {
-    fail(Code::bad_layout, tensor.place(), "{} should describe its weight, but holds {}",
+    fail(Code::bad_layout, tensor.location(), "{} should describe its weight, but holds {}",
          quote(tensor.name), error.what());
   }
 }

@@ -1,13 +1,14 @@
 #include "io/mapping.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <csetjmp>
 #include <csignal>
 #include <cstring>
 #include <mutex>
+
+#include "core/buffer.h"
 
 namespace unquant {
 namespace {
@@ -49,8 +50,7 @@ bool copy_through_mapping(const Descriptor& file, const Path& path, const Stripe
   static std::once_flag once;
   std::call_once(once, catch_bus_errors);
 
-  static const auto page = static_cast<u64>(sysconf(_SC_PAGESIZE));
-  const u64 skip = stripes.offset % page;
+  const u64 skip = stripes.offset % page_size();
   const u64 size = skip + (stripes.count - 1) * stripes.stride + stripes.length;
   void* mapping = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.number(),
                        static_cast<off_t>(stripes.offset - skip));

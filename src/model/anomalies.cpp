@@ -6,7 +6,7 @@ namespace unquant {
 
 Finding zero_scale_finding(const DenseTensor& tensor) {
   return make_finding(
-      Code::zero_scale, tensor.place(),
+      Code::zero_scale, tensor.location(),
       "{} has a scale of zero, which erases the weights under it; if that is meant, "
       "pass --allow zero-scale",
       quote(tensor.name));
@@ -14,14 +14,14 @@ Finding zero_scale_finding(const DenseTensor& tensor) {
 
 Finding overflow_finding(const DenseTensor& tensor, DType dtype) {
   return make_finding(
-      Code::overflow, tensor.place(),
+      Code::overflow, tensor.location(),
       "{} has finite values that overflow {}; {}convert --on-overflow saturate|inf goes on",
       quote(tensor.name), dtype_name(dtype),
       dtype == DType::F16 ? "--dtype bf16 has more range, and " : "");
 }
 
 Finding non_finite_finding(const DenseTensor& tensor, const Anomalies& seen) {
-  return make_finding(Code::non_finite, tensor.place(),
+  return make_finding(Code::non_finite, tensor.location(),
                       "{} holds {} and {}; training or quantization may have diverged",
                       quote(tensor.name), count_of(seen.nans, "NaN"),
                       count_of(seen.infinities, "infinite value"));

@@ -40,8 +40,9 @@ ModelSet ModelLoader::load_set(const WeightSet& weights) {
     set.unselected = std::erase_if(set.tensors, left_out) + std::erase_if(set.refused, left_out);
   }
   for (Finding& finding : found.findings) {
-    if (finding.code == Code::unsupported && finding.place.tensor.empty()) saw_everything_ = false;
-    if (finding.place.tensor.empty() || !unselected(finding.place.tensor))
+    if (finding.code == Code::unsupported && finding.location.tensor.empty())
+      saw_everything_ = false;
+    if (finding.location.tensor.empty() || !unselected(finding.location.tensor))
       pass_on(std::move(finding), weights);
   }
   if (weights.extent == WeightSet::Extent::damaged) saw_everything_ = false;

@@ -34,12 +34,12 @@ Piece first_piece(const Recipe& recipe, u64 begin, u64 end, u64 limit) {
 u64 footprint(const Recipe& recipe, const Rect& rect) {
   const u64 columns = std::min(rect.columns + packing_period(recipe.coding) - 1, recipe.columns);
   const u64 rows = recipe.permuted ? recipe.rows : rect.rows;
-  u64 bytes = recipe.load_places ? (ceil_div(rows * recipe.coding.bits, 32) + 1) * 4 * columns
-                                 : rows * packed_bytes(recipe.coding, columns);
+  u64 bytes = recipe.load_addresses ? (ceil_div(rows * recipe.coding.bits, 32) + 1) * 4 * columns
+                                    : rows * packed_bytes(recipe.coding, columns);
   if (recipe.word_bytes != 4) bytes *= 2;
   if (recipe.load_grids) {
     const u64 grid_rows =
-        recipe.load_places ? recipe.mapped_groups : (rows - 1) / recipe.block_rows + 1;
+        recipe.load_addresses ? recipe.mapped_groups : (rows - 1) / recipe.block_rows + 1;
     const u64 grid_columns =
         recipe.load_column_groups ? recipe.mapped_groups : (columns - 1) / recipe.block_columns + 1;
     // Floats for each grid, and the stored form of one.
@@ -48,7 +48,7 @@ u64 footprint(const Recipe& recipe, const Rect& rect) {
     bytes += std::min(grid_rows, rows) * std::min(grid_columns, columns) * per_cell;
   }
   constexpr u64 per_mapped_line = 48;
-  if (recipe.load_places || recipe.load_row_divisors) bytes += rows * per_mapped_line;
+  if (recipe.load_addresses || recipe.load_row_divisors) bytes += rows * per_mapped_line;
   if (recipe.load_column_groups || recipe.load_column_factors) bytes += columns * per_mapped_line;
   return bytes;
 }

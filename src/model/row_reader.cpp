@@ -10,8 +10,8 @@ u64 forced_units(const DenseTensor& tensor, u64 rows) {
   return checked_product({&rows, 1}, row_length).value_or(UINT64_MAX);
 }
 
-Piece slab_piece(const DenseTensor& tensor, u64 begin, u64 end, const ReadLimits& limits) {
-  const Piece piece = fitting_piece(tensor.recipe, begin, end, limits.slab_bytes);
+Piece slice_piece(const DenseTensor& tensor, u64 begin, u64 end, const ReadLimits& limits) {
+  const Piece piece = fitting_piece(tensor.recipe, begin, end, limits.slice_bytes);
   if (limits.chunk_rows == 0) return piece;
   const Piece forced =
       first_piece(tensor.recipe, begin, end, forced_units(tensor, limits.chunk_rows));
@@ -25,7 +25,7 @@ u64 chunk_units(const View& view, const ReadLimits& limits) {
   u64 units = limits.tile_bytes / width;
   if (recipe.transposed) {
     // A cache line holds 128 nibbles of a stored row, but only 16 of its words.
-    const u64 rows = recipe.load_places ? strip_rows : 4 * strip_rows;
+    const u64 rows = recipe.load_addresses ? strip_rows : 4 * strip_rows;
     units = std::max(units, rows * dense_row_length(recipe));
   }
   return std::min(units, limits.chunk_bytes / width);
@@ -37,7 +37,7 @@ u64 ReadLimits::task_end(const View& view, u64 begin) const {
   const DenseTensor& tensor = *view.tensor;
   // A transposed strip costs a read for each stored row, so it is as wide as memory allows.
   if (tensor.recipe.transposed)
-    return begin + slab_piece(tensor, begin, tensor.units(), *this).rect.size();
+    return begin + slice_piece(tensor, begin, tensor.units(), *this).rect.size();
   const u64 limit = std::max(task_units, forced_units(tensor, chunk_rows));
   return begin + first_piece(tensor.recipe, begin, tensor.units(), limit).rect.size();
 }
@@ -49,10 +49,10 @@ std::optional<Chunk> RowReader::next(const TaskSource& source) {
         const std::optional<Task> task = source();
         if (!task) break;
         task_ = *task;
-        slab_end_ = task_.begin;
+        slice_end_ = task_.begin;
       }
       if (task_.view.verbatim) return copy_chunk();
-      if (task_.begin == slab_end_) load_next_slab();
+      if (task_.begin == slice_end_) load_next_slice();
       submit_chunk();
     }
   } catch (const Error&) {
@@ -85,12 +85,12 @@ Chunk RowReader::copy_chunk() {
   return {part, bytes, {}};
 }
 
-void RowReader::load_next_slab() {
+void RowReader::load_next_slice() {
   const DenseTensor& tensor = *task_.view.tensor;
   const Recipe& recipe = tensor.recipe;
-  const Piece piece = slab_piece(tensor, task_.begin, task_.end, limits_);
-  loaded_ = load_slab(tensor, piece, *decoder_);
-  slab_end_ = task_.begin + piece.rect.size();
+  const Piece piece = slice_piece(tensor, task_.begin, task_.end, limits_);
+  loaded_ = load_slice(tensor, piece, *decoder_);
+  slice_end_ = task_.begin + piece.rect.size();
 
   if (!limits_.drop_cache) return;
   // Strips each take a little of every page, so a transposed matrix goes when its last is in.
@@ -100,19 +100,19 @@ void RowReader::load_next_slab() {
         static_cast<double>(round_down(position, unit)) / static_cast<double>(tensor.units());
     return static_cast<u64>(share * static_cast<double>(recipe.codes().bytes));
   };
-  drop_behind(offset_of(task_.begin), offset_of(slab_end_) - offset_of(task_.begin));
-  if (slab_end_ < tensor.units()) return;
+  drop_behind(offset_of(task_.begin), offset_of(slice_end_) - offset_of(task_.begin));
+  if (slice_end_ < tensor.units()) return;
   for (const StoredTensor* part : std::span(recipe.parts).subspan(1))
     part->file->release(part->offset, std::max<u64>(part->bytes, 1));
 }
 
 void RowReader::submit_chunk() {
-  Rect rect = first_piece(task_.view.tensor->recipe, task_.begin, slab_end_,
+  Rect rect = first_piece(task_.view.tensor->recipe, task_.begin, slice_end_,
                           chunk_units(task_.view, limits_))
                   .rect;
   rect.row -= loaded_.row;
   rect.column -= loaded_.column;
-  decoder_->submit(loaded_.slab, rect, task_.view.output);
+  decoder_->submit(loaded_.slice, rect, task_.view.output);
   pending_.push_back(
       {take(rect.size()), {}, {.zero_scales = std::exchange(loaded_.zero_scales, 0)}});
 }

@@ -4,7 +4,7 @@
 #include <deque>
 #include <optional>
 
-#include "model/slab_loader.h"
+#include "model/slice_loader.h"
 
 namespace unquant {
 
@@ -33,7 +33,7 @@ struct Chunk {
 
 /// How one reader divides its memory.
 struct ReadLimits {
-  u64 slab_bytes = 0;       ///< For codes and their parameters.
+  u64 slice_bytes = 0;      ///< For codes and their parameters.
   u64 chunk_bytes = 0;      ///< For output, at most.
   u64 tile_bytes = 0;       ///< For output, as the processor likes it.
   u64 task_units = 0;       ///< For tensors whose rows are read in order.
@@ -62,15 +62,15 @@ class RowReader {
  private:
   Task take(u64 units);
   Chunk copy_chunk();
-  void load_next_slab();
+  void load_next_slice();
   void submit_chunk();
   void drop_behind(u64 offset, u64 length) const;
 
   std::unique_ptr<Decoder> decoder_;
   ReadLimits limits_;
   Task task_;  // What is left of it.
-  LoadedSlab loaded_;
-  u64 slab_end_ = 0;
+  LoadedSlice loaded_;
+  u64 slice_end_ = 0;
   std::deque<Chunk> pending_;
   Buffer copied_;
 };

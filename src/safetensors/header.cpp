@@ -18,26 +18,27 @@ using simdjson::dom::element;
 constexpr u64 length_bytes = 8;
 
 std::string read_header_text(const Input& file) {
-  const Place place{file.path()};
+  const Location location{file.path()};
   const std::string start = file.read_text(0, std::min(file.size(), impostor_sample_bytes));
   u64 length = 0;
   std::memcpy(&length, start.data(), std::min<u64>(start.size(), length_bytes));
 
   const bool fits = file.size() >= length_bytes && length <= file.size() - length_bytes;
   if (!fits || length == 0 || length > max_header_bytes) {
-    if (const auto what = identify_impostor(start)) fail(Code::not_safetensors, place, "{}", *what);
+    if (const auto what = identify_impostor(start))
+      fail(Code::not_safetensors, location, "{}", *what);
   }
   if (file.size() < length_bytes) {
-    fail(Code::truncated, place, "only {} long, too short for a header; download it again",
+    fail(Code::truncated, location, "only {} long, too short for a header; download it again",
          count_of(file.size(), "byte"));
   }
   if (length > max_header_bytes) {
-    fail(Code::limit_exceeded, place,
+    fail(Code::limit_exceeded, location,
          "the header claims {} bytes, over the limit of {}; this may not be a safetensors file",
          with_commas(length), with_commas(max_header_bytes));
   }
   if (!fits) {
-    fail(Code::truncated, place, "the file ends inside its header, {} short; download it again",
+    fail(Code::truncated, location, "the file ends inside its header, {} short; download it again",
          count_of(length + length_bytes - file.size(), "byte"));
   }
   return file.read_text(length_bytes, length);

@@ -27,7 +27,7 @@ struct StoredTensor {
 
   size_t rank() const { return shape.size(); }
   u64 elements() const { return element_count(shape); }
-  Place place() const { return {file->path(), name}; }
+  Location location() const { return {file->path(), name}; }
 
   /// "F32 [2, 3]"
   std::string type_text() const;

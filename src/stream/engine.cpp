@@ -21,7 +21,7 @@ constexpr u64 cached_input_bytes = 4 * GiB;
 struct Cancelled {};
 
 ReadLimits cpu_limits(u64 memory) {
-  return {.slab_bytes = memory / 8 * 5,
+  return {.slice_bytes = memory / 8 * 5,
           .chunk_bytes = memory / 8,
           .tile_bytes = 256 * KiB,
           .task_units = MiB};
@@ -29,7 +29,7 @@ ReadLimits cpu_limits(u64 memory) {
 
 /// A GPU decoder holds two of everything, each with up to a quarter to spare.
 ReadLimits gpu_limits(u64 memory) {
-  return {.slab_bytes = memory / 32 * 7,
+  return {.slice_bytes = memory / 32 * 7,
           .chunk_bytes = memory / 8,
           .tile_bytes = 4 * MiB,
           .task_units = 2 * MiB};

@@ -52,7 +52,7 @@ void report_anomalies(const View& view, const Anomalies& seen, std::optional<DTy
   if (seen.f32_overflows > 0 && tensor.recipe.quantized()) {
     findings.add(overflow_finding(tensor, DType::F32));
   } else if (seen.overflows > 0 && view.output.dtype == wanted) {
-    findings.add(Code::out_of_range, tensor.place(),
+    findings.add(Code::out_of_range, tensor.location(),
                  "{} of {} would overflow {}; use a type with more range",
                  count_of(seen.overflows, "value"), quote(tensor.name),
                  dtype_name(view.output.dtype));
@@ -97,7 +97,7 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
       [&](const Task& task, const Error& error) {
         if (info(error.finding().code).topic != Topic::data) return false;
         const std::lock_guard lock(mutex);
-        faults.try_emplace(task.item, error.finding()).first->second.place.tensor =
+        faults.try_emplace(task.item, error.finding()).first->second.location.tensor =
             task.view.tensor->name;
         return true;
       });
@@ -112,7 +112,7 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
                         !tensor.name.ends_with("bias");
     if (!matrix || has_value[i] || faults.contains(i) || !is_zero_before_rounding(views[i], engine))
       continue;
-    findings.add(Code::zero_matrix, tensor.place(),
+    findings.add(Code::zero_matrix, tensor.location(),
                  "the matrix {} is all zero; it may never have been loaded or trained",
                  quote(tensor.name));
   }

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "decode/owned_slab.h"
+#include "decode/owned_slice.h"
 #include "safetensors/header_writer.h"
 
 namespace unquant::test {
@@ -29,7 +29,7 @@ std::vector<Tensor> sample_tensors() {
   std::vector<Tensor> tensors;
   constexpr std::pair<u64, u64> shapes[] = {{520, 392}, {131, 77}, {384, 256}};
   for (const auto& [rows, columns] : shapes) {
-    OwnedSlab fp8 = OwnedSlab::sample(kind_named("fp8-block"), rows, columns);
+    OwnedSlice fp8 = OwnedSlice::sample(kind_named("fp8-block"), rows, columns);
     for (float& scale : fp8.scales) scale = std::fabs(scale);
     if (rows == 384) fp8.codes[50'000] = 0xFF;  // A NaN, which hands one chunk back to the CPU.
     const std::string name = fmt::format("model.layers.{}.mlp.up_proj.weight", tensors.size() / 2);
@@ -44,7 +44,7 @@ std::vector<Tensor> sample_tensors() {
   constexpr u64 experts = 3;
   constexpr u64 rows = 200;
   constexpr u64 groups = 9;
-  const OwnedSlab fp4 = OwnedSlab::sample(kind_named("mxfp4"), experts * rows, 32 * groups);
+  const OwnedSlice fp4 = OwnedSlice::sample(kind_named("mxfp4"), experts * rows, 32 * groups);
   std::string exponents = first_bytes(fp4.codes, experts * rows * groups);
   for (char& exponent : exponents) exponent = static_cast<char>(120 + (exponent & 7));
   const std::string name = "model.layers.3.mlp.experts.gate_up_proj";

@@ -16,10 +16,10 @@ class CudaKernel final : public FastKernel {
 
   std::string name() const override { return name_; }
 
-  void load(const OwnedSlab& slab) override {
+  void load(const OwnedSlice& slice) override {
     // Allocations of the exact size let the sanitizers see any read past an array.
     arrays_.clear();
-    slab_ = slab.placed([&](std::span<const u8> bytes) {
+    slice_ = slice.placed([&](std::span<const u8> bytes) {
       u8* copy = arrays_.emplace_back(*runtime_).reserve(bytes.size());
       runtime_->upload(copy, bytes.data(), bytes.size(), stream_.get());
       return copy;
@@ -37,7 +37,7 @@ class CudaKernel final : public FastKernel {
 
     runtime_->upload(device, framed.data(), framed.size(), stream_.get());
     runtime_->clear(flag_.data(), sizeof flag, stream_.get());
-    runtime_->launch({slab_, rect, dtype, device + margin, reinterpret_cast<u32*>(flag_.data())},
+    runtime_->launch({slice_, rect, dtype, device + margin, reinterpret_cast<u32*>(flag_.data())},
                      stream_.get());
     runtime_->download(framed.data(), device, framed.size(), stream_.get());
     runtime_->download(&flag, flag_.data(), sizeof flag, stream_.get());
@@ -56,7 +56,7 @@ class CudaKernel final : public FastKernel {
   cuda::DeviceMemory out_{*runtime_};
   cuda::DeviceMemory flag_{*runtime_};
   cuda::OwnedStream stream_{*runtime_};
-  Slab slab_;
+  Slice slice_;
 };
 
 }  // namespace

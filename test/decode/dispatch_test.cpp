@@ -1,26 +1,26 @@
-// Which CUDA kernel takes which slab.
+// Which CUDA kernel takes which slice.
 #include <set>
 
 #include "decode/cuda/divisor.h"
 #include "decode/cuda/gpu.h"
 #include "decode/fake_driver.h"
 #include "decode/host_launch.h"
-#include "decode/owned_slab.h"
+#include "decode/owned_slice.h"
 #include "support/catch.h"
 
 namespace unquant::test {
 namespace {
 
 /// Every combination of the properties that the choice of a kernel depends on, sensible or not.
-std::vector<Slab> all_layouts() {
+std::vector<Slice> all_layouts() {
   static constexpr float parameter = 0;
-  std::vector<Slab> slabs;
+  std::vector<Slice> slices;
   for (u8 element = 0; element <= static_cast<u8>(Element::integer); ++element) {
     for (u8 packing = 0; packing <= static_cast<u8>(Packing::down_columns); ++packing) {
       for (const u32 bits : {1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64}) {
         if (bits > 8 && static_cast<Packing>(packing) != Packing::stream) continue;
         for (u32 options = 0; options < 16; ++options) {
-          slabs.push_back(
+          slices.push_back(
               {.coding = {static_cast<Element>(element), static_cast<Packing>(packing), bits},
                .transposed = (options & 1) != 0,
                .scales = &parameter,
@@ -31,7 +31,7 @@ std::vector<Slab> all_layouts() {
       }
     }
   }
-  return slabs;
+  return slices;
 }
 
 TEST_CASE("the self-test runs every kernel that can be chosen") {
@@ -42,9 +42,9 @@ TEST_CASE("the self-test runs every kernel that can be chosen") {
   const cuda::Gpu gpu(cuda::open_runtime(0), false, findings);
 
   std::set<const void*> reachable;
-  for (const Slab& slab : all_layouts()) {
+  for (const Slice& slice : all_layouts()) {
     for (const DType dtype : output_types) {
-      reachable.insert(kernel_of({slab, {0, 0, 128, 128}, dtype, nullptr, nullptr}));
+      reachable.insert(kernel_of({slice, {0, 0, 128, 128}, dtype, nullptr, nullptr}));
     }
   }
   CHECK(reachable.size() > std::size(output_types));
@@ -52,13 +52,13 @@ TEST_CASE("the self-test runs every kernel that can be chosen") {
 }
 
 TEST_CASE("the common formats take fast kernels") {
-  for (const char* name :
-       {"f32", "f16", "bf16", "fp8-block", "e5m2-row", "mxfp4", "mxfp4-transposed", "nvfp4", "nf4",
-        "int8", "int4", "affine5", "awq", "gptq4-act-order", "gptq3", "exl2"}) {
+  for (const char* name : {"f32", "f16", "bf16", "fp8-block", "e5m2-row", "mxfp4",
+                           "mxfp4-transposed", "nvfp4", "nf4", "int8", "int4", "affine5",
+                           "interleaved4", "columns4-act-order", "columns3", "columns5-permuted"}) {
     CAPTURE(name);
-    const OwnedSlab slab = OwnedSlab::sample(kind_named(name), 128, 256);
+    const OwnedSlice slice = OwnedSlice::sample(kind_named(name), 128, 256);
     for (const DType dtype : output_types) {
-      CHECK(has_fast_kernel({slab.view(), slab.whole(), dtype, nullptr, nullptr}));
+      CHECK(has_fast_kernel({slice.view(), slice.whole(), dtype, nullptr, nullptr}));
     }
   }
 }
@@ -78,7 +78,7 @@ TEST_CASE("a divisor is exact on both sides of the first and last multiples") {
 }
 
 TEST_CASE("positions past the divisors' range take the general kernel") {
-  const OwnedSlab owned = OwnedSlab::sample(kind_named("fp8-block"), 128, 256);
+  const OwnedSlice owned = OwnedSlice::sample(kind_named("fp8-block"), 128, 256);
   for (const Rect& far : {Rect{cuda::position_limit, 0, 8, 8}, Rect{0, cuda::position_limit, 8, 8}})
     CHECK_FALSE(has_fast_kernel({owned.view(), far, DType::BF16, nullptr, nullptr}));
 }

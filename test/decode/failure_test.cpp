@@ -4,7 +4,7 @@
 
 #include "decode/cuda/gpu.h"
 #include "decode/fake_driver.h"
-#include "decode/owned_slab.h"
+#include "decode/owned_slice.h"
 #include "decode/workload.h"
 #include "support/catch.h"
 
@@ -63,7 +63,7 @@ TEST_CASE("results are right however early or late the GPU works") {
   Rig rig(false);
   using enum FakeDriver::Timing;
   rig.driver.timing = GENERATE(when_waited_for, at_once, other_streams_first);
-  CHECK(Workload{.slabs = 60}.wrong_results(*rig.gpu.make_decoder()) == 0);
+  CHECK(Workload{.slices = 60}.wrong_results(*rig.gpu.make_decoder()) == 0);
   CHECK(rig.driver.count(Call::upload) == 60);
   CHECK(rig.findings.all().empty());
 }
@@ -71,7 +71,7 @@ TEST_CASE("results are right however early or late the GPU works") {
 TEST_CASE("finite results are the GPU's own") {
   Rig rig(false);
   rig.driver.after_kernel = [](const cuda::Launch& launch) { *static_cast<u8*>(launch.out) ^= 1; };
-  const u64 spoiled = Workload{.slabs = 1}.wrong_results(*rig.gpu.make_decoder());
+  const u64 spoiled = Workload{.slices = 1}.wrong_results(*rig.gpu.make_decoder());
   CHECK(spoiled == 1);
 }
 
@@ -117,7 +117,7 @@ TEST_CASE("a failure under many workers is said once") {
   std::vector<std::future<u64>> workers;
   for (u64 seed = 0; seed < 4; ++seed) {
     workers.push_back(std::async(std::launch::async, [&rig, seed] {
-      return Workload{.seed = seed, .slabs = 20}.wrong_results(*rig.gpu.make_decoder());
+      return Workload{.seed = seed, .slices = 20}.wrong_results(*rig.gpu.make_decoder());
     }));
   }
   for (auto& worker : workers) CHECK(worker.get() == 0);
@@ -140,8 +140,8 @@ TEST_CASE("a decoder may go with work in flight") {
   Rig rig(false);
   auto decoder = rig.gpu.make_decoder();
   const SampleKind& kind = kind_named("fp8-block");
-  const Slab slab = make_sample(kind, 16, 16, 1, decoder->next_arena(sample_bytes(kind, 16, 16)));
-  decoder->submit(slab, {0, 0, 16, 16}, {});
+  const Slice slice = make_sample(kind, 16, 16, 1, decoder->next_arena(sample_bytes(kind, 16, 16)));
+  decoder->submit(slice, {0, 0, 16, 16}, {});
   u64 kernels_run = 0;
   rig.driver.after_kernel = [&](const cuda::Launch&) { ++kernels_run; };
   decoder.reset();
@@ -155,10 +155,10 @@ TEST_CASE("the self-test refuses a GPU that is wrong in any way") {
 
   SECTION("one bit from one kernel") {
     driver.after_kernel = [](const cuda::Launch& launch) {
-      if (launch.slab.coding.packing != Packing::awq || launch.dtype != DType::F16) return;
+      if (launch.slice.coding.packing != Packing::interleaved || launch.dtype != DType::F16) return;
       static_cast<u16*>(launch.out)[launch.rect.size() - 1] ^= 1;
     };
-    CHECK_THROWS_WITH(start(), has_substring("self-test failed: awq to F16"));
+    CHECK_THROWS_WITH(start(), has_substring("self-test failed: interleaved4 to F16"));
   }
   SECTION("a false alarm") {
     driver.after_kernel = [](const cuda::Launch& launch) { *launch.non_finite = 1; };

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "decode/host_launch.h"
-#include "decode/owned_slab.h"
+#include "decode/owned_slice.h"
 
 namespace unquant::test {
 namespace {
@@ -193,7 +193,7 @@ class FakeRuntime final : public cuda::Runtime {
   bool is_on_device(cuda::Launch job) const {
     bool held = memory_.holds(job.out, output_bytes(job.rect, job.dtype)) &&
                 memory_.holds(job.non_finite, sizeof(u32));
-    for_each_array(job.slab, [&](const void* array) { held &= !array || memory_.holds(array); });
+    for_each_array(job.slice, [&](const void* array) { held &= !array || memory_.holds(array); });
     return held;
   }
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "decode/owned_slab.h"
+#include "decode/owned_slice.h"
 
 namespace unquant::test {
 
@@ -19,9 +19,9 @@ class FastKernel {
   virtual std::string name() const = 0;
 
   /// Copies each array to memory of its own, where reading past its end shows.
-  virtual void load(const OwnedSlab& slab) = 0;
+  virtual void load(const OwnedSlice& slice) = 0;
 
-  /// Decodes from the loaded slab over a copy of `out`, and copies that back. Fails the test on a
+  /// Decodes from the loaded slice over a copy of `out`, and copies that back. Fails the test on a
   /// write outside it. Returns whether the kernel says that all is finite.
   virtual bool decode(const Rect& rect, DType dtype, std::span<u8> out) = 0;
 };

@@ -17,17 +17,17 @@ enum class Redo : u8 { only_if_not_finite, at_will };
 class Comparison {
  public:
   /// Returns whether the reference's result is finite.
-  bool require_match(const OwnedSlab& slab, const Rect& rect, DType dtype,
+  bool require_match(const OwnedSlice& slice, const Rect& rect, DType dtype,
                      Redo redo = Redo::only_if_not_finite) {
-    const Expected expected = reference_result(slab.view(), rect, {dtype});
+    const Expected expected = reference_result(slice.view(), rect, {dtype});
     const bool finite = !expected.anomalies.any();
     for (const auto& kernel : kernels_) {
-      CAPTURE(kernel->name(), slab.rows, slab.columns, dtype);
+      CAPTURE(kernel->name(), slice.rows, slice.columns, dtype);
       CAPTURE(rect.row, rect.column, rect.rows, rect.columns);
       // No byte is right to begin with.
       std::vector<u8> got = expected.bytes;
       for (u8& byte : got) byte = ~byte;
-      kernel->load(slab);
+      kernel->load(slice);
       const bool claims_finite = kernel->decode(rect, dtype, got);
       if (!finite || redo == Redo::only_if_not_finite) REQUIRE(claims_finite == finite);
       if (claims_finite) REQUIRE(first_difference(got, expected.bytes) == -1);
@@ -35,12 +35,12 @@ class Comparison {
     return finite;
   }
 
-  void require_finite_match(const OwnedSlab& slab, const Rect& rect) {
-    for (const DType dtype : output_types) REQUIRE(require_match(slab, rect, dtype));
+  void require_finite_match(const OwnedSlice& slice, const Rect& rect) {
+    for (const DType dtype : output_types) REQUIRE(require_match(slice, rect, dtype));
   }
 
-  void require_flag(const OwnedSlab& slab, const Rect& rect) {
-    for (const DType dtype : output_types) REQUIRE_FALSE(require_match(slab, rect, dtype));
+  void require_flag(const OwnedSlice& slice, const Rect& rect) {
+    for (const DType dtype : output_types) REQUIRE_FALSE(require_match(slice, rect, dtype));
   }
 
  private:
@@ -54,13 +54,13 @@ bool fits(double value, DType dtype) {
 
 /// A row of all the codes of `format` that stay finite, and zeros to fill the last vector.
 template <class Code>
-OwnedSlab finite_codes(DType from, const FloatFormat& format, DType to) {
+OwnedSlice finite_codes(DType from, const FloatFormat& format, DType to) {
   std::vector<Code> codes;
   for (u32 code = 0; code < format.code_count(); ++code) {
     if (fits(format.value(code), to)) codes.push_back(static_cast<Code>(code));
   }
   codes.resize(round_up(codes.size(), 32));
-  return OwnedSlab::row_of(coding_of(from), codes);
+  return OwnedSlice::row_of(coding_of(from), codes);
 }
 
 constexpr std::pair<DType, FloatFormat> fp8_formats[] = {{DType::F8_E4M3, ocp_e4m3},
@@ -68,46 +68,46 @@ constexpr std::pair<DType, FloatFormat> fp8_formats[] = {{DType::F8_E4M3, ocp_e4
                                                          {DType::F8_E4M3FNUZ, fnuz_e4m3},
                                                          {DType::F8_E5M2FNUZ, fnuz_e5m2}};
 
-TEST_CASE("kernels decode every kind of slab at awkward sizes", "[kernel][tiles]") {
+TEST_CASE("kernels decode every kind of slice at awkward sizes", "[kernel][tiles]") {
   constexpr std::pair<u64, u64> sizes[] = {{1, 1},   {1, 2056}, {3, 7},    {8, 8},    {67, 16},
                                            {5, 531}, {33, 129}, {40, 160}, {136, 264}};
   Comparison comparison;
   for (const SampleKind& kind : sample_kinds()) {
     CAPTURE(kind.name);
     for (const auto& [rows, columns] : sizes) {
-      const OwnedSlab slab = OwnedSlab::sample(kind, rows, columns, rows + columns);
-      comparison.require_finite_match(slab, slab.whole());
+      const OwnedSlice slice = OwnedSlice::sample(kind, rows, columns, rows + columns);
+      comparison.require_finite_match(slice, slice.whole());
     }
   }
 }
 
-TEST_CASE("kernels decode any rectangle of a slab", "[kernel]") {
+TEST_CASE("kernels decode any rectangle of a slice", "[kernel]") {
   Comparison comparison;
   std::mt19937_64 random(4);
   for (const SampleKind& kind : sample_kinds()) {
     CAPTURE(kind.name);
-    const OwnedSlab slab = OwnedSlab::sample(kind, 144, 288);
+    const OwnedSlice slice = OwnedSlice::sample(kind, 144, 288);
     // Rectangles on multiples of 8 and of 32 take faster paths.
     for (const u64 step : {1, 1, 8, 8, 8, 32}) {
       const auto pick = [&](u64 limit) { return random() % (limit / step) * step; };
-      const u64 row = pick(slab.rows);
-      const u64 column = pick(slab.columns);
+      const u64 row = pick(slice.rows);
+      const u64 column = pick(slice.columns);
       comparison.require_finite_match(
-          slab, {row, column, step + pick(slab.rows - row), step + pick(slab.columns - column)});
+          slice, {row, column, step + pick(slice.rows - row), step + pick(slice.columns - column)});
     }
   }
 }
 
-TEST_CASE("kernels decode a slab that starts inside a block", "[kernel]") {
+TEST_CASE("kernels decode a slice that starts inside a block", "[kernel]") {
   Comparison comparison;
   for (const SampleKind& kind : sample_kinds()) {
     if (kind.block_rows == 0) continue;
-    OwnedSlab slab = OwnedSlab::sample(kind, 160, 288);
+    OwnedSlice slice = OwnedSlice::sample(kind, 160, 288);
     for (const u64 phase : {3, 8, 48, 112}) {
       CAPTURE(kind.name, phase);
-      slab.layout.row_phase = phase % kind.block_rows;
-      slab.layout.column_phase = phase % kind.block_columns;
-      comparison.require_finite_match(slab, {8, 16, 24, 160});
+      slice.layout.row_phase = phase % kind.block_rows;
+      slice.layout.column_phase = phase % kind.block_columns;
+      comparison.require_finite_match(slice, {8, 16, 24, 160});
     }
   }
 }
@@ -115,13 +115,13 @@ TEST_CASE("kernels decode a slab that starts inside a block", "[kernel]") {
 TEST_CASE("kernels read rows that start at any address", "[kernel]") {
   Comparison comparison;
   for (const SampleKind& kind : sample_kinds()) {
-    const OwnedSlab tight = OwnedSlab::sample(kind, 32, 64);
+    const OwnedSlice tight = OwnedSlice::sample(kind, 32, 64);
     const u64 pitch = tight.layout.pitch;
     const u64 code_rows = (tight.codes.size() - code_padding) / pitch;
-    const u64 unit = tight.row_places.empty() ? 1 : 4;
+    const u64 unit = tight.row_addresses.empty() ? 1 : 4;
     for (const u64 gap : {unit, 2 * unit, 4 * unit, 8 * unit}) {
       CAPTURE(kind.name, gap);
-      OwnedSlab loose = tight;
+      OwnedSlice loose = tight;
       loose.layout.pitch += gap;
       // The gaps and the padding hold NaN codes, which must not raise the flag.
       loose.codes.assign(code_rows * (pitch + gap) - gap + code_padding, 0xFF);
@@ -138,11 +138,12 @@ TEST_CASE("kernels unpack integers of every width", "[kernel]") {
   for (u32 bits = 1; bits <= 8; ++bits) {
     for (const Packing packing : {Packing::stream, Packing::whole_words, Packing::down_columns}) {
       CAPTURE(bits, packing);
-      SampleKind kind = kind_named(packing == Packing::down_columns ? "exl2" : "int8-zeros");
+      SampleKind kind =
+          kind_named(packing == Packing::down_columns ? "columns5-permuted" : "int8-zeros");
       kind.coding = {Element::integer, packing, bits};
       if (packing != Packing::down_columns) kind.coding.offset = 1 << (bits - 1);
-      const OwnedSlab slab = OwnedSlab::sample(kind, 40, 96);
-      comparison.require_finite_match(slab, slab.whole());
+      const OwnedSlice slice = OwnedSlice::sample(kind, 40, 96);
+      comparison.require_finite_match(slice, slice.whole());
     }
   }
 }
@@ -150,14 +151,14 @@ TEST_CASE("kernels unpack integers of every width", "[kernel]") {
 TEST_CASE("kernels cast every finite code", "[kernel]") {
   Comparison comparison;
   for (const DType to : output_types) {
-    std::vector<OwnedSlab> slabs{finite_codes<u16>(DType::F16, binary16, to),
-                                 finite_codes<u16>(DType::BF16, bfloat16, to)};
+    std::vector<OwnedSlice> slices{finite_codes<u16>(DType::F16, binary16, to),
+                                   finite_codes<u16>(DType::BF16, bfloat16, to)};
     for (const auto& [from, format] : fp8_formats) {
-      slabs.push_back(finite_codes<u8>(from, format, to));
+      slices.push_back(finite_codes<u8>(from, format, to));
     }
-    for (const OwnedSlab& slab : slabs) {
-      CAPTURE(slab.layout.coding.element);
-      REQUIRE(comparison.require_match(slab, slab.whole(), to));
+    for (const OwnedSlice& slice : slices) {
+      CAPTURE(slice.layout.coding.element);
+      REQUIRE(comparison.require_match(slice, slice.whole(), to));
     }
   }
 }
@@ -170,8 +171,8 @@ TEST_CASE("kernels round ties and subnormals as the reference does", "[kernel]")
       if (fits(edge, to)) edges.push_back(edge);
     });
     edges.resize(round_up(edges.size(), 32));
-    const OwnedSlab slab = OwnedSlab::row_of({}, edges);
-    REQUIRE(comparison.require_match(slab, slab.whole(), to));
+    const OwnedSlice slice = OwnedSlice::row_of({}, edges);
+    REQUIRE(comparison.require_match(slice, slice.whole(), to));
   }
 }
 
@@ -179,18 +180,18 @@ TEST_CASE("kernels multiply every code by scales of any size", "[kernel]") {
   std::vector<u8> bytes(256);
   std::iota(bytes.begin(), bytes.end(), 0);
   Comparison comparison;
-  for (OwnedSlab slab : {finite_codes<u8>(DType::F8_E4M3, ocp_e4m3, DType::F32),
-                         finite_codes<u8>(DType::F8_E5M2, ocp_e5m2, DType::F32),
-                         finite_codes<u8>(DType::F8_E4M3FNUZ, fnuz_e4m3, DType::F32),
-                         OwnedSlab::row_of({Element::e2m1, Packing::stream, 4}, bytes),
-                         OwnedSlab::row_of({Element::signed_byte, Packing::stream, 8}, bytes)}) {
+  for (OwnedSlice slice : {finite_codes<u8>(DType::F8_E4M3, ocp_e4m3, DType::F32),
+                           finite_codes<u8>(DType::F8_E5M2, ocp_e5m2, DType::F32),
+                           finite_codes<u8>(DType::F8_E4M3FNUZ, fnuz_e4m3, DType::F32),
+                           OwnedSlice::row_of({Element::e2m1, Packing::stream, 4}, bytes),
+                           OwnedSlice::row_of({Element::signed_byte, Packing::stream, 8}, bytes)}) {
     for (const int exponent :
          {-149, -140, -127, -120, -100, -99, -24, -9, 0, 7, 13, 99, 100, 114, 120, 125, 127}) {
       for (const float mantissa : {0.0F, 1.0F, -1.2345678F}) {
-        slab.scales = {std::ldexp(mantissa, exponent)};
-        CAPTURE(slab.layout.coding.element, mantissa, exponent);
+        slice.scales = {std::ldexp(mantissa, exponent)};
+        CAPTURE(slice.layout.coding.element, mantissa, exponent);
         for (const DType dtype : output_types) {
-          comparison.require_match(slab, slab.whole(), dtype,
+          comparison.require_match(slice, slice.whole(), dtype,
                                    exponent > 100 ? Redo::at_will : Redo::only_if_not_finite);
         }
       }
@@ -205,22 +206,22 @@ TEST_CASE("kernels keep thousands of scales apart", "[kernel]") {
     CAPTURE(name);
     SampleKind kind = kind_named(name);
     kind.block_rows = 1;
-    OwnedSlab slab = OwnedSlab::sample(kind, 1024, 256);
-    for (float& scale : slab.scales) {
+    OwnedSlice slice = OwnedSlice::sample(kind, 1024, 256);
+    for (float& scale : slice.scales) {
       // Half of them lie halfway between two BF16 values, so that products tie.
       const u32 mantissa = random() & (random() % 2 == 0 ? 0x807F'FFFF : 0x807F'8000);
       scale = float_of(mantissa | static_cast<u32>(90 + random() % 40) << 23);
     }
-    comparison.require_finite_match(slab, slab.whole());
+    comparison.require_finite_match(slice, slice.whole());
   }
 }
 
 TEST_CASE("kernels do not flag an overflow of codes that are absent", "[kernel]") {
   Comparison comparison;
-  OwnedSlab slab =
-      OwnedSlab::row_of({Element::e2m1, Packing::stream, 4}, std::vector<u8>(32, 0x21));
-  slab.scales = {60'000};
-  for (int repeat = 0; repeat < 2; ++repeat) comparison.require_finite_match(slab, slab.whole());
+  OwnedSlice slice =
+      OwnedSlice::row_of({Element::e2m1, Packing::stream, 4}, std::vector<u8>(32, 0x21));
+  slice.scales = {60'000};
+  for (int repeat = 0; repeat < 2; ++repeat) comparison.require_finite_match(slice, slice.whole());
 }
 
 TEST_CASE("kernels flag each FP8 code that is not finite, in any lane", "[kernel]") {
@@ -230,10 +231,10 @@ TEST_CASE("kernels flag each FP8 code that is not finite, in any lane", "[kernel
       if (std::isfinite(format.value(code))) continue;
       for (u64 position = code % 2; position < 32; position += 2) {
         CAPTURE(from, code, position);
-        OwnedSlab slab = OwnedSlab::row_of(coding_of(from), std::vector<u8>(32));
-        slab.codes[position] = static_cast<u8>(code);
-        slab.scales = {position % 3 == 0 ? 0.0F : 0.5F};
-        comparison.require_flag(slab, slab.whole());
+        OwnedSlice slice = OwnedSlice::row_of(coding_of(from), std::vector<u8>(32));
+        slice.codes[position] = static_cast<u8>(code);
+        slice.scales = {position % 3 == 0 ? 0.0F : 0.5F};
+        comparison.require_flag(slice, slice.whole());
       }
     }
   }
@@ -249,8 +250,8 @@ TEST_CASE("kernels flag the first value that overflows, and not the last that fi
           CAPTURE(position, magnitude);
           std::vector<u32> values(columns);
           values[position] = magnitude | (position % 2 == 0 ? 0 : sign_bit);
-          const OwnedSlab slab = OwnedSlab::row_of({}, values);
-          REQUIRE(comparison.require_match(slab, slab.whole(), dtype) == (magnitude < overflow));
+          const OwnedSlice slice = OwnedSlice::row_of({}, values);
+          REQUIRE(comparison.require_match(slice, slice.whole(), dtype) == (magnitude < overflow));
         }
       }
     }
@@ -262,13 +263,13 @@ TEST_CASE("kernels flag a bad scale only inside their rectangle", "[kernel][tile
   for (const SampleKind& kind : sample_kinds()) {
     if (kind.block_rows == 0) continue;
     CAPTURE(kind.name);
-    OwnedSlab slab = OwnedSlab::sample(kind, 136, 160);
-    slab.scales.back() = std::numeric_limits<float>::infinity();
-    comparison.require_flag(slab, slab.whole());
-    if (slab.column_groups.empty()) comparison.require_finite_match(slab, {0, 0, 16, 96});
-    slab.scales.back() = 1;
-    slab.scales.front() = std::numeric_limits<float>::quiet_NaN();
-    comparison.require_flag(slab, slab.whole());
+    OwnedSlice slice = OwnedSlice::sample(kind, 136, 160);
+    slice.scales.back() = std::numeric_limits<float>::infinity();
+    comparison.require_flag(slice, slice.whole());
+    if (slice.column_groups.empty()) comparison.require_finite_match(slice, {0, 0, 16, 96});
+    slice.scales.back() = 1;
+    slice.scales.front() = std::numeric_limits<float>::quiet_NaN();
+    comparison.require_flag(slice, slice.whole());
   }
 }
 

@@ -3,7 +3,7 @@ decode_needs = [library, catch]
 kernel_cases = static_library(
   'kernel_cases',
   'kernel_test.cpp',
-  'owned_slab.cpp',
+  'owned_slice.cpp',
   dependencies: decode_needs,
 )
 cuda_cases = static_library(

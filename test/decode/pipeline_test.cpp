@@ -13,9 +13,9 @@ TEST_CASE("the CUDA decoder gives the reference's results, in order", "[pipeline
   Findings findings;
   cuda::Gpu gpu(open_device(), false, findings);
   const auto decoder = gpu.make_decoder();
-  CHECK(Workload{.seed = 1, .slabs = 100}.wrong_results(*decoder) == 0);
-  // Larger slabs make the same decoder grow its buffers with work in flight.
-  CHECK(Workload{.seed = 2, .slabs = 12, .most_rows = 1536}.wrong_results(*decoder) == 0);
+  CHECK(Workload{.seed = 1, .slices = 100}.wrong_results(*decoder) == 0);
+  // Larger slices make the same decoder grow its buffers with work in flight.
+  CHECK(Workload{.seed = 2, .slices = 12, .most_rows = 1536}.wrong_results(*decoder) == 0);
   CHECK_FALSE(gpu.given_up());
 }
 
@@ -25,7 +25,7 @@ TEST_CASE("workers share a GPU", "[pipeline]") {
   std::vector<std::future<u64>> workers;
   for (u64 seed = 0; seed < 4; ++seed) {
     workers.push_back(std::async(std::launch::async, [&gpu, seed] {
-      return Workload{.seed = seed, .slabs = 40}.wrong_results(*gpu.make_decoder());
+      return Workload{.seed = seed, .slices = 40}.wrong_results(*gpu.make_decoder());
     }));
   }
   for (auto& worker : workers) CHECK(worker.get() == 0);

@@ -48,9 +48,9 @@ class SimdKernel final : public FastKernel {
     return std::string(target_.name) + (at_end_ ? ", fenced behind" : ", fenced in front");
   }
 
-  void load(const OwnedSlab& slab) override {
+  void load(const OwnedSlice& slice) override {
     size_t used = 0;
-    slab_ = slab.placed([&](std::span<const u8> bytes) {
+    slice_ = slice.placed([&](std::span<const u8> bytes) {
       if (used == arrays_.size()) arrays_.emplace_back();
       return arrays_[used++].put(bytes, at_end_);
     });
@@ -58,7 +58,7 @@ class SimdKernel final : public FastKernel {
 
   bool decode(const Rect& rect, DType dtype, std::span<u8> out) override {
     u8* fenced = out_.put(out, at_end_);
-    const bool finite = target_.decode(slab_, rect, dtype, fenced);
+    const bool finite = target_.decode(slice_, rect, dtype, fenced);
     std::copy_n(fenced, out.size(), out.begin());
     return finite;
   }
@@ -68,7 +68,7 @@ class SimdKernel final : public FastKernel {
   bool at_end_;
   std::deque<Fenced> arrays_;
   Fenced out_;
-  Slab slab_;
+  Slice slice_;
 };
 
 TEST_CASE("the SIMD targets that this processor has are in use", "[targets]") {

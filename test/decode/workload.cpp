@@ -5,7 +5,7 @@
 #include <limits>
 #include <random>
 
-#include "decode/owned_slab.h"
+#include "decode/owned_slice.h"
 
 namespace unquant::test {
 namespace {
@@ -17,9 +17,9 @@ bool matches(const Decoded& got, const Expected& expected) {
          got.anomalies.overflows == expected.anomalies.overflows;
 }
 
-Slab put_in(Decoder& decoder, const OwnedSlab& slab, u64 bytes) {
+Slice put_in(Decoder& decoder, const OwnedSlice& slice, u64 bytes) {
   Arena& arena = decoder.next_arena(bytes);
-  return slab.placed([&](std::span<const u8> array) {
+  return slice.placed([&](std::span<const u8> array) {
     const std::span<u8> copy = arena.allocate<u8>(array.size());
     std::ranges::copy(array, copy.begin());
     return copy.data();
@@ -38,21 +38,21 @@ u64 Workload::wrong_results(Decoder& decoder) const {
     }
   };
 
-  for (u64 i = 0; i < slabs; ++i) {
+  for (u64 i = 0; i < slices; ++i) {
     const SampleKind& kind = sample_kinds()[random() % sample_kinds().size()];
     const u64 chunks = 1 + i % 3;
     const u64 chunk_rows = 8 * (1 + random() % (most_rows / 8 / chunks));
     const u64 columns = 8 * (1 + random() % 40) + (i % 5 == 4 ? 3 : 0);
-    OwnedSlab owned = OwnedSlab::sample(kind, chunks * chunk_rows, columns, random());
+    OwnedSlice owned = OwnedSlice::sample(kind, chunks * chunk_rows, columns, random());
     if (i % 4 == 1 && !owned.scales.empty()) owned.scales[0] = std::numeric_limits<float>::max();
     const Output output{output_types[random() % 3], random() % 2 == 0};
 
     collect_down_to(decoder.depth() - 1);
-    const Slab slab = put_in(decoder, owned, sample_bytes(kind, owned.rows, columns));
+    const Slice slice = put_in(decoder, owned, sample_bytes(kind, owned.rows, columns));
     for (u64 row = 0; row < owned.rows; row += chunk_rows) {
       const Rect rect{row, 0, chunk_rows, columns};
       collect_down_to(decoder.depth() - 1);
-      decoder.submit(slab, rect, output);
+      decoder.submit(slice, rect, output);
       pending.push_back(reference_result(owned.view(), rect, output));
     }
     if (i % 7 == 6) collect_down_to(0);

@@ -6,10 +6,10 @@ namespace unquant::test {
 
 struct Workload {
   u64 seed = 1;
-  u64 slabs = 8;
+  u64 slices = 8;
   u64 most_rows = 48;
 
-  /// Drives `decoder` as a worker does, keeping it full, with slabs of many kinds and sizes, some
+  /// Drives `decoder` as a worker does, keeping it full, with slices of many kinds and sizes, some
   /// in several chunks and some not finite. Returns how many results differ from the reference's.
   /// Any thread may call it.
   u64 wrong_results(Decoder& decoder) const;

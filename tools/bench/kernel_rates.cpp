@@ -42,17 +42,17 @@ double median(Rates rates) {
 void report(const SampleKind& kind) {
   Arena arena;
   arena.reset(sample_bytes(kind, tile.rows, tile.columns));
-  const Slab slab = make_sample(kind, tile.rows, tile.columns, 1, arena);
+  const Slice slice = make_sample(kind, tile.rows, tile.columns, 1, arena);
   Buffer original;
   Buffer output;
   u8* from = original.reserve(tile_bytes);
   u8* to = output.reserve(tile_bytes);
-  decode_on_cpu(slab, tile, {DType::BF16}, from);
+  decode_on_cpu(slice, tile, {DType::BF16}, from);
 
   Rates decoding{};
   Rates copying{};
   for (size_t i = 0; i < rounds; ++i) {
-    decoding[i] = gigabytes_per_second([&] { decode_on_cpu(slab, tile, {DType::BF16}, to); });
+    decoding[i] = gigabytes_per_second([&] { decode_on_cpu(slice, tile, {DType::BF16}, to); });
     copying[i] = gigabytes_per_second([&] { std::memcpy(to, from, tile_bytes); });
   }
   fmt::print("{} {:.3f} {:.3f}\n", kind.name, median(decoding), median(copying));

@@ -1,4 +1,4 @@
-// Times the kernels on slabs far larger than a GPU's cache, beside a device-to-device copy.
+// Times the kernels on slices far larger than a GPU's cache, beside a device-to-device copy.
 //
 // Usage: kernel-bench ROWS COLUMNS
 // Prints a line for each measurement: what ran, the output type, bytes read and written, seconds.
@@ -57,10 +57,10 @@ class Bench {
 
   void time_kernels(const SampleKind& kind) {
     arena_.reset(sample_bytes(kind, rect_.rows, rect_.columns));
-    const Slab slab = make_sample(kind, rect_.rows, rect_.columns, 1, arena_);
+    const Slice slice = make_sample(kind, rect_.rows, rect_.columns, 1, arena_);
     runtime_->upload(input_.reserve(arena_.used()), arena_.data(), arena_.used(), stream_.get());
     for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
-      const Launch launch{moved_to(slab, arena_, input_.data()), rect_, dtype, output_.data(),
+      const Launch launch{moved_to(slice, arena_, input_.data()), rect_, dtype, output_.data(),
                           reinterpret_cast<u32*>(flag_.data())};
       report(kind.name, dtype_name(dtype), arena_.used() + rect_.size() * dtype_width(dtype),
              [&] { runtime_->launch(launch, stream_.get()); });

@@ -21,8 +21,8 @@ GENERAL = {
     "nf4-transposed",
     "int4-act-order",
     "int3-words",
-    "awq-factors",
-    "gptq8-conv1d",
+    "interleaved4-factors",
+    "columns8-untransposed",
 }
 
 
@@ -36,7 +36,7 @@ class Timing(NamedTuple):
 
 
 def run_bench(program: str) -> dict[str, dict[str, Timing]]:
-    """Timings by kind of slab, then by output type."""
+    """Timings by kind of slice, then by output type."""
     result = subprocess.run([program, str(ROWS), str(COLUMNS)], stdout=subprocess.PIPE, text=True)
     if result.returncode != 0:
         sys.exit(result.returncode)
@@ -69,7 +69,7 @@ def main() -> None:
         f"{ROWS} x {COLUMNS} values a launch. Rates count bytes read and written. "
         f"A device-to-device copy runs at {copy / 1e9:.0f} GB/s. torch is {torch.__version__}.\n"
     )
-    print("| Slab | GB/s to BF16 | % of copy: BF16 | F16 | F32 | Times eager torch's speed |")
+    print("| Slice | GB/s to BF16 | % of copy: BF16 | F16 | F32 | Times eager torch's speed |")
     print("|---|--:|--:|--:|--:|--:|")
     fast = {kind: outputs for kind, outputs in timings.items() if kind not in GENERAL}
     for kind, outputs in fast.items():

@@ -94,6 +94,6 @@ DECODERS: dict[str, Callable[[int, int], Work]] = {
     "nf4": partial(nibble_table, 64),
     "int8": int8,
     "int4": int4,
-    "awq": awq,
-    "gptq4-act-order": gptq4_act_order,
+    "interleaved4": awq,
+    "columns4-act-order": gptq4_act_order,
 }

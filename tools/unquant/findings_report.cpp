@@ -28,10 +28,10 @@ std::vector<Finding> folded(const Findings& findings, bool verbose) {
     }
     auto& [rest, names] =
         rests.try_emplace(finding.code, finding, std::vector<std::string>()).first->second;
-    if (rest.place.file != finding.place.file) rest.place.file.clear();
+    if (rest.location.file != finding.location.file) rest.location.file.clear();
     rest.severity = std::max(rest.severity, finding.severity);
-    names.push_back(finding.place.tensor.empty() ? finding.place.file
-                                                 : quote(finding.place.tensor));
+    names.push_back(finding.location.tensor.empty() ? finding.location.file
+                                                    : quote(finding.location.tensor));
   }
   for (auto& [code, entry] : rests) {
     auto& [rest, names] = entry;
@@ -54,7 +54,8 @@ std::string message_text(const Finding& finding) {
 void log_findings(const Findings& findings, bool verbose) {
   for (const Finding& finding : folded(findings, verbose)) {
     if (info(finding.code).topic == Topic::difference) continue;  // `diff` has a table of these.
-    const std::string file = finding.place.file.empty() ? "" : printable(finding.place.file) + ": ";
+    const std::string file =
+        finding.location.file.empty() ? "" : printable(finding.location.file) + ": ";
     log_line(finding.severity, fmt::format("{}: {}{}", severity_label(finding.severity, stderr),
                                            file, message_text(finding)));
   }
@@ -64,12 +65,12 @@ std::string findings_by_file(const Findings& findings, Severity least, bool verb
   std::vector<Finding> shown = folded(findings, verbose);
   std::erase_if(shown, [&](const Finding& finding) { return finding.severity < least; });
   std::ranges::stable_sort(shown, {}, [](const Finding& finding) {
-    return std::pair(finding.place.file.empty(), std::string_view(finding.place.file));
+    return std::pair(finding.location.file.empty(), std::string_view(finding.location.file));
   });
   std::string text;
   for (size_t i = 0; i < shown.size(); ++i) {
-    const std::string& file = shown[i].place.file;
-    if (i == 0 || file != shown[i - 1].place.file) {
+    const std::string& file = shown[i].location.file;
+    if (i == 0 || file != shown[i - 1].location.file) {
       if (i > 0) text += '\n';
       if (!file.empty()) text += printable(file) + '\n';
     }
@@ -84,8 +85,8 @@ void write_findings(JsonWriter& json, const Findings& findings) {
     json.field("severity", severity_name(finding.severity));
     json.field("code", info(finding.code).name);
     json.field("message", finding.message);
-    if (!finding.place.file.empty()) json.field("file", finding.place.file);
-    if (!finding.place.tensor.empty()) json.field("tensor", finding.place.tensor);
+    if (!finding.location.file.empty()) json.field("file", finding.location.file);
+    if (!finding.location.tensor.empty()) json.field("tensor", finding.location.tensor);
     if (finding.allowed) json.field("allowed", true);
   });
 }

@@ -12,7 +12,7 @@ namespace unquant {
 std::string_view simd_name();
 
 /// Gives the bytes and counts of `decode_reference`, faster.
-Anomalies decode_on_cpu(const Slab& slab, const Rect& rect, const Output& output, void* out);
+Anomalies decode_on_cpu(const Slice& slice, const Rect& rect, const Output& output, void* out);
 
 /// Converts an array of any float type.
 Anomalies cast_floats(DType from, const void* values, u64 count, DType to, void* out);

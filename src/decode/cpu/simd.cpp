@@ -1,15 +1,9 @@
 #include "decode/cpu/simd.h"
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <cstring>
-#include <memory>
-#include <utility>
+#include <cassert>
 #include <vector>
 
-#include "core/buffer.h"
-#include "decode/element.h"
+#include "decode/preconditions.h"
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -17,27 +11,17 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
-// Only these targets convert F16 in hardware; Highway's emulation of it is not exact.
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || (HWY_TARGET == HWY_NEON && HWY_ARCH_ARM_A64)
+#include "decode/cpu/transpose-inl.h"
 
+#if UNQUANT_TARGET_HAS_KERNELS
 HWY_BEFORE_NAMESPACE();
 namespace unquant::HWY_NAMESPACE {
 
-#include "decode/cpu/lanes.inc"
-// Each of these builds on those above it.
-#include "decode/cpu/sources.inc"
-// Shortcuts for the commonest formats.
-#include "decode/cpu/palettes.inc"
-// The loops.
-#include "decode/cpu/rows.inc"
-// The choice among them.
-#include "decode/cpu/choice.inc"
-#include "decode/cpu/transpose.inc"
-
-bool decode(const Slab& slab, const Rect& rect, DType dtype, void* out) {
-  if (dtype == DType::BF16) return decode_as<Bf16>(slab, rect, static_cast<u16*>(out));
-  if (dtype == DType::F16) return decode_as<F16>(slab, rect, static_cast<u16*>(out));
-  return decode_as<F32>(slab, rect, static_cast<u32*>(out));
+bool decode(const Slice& slice, const Rect& rect, DType dtype, void* out) {
+  assert(meets_preconditions(slice, rect));
+  if (dtype == DType::BF16) return decode_as<Bf16>(slice, rect, static_cast<u16*>(out));
+  if (dtype == DType::F16) return decode_as<F16>(slice, rect, static_cast<u16*>(out));
+  return decode_as<F32>(slice, rect, static_cast<u32*>(out));
 }
 
 }  // namespace unquant::HWY_NAMESPACE

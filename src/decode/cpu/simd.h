@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "decode/slab.h"
+#include "decode/slice.h"
 
 namespace unquant {
 
@@ -13,7 +13,7 @@ struct SimdTarget {
 
   /// Like `decode_reference`. Returns false, leaving `out` to be redone, if any value is not
   /// finite.
-  bool (*decode)(const Slab& slab, const Rect& rect, DType dtype, void* out);
+  bool (*decode)(const Slice& slice, const Rect& rect, DType dtype, void* out);
 };
 
 /// Those that this processor runs, best first. Older processors have none.

@@ -1,18 +1,24 @@
-// Two lanes for slabs, and two slots for results, each with a stream. While the worker writes one
-// result, the GPU makes the next; while it reads a slab into one lane, the other is decoded.
+// Double buffering on both sides of the GPU. There are two input buffers, so that one slice is read
+// while the other is decoded; and two result slots, each with its stream, so that one result is
+// written to disk while the GPU makes the next.
 #include <array>
 #include <bit>
+#include <cassert>
 #include <optional>
 
 #include "decode/cpu/cpu_decoder.h"
 #include "decode/cuda/gpu.h"
 #include "decode/cuda/resources.h"
+#include "decode/preconditions.h"
 
 namespace unquant::cuda {
 namespace {
 
 /// The flag that a kernel raises lies behind its output, so that one download brings both.
 u64 flag_offset(u64 output_bytes) { return round_up(output_bytes, 16); }
+
+/// More than the flag and its alignment need.
+constexpr u64 flag_room = 32;
 
 /// Pinning is slow, so buffers grow in coarse steps: by a quarter at most.
 u64 with_headroom(u64 bytes) {
@@ -25,35 +31,36 @@ class CudaDecoder final : public Decoder {
       : gpu_(gpu),
         runtime_(gpu.runtime()),
         slots_{Slot(runtime_), Slot(runtime_)},
-        lanes_{Lane(runtime_), Lane(runtime_)} {}
+        inputs_{InputBuffer(runtime_), InputBuffer(runtime_)} {}
 
   size_t depth() const override { return slots_.size(); }
 
   Arena& next_arena(u64 bytes) override {
-    // At most one result is pending, and it may still need its slab.
-    lane_ = &lanes_[submitted_ != collected_ && slot(collected_).lane == lanes_.data() ? 1 : 0];
-    lane_->uploaded = false;
-    if (bytes > lane_->arena.capacity()) {
-      lane_->pin.release();
-      lane_->arena.reset(with_headroom(bytes));
-      pin(lane_->pin, lane_->arena.data(), lane_->arena.capacity());
+    // At most one result is pending, and it may still need its slice.
+    input_ = &inputs_[submitted_ != collected_ && slot(collected_).input == inputs_.data() ? 1 : 0];
+    input_->uploaded = false;
+    if (bytes > input_->arena.capacity()) {
+      input_->pin.release();
+      input_->arena.reset(with_headroom(bytes));
+      pin(input_->pin, input_->arena.data(), input_->arena.capacity());
     }
-    lane_->arena.reset(bytes);
-    return lane_->arena;
+    input_->arena.reset(bytes);
+    return input_->arena;
   }
 
-  void submit(const Slab& slab, const Rect& rect, const Output& output) override {
+  void submit(const Slice& slice, const Rect& rect, const Output& output) override {
+    assert(submitted_ - collected_ < depth() && meets_preconditions(slice, rect));
     Slot& next = slot(submitted_);
-    next.slab = slab;
+    next.slice = slice;
     next.rect = rect;
     next.output = output;
-    next.lane = lane_;
+    next.input = input_;
     next.bytes = rect.size() * dtype_width(output.dtype);
     next.on_gpu = false;
     const u64 size = flag_offset(next.bytes) + sizeof(u32);
     if (size > next.host.capacity()) {
       next.pin.release();
-      next.host.reserve(with_headroom(next.bytes) + 4 * KiB);
+      next.host.reserve(with_headroom(next.bytes) + flag_room);
       pin(next.pin, next.host.data(), next.host.capacity());
     }
     if (!gpu_.given_up()) guard([&] { enqueue(next, size); });
@@ -67,14 +74,14 @@ class CudaDecoder final : public Decoder {
     const bool done =
         oldest.on_gpu && *reinterpret_cast<u32*>(out + flag_offset(oldest.bytes)) == 0;
     return {{out, oldest.bytes},
-            done ? Anomalies{} : decode_on_cpu(oldest.slab, oldest.rect, oldest.output, out)};
+            done ? Anomalies{} : decode_on_cpu(oldest.slice, oldest.rect, oldest.output, out)};
   }
 
   ~CudaDecoder() override { abandon_gpu_work(); }
 
  private:
-  struct Lane {
-    explicit Lane(Runtime& runtime) : pin(runtime), device(runtime) {}
+  struct InputBuffer {
+    explicit InputBuffer(Runtime& runtime) : pin(runtime), device(runtime) {}
     Arena arena;
     Pin pin;
     DeviceMemory device;
@@ -90,10 +97,10 @@ class CudaDecoder final : public Decoder {
     DeviceMemory device;
     std::optional<OwnedStream> stream;
 
-    Slab slab;
+    Slice slice;
     Rect rect;
     Output output;
-    const Lane* lane = nullptr;
+    const InputBuffer* input = nullptr;
     u64 bytes = 0;
     bool on_gpu = false;
   };
@@ -103,21 +110,21 @@ class CudaDecoder final : public Decoder {
   void enqueue(Slot& next, u64 size) {
     if (!next.stream) next.stream.emplace(runtime_);
     Stream stream = next.stream->get();
-    const Arena& arena = lane_->arena;
-    if (!lane_->uploaded) {
-      runtime_.upload(lane_->device.reserve(arena.capacity()), arena.data(), arena.used(), stream);
-      lane_->uploaded = true;
-      lane_->uploading = stream;
-    } else if (lane_->uploading) {
-      // A slab's second chunk runs on the other stream, which must not overtake the upload.
-      runtime_.wait(std::exchange(lane_->uploading, nullptr));
+    const Arena& arena = input_->arena;
+    if (!input_->uploaded) {
+      runtime_.upload(input_->device.reserve(arena.capacity()), arena.data(), arena.used(), stream);
+      input_->uploaded = true;
+      input_->uploading = stream;
+    } else if (input_->uploading) {
+      // A slice's second chunk runs on the other stream, which must not overtake the upload.
+      runtime_.wait(std::exchange(input_->uploading, nullptr));
     }
     u8* out = next.device.reserve(next.host.capacity());
     auto* flag = reinterpret_cast<u32*>(out + flag_offset(next.bytes));
     runtime_.clear(out + next.bytes, size - next.bytes, stream);
-    runtime_.launch(
-        {moved_to(next.slab, arena, lane_->device.data()), next.rect, next.output.dtype, out, flag},
-        stream);
+    runtime_.launch({moved_to(next.slice, arena, input_->device.data()), next.rect,
+                     next.output.dtype, out, flag},
+                    stream);
     runtime_.download(next.host.data(), out, size, stream);
     next.on_gpu = true;
   }
@@ -151,8 +158,8 @@ class CudaDecoder final : public Decoder {
   Gpu& gpu_;
   Runtime& runtime_;
   std::array<Slot, 2> slots_;
-  std::array<Lane, 2> lanes_;
-  Lane* lane_ = nullptr;
+  std::array<InputBuffer, 2> inputs_;
+  InputBuffer* input_ = nullptr;
   u64 submitted_ = 0;
   u64 collected_ = 0;
 };

@@ -24,17 +24,17 @@ void run_self_test(Runtime& runtime) {
 
   for (const SampleKind& kind : sample_kinds()) {
     arena.reset(sample_bytes(kind, rect.rows, rect.columns));
-    const Slab slab = make_sample(kind, rect.rows, rect.columns, 1, arena);
+    const Slice slice = make_sample(kind, rect.rows, rect.columns, 1, arena);
     runtime.upload(input.reserve(arena.capacity()), arena.data(), arena.used(), stream.get());
     for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
       u8* out = output.reserve(got.size());
       runtime.clear(out, got.size(), stream.get());
-      runtime.launch({moved_to(slab, arena, input.data()), rect, dtype, out,
+      runtime.launch({moved_to(slice, arena, input.data()), rect, dtype, out,
                       reinterpret_cast<u32*>(out + flag_offset)},
                      stream.get());
       runtime.download(got.data(), out, got.size(), stream.get());
       std::ranges::fill(expected, 0);
-      decode_reference(slab, rect, {dtype}, expected.data());
+      decode_reference(slice, rect, {dtype}, expected.data());
       runtime.wait(stream.get());
       if (got != expected) {
         throw Failure(fmt::format("the self-test failed: {} to {} differs from the CPU's result",

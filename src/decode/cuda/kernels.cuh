@@ -1,6 +1,6 @@
 // The CUDA kernels, and the choice among them. The tests compile this same file for the host.
 //
-// A block of threads decodes one tile. The fast kernels want whole, aligned octets; `decode_any`
+// A block of threads decodes one tile. The fast kernels want whole, aligned vectors; `decode_any`
 // takes the rest.
 #pragma once
 
@@ -8,8 +8,8 @@
 #include <bit>
 
 #include "decode/cuda/divisor.h"
-#include "decode/cuda/octets.cuh"
 #include "decode/cuda/runtime.h"
+#include "decode/cuda/vec8.cuh"
 
 namespace unquant::cuda {
 
@@ -18,62 +18,62 @@ inline constexpr u32 rows_per_thread = 4;
 
 struct Tiling {
   u32 tiles_across = 1;
-  u32 octets_log2 = 0;  ///< `decode_rows` lays its threads out 2^this wide.
+  u32 width_log2 = 0;  ///< `decode_rows` lays its threads out 2^this wide.
   Divisor block_rows;
   Divisor block_columns;
 };
 
-/// Applies the grids to an octet that lies in one cell, or that has a cell for each column.
-UNQUANT_SHARED void apply_grids(const Slab& slab, u64 cell, Octet& values) {
-  if (!slab.scales) return;
-  if (slab.block_columns == 1) {
-    const auto scales = load_aligned<Octet>(slab.scales + cell);
-    const auto zeros = slab.zeros ? load_aligned<Octet>(slab.zeros + cell) : Octet{};
+/// Applies the grids to a vector that lies in one cell, or that has a cell for each column.
+UNQUANT_SHARED void apply_grids(const Slice& slice, u64 cell, Vec8& values) {
+  if (!slice.scales) return;
+  if (slice.block_columns == 1) {
+    const auto scales = load_aligned<Vec8>(slice.scales + cell);
+    const auto zeros = slice.zeros ? load_aligned<Vec8>(slice.zeros + cell) : Vec8{};
     UNQUANT_UNROLL
     for (u32 i = 0; i < 8; ++i) values.at[i] = (values.at[i] - zeros.at[i]) * scales.at[i];
-  } else if (slab.zeros || slab.biases) {
+  } else if (slice.zeros || slice.biases) {
     UNQUANT_UNROLL
-    for (float& value : values.at) value = apply_cell(slab, cell, value);
+    for (float& value : values.at) value = apply_cell(slice, cell, value);
   } else {
-    const float scale = slab.scales[cell];
+    const float scale = slice.scales[cell];
     UNQUANT_UNROLL
     for (float& value : values.at) value *= scale;
   }
 }
 
-UNQUANT_SHARED u64 cell_at(const Slab& slab, const Tiling& tiling, u64 row, u64 column) {
-  return tiling.block_rows.divide(row + slab.row_phase) * slab.grid_pitch +
-         tiling.block_columns.divide(column + slab.column_phase);
+UNQUANT_SHARED u64 cell_at(const Slice& slice, const Tiling& tiling, u64 row, u64 column) {
+  return tiling.block_rows.divide(row + slice.row_phase) * slice.grid_pitch +
+         tiling.block_columns.divide(column + slice.column_phase);
 }
 
-/// Each thread takes one octet from each of a few rows, beside its neighbours' octets.
+/// Each thread takes one vector from each of a few rows, beside its neighbours' vectors.
 template <class Reader, class Out>
 __global__ void __launch_bounds__(block_threads)
     decode_rows(const Launch job, const Tiling tiling) {
-  const Slab& slab = job.slab;
+  const Slice& slice = job.slice;
   const Rect& rect = job.rect;
-  const u32 width = 1U << tiling.octets_log2;
-  const u32 height = block_threads >> tiling.octets_log2;
+  const u32 width = 1U << tiling.width_log2;
+  const u32 height = block_threads >> tiling.width_log2;
   const u64 c = (u64{blockIdx.x % tiling.tiles_across} * width + threadIdx.x % width) * 8;
   const u64 first_row = u64{blockIdx.x / tiling.tiles_across} * height * rows_per_thread +
-                        (threadIdx.x >> tiling.octets_log2);
+                        (threadIdx.x >> tiling.width_log2);
   if (c >= rect.columns) return;
 
   typename Reader::Raw raw[rows_per_thread]{};
   UNQUANT_UNROLL
   for (u32 i = 0; i < rows_per_thread; ++i) {
     const u64 r = first_row + u64{i} * height;
-    if (r < rect.rows) raw[i] = Reader::fetch(slab, rect.row + r, rect.column + c);
+    if (r < rect.rows) raw[i] = Reader::fetch(slice, rect.row + r, rect.column + c);
   }
   bool finite = true;
   UNQUANT_UNROLL
   for (u32 i = 0; i < rows_per_thread; ++i) {
     const u64 r = first_row + u64{i} * height;
     if (r >= rect.rows) break;
-    Octet values = Reader::unpack(slab, raw[i]);
-    apply_grids(slab, cell_at(slab, tiling, rect.row + r, rect.column + c), values);
+    Vec8 values = Reader::unpack(slice, raw[i]);
+    apply_grids(slice, cell_at(slice, tiling, rect.row + r, rect.column + c), values);
     static_cast<Rounded<Out>*>(job.out)[(r * rect.columns + c) / 8] =
-        round_octet<Out>(values, finite);
+        round_vec8<Out>(values, finite);
   }
   if (!finite) *job.non_finite = 1;
 }
@@ -130,44 +130,45 @@ UNQUANT_SHARED Pack<u32, 4> round_column(const Values* rows, u32 column, bool& f
   return cell;
 }
 
-/// Each thread takes an octet from as many stored rows as fill a cell, and turns that square over
+/// Each thread takes a vector from as many stored rows as fill a cell, and turns that square over
 /// in its registers.
 template <class Reader, class Out>
 __global__ void __launch_bounds__(block_threads)
     decode_transposed(const Launch job, const Tiling tiling) {
   using Shared = Tile<Out, tile_side, tile_depth<Out>>;
   __shared__ Shared tile;
-  const Slab& slab = job.slab;
+  const Slice& slice = job.slice;
   const Rect& rect = job.rect;
   const u64 tile_column = u64{blockIdx.x % tiling.tiles_across} * tile_side;
   const u64 tile_row = u64{blockIdx.x / tiling.tiles_across} * tile_depth<Out>;
-  const u32 octet = threadIdx.x % (tile_side / 8);
+  const u32 vector = threadIdx.x % (tile_side / 8);
   const u32 cell = threadIdx.x / (tile_side / 8);
-  const u64 c = tile_column + u64{octet} * 8;
+  const u64 c = tile_column + u64{vector} * 8;
   const u64 r = tile_row + u64{cell} * Shared::per_cell;
 
   if (r < rect.rows && c < rect.columns) {
     typename Reader::Raw raw[Shared::per_cell];
     UNQUANT_UNROLL
     for (u32 i = 0; i < Shared::per_cell; ++i)
-      raw[i] = Reader::fetch(slab, rect.row + r + i, rect.column + c);
-    Octet rows[Shared::per_cell];
+      raw[i] = Reader::fetch(slice, rect.row + r + i, rect.column + c);
+    Vec8 rows[Shared::per_cell];
     UNQUANT_UNROLL
     for (u32 i = 0; i < Shared::per_cell; ++i) {
-      rows[i] = Reader::unpack(slab, raw[i]);
-      apply_grids(slab, cell_at(slab, tiling, rect.row + r + i, rect.column + c), rows[i]);
+      rows[i] = Reader::unpack(slice, raw[i]);
+      apply_grids(slice, cell_at(slice, tiling, rect.row + r + i, rect.column + c), rows[i]);
     }
     bool finite = true;
     UNQUANT_UNROLL
     for (u32 i = 0; i < 8; ++i)
-      tile.template at<8>(octet * 8 + i, cell) = round_column<Out>(rows, i, finite);
+      tile.template at<8>(vector * 8 + i, cell) = round_column<Out>(rows, i, finite);
     if (!finite) *job.non_finite = 1;
   }
   __syncthreads();
   tile.template write<8>(threadIdx.x, job, tile_column, tile_row);
 }
 
-/// GPTQ and EXL2. Each thread takes four columns of words, so that a warp reads 512 bytes in a row.
+/// Codes packed down columns. Each thread takes four columns of words, so that a warp reads 512
+/// bytes in a row.
 template <class Out>
 __global__ void __launch_bounds__(block_threads)
     decode_word_rows(const Launch job, const Tiling tiling) {
@@ -175,7 +176,7 @@ __global__ void __launch_bounds__(block_threads)
   using Words = Pack<u32, 4>;
   using Quad = Pack<float, 4>;
   __shared__ Shared tile;
-  const Slab& slab = job.slab;
+  const Slice& slice = job.slice;
   const Rect& rect = job.rect;
   // Blocks that run together share columns, so that the rows that they gather stay in the cache.
   const u64 tile_row = u64{blockIdx.x % tiling.tiles_across} * tile_depth<Out>;
@@ -190,20 +191,20 @@ __global__ void __launch_bounds__(block_threads)
     Quad rows[Shared::per_cell];
     UNQUANT_UNROLL
     for (u32 i = 0; i < Shared::per_cell; ++i) {
-      const RowPlace place = slab.row_places[rect.row + r + i];
-      const u8* from = slab.codes + place.word_row * slab.pitch + 4 * (rect.column + c);
+      const RowAddress address = slice.row_addresses[rect.row + r + i];
+      const u8* from = slice.codes + address.word_row * slice.pitch + 4 * (rect.column + c);
       const auto upper = load_aligned<Words>(from);
       const auto lower =
-          place.shift + place.bits > 32 ? load_aligned<Words>(from + slab.pitch) : upper;
-      const u64 first_cell = place.group * slab.grid_pitch + rect.column + c;
-      const auto zeros = load_aligned<Quad>(slab.zeros + first_cell);
-      const auto scales = load_aligned<Quad>(slab.scales + first_cell);
+          address.shift + address.bits > 32 ? load_aligned<Words>(from + slice.pitch) : upper;
+      const u64 first_cell = address.group * slice.grid_pitch + rect.column + c;
+      const auto zeros = load_aligned<Quad>(slice.zeros + first_cell);
+      const auto scales = load_aligned<Quad>(slice.scales + first_cell);
       UNQUANT_UNROLL
       for (u32 j = 0; j < 4; ++j) {
         const auto field =
-            static_cast<u32>((u64{lower.at[j]} << 32 | upper.at[j]) >> (place.shift % 32));
+            static_cast<u32>((u64{lower.at[j]} << 32 | upper.at[j]) >> (address.shift % 32));
         rows[i].at[j] =
-            (whole_number(field & ((1U << place.bits) - 1), 0) - zeros.at[j]) * scales.at[j];
+            (whole_number(field & ((1U << address.bits) - 1), 0) - zeros.at[j]) * scales.at[j];
       }
     }
     UNQUANT_UNROLL
@@ -215,16 +216,16 @@ __global__ void __launch_bounds__(block_threads)
   tile.template write<4>(threadIdx.x, job, tile_column, tile_row);
 }
 
-/// Any slab and any rectangle, one element to a thread.
+/// Any slice and any rectangle, one element to a thread.
 template <class Out>
 __global__ void __launch_bounds__(block_threads)
     decode_any(const Launch job, const Tiling /*tiling*/) {
   const Rect& rect = job.rect;
   const u64 index = u64{blockIdx.x} * block_threads + threadIdx.x;
   if (index >= rect.rows * rect.columns) return;
-  const u64 r = job.slab.transposed ? index % rect.rows : index / rect.columns;
-  const u64 c = job.slab.transposed ? index / rect.rows : index % rect.columns;
-  const float value = element_value(job.slab, rect.row + r, rect.column + c);
+  const u64 r = job.slice.transposed ? index % rect.rows : index / rect.columns;
+  const u64 c = job.slice.transposed ? index / rect.rows : index % rect.columns;
+  const float value = element_value(job.slice, rect.row + r, rect.column + c);
   static_cast<typename Out::Bits*>(job.out)[index] = Out::round(value);
   if (magnitude_of(value) >= Out::overflow) *job.non_finite = 1;
 }
@@ -237,18 +238,18 @@ struct Dispatch {
   Tiling tiling;
 };
 
-/// Whether the rectangle consists of whole octets whose codes and cells the fast kernels can load.
-inline bool has_aligned_octets(const Slab& slab, const Rect& rect) {
-  if (slab.column_groups || slab.column_factors || slab.row_divisors) return false;
-  if (rect.row + rect.rows + slab.row_phase > position_limit) return false;
-  if (rect.column + rect.columns + slab.column_phase > position_limit) return false;
+/// Whether the rectangle consists of whole vectors whose codes and cells the fast kernels can load.
+inline bool has_aligned_vectors(const Slice& slice, const Rect& rect) {
+  if (slice.column_groups || slice.column_factors || slice.row_divisors) return false;
+  if (rect.row + rect.rows + slice.row_phase > position_limit) return false;
+  if (rect.column + rect.columns + slice.column_phase > position_limit) return false;
   if (rect.column % 8 != 0 || rect.columns % 8 != 0) return false;
-  if (slab.transposed && rect.rows % 8 != 0) return false;
-  const u64 octet_bytes = packed_bytes(slab.coding, 8);
-  if (std::has_single_bit(octet_bytes) && slab.pitch % std::min<u64>(octet_bytes, 16) != 0)
+  if (slice.transposed && rect.rows % 8 != 0) return false;
+  const u64 vector_bytes = packed_bytes(slice.coding, 8);
+  if (std::has_single_bit(vector_bytes) && slice.pitch % std::min<u64>(vector_bytes, 16) != 0)
     return false;
-  if (slab.block_columns == 1) return slab.grid_pitch % 4 == 0 && !slab.biases;
-  return slab.block_columns % 8 == 0 && slab.column_phase % 8 == 0;
+  if (slice.block_columns == 1) return slice.grid_pitch % 4 == 0 && !slice.biases;
+  return slice.block_columns % 8 == 0 && slice.column_phase % 8 == 0;
 }
 
 template <class Out>
@@ -271,16 +272,17 @@ Kernel row_kernel(const Coding& coding) {
 }
 
 template <class Out>
-Kernel transposing_kernel(const Slab& slab) {
-  if (slab.coding.element == Element::e2m1) return decode_transposed<E2m1Reader, Out>;
-  if (slab.coding.packing == Packing::awq) return decode_transposed<Int4Reader<Packing::awq>, Out>;
-  const bool word_rows = slab.coding.packing == Packing::down_columns && slab.block_columns == 1;
-  return word_rows && slab.zeros ? decode_word_rows<Out> : nullptr;
+Kernel transposing_kernel(const Slice& slice) {
+  if (slice.coding.element == Element::e2m1) return decode_transposed<E2m1Reader, Out>;
+  if (slice.coding.packing == Packing::interleaved)
+    return decode_transposed<Int4Reader<Packing::interleaved>, Out>;
+  const bool word_rows = slice.coding.packing == Packing::down_columns && slice.block_columns == 1;
+  return word_rows && slice.zeros ? decode_word_rows<Out> : nullptr;
 }
 
 template <class Out>
-Dispatch dispatch_as(const Slab& slab, const Rect& rect) {
-  Tiling tiling{1, 0, Divisor::of(slab.block_rows), Divisor::of(slab.block_columns)};
+Dispatch dispatch_as(const Slice& slice, const Rect& rect) {
+  Tiling tiling{1, 0, Divisor::of(slice.block_rows), Divisor::of(slice.block_columns)};
   const auto with_grid = [&](Kernel kernel, u64 across, u64 down) {
     if (across * down > INT32_MAX) throw Failure("a chunk is too large for one launch");
     tiling.tiles_across = static_cast<u32>(across);
@@ -288,26 +290,26 @@ Dispatch dispatch_as(const Slab& slab, const Rect& rect) {
   };
 
   const Kernel fast =
-      slab.transposed ? transposing_kernel<Out>(slab) : row_kernel<Out>(slab.coding);
-  if (!fast || !has_aligned_octets(slab, rect)) {
+      slice.transposed ? transposing_kernel<Out>(slice) : row_kernel<Out>(slice.coding);
+  if (!fast || !has_aligned_vectors(slice, rect)) {
     return with_grid(decode_any<Out>, ceil_div(rect.size(), block_threads), 1);
   }
-  if (slab.transposed) {
+  if (slice.transposed) {
     const u64 across = ceil_div(rect.columns, tile_side);
     const u64 down = ceil_div(rect.rows, tile_depth<Out>);
-    return slab.row_places ? with_grid(fast, down, across) : with_grid(fast, across, down);
+    return slice.row_addresses ? with_grid(fast, down, across) : with_grid(fast, across, down);
   }
   // A warp wide, unless the rows are too short for that or too few to fill the block.
-  const u64 octets = rect.columns / 8;
-  const u64 width = std::min<u64>(std::bit_ceil(octets), rect.rows < 32 ? block_threads : 32);
-  tiling.octets_log2 = static_cast<u32>(std::countr_zero(width));
-  return with_grid(fast, ceil_div(octets, width),
+  const u64 vectors = rect.columns / 8;
+  const u64 width = std::min<u64>(std::bit_ceil(vectors), rect.rows < 32 ? block_threads : 32);
+  tiling.width_log2 = static_cast<u32>(std::countr_zero(width));
+  return with_grid(fast, ceil_div(vectors, width),
                    ceil_div(rect.rows, block_threads / width * rows_per_thread));
 }
 
 inline Dispatch dispatch(const Launch& job) {
   return with_output_type(job.dtype,
-                          [&]<class Out>(Out) { return dispatch_as<Out>(job.slab, job.rect); });
+                          [&]<class Out>(Out) { return dispatch_as<Out>(job.slice, job.rect); });
 }
 
 }  // namespace unquant::cuda

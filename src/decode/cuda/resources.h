@@ -88,14 +88,14 @@ class OwnedStream {
   Stream stream_;
 };
 
-/// `slab`, pointing into a copy of its arena at `copy`.
-inline Slab moved_to(Slab slab, const Arena& arena, const u8* copy) {
-  for_each_array(slab, [&]<class T>(const T*& array) {
+/// `slice`, pointing into a copy of its arena at `copy`.
+inline Slice moved_to(Slice slice, const Arena& arena, const u8* copy) {
+  for_each_array(slice, [&]<class T>(const T*& array) {
     if (array)
       array =
           reinterpret_cast<const T*>(copy + (reinterpret_cast<const u8*>(array) - arena.data()));
   });
-  return slab;
+  return slice;
 }
 
 }  // namespace unquant::cuda

@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "decode/slab.h"
+#include "decode/slice.h"
 
 namespace unquant::cuda {
 
@@ -17,7 +17,7 @@ class Failure : public std::runtime_error {
 
 /// One kernel launch; every pointer is a device pointer.
 struct Launch {
-  Slab slab;
+  Slice slice;
   Rect rect;
   DType dtype;
   void* out;

@@ -1,31 +1,55 @@
-// Decoding by table. Included once for each SIMD target.
+// Decoding by table lookup, for the commonest formats.
 //
-// Under one scale, sixteen codes have sixteen results. Byte shuffles look those up, already
-// rounded, in a third of the instructions that computing them takes.
+// A 4-bit code has sixteen values, so under one scale it has sixteen possible results. They are
+// computed and rounded once, and kept as two 16-byte tables: the results' low bytes and their high
+// bytes. A byte shuffle then looks up a whole vector of codes in each, in a third of the
+// instructions that widening, multiplying and rounding take.
+//
+// Building a table costs as much as decoding sixteen codes, so this pays only because scales
+// repeat: MXFP4 and NVFP4 scales are bytes, and a block scale serves 128 rows. Each thread keeps
+// its recent tables. A scale that a table cannot serve sends the chunk to the computing kernel.
+
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_DECODE_CPU_LOOKUP_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_DECODE_CPU_LOOKUP_INL_H
+#undef UNQUANT_DECODE_CPU_LOOKUP_INL_H
+#else
+#define UNQUANT_DECODE_CPU_LOOKUP_INL_H
+#endif
+
+#include <cmath>
+#include <memory>
+
+#include "decode/cpu/vectors-inl.h"
+#include "decode/slice.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::HWY_NAMESPACE {
 
 /// The values of sixteen codes, before any scale.
-struct Sixteen {
+struct CodeValues {
   float values[16];
 
-  Sixteen(float (*value_of)(u32), u32 first_code) {
+  CodeValues(float (*value_of)(u32), u32 first_code) {
     for (u32 i = 0; i < 16; ++i) values[i] = value_of(first_code + i);
   }
 };
 
-/// Their 16-bit results, as the two tables that a byte shuffle can use.
-struct Palette {
+/// Sixteen 16-bit results, split into the two byte tables that a shuffle can use.
+struct LookupTable {
   alignas(16) u8 low[16];
   alignas(16) u8 high[16];
 
   /// Returns whether all are finite.
   template <class Out>
-  HWY_INLINE bool fill(const Sixteen& codes, Floats scale) {
+  HWY_INLINE bool fill(const CodeValues& codes, Floats scale) {
     HWY_ALIGN u16 results[16];
-    Sink<Out> sink;
+    Rounder<Out> rounder;
     for (u64 i = 0; i < 16; i += step) {
       const float* values = codes.values + i;
-      sink.store(Pair{hn::LoadU(floats, values), hn::LoadU(floats, values + lanes)} * scale,
-                 results + i);
+      rounder.store(Pair{hn::LoadU(floats, values), hn::LoadU(floats, values + lanes)} * scale,
+                    results + i);
     }
     constexpr hn::Full128<u8> table;
     const auto* both = reinterpret_cast<const u8*>(results);
@@ -33,16 +57,16 @@ struct Palette {
     const auto second = hn::Load(table, both + 16);
     hn::Store(hn::ConcatEven(table, second, first), table, low);
     hn::Store(hn::ConcatOdd(table, second, first), table, high);
-    return sink.all_finite();
+    return rounder.all_finite();
   }
 };
 
 /// A thread's recent tables, by scale. Formats with small groups have few distinct scales, and
 /// those with blocks repeat them row after row.
-template <class Maker>
+template <class Builder>
 class TableCache {
  public:
-  using Tables = typename Maker::Tables;
+  using Tables = typename Builder::Tables;
 
   static TableCache& of_this_thread() {
     thread_local const auto cache = std::make_unique<TableCache>();
@@ -54,7 +78,7 @@ class TableCache {
     const u64 key = load_unaligned<u32>(&scale);
     const u64 slot = key * 0x9E37'79B9'7F4A'7C15 >> (64 - slot_bits);
     if (HWY_UNLIKELY(keys_[slot] != key + 1)) {
-      const bool filled = maker_.fill(tables_[slot], scale);
+      const bool filled = builder_.fill(tables_[slot], scale);
       keys_[slot] = filled ? key + 1 : 0;
       usable &= filled;
     }
@@ -62,23 +86,24 @@ class TableCache {
   }
 
  private:
+  // Twice the 256 values of a one-byte scale, and at most 32 KiB, to stay in the first-level cache.
   static constexpr u32 slot_bits = 9;
 
   u64 keys_[1 << slot_bits]{};  // A scale's bits plus one, or 0.
   Tables tables_[1 << slot_bits]{};
-  Maker maker_;
+  Builder builder_;
 };
 
-/// What the coders below share. They take `most` codes at a time, or a vector's worth if less.
-template <class Maker, u64 most>
-class PaletteCoder {
+/// What the steps below share. They take `most` codes at a time, or a vector's worth if less.
+template <class Builder, u64 most>
+class LookupStep {
  public:
   using Bits = u16;
   static constexpr hn::CappedTag<u8, most> bytes{};
   static constexpr u64 width = hn::MaxLanes(bytes);
 
-  HWY_INLINE void enter(const Slab& slab, u64 cell) {
-    tables_ = &cache_.find(slab.scales[cell], usable_);
+  HWY_INLINE void enter(const Slice& slice, u64 cell) {
+    tables_ = &cache_.find(slice.scales[cell], usable_);
   }
 
  protected:
@@ -91,15 +116,15 @@ class PaletteCoder {
     hn::StoreInterleaved2(low, high, bytes, reinterpret_cast<u8*>(out));
   }
 
-  TableCache<Maker>& cache_ = TableCache<Maker>::of_this_thread();
-  const typename Maker::Tables* tables_ = nullptr;
+  TableCache<Builder>& cache_ = TableCache<Builder>::of_this_thread();
+  const typename Builder::Tables* tables_ = nullptr;
   bool usable_ = true;
 };
 
 template <class Out>
-struct E2m1Maker {
-  using Tables = Palette;
-  Sixteen codes{e2m1_value, 0};
+struct E2m1Builder {
+  using Tables = LookupTable;
+  CodeValues codes{e2m1_value, 0};
 
   HWY_INLINE bool fill(Tables& tables, float scale) const {
     return tables.fill<Out>(codes, hn::Set(floats, scale));
@@ -108,31 +133,32 @@ struct E2m1Maker {
 
 /// For codes that have the low nibble first.
 template <class Out, u64 most>
-struct E2m1Coder : PaletteCoder<E2m1Maker<Out>, most> {
-  using Base = PaletteCoder<E2m1Maker<Out>, most>;
+struct E2m1Lookup : LookupStep<E2m1Builder<Out>, most> {
+  using Base = LookupStep<E2m1Builder<Out>, most>;
   using Base::bytes;
 
-  HWY_INLINE explicit E2m1Coder(const Slab&) {}
+  HWY_INLINE explicit E2m1Lookup(const Slice&) {}
   HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
     constexpr hn::Repartition<u16, hn::CappedTag<u8, most>> pairs;
     const auto packed =
         hn::PromoteTo(pairs, hn::LoadU(hn::Rebind<u8, decltype(pairs)>(), row + column / 2));
     const auto codes = hn::BitCast(
         bytes, hn::And(hn::Or(packed, hn::ShiftLeft<4>(packed)), hn::Set(pairs, 0x0F0F)));
-    const Palette& palette = *this->tables_;
-    Base::store(Base::look_up(palette.low, codes), Base::look_up(palette.high, codes), out);
+    const LookupTable& table = *this->tables_;
+    Base::store(Base::look_up(table.low, codes), Base::look_up(table.high, codes), out);
   }
   HWY_INLINE bool succeeded() const { return this->usable_; }
 };
 
-/// From code 16 up, sixteen more is four times the value, which adds one to a BF16's high byte.
-struct E4m3Maker {
+/// E4M3 has 128 magnitudes, but two tables suffice. From code 16 up, adding 16 to a code multiplies
+/// its value by four, and that adds one to the high byte of the rounded BF16 result.
+struct E4m3Builder {
   struct Tables {
-    Palette smallest;
-    Palette next;
+    LookupTable smallest;
+    LookupTable next;
   };
-  Sixteen smallest{e4m3_value, 0};
-  Sixteen next{e4m3_value, 16};
+  CodeValues smallest{e4m3_value, 0};
+  CodeValues next{e4m3_value, 16};
 
   HWY_INLINE bool fill(Tables& tables, float scale) const {
     tables.smallest.fill<Bf16>(smallest, hn::Set(floats, scale));
@@ -142,9 +168,9 @@ struct E4m3Maker {
   }
 };
 
-class E4m3ToBf16Coder : public PaletteCoder<E4m3Maker, 32> {
+class E4m3ToBf16Lookup : public LookupStep<E4m3Builder, 32> {
  public:
-  HWY_INLINE explicit E4m3ToBf16Coder(const Slab&) : peak_(hn::Zero(bytes)) {}
+  HWY_INLINE explicit E4m3ToBf16Lookup(const Slice&) : peak_(hn::Zero(bytes)) {}
 
   HWY_INLINE void decode(const u8* row, u64 column, u16* out) {
     // What a code's top four bits add to the high byte.
@@ -170,3 +196,8 @@ class E4m3ToBf16Coder : public PaletteCoder<E4m3Maker, 32> {
  private:
   Bytes peak_;
 };
+
+}  // namespace unquant::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

@@ -1,8 +1,31 @@
-// The vector types, and the sink that rounds and stores. Included once for each SIMD target.
+// The vector types that the kernels share, and the last step of each: rounding and storing.
+
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_DECODE_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_DECODE_CPU_VECTORS_INL_H
+#undef UNQUANT_DECODE_CPU_VECTORS_INL_H
+#else
+#define UNQUANT_DECODE_CPU_VECTORS_INL_H
+#endif
+
+#include <hwy/highway.h>
+#include <type_traits>
+
+#include "decode/floats.h"
+
+// Only these targets convert F16 in hardware; Highway's emulation of it is not exact.
+#ifndef UNQUANT_TARGET_HAS_KERNELS
+#define UNQUANT_TARGET_HAS_KERNELS \
+  (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3 || (HWY_TARGET == HWY_NEON && HWY_ARCH_ARM_A64))
+#endif
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Vectors stop at 256 bits, so that a step never straddles one of NVFP4's groups of 16.
+// Vectors stop at 256 bits, so that a step never straddles a group of 16, the smallest in use.
 using FloatTag = hn::CappedTag<float, 8>;
 using Floats = hn::Vec<FloatTag>;
 constexpr FloatTag floats;
@@ -41,11 +64,11 @@ HWY_INLINE Pair operator*(const Pair& values, Floats factor) {
 
 /// Rounds to `Out` and stores, remembering the largest magnitude.
 template <class Out>
-class Sink {
+class Rounder {
  public:
   using Bits = typename Out::Bits;
 
-  HWY_INLINE Sink() : peak_(hn::Zero(peaks)) {}
+  HWY_INLINE Rounder() : peak_(hn::Zero(peaks)) {}
 
   HWY_INLINE void store(const Pair& values, Bits* out) {
     if constexpr (std::is_same_v<Out, F16>) {
@@ -72,7 +95,8 @@ class Sink {
   }
 
  private:
-  // F16 is watched after rounding, which is cheaper. BF16's rounding could wrap a NaN round.
+  // F16 is watched after rounding, which is cheaper. BF16 is watched before, since
+  // rounding a NaN's bits can carry into the sign and leave a finite value.
   static constexpr bool narrow = std::is_same_v<Out, F16>;
   static constexpr u32 limit = narrow ? 0x7C00 : Out::overflow;
   using PeakTag = hn::Repartition<std::conditional_t<narrow, u16, u32>, FloatTag>;
@@ -88,3 +112,8 @@ class Sink {
 
   hn::Vec<PeakTag> peak_;
 };
+
+}  // namespace unquant::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

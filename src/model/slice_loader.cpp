@@ -1,4 +1,4 @@
-#include "model/slab_loader.h"
+#include "model/slice_loader.h"
 
 #include <algorithm>
 #include <cstring>
@@ -24,9 +24,9 @@ Range blocks_of(u64 first, u64 count, u64 block) {
   return {first / block, (first + count - 1) / block + 1};
 }
 
-class SlabLoader {
+class SliceLoader {
  public:
-  SlabLoader(const DenseTensor& tensor, const Piece& piece)
+  SliceLoader(const DenseTensor& tensor, const Piece& piece)
       : tensor_(tensor), recipe_(tensor.recipe), matrix_(piece.matrix), rect_(piece.rect) {
     // Start where the packing does, and end on a whole word where there is one.
     const u64 period = packing_period(recipe_.coding);
@@ -35,10 +35,10 @@ class SlabLoader {
     rect_.columns = end - rect_.column;
   }
 
-  LoadedSlab load(Decoder& decoder) {
-    slab_.coding = recipe_.coding;
-    slab_.transposed = recipe_.transposed;
-    slab_.pitch = packed_bytes(recipe_.coding, rect_.columns);
+  LoadedSlice load(Decoder& decoder) {
+    slice_.coding = recipe_.coding;
+    slice_.transposed = recipe_.transposed;
+    slice_.pitch = packed_bytes(recipe_.coding, rect_.columns);
     map_rows();
     map_columns();
 
@@ -47,36 +47,36 @@ class SlabLoader {
     const u64 floats = grids * grid_rows_.size() * grid_columns_.size() + 16 +
                        (recipe_.load_column_factors ? rect_.columns : 0) +
                        (recipe_.load_row_divisors ? rect_.rows : 0);
-    arena_ = &decoder.next_arena(code_rows_.size() * slab_.pitch + code_padding +
-                                 floats * sizeof(float) + places_.size() * sizeof(RowPlace) +
+    arena_ = &decoder.next_arena(code_rows_.size() * slice_.pitch + code_padding +
+                                 floats * sizeof(float) + places_.size() * sizeof(RowAddress) +
                                  groups_.size() * sizeof(u32) + Arena::slack);
-    slab_.row_places = copy_in(places_);
-    slab_.column_groups = copy_in(groups_);
+    slice_.row_addresses = copy_in(places_);
+    slice_.column_groups = copy_in(groups_);
     if (recipe_.load_grids) load_grids();
     load_factors();
     load_codes();
-    return {slab_, rect_.row, rect_.column, zero_scales_};
+    return {slice_, rect_.row, rect_.column, zero_scales_};
   }
 
  private:
   void map_rows() {
-    if (!recipe_.load_places) {
+    if (!recipe_.load_addresses) {
       code_rows_ = {rect_.row, rect_.row + rect_.rows};
       grid_rows_ = blocks_of(rect_.row, rect_.rows, recipe_.block_rows);
       return;
     }
     places_.resize(rect_.rows);
-    recipe_.load_places(rect_.row, places_);
-    for (const RowPlace& place : places_) {
+    recipe_.load_addresses(rect_.row, places_);
+    for (const RowAddress& place : places_) {
       code_rows_.include(place.word_row, place.shift + place.bits > 32 ? 2 : 1);
       grid_rows_.include(place.group, 1);
     }
-    for (RowPlace& place : places_) {
+    for (RowAddress& place : places_) {
       place.word_row -= static_cast<u32>(code_rows_.begin);
       place.group -= static_cast<u32>(grid_rows_.begin);
     }
-    slab_.word_rows = code_rows_.size();
-    slab_.groups = grid_rows_.size();
+    slice_.word_rows = code_rows_.size();
+    slice_.groups = grid_rows_.size();
   }
 
   void map_columns() {
@@ -113,17 +113,17 @@ class SlabLoader {
     check_finite(grids.biases, "bias");
     if (recipe_.positive_scales) check_positive(grids.scales);
 
-    slab_.scales = grids.scales.data();
-    slab_.zeros = grids.zeros.data();
-    slab_.biases = grids.biases.data();
-    slab_.grid_pitch = grids.cells.columns;
+    slice_.scales = grids.scales.data();
+    slice_.zeros = grids.zeros.data();
+    slice_.biases = grids.biases.data();
+    slice_.grid_pitch = grids.cells.columns;
     if (grids.cells.rows > 1) {
-      slab_.block_rows = recipe_.block_rows;
-      slab_.row_phase = rect_.row % recipe_.block_rows;
+      slice_.block_rows = recipe_.block_rows;
+      slice_.row_phase = rect_.row % recipe_.block_rows;
     }
     if (grids.cells.columns > 1) {
-      slab_.block_columns = recipe_.block_columns;
-      slab_.column_phase = rect_.column % recipe_.block_columns;
+      slice_.block_columns = recipe_.block_columns;
+      slice_.column_phase = rect_.column % recipe_.block_columns;
     }
   }
 
@@ -134,31 +134,31 @@ class SlabLoader {
       check_finite(values, what);
       return values;
     };
-    if (recipe_.load_table) slab_.table = load(16, "table entry", recipe_.load_table).data();
+    if (recipe_.load_table) slice_.table = load(16, "table entry", recipe_.load_table).data();
     if (recipe_.load_column_factors) {
-      slab_.column_factors = load(rect_.columns, "input scale", [&](auto out) {
-                               recipe_.load_column_factors(rect_.column, out);
-                             }).data();
+      slice_.column_factors = load(rect_.columns, "input scale", [&](auto out) {
+                                recipe_.load_column_factors(rect_.column, out);
+                              }).data();
     }
     if (recipe_.load_row_divisors) {
       const auto divisors = load(rect_.rows, "activation scale",
                                  [&](auto out) { recipe_.load_row_divisors(rect_.row, out); });
       if (std::ranges::count(divisors, 0.0F) > 0) refuse("activation scale", 0, "it is a divisor");
-      slab_.row_divisors = divisors.data();
+      slice_.row_divisors = divisors.data();
     }
   }
 
   void load_codes() {
-    const u64 bytes = code_rows_.size() * slab_.pitch;
+    const u64 bytes = code_rows_.size() * slice_.pitch;
     u8* codes = arena_->allocate<u8>(bytes + code_padding).data();
     std::memset(codes + bytes, 0, code_padding);
-    slab_.codes = codes;
+    slice_.codes = codes;
     if (recipe_.word_bytes != 4) return load_other_words(codes);
     const StoredTensor& stored = recipe_.codes();
     const u64 first_row = matrix_ * recipe_.rows + code_rows_.begin;
     stored.file->read(
         {stored.offset + first_row * recipe_.pitch + packed_bytes(recipe_.coding, rect_.column),
-         slab_.pitch, recipe_.pitch, code_rows_.size()},
+         slice_.pitch, recipe_.pitch, code_rows_.size()},
         codes);
   }
 
@@ -174,7 +174,7 @@ class SlabLoader {
                        recipe_.pitch, last - first},
                       words.data());
     for (u64 byte = 4 * code_rows_.begin; byte < 4 * code_rows_.end; ++byte) {
-      u8* to = codes + (byte / 4 - code_rows_.begin) * slab_.pitch + byte % 4;
+      u8* to = codes + (byte / 4 - code_rows_.begin) * slice_.pitch + byte % 4;
       const u64 from = (byte / word - first) * width + byte % word;
       for (u64 c = 0; c < rect_.columns; ++c)
         to[4 * c] = byte / word < last ? words[from + c * word] : 0;
@@ -203,7 +203,7 @@ class SlabLoader {
     std::vector<std::string> parts;
     for (const StoredTensor* part : std::span(recipe_.parts).subspan(1))
       parts.push_back(quote(part->name));
-    fail(Code::bad_scale, tensor_.place(),
+    fail(Code::bad_scale, tensor_.location(),
          "{} has a bad {}, {}: {}; it comes from {}, which may be damaged", quote(tensor_.name),
          what, is_nan(value) ? "NaN" : fmt::format("{}", value), rule, join(parts));
   }
@@ -215,17 +215,17 @@ class SlabLoader {
   Range code_rows_;
   Range grid_rows_;
   Range grid_columns_;
-  std::vector<RowPlace> places_;
+  std::vector<RowAddress> places_;
   std::vector<u32> groups_;
   Arena* arena_ = nullptr;
-  Slab slab_;
+  Slice slice_;
   u64 zero_scales_ = 0;
 };
 
 }  // namespace
 
-LoadedSlab load_slab(const DenseTensor& tensor, const Piece& piece, Decoder& decoder) {
-  return SlabLoader(tensor, piece).load(decoder);
+LoadedSlice load_slice(const DenseTensor& tensor, const Piece& piece, Decoder& decoder) {
+  return SliceLoader(tensor, piece).load(decoder);
 }
 
 }  // namespace unquant

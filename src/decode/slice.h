@@ -1,4 +1,6 @@
-// What a kernel works on: a rectangle of codes, with everything that gives them their values.
+// A slice is what a kernel works on: a rectangle of codes in memory, with the scales and tables
+// that give them their values. Scales, zero points and biases are grids, with one cell for each
+// block of codes.
 //
 // Every format is  ((value(code) - zero) * scale + bias) * column_factor / row_divisor,  in F32,
 // where all but the code are optional. Rows and columns here are the stored ones.
@@ -20,7 +22,7 @@ enum class Element : u8 {
   e4m3fnuz,
   e5m2fnuz,
   e2m1,
-  table,        ///< Four bits that index `Slab::table`.
+  table,        ///< Four bits that index `Slice::table`.
   signed_byte,  ///< Two's complement.
   integer,      ///< Unsigned, less `Coding::offset`.
 };
@@ -30,9 +32,9 @@ enum class Element : u8 {
 enum class Packing : u8 {
   stream,        ///< A stream along the row.
   high_first,    ///< Nibbles, the high one of each byte first.
-  awq,           ///< Nibbles; each word holds columns 0, 2, 4, 6, 1, 3, 5, 7.
+  interleaved,   ///< Nibbles; each word holds columns 0, 2, 4, 6, 1, 3, 5, 7.
   whole_words,   ///< As many fields as fit in each 32-bit word, with its top bits unused.
-  down_columns,  ///< A stream down each column of 32-bit words; see `RowPlace`.
+  down_columns,  ///< A stream down each column of 32-bit words; see `RowAddress`.
 };
 
 struct Coding {
@@ -44,7 +46,7 @@ struct Coding {
 
 /// Where one row's codes lie under `Packing::down_columns`, and which grid row they use.
 /// A field that passes the top of its word goes on in the word below.
-struct RowPlace {
+struct RowAddress {
   u32 word_row;
   u32 group;
   u16 shift;
@@ -64,22 +66,22 @@ struct Rect {
 /// Kernels may read this far past the last code.
 inline constexpr u64 code_padding = 16;
 
-/// A block size that spans any slab.
+/// A block size that spans any slice.
 inline constexpr u64 whole_axis = u64{1} << 62;
 
-struct Slab {
+struct Slice {
   Coding coding;
   bool transposed = false;  ///< Whether stored columns are the output's rows.
 
   const u8* codes = nullptr;
   u64 pitch = 0;  ///< Bytes from one row of codes, or of words, to the next.
   const float* table = nullptr;
-  const RowPlace* row_places = nullptr;
-  u64 word_rows = 0;  ///< With `row_places`: how many rows of words there are.
+  const RowAddress* row_addresses = nullptr;
+  u64 word_rows = 0;  ///< With `row_addresses`: how many rows of words there are.
   u64 groups = 0;     ///< And how many rows the grids have.
 
   // Three grids of one shape. A code's cell is at ((row + row_phase) / block_rows,
-  // (column + column_phase) / block_columns), unless `row_places` or `column_groups` says.
+  // (column + column_phase) / block_columns), unless `row_addresses` or `column_groups` says.
   const float* scales = nullptr;
   const float* zeros = nullptr;
   const float* biases = nullptr;
@@ -94,17 +96,17 @@ struct Slab {
   const float* row_divisors = nullptr;
 };
 
-/// Calls `visit` on each of a slab's pointers.
-void for_each_array(Slab& slab, const auto& visit) {
-  visit(slab.codes);
-  visit(slab.table);
-  visit(slab.row_places);
-  visit(slab.scales);
-  visit(slab.zeros);
-  visit(slab.biases);
-  visit(slab.column_groups);
-  visit(slab.column_factors);
-  visit(slab.row_divisors);
+/// Calls `visit` on each of a slice's pointers.
+void for_each_array(Slice& slice, const auto& visit) {
+  visit(slice.codes);
+  visit(slice.table);
+  visit(slice.row_addresses);
+  visit(slice.scales);
+  visit(slice.zeros);
+  visit(slice.biases);
+  visit(slice.column_groups);
+  visit(slice.column_factors);
+  visit(slice.row_divisors);
 }
 
 struct Output {
@@ -112,7 +114,7 @@ struct Output {
   bool saturate = false;     ///< Overflow gives the largest finite value, not infinity.
 };
 
-/// Counts of the values that deserve a word.
+/// Counts of the values that must be reported.
 struct Anomalies {
   u64 nans = 0;
   u64 infinities = 0;     ///< Stored as such.
@@ -156,7 +158,7 @@ constexpr u64 packed_bytes(const Coding& coding, u64 columns) {
   switch (coding.packing) {
     case Packing::down_columns: return 4 * columns;
     case Packing::whole_words: return 4 * ceil_div(columns, 32 / coding.bits);
-    case Packing::awq: return 4 * ceil_div(columns, 8);
+    case Packing::interleaved: return 4 * ceil_div(columns, 8);
     default: return ceil_div(columns * coding.bits, 8);
   }
 }

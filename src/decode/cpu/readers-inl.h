@@ -1,25 +1,42 @@
-// Sources turn one step of a row's codes into scaled floats. Included once for each SIMD target.
+// A reader turns one step of a row's codes into scaled floats. There is one for each element type.
 //
-//   enter(slab, cell)   takes up the grid cell that the next codes share
-//   load(row, column)   `column` is a multiple of `step`
-//   saw_nan()           whether a NaN code passed as a finite value
+//   enter(slice, cell)   loads the scale (and zero point and bias) that the next codes share
+//   load(row, column)    the values of one step; `column` is a multiple of `step`
+//   saw_nan()            whether it has read a NaN code, which its bit tricks turn into a number
 
-/// The part of a source that only multiplies. `unit` is a power of two that its unpacking leaves
-/// out; folding it into the scale is exact, short of an overflow that the sink then reports.
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_DECODE_CPU_READERS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_DECODE_CPU_READERS_INL_H
+#undef UNQUANT_DECODE_CPU_READERS_INL_H
+#else
+#define UNQUANT_DECODE_CPU_READERS_INL_H
+#endif
+
+#include <array>
+
+#include "decode/cpu/vectors-inl.h"
+#include "decode/element.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::HWY_NAMESPACE {
+
+/// The part of a reader that only multiplies. `unit` is a power of two that its unpacking leaves
+/// out; folding it into the scale is exact, short of an overflow that the rounder then reports.
 template <int unit = 1>
 struct Scaling {
   Floats scale;
 
   HWY_INLINE Scaling() : scale(hn::Set(floats, unit)) {}
-  HWY_INLINE void enter(const Slab& slab, u64 cell) {
-    scale = hn::Set(floats, slab.scales[cell]);
+  HWY_INLINE void enter(const Slice& slice, u64 cell) {
+    scale = hn::Set(floats, slice.scales[cell]);
     if constexpr (unit != 1) scale = hn::Mul(scale, hn::Set(floats, unit));
   }
   HWY_INLINE bool saw_nan() const { return false; }
 };
 
-struct F64Source : Scaling<> {
-  HWY_INLINE explicit F64Source(const Slab&) {}
+struct F64Reader : Scaling<> {
+  HWY_INLINE explicit F64Reader(const Slice&) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     return Pair{narrow(row + 8 * column), narrow(row + 8 * (column + lanes))} * scale;
   }
@@ -31,23 +48,23 @@ struct F64Source : Scaling<> {
   }
 };
 
-struct F32Source : Scaling<> {
-  HWY_INLINE explicit F32Source(const Slab&) {}
+struct F32Reader : Scaling<> {
+  HWY_INLINE explicit F32Reader(const Slice&) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     const u8* from = row + 4 * column;
     return Pair{load_bytes(floats, from), load_bytes(floats, from + 4 * lanes)} * scale;
   }
 };
 
-struct F16Source : Scaling<> {
-  HWY_INLINE explicit F16Source(const Slab&) {}
+struct F16Reader : Scaling<> {
+  HWY_INLINE explicit F16Reader(const Slice&) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     return widen_f16(load_bytes(shorts, row + 2 * column)) * scale;
   }
 };
 
-struct Bf16Source : Scaling<> {
-  HWY_INLINE explicit Bf16Source(const Slab&) {}
+struct Bf16Reader : Scaling<> {
+  HWY_INLINE explicit Bf16Reader(const Slice&) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     return Pair{widen(row + 2 * column), widen(row + 2 * (column + lanes))} * scale;
   }
@@ -58,8 +75,8 @@ struct Bf16Source : Scaling<> {
 };
 
 /// E5M2 is the top byte of an F16.
-struct E5m2Source : Scaling<> {
-  HWY_INLINE explicit E5m2Source(const Slab&) {}
+struct E5m2Reader : Scaling<> {
+  HWY_INLINE explicit E5m2Reader(const Slice&) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     const auto bytes = hn::LoadU(hn::Rebind<u8, decltype(shorts)>(), row + column);
     return widen_f16(hn::ShiftLeft<8>(hn::PromoteTo(shorts, bytes))) * scale;
@@ -73,11 +90,11 @@ HWY_INLINE Shorts e4m3_as_f16(const u8* codes) {
   return hn::And(moved, hn::Set(shorts, 0xBF80));
 }
 
-/// Its bias is one more, and its NaN stands where -0 would.
-struct E4m3fnuzSource : Scaling<128> {
+/// E4M3FNUZ differs from E4M3 in two ways: its exponent bias is 8, and code 0x80 is its NaN.
+struct E4m3fnuzReader : Scaling<128> {
   Shorts nearest;
 
-  HWY_INLINE explicit E4m3fnuzSource(const Slab&) : nearest(hn::Set(shorts, 1)) {}
+  HWY_INLINE explicit E4m3fnuzReader(const Slice&) : nearest(hn::Set(shorts, 1)) {}
   HWY_INLINE Pair load(const u8* row, u64 column) {
     const Shorts bits = e4m3_as_f16(row + column);
     nearest = hn::Min(nearest, hn::Xor(bits, hn::Set(shorts, 0x8000)));
@@ -87,10 +104,11 @@ struct E4m3fnuzSource : Scaling<128> {
     return !hn::AllFalse(shorts, hn::Eq(nearest, hn::Zero(shorts)));
   }
 };
-struct E4m3Source : Scaling<256> {
+
+struct E4m3Reader : Scaling<256> {
   Shorts peak;
 
-  HWY_INLINE explicit E4m3Source(const Slab&) : peak(hn::Zero(shorts)) {}
+  HWY_INLINE explicit E4m3Reader(const Slice&) : peak(hn::Zero(shorts)) {}
   HWY_INLINE Pair load(const u8* row, u64 column) {
     const Shorts bits = e4m3_as_f16(row + column);
     peak = hn::Max(peak, hn::Add(bits, bits));
@@ -101,15 +119,15 @@ struct E4m3Source : Scaling<256> {
   }
 };
 
-/// Likewise an E2M1 reads as its value / 2^14.
-struct E2m1Source : Scaling<1 << 14> {
+/// With its fields moved to an F16's places, an E2M1 reads as its value / 2^14.
+struct E2m1Reader : Scaling<1 << 14> {
   // These put a byte's two nibbles at the tops of a word's two halves.
   Words first_shift;
   Words second_shift;
 
-  HWY_INLINE explicit E2m1Source(const Slab& slab)
-      : first_shift(hn::Set(words, slab.coding.packing == Packing::high_first ? 8 : 12)),
-        second_shift(hn::Set(words, slab.coding.packing == Packing::high_first ? 28 : 24)) {}
+  HWY_INLINE explicit E2m1Reader(const Slice& slice)
+      : first_shift(hn::Set(words, slice.coding.packing == Packing::high_first ? 8 : 12)),
+        second_shift(hn::Set(words, slice.coding.packing == Packing::high_first ? 28 : 24)) {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     const Words bytes =
         hn::PromoteTo(words, hn::LoadU(hn::Rebind<u8, FloatTag>(), row + column / 2));
@@ -127,7 +145,7 @@ class Nibbles {
     for (u32 i = 0; i < 8; ++i) {
       u64 nibble = i;
       if (coding.packing == Packing::high_first) nibble = i ^ 1;
-      if (coding.packing == Packing::awq) nibble = awq_nibble(i);
+      if (coding.packing == Packing::interleaved) nibble = interleaved_nibble(i);
       shifts[i] = static_cast<u32>(4 * nibble);
     }
     shifts_[0] = hn::LoadU(words, shifts.data());
@@ -175,14 +193,14 @@ struct SignedBytes {
   }
 };
 
-struct TableSource : Scaling<> {
+struct TableReader : Scaling<> {
   Nibbles nibbles;
   const float* table;
   Pair entries;
 
-  HWY_INLINE explicit TableSource(const Slab& slab)
-      : nibbles(slab.coding),
-        table(slab.table),
+  HWY_INLINE explicit TableReader(const Slice& slice)
+      : nibbles(slice.coding),
+        table(slice.table),
         entries{hn::LoadU(floats, table), hn::LoadU(floats, table + lanes)} {}
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     return Pair{look_up(nibbles.at(row, column, 0)), look_up(nibbles.at(row, column, 1))} * scale;
@@ -197,22 +215,22 @@ struct TableSource : Scaling<> {
 };
 
 template <class Unpacker>
-struct IntegerSource : Scaling<> {
+struct IntegerReader : Scaling<> {
   Unpacker unpacker;
   hn::Vec<decltype(ints)> offset;
   // Subtracting +0 and adding -0 change no value, not even a zero's sign.
   Floats zero;
   Floats bias;
 
-  HWY_INLINE explicit IntegerSource(const Slab& slab)
-      : unpacker(slab.coding),
-        offset(hn::Set(ints, slab.coding.offset)),
+  HWY_INLINE explicit IntegerReader(const Slice& slice)
+      : unpacker(slice.coding),
+        offset(hn::Set(ints, slice.coding.offset)),
         zero(hn::Zero(floats)),
         bias(hn::Set(floats, -0.0F)) {}
-  HWY_INLINE void enter(const Slab& slab, u64 cell) {
-    Scaling::enter(slab, cell);
-    if (slab.zeros) zero = hn::Set(floats, slab.zeros[cell]);
-    if (slab.biases) bias = hn::Set(floats, slab.biases[cell]);
+  HWY_INLINE void enter(const Slice& slice, u64 cell) {
+    Scaling::enter(slice, cell);
+    if (slice.zeros) zero = hn::Set(floats, slice.zeros[cell]);
+    if (slice.biases) bias = hn::Set(floats, slice.biases[cell]);
   }
   HWY_INLINE Pair load(const u8* row, u64 column) const {
     return {value(unpacker.at(row, column, 0)), value(unpacker.at(row, column, 1))};
@@ -222,3 +240,8 @@ struct IntegerSource : Scaling<> {
     return hn::Add(hn::Mul(hn::Sub(whole, zero), scale), bias);
   }
 };
+
+}  // namespace unquant::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

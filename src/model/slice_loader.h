@@ -6,14 +6,14 @@
 
 namespace unquant {
 
-struct LoadedSlab {
-  Slab slab;
-  u64 row = 0;  ///< Where the slab starts in its stored matrix.
+struct LoadedSlice {
+  Slice slice;
+  u64 row = 0;  ///< Where the slice starts in its stored matrix.
   u64 column = 0;
   u64 zero_scales = 0;
 };
 
 /// Throws `Error` on a bad scale or table, before any kernel could act on it.
-LoadedSlab load_slab(const DenseTensor& tensor, const Piece& piece, Decoder& decoder);
+LoadedSlice load_slice(const DenseTensor& tensor, const Piece& piece, Decoder& decoder);
 
 }  // namespace unquant

@@ -1,5 +1,29 @@
-// Decoding tile by tile into the other orientation. Included once for each SIMD target.
+// Decoding a weight that is stored transposed.
+//
+// Codes are always decoded along stored rows, because there a group lookup or a permutation picks
+// a whole row and the loads are contiguous. The output needs the other orientation. So a strip of
+// stored columns (a few output rows) is decoded one tile at a time into a buffer on the stack, and
+// each tile is transposed in registers on its way out.
 
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_DECODE_CPU_TRANSPOSE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#undef UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#else
+#define UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#endif
+
+#include <cstring>
+#include <utility>
+
+#include "core/buffer.h"
+#include "decode/cpu/dispatch-inl.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::HWY_NAMESPACE {
+
+// A tile of 16-bit values takes 16 KiB, and stays in the first-level cache.
 constexpr u64 tile_rows = 64;
 constexpr u64 tile_columns = 128;
 
@@ -43,7 +67,8 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
   const u64 whole_rows = round_down(rows, block_rows);
   const u64 whole_columns = round_down(columns, block_columns);
   for (u64 c = 0; c < whole_columns; c += block_columns) {
-    // These rows' next lines. A store that misses the cache holds up every store behind it.
+    // Fetches the output lines of the next tile: a store that misses the cache holds up every
+    // store behind it.
     for (u64 i = c; i < c + block_columns; ++i) {
       for (u64 r = 0; r < tile_rows; r += cache_line / sizeof(T))
         __builtin_prefetch(out + i * pitch + tile_rows + r, 1, 2);
@@ -73,13 +98,13 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
 /// Narrow enough that all the words and cells of a panel fit the second-level cache.
 constexpr u64 panel_columns = 32;
 
-/// Copies a few columns of a `down_columns` slab to where they lie close together. In the slab they
-/// are a large power of two apart, so they would evict each other, and permuted rows read each
+/// Copies a few columns of a `down_columns` slice to where they lie close together. In the slice
+/// they are a large power of two apart, so they would evict each other, and permuted rows read each
 /// again and again.
-inline Slab gather_panel(const Slab& slab, const Rect& rect) {
+inline Slice gather_panel(const Slice& slice, const Rect& rect) {
   constexpr u64 width = 4 * panel_columns;
   thread_local Buffer scratch;
-  u8* next = scratch.reserve((slab.word_rows + 2 * slab.groups) * width);
+  u8* next = scratch.reserve((slice.word_rows + 2 * slice.groups) * width);
   const auto gather = [&](const void* array, u64 pitch, u64 rows) {
     const u8* from = static_cast<const u8*>(array) + 4 * rect.column;
     for (u64 r = 0; r < rows; ++r) {
@@ -88,10 +113,10 @@ inline Slab gather_panel(const Slab& slab, const Rect& rect) {
     }
     return std::exchange(next, next + rows * width);
   };
-  Slab panel = slab;
-  panel.codes = gather(slab.codes, slab.pitch, slab.word_rows);
-  panel.scales = reinterpret_cast<float*>(gather(slab.scales, 4 * slab.grid_pitch, slab.groups));
-  panel.zeros = reinterpret_cast<float*>(gather(slab.zeros, 4 * slab.grid_pitch, slab.groups));
+  Slice panel = slice;
+  panel.codes = gather(slice.codes, slice.pitch, slice.word_rows);
+  panel.scales = reinterpret_cast<float*>(gather(slice.scales, 4 * slice.grid_pitch, slice.groups));
+  panel.zeros = reinterpret_cast<float*>(gather(slice.zeros, 4 * slice.grid_pitch, slice.groups));
   panel.pitch = width;
   panel.grid_pitch = panel_columns;
   return panel;
@@ -99,38 +124,45 @@ inline Slab gather_panel(const Slab& slab, const Rect& rect) {
 
 /// Transposes a strip of at most `tile_columns` columns.
 template <class Out>
-bool decode_strip(Kernel<Out> kernel, const Slab& slab, const Rect& strip,
+bool decode_strip(Kernel<Out> kernel, const Slice& slice, const Rect& strip,
                   typename Out::Bits* out) {
   HWY_ALIGN typename Out::Bits tile[tile_rows * tile_columns];
   bool finite = true;
   for (u64 r = 0; r < strip.rows; r += tile_rows) {
     const Rect part{strip.row + r, strip.column, std::min(tile_rows, strip.rows - r),
                     strip.columns};
-    finite &= decode_rows<Out>(kernel, slab, part, tile, tile_columns);
+    finite &= decode_rows<Out>(kernel, slice, part, tile, tile_columns);
     transpose_tile(tile, part.rows, part.columns, out + r, strip.rows);
   }
   return finite;
 }
 
 template <class Out>
-bool decode_as(const Slab& given, const Rect& rect, typename Out::Bits* out) {
-  Slab slab = given;
-  if (!slab.scales) slab.scales = unscaled({}, nullptr, 0, nullptr).scales;
-  const Kernel<Out> kernel = kernel_for<Out>(slab);
-  if (!slab.transposed) return decode_rows<Out>(kernel, slab, rect, out, rect.columns);
+bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out) {
+  Slice slice = given;
+  if (!slice.scales) slice.scales = unscaled({}, nullptr, 0, nullptr).scales;
+  const Kernel<Out> kernel = kernel_for<Out>(slice);
+  if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, rect.columns);
 
-  const bool panels = kernel == decode_word_rows<Out>;
+  // A panel holds every row of words, so it pays only if most of those rows are wanted.
+  const bool panels =
+      kernel == decode_word_rows<Out> && 2 * rect.rows * slice.coding.bits >= 32 * slice.word_rows;
   const u64 width = panels ? panel_columns : tile_columns;
   bool finite = true;
   for (u64 c = 0; c < rect.columns; c += width) {
     const Rect strip{rect.row, rect.column + c, rect.rows, std::min(width, rect.columns - c)};
     typename Out::Bits* to = out + c * rect.rows;
     if (panels && strip.columns == width) {
-      finite &= decode_strip<Out>(decode_word_rows<Out, panel_columns>, gather_panel(slab, strip),
+      finite &= decode_strip<Out>(decode_word_rows<Out, panel_columns>, gather_panel(slice, strip),
                                   {strip.row, 0, strip.rows, width}, to);
     } else {
-      finite &= decode_strip<Out>(kernel, slab, strip, to);
+      finite &= decode_strip<Out>(kernel, slice, strip, to);
     }
   }
   return finite;
 }
+
+}  // namespace unquant::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

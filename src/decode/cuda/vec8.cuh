@@ -25,7 +25,7 @@ struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Pack {
   T at[count];
 };
 
-using Octet = Pack<float, 8>;
+using Vec8 = Pack<float, 8>;
 
 template <class T>
 UNQUANT_SHARED T load_aligned(const void* from) {
@@ -64,7 +64,7 @@ template <class Out>
 using Rounded = Pack<u32, 2 * sizeof(typename Out::Bits)>;
 
 template <class Out>
-UNQUANT_SHARED Rounded<Out> round_octet(const Octet& values, bool& finite) {
+UNQUANT_SHARED Rounded<Out> round_vec8(const Vec8& values, bool& finite) {
   Rounded<Out> result;
   UNQUANT_UNROLL
   for (u32 i = 0; i < 8; ++i) {
@@ -83,25 +83,25 @@ UNQUANT_SHARED float whole_number(u32 field, i32 offset) {
   return float_of(0x4B00'0000 | field) - (0x1p23F + static_cast<float>(offset));
 }
 
-// A reader takes an octet in two steps, `fetch` and then `unpack`, so that a thread can have the
+// A reader takes a vector in two steps, `fetch` and then `unpack`, so that a thread can have the
 // loads of several rows under way before it needs the first.
 
 template <class RawType>
 struct RowReader {
   using Raw = RawType;
-  UNQUANT_SHARED static Raw fetch(const Slab& slab, u64 row, u64 column) {
-    return load_aligned<Raw>(slab.codes + row * slab.pitch + column / 8 * sizeof(Raw));
+  UNQUANT_SHARED static Raw fetch(const Slice& slice, u64 row, u64 column) {
+    return load_aligned<Raw>(slice.codes + row * slice.pitch + column / 8 * sizeof(Raw));
   }
 };
 
-struct F32Reader : RowReader<Octet> {
-  UNQUANT_SHARED static Octet unpack(const Slab&, const Raw& raw) { return raw; }
+struct F32Reader : RowReader<Vec8> {
+  UNQUANT_SHARED static Vec8 unpack(const Slice&, const Raw& raw) { return raw; }
 };
 
 template <Element element>
 struct HalfReader : RowReader<Pack<u32, 4>> {
-  UNQUANT_SHARED static Octet unpack(const Slab&, const Raw& raw) {
-    Octet values;
+  UNQUANT_SHARED static Vec8 unpack(const Slice&, const Raw& raw) {
+    Vec8 values;
     UNQUANT_UNROLL
     for (size_t i = 0; i < 4; ++i) {
       if constexpr (element == Element::f16) {
@@ -118,8 +118,8 @@ struct HalfReader : RowReader<Pack<u32, 4>> {
 /// With its fields moved to an F16's places, E5M2 reads as its value and E4M3 as its value / 2^8.
 template <Element element>
 struct Fp8Reader : RowReader<Pack<u32, 2>> {
-  UNQUANT_SHARED static Octet unpack(const Slab&, const Raw& raw) {
-    Octet values;
+  UNQUANT_SHARED static Vec8 unpack(const Slice&, const Raw& raw) {
+    Vec8 values;
     UNQUANT_UNROLL
     for (u32 i = 0; i < 4; ++i) {
       const u32 tops = raw.at[i / 2] << (i % 2 == 0 ? 8 : 0) & 0xFF00'FF00;
@@ -141,19 +141,19 @@ struct Fp8Reader : RowReader<Pack<u32, 2>> {
   }
 };
 
-/// Eight nibbles, in the order of their columns unless they are AWQ's.
+/// Eight nibbles, in the order of their columns unless they are interleaved.
 struct NibbleReader : RowReader<u32> {
-  UNQUANT_SHARED static u32 low_first(const Slab& slab, u32 word) {
-    if (slab.coding.packing != Packing::high_first) return word;
+  UNQUANT_SHARED static u32 low_first(const Slice& slice, u32 word) {
+    if (slice.coding.packing != Packing::high_first) return word;
     return (word >> 4 & 0x0F0F'0F0F) | (word << 4 & 0xF0F0'F0F0);
   }
 };
 
 /// E2M1 reads as its value / 2^14.
 struct E2m1Reader : NibbleReader {
-  UNQUANT_SHARED static Octet unpack(const Slab& slab, Raw raw) {
-    const u32 word = low_first(slab, raw);
-    Octet values;
+  UNQUANT_SHARED static Vec8 unpack(const Slice& slice, Raw raw) {
+    const u32 word = low_first(slice, raw);
+    Vec8 values;
     UNQUANT_UNROLL
     for (u32 i = 0; i < 4; ++i) {
       const u32 tops = word << (12 - 4 * i);
@@ -165,23 +165,23 @@ struct E2m1Reader : NibbleReader {
 };
 
 struct TableReader : NibbleReader {
-  UNQUANT_SHARED static Octet unpack(const Slab& slab, Raw raw) {
-    const u32 word = low_first(slab, raw);
-    Octet values;
+  UNQUANT_SHARED static Vec8 unpack(const Slice& slice, Raw raw) {
+    const u32 word = low_first(slice, raw);
+    Vec8 values;
     UNQUANT_UNROLL
-    for (u32 i = 0; i < 8; ++i) values.at[i] = slab.table[word >> 4 * i & 15];
+    for (u32 i = 0; i < 8; ++i) values.at[i] = slice.table[word >> 4 * i & 15];
     return values;
   }
 };
 
 template <Packing packing>
 struct Int4Reader : NibbleReader {
-  UNQUANT_SHARED static Octet unpack(const Slab& slab, Raw word) {
-    Octet values;
+  UNQUANT_SHARED static Vec8 unpack(const Slice& slice, Raw word) {
+    Vec8 values;
     UNQUANT_UNROLL
     for (u32 i = 0; i < 8; ++i) {
-      const u64 nibble = packing == Packing::awq ? awq_nibble(i) : i;
-      values.at[i] = whole_number(word >> 4 * nibble & 15, slab.coding.offset);
+      const u64 nibble = packing == Packing::interleaved ? interleaved_nibble(i) : i;
+      values.at[i] = whole_number(word >> 4 * nibble & 15, slice.coding.offset);
     }
     return values;
   }
@@ -191,23 +191,23 @@ struct Int4Reader : NibbleReader {
 /// flipped.
 struct FieldReader {
   using Raw = u64;
-  UNQUANT_SHARED static Raw fetch(const Slab& slab, u64 row, u64 column) {
-    const u64 offset = row * slab.pitch + column / 8 * slab.coding.bits;
-    const u8* word = slab.codes + offset / 8 * 8;
+  UNQUANT_SHARED static Raw fetch(const Slice& slice, u64 row, u64 column) {
+    const u64 offset = row * slice.pitch + column / 8 * slice.coding.bits;
+    const u8* word = slice.codes + offset / 8 * 8;
     const u64 shift = offset % 8 * 8;
     const u64 low = load_aligned<u64>(word);
     return shift == 0 ? low : low >> shift | load_aligned<u64>(word + 8) << (64 - shift);
   }
-  UNQUANT_SHARED static Octet unpack(const Slab& slab, Raw raw) {
-    const bool is_signed = slab.coding.element == Element::signed_byte;
+  UNQUANT_SHARED static Vec8 unpack(const Slice& slice, Raw raw) {
+    const bool is_signed = slice.coding.element == Element::signed_byte;
     if (is_signed) raw ^= 0x8080'8080'8080'8080;
-    const u32 bits = slab.coding.bits;
-    Octet values;
+    const u32 bits = slice.coding.bits;
+    Vec8 values;
     UNQUANT_UNROLL
     for (u32 i = 0; i < 8; ++i) {
       const auto four = static_cast<u32>(raw >> (i / 4 * 4 * bits));
       values.at[i] = whole_number(four >> (i % 4 * bits) & ((1U << bits) - 1),
-                                  is_signed ? 128 : slab.coding.offset);
+                                  is_signed ? 128 : slice.coding.offset);
     }
     return values;
   }
