@@ -33,6 +33,7 @@ library_sources = files(
   'checkpoint/set_files.cpp',
   'checkpoint/shard.cpp',
   'checkpoint/weight_set.cpp',
+  'checkpoint/work_names.cpp',
 
   'decode/cpu/cpu_decoder.cpp',
   'decode/cuda/cuda_decoder.cpp',
@@ -69,13 +70,18 @@ library_sources = files(
   'stream/resources.cpp',
   'stream/task_queue.cpp',
 
+  'plan/fingerprint.cpp',
+  'plan/plan.cpp',
+
+  'destination/decision.cpp',
+  'destination/delivery.cpp',
+  'destination/fill.cpp',
+  'destination/guards.cpp',
+  'destination/publishing.cpp',
+  'destination/state.cpp',
+  'destination/work_folder.cpp',
+
   'convert/convert.cpp',
-  'convert/destination.cpp',
-  'convert/fill.cpp',
-  'convert/fingerprint.cpp',
-  'convert/plan.cpp',
-  'convert/publish.cpp',
-  'convert/work_folder.cpp',
 
   'validate/deep_scan.cpp',
   'validate/validate.cpp',

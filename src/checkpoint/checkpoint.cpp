@@ -62,8 +62,8 @@ class Opener {
   void report_nothing_found() {
     std::string hint;
     if (is_folder(full("snapshots"))) {
-      hint =
-          fmt::format("; this is a Hub cache, so pass a folder in {}", full("snapshots/").string());
+      hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
+                         shell_path(full("snapshots/").string()));
     } else if (!checkpoint_.left_behind.empty()) {
       hint = fmt::format("; only safetensors can be read, not {}",
                          checkpoint_.left_behind.front().string());

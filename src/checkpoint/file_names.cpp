@@ -39,15 +39,6 @@ std::string dotted(std::string_view variant) {
 
 }  // namespace
 
-bool is_work_folder_name(std::string_view name) {
-  const size_t mark = name.rfind(work_folder_mark);
-  if (!name.starts_with('.') || mark == std::string_view::npos) return false;
-  name.remove_prefix(mark + work_folder_mark.size());
-  const size_t digits = std::min(name.find_first_not_of("0123456789abcdef"), name.size());
-  return digits == fingerprint_digits &&
-         is_one_of(name.substr(digits), {"", clearing_suffix, publishing_suffix});
-}
-
 std::optional<WeightsName> parse_weights_name(std::string_view name) {
   WeightsName parsed;
   std::string rest(name);

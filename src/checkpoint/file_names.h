@@ -11,14 +11,6 @@ namespace unquant {
 
 inline constexpr std::string_view shard_extension = ".safetensors";
 
-// The hidden folder of an unfinished conversion is named [.FILE]MARK FINGERPRINT[.STAGE].
-inline constexpr std::string_view work_folder_mark = ".unquant-";
-inline constexpr size_t fingerprint_digits = 16;
-inline constexpr std::string_view clearing_suffix = ".clearing";
-inline constexpr std::string_view publishing_suffix = ".publishing";
-
-bool is_work_folder_name(std::string_view name);
-
 /// STEM[.VARIANT][-NUMBER-of-COUNT].safetensors, or the index of such files.
 struct WeightsName {
   std::string stem;

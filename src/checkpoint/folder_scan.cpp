@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/file_names.h"
+#include "checkpoint/work_names.h"
 #include "core/text.h"
 
 namespace unquant {
@@ -106,9 +107,10 @@ class Scanner {
     const std::string path = full(folder).string();
     if (std::ranges::any_of(names, is_weights_file) ||
         std::ranges::any_of(names, is_pipeline_file)) {
-      findings_.add(Code::skipped_folder, {path},
-                    "skipped: it holds other weights; 'unquant convert {} DEST' converts them",
-                    path);
+      findings_.add(
+          Code::skipped_folder, {path},
+          "skipped: it holds other weights; to convert them, run: unquant convert {} DEST",
+          shell_path(path));
     } else {
       findings_.add(Code::skipped_folder, {path},
                     "skipped: it holds weights in another format or further down");

@@ -1,12 +1,11 @@
 // The `convert` command.
 #pragma once
 
-#include "convert/plan.h"
-#include "stream/engine.h"
+#include "destination/delivery.h"
 
 namespace unquant {
 
-struct ConvertReport {
+struct ConvertReport : DeliveryReport {
   struct File {
     std::string name;
     u64 bytes;
@@ -17,17 +16,6 @@ struct ConvertReport {
   bool planned = false;  ///< The rest means something only if so.
   PlanSummary summary;
   std::vector<File> files;
-  std::vector<std::string> left_behind;
-  u64 bytes_needed = 0;  ///< By this run.
-  std::optional<u64> bytes_free;
-
-  bool published = false;     ///< DEST holds the checkpoint.
-  bool already_done = false;  ///< And did before this run.
-  u64 shards_total = 0;
-  u64 shards_reused = 0;
-  u64 shards_missing = 0;
-  u64 bytes_written = 0;
-  std::optional<EngineReport> engine;
 };
 
 /// Fills `report` as far as it gets, even if it then throws `Error`.

@@ -72,6 +72,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(overflow,           "overflow",           data,        error,   error)     \
   X(out_of_range,       "out-of-range",       data,        warning, warning)   \
   X(non_finite,         "non-finite",         data,        warning, error)     \
+  X(narrowed_f32,       "narrowed-f32",       data,        note,    note)      \
   X(zero_matrix,        "zero-matrix",        data,        warning, warning)   \
   X(zero_tail,          "zero-tail",          data,        warning, warning)   \
   X(one_sided,          "one-sided",          difference,  error,   error)     \

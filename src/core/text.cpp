@@ -32,6 +32,16 @@ bool is_digits(std::string_view text) {
   return !text.empty() && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
 }
 
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> pieces;
+  for (size_t end = 0; end != std::string_view::npos;
+       text.remove_prefix(std::min(end + 1, text.size()))) {
+    end = text.find(separator);
+    pieces.push_back(text.substr(0, end));
+  }
+  return pieces;
+}
+
 std::optional<std::string> strip_suffix(std::string_view text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return std::nullopt;
   return std::string(text.substr(0, text.size() - suffix.size()));
@@ -55,21 +65,59 @@ size_t utf8_length(std::string_view text) {
   return length;
 }
 
+namespace {
+
+/// `character` is one valid UTF-8 sequence.
+bool is_control(std::string_view character) {
+  u32 code = static_cast<u8>(character[0]);
+  if (character.size() > 1) code &= 0x7FU >> character.size();
+  for (const char c : character.substr(1)) code = code << 6 | (static_cast<u8>(c) & 0x3FU);
+  const auto within = [&](u32 first, u32 last) { return code >= first && code <= last; };
+  // After C0 and C1: the direction marks, line separators, embeddings, overrides and isolates.
+  return code < 0x20 || within(0x7F, 0x9F) || code == 0x061C || within(0x200E, 0x200F) ||
+         within(0x2028, 0x202E) || within(0x2066, 0x2069);
+}
+
+}  // namespace
+
 std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
     const size_t length = utf8_length(text);
-    const auto lead = static_cast<u8>(text[0]);
-    const bool c1_control = length == 2 && lead == 0xC2 && static_cast<u8>(text[1]) < 0xA0;
-    if (length == 0 || lead < 0x20 || lead == 0x7F || c1_control) {
-      result += fmt::format("\\x{:02x}", lead);
-      text.remove_prefix(1);
+    const std::string_view character = text.substr(0, std::max<size_t>(length, 1));
+    if (length == 0 || is_control(character)) {
+      for (const char c : character) result += fmt::format("\\x{:02x}", static_cast<u8>(c));
     } else {
-      result += text.substr(0, length);
-      text.remove_prefix(length);
+      result += character;
     }
+    text.remove_prefix(character.size());
   }
   return result;
+}
+
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+           contains("_-./:,+@", {&c, 1});
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  // Control characters cannot be shown, so they are spelled as bash, zsh and POSIX 2024 read them.
+  const bool spelled = printable(text) != text;
+  std::string word;
+  for (const char c : text) {
+    if (c == '\'') {
+      word += spelled ? "\\x27" : R"('\'')";
+    } else if (c == '\\' && spelled) {
+      word += "\\x5c";
+    } else {
+      word += c;
+    }
+  }
+  return fmt::format("{}'{}'", spelled ? "$" : "", printable(word));
+}
+
+std::string shell_path(std::string_view path) {
+  return shell_word(fmt::format("{}{}", path.starts_with('-') ? "./" : "", path));
 }
 
 std::string quote(std::string_view name) {

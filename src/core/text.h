@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/integers.h"
 
@@ -18,6 +19,9 @@ bool contains(std::string_view text, std::string_view part);
 bool is_one_of(std::string_view text, Words choices);
 bool ends_with_any(std::string_view text, Words suffixes);
 bool is_digits(std::string_view text);
+
+/// The pieces between separators; always at least one.
+std::vector<std::string_view> split(std::string_view text, char separator);
 
 /// `text` without `suffix`, if it ends so.
 std::optional<std::string> strip_suffix(std::string_view text, std::string_view suffix);
@@ -33,11 +37,18 @@ inline std::string_view module_of(std::string_view name) {
 /// The length of the UTF-8 character that `text` starts with; 0 if it is malformed.
 size_t utf8_length(std::string_view text);
 
-/// Escapes control characters and malformed UTF-8, so that a file cannot drive a terminal.
+/// Escapes control characters, direction controls and malformed UTF-8, so that a file can neither
+/// drive a terminal nor reorder a line.
 std::string printable(std::string_view text);
 
 /// In quotes, and cut short if it is absurdly long.
 std::string quote(std::string_view name);
+
+/// `text` as one word of a suggested command: no shell expands, splits or runs any of it.
+std::string shell_word(std::string_view text);
+
+/// The same for a path, which must also not be taken for a flag.
+std::string shell_path(std::string_view path);
 
 std::string join(std::span<const std::string> items, std::string_view separator = ", ");
 

@@ -90,7 +90,8 @@ void recognize_nvfp4(Module& module) {
                                                : "nvfp4, compressed-tensors";
   recipe.block_rows = 1;
   recipe.block_columns = nvfp4_group;
-  const GridTensor grid{&scales, recipe.rows, ceil_div(recipe.columns, nvfp4_group), DType::F8_E4M3};
+  const GridTensor grid{&scales, recipe.rows, ceil_div(recipe.columns, nvfp4_group),
+                        DType::F8_E4M3};
   recipe.load_grids = [grid, global, layout](const Grids& grids) {
     layout == Layout::comfy ? grid.read_tiled_scales(grids) : grid.read_scales(grids);
     const float factor = read_float(*global, global->elements() == 1 ? 0 : grids.matrix);

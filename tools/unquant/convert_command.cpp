@@ -34,7 +34,7 @@ class ConvertRun final : public CommandRun {
     if (!report_.planned || settings_.quiet) return {};
     if (report_.already_done) {
       return fmt::format("{} already holds {}this conversion; nothing to do.\n", destination(),
-                         settings_.options.part ? "this part of " : "");
+                         settings_.options.share ? "this part of " : "");
     }
     return tensors_text() + files_text() + outcome_text(seconds);
   }
@@ -64,7 +64,7 @@ class ConvertRun final : public CommandRun {
     json.field("kept_f32", summary.kept_f32);
     json.field("dropped", summary.dropped);
     json.field("unselected", summary.unselected);
-    json.field("skipped", report_.left_behind);
+    json.field("skipped", report_.summary.skipped);
     json.key("files").objects(report_.files, [&](const ConvertReport::File& file) {
       json.field("name", file.name);
       json.field("bytes", file.bytes);
@@ -97,10 +97,10 @@ class ConvertRun final : public CommandRun {
                                             with_commas(summary.kept_f32)));
     add("dropped", {summary.dropped, 0}, "of no use to a dense model");
     add("left out", {summary.unselected, 0}, "by --include or --exclude");
-    if (report_.left_behind.empty()) return table.text();
+    if (report_.summary.skipped.empty()) return table.text();
     return table.text() +
-           fmt::format("skipped  {}\n",
-                       printable(first_few(report_.left_behind, settings_.verbose ? SIZE_MAX : 8)));
+           fmt::format("skipped  {}\n", printable(first_few(report_.summary.skipped,
+                                                            settings_.verbose ? SIZE_MAX : 8)));
   }
 
   std::string files_text() const {

@@ -40,7 +40,7 @@ FlagGroup output_flags() {
           {"dry-run", "", "Print the plan and write nothing",
            [](Settings& s, Text) { s.options.dry_run = true; }},
           {"part", "I/N", "Write share I (from 0) of N; the job that finds all finished publishes",
-           [](Settings& s, Text v) { s.options.part = read_part(v); }},
+           [](Settings& s, Text v) { s.options.share = read_share(v); }},
           {"no-sync", "", "Do not wait for the disk; such shards are not reused after a reboot",
            [](Settings& s, Text) { s.options.sync = false; }},
       }};

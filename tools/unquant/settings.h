@@ -1,8 +1,8 @@
 // What the command line asks for, checked and in the library's terms.
 #pragma once
 
-#include "convert/options.h"
 #include "diff/comparison.h"
+#include "plan/options.h"
 
 namespace unquant::cli {
 

@@ -91,7 +91,7 @@ ScalePair read_scale_pair(std::string_view text) {
   return pair;
 }
 
-Part read_part(std::string_view text) {
+Share read_share(std::string_view text) {
   const auto part = two_counts(text, '/');
   if (!part || part->first >= part->second) refuse(text, "I/N with I from 0 to N-1, such as 0/8");
   return {part->first, part->second};

@@ -7,7 +7,8 @@ namespace unquant {
 
 enum class OnOverflow : u8 { error, saturate, inf };
 
-struct Part {
+/// --part I/N
+struct Share {
   u64 index = 0;
   u64 count = 1;
 };
@@ -20,7 +21,7 @@ struct ConvertOptions {
   Resources resources;
   u64 max_shard_bytes = 5'000'000'000;
   OnOverflow on_overflow = OnOverflow::error;
-  std::optional<Part> part;
+  std::optional<Share> share;
   bool overwrite = false;
   bool sync = true;
   bool dry_run = false;

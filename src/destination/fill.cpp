@@ -1,4 +1,4 @@
-#include "convert/fill.h"
+#include "destination/fill.h"
 
 #include <cstring>
 
@@ -8,7 +8,14 @@
 namespace unquant {
 namespace {
 
+/// Stops the workers at the first byte of DEST that is not as planned.
 struct Differs {};
+
+constexpr std::string_view zero_scale_tag = "zero-scale";
+
+std::string_view overflow_tag(OnOverflow choice) {
+  return choice == OnOverflow::saturate ? "saturate" : "inf";
+}
 
 constexpr u64 copy_bytes = 256 * KiB;
 
@@ -24,11 +31,18 @@ void check_sources(const PlannedFile& file) {
 
 }  // namespace
 
+Tags relaxed_checks(const ConvertOptions& options, const Policy& policy) {
+  Tags tags;
+  if (options.on_overflow != OnOverflow::error) tags.emplace(overflow_tag(options.on_overflow));
+  if (policy.allows(Code::zero_scale)) tags.emplace(zero_scale_tag);
+  return tags;
+}
+
 class Filler::Target {
  public:
   virtual ~Target() = default;
   virtual void put(u64 offset, std::span<const u8> bytes) = 0;
-  virtual void finish(const Caveats& caveats) = 0;
+  virtual void finish(const Tags& relaxed) = 0;
 };
 
 class Filler::WrittenTarget final : public Target {
@@ -44,9 +58,9 @@ class Filler::WrittenTarget final : public Target {
 
   void put(u64 offset, std::span<const u8> bytes) override { file_.write(offset, bytes); }
 
-  void finish(const Caveats& caveats) override {
+  void finish(const Tags& relaxed) override {
     file_.finish();
-    work_.commit(scratch_, position_, caveats);
+    work_.commit(scratch_, position_, relaxed);
     committed_ = true;
   }
 
@@ -72,7 +86,7 @@ class Filler::ComparedTarget final : public Target {
     }
   }
 
-  void finish(const Caveats& /*caveats*/) override {
+  void finish(const Tags& /*relaxed*/) override {
     file_->check_unchanged();
     if (file_->size() > GiB) file_->release(0, file_->size());
   }
@@ -82,16 +96,11 @@ class Filler::ComparedTarget final : public Target {
 };
 
 void Filler::write(std::span<const size_t> files, const WorkFolder& work) {
-  try {
-    fill(files, [&](size_t file) { return std::make_unique<WrittenTarget>(work, file); });
-  } catch (const Error& error) {
-    if (error.finding().code == Code::not_found) throw Overtaken{};
-    throw;
-  }
+  fill(files, [&](size_t file) { return std::make_unique<WrittenTarget>(work, file); });
   for (const size_t file : files) bytes_written_ += plan_.files[file].size;
 }
 
-bool Filler::matches_destination(std::span<const size_t> files) {
+std::optional<bool> Filler::matches_destination(std::span<const size_t> files) {
   try {
     fill(files, [&](size_t file) {
       return std::make_unique<ComparedTarget>(plan_.folder / plan_.files[file].name);
@@ -103,7 +112,7 @@ bool Filler::matches_destination(std::span<const size_t> files) {
     const Code code = error.finding().code;
     if (code != Code::not_found && code != Code::source_changed) throw;
     for (const size_t file : files) check_sources(plan_.files[file]);
-    throw Overtaken{};  // Then it is DEST that changed.
+    return std::nullopt;  // The sources are as they were, so it is DEST that changed.
   }
 }
 
@@ -113,7 +122,7 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     std::mutex mutex;
     std::unique_ptr<Target> target;  // Open only from its first chunk to its last.
     u64 missing = 0;
-    Caveats caveats;
+    Tags relaxed;
   };
   std::deque<OpenShard> shards;
   std::vector<Lane> lanes;
@@ -155,12 +164,12 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     progress_.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
 
     lock.lock();
-    if (chunk.anomalies.overflows > 0) shard.caveats.overflow = options_.on_overflow;
-    if (chunk.anomalies.zero_scales > 0) shard.caveats.zero_scale = true;
+    if (chunk.anomalies.overflows > 0) shard.relaxed.emplace(overflow_tag(options_.on_overflow));
+    if (chunk.anomalies.zero_scales > 0) shard.relaxed.emplace(zero_scale_tag);
     shard.missing -= chunk.bytes.size();
     if (shard.missing > 0) return;
     check_sources(file);
-    shard.target->finish(shard.caveats);
+    shard.target->finish(shard.relaxed);
     shard.target.reset();
   });
   report(log);

@@ -1,4 +1,4 @@
-#include "convert/plan.h"
+#include "plan/plan.h"
 
 #include <algorithm>
 #include <numeric>
@@ -64,6 +64,13 @@ PlannedFile plan_shard(Path name, Lane tensors, const Metadata& metadata) {
   return file;
 }
 
+/// The end of a name, from after its last number: what it shares with its kind in other layers.
+std::string_view last_components(std::string_view name) {
+  const size_t digit = name.find_last_of("0123456789");
+  const size_t dot = digit == std::string_view::npos ? 0 : name.find('.', digit);
+  return dot == std::string_view::npos ? last_component(name) : name.substr(dot);
+}
+
 class Planner {
  public:
   Planner(const Model& model, const ConvertOptions& options)
@@ -73,15 +80,15 @@ class Planner {
     const Path& destination = options_.destination;
     plan_.single_file = destination.string().ends_with(shard_extension);
     plan_.folder = plan_.single_file ? folder_of(destination) : destination;
-    if (plan_.single_file && model_.sets.size() > 1) {
+    const std::vector<const ModelSet*> sets = selected_sets(findings);
+    if (sets.empty()) return {};
+    if (plan_.single_file && sets.size() > 1) {
       fail(Code::usage, {destination.string()},
            "the source has {} sets of weights, which one file cannot hold; give a folder as DEST",
-           model_.sets.size());
+           sets.size());
     }
-    for (const ModelSet& set : model_.sets) add_set(set);
-    if (!plan_.single_file) {
-      for (const Path& name : model_.checkpoint.side_files) add_side_file(name, findings);
-    }
+    for (const ModelSet* set : sets) add_set(*set, findings);
+    if (!plan_.single_file) add_side_files(findings);
     types_.report_unused(findings);
 
     // Among configs, those of components come before the root's.
@@ -92,6 +99,81 @@ class Planner {
   }
 
  private:
+  /// A set with no selected tensor is left out: written empty, it would load with random weights.
+  std::vector<const ModelSet*> selected_sets(Findings& findings) {
+    std::vector<const ModelSet*> sets;
+    for (const ModelSet& set : model_.sets) {
+      if (set.unselected == 0 || !set.tensors.empty() || !set.refused.empty()) {
+        sets.push_back(&set);
+        continue;
+      }
+      const WeightSet& weights = *set.weights;
+      plan_.summary.unselected += set.unselected;
+      left_out_.push_back(&weights);
+    }
+    if (sets.empty() && findings.exit_status() < 2) {
+      findings.add(Code::no_match, {},
+                   "--include and --exclude leave no tensor to convert; 'unquant inspect "
+                   "--modules' lists their names");
+    }
+    return sets;
+  }
+
+  void add_side_files(const Findings& findings) {
+    std::vector<std::string>& skipped = plan_.summary.skipped;
+    std::set<Path> folders_left_out;
+    for (const WeightSet* weights : left_out_) {
+      if (weights->folder.empty() || has_weights_in(weights->folder)) {
+        for (const Shard& shard : weights->shards)
+          skipped.push_back((weights->folder / Path(shard.file->path()).filename()).string());
+      }
+      if (!has_weights_in(weights->folder) && folders_left_out.insert(weights->folder).second &&
+          !weights->folder.empty())
+        skipped.push_back((weights->folder / "").string());
+    }
+    for (const Path& name : model_.checkpoint.left_behind) skipped.push_back(name.string());
+
+    for (const Path& name : model_.checkpoint.side_files) {
+      // Of the root's files only the config goes with its weights; the rest serve the whole model.
+      const bool in_root = !name.has_parent_path();
+      const bool goes = in_root ? is_config_file(name.string()) && folders_left_out.contains({})
+                                : folders_left_out.contains(*name.begin());
+      if (!goes) add_side_file(name, findings);
+    }
+  }
+
+  bool has_weights_in(const Path& folder) const {
+    return std::ranges::count(plan_.stems, folder, &Stem::folder) > 0;
+  }
+
+  /// Publishers keep a few vectors, such as router biases, in F32 beside 16-bit weights.
+  void note_narrowed(const ModelSet& set, const Lane& views, Findings& findings) const {
+    if (options_.types.cast_all) return;
+    u64 half_bytes = 0;
+    u64 f32_bytes = 0;
+    std::vector<std::string> narrowed;
+    for (const View& view : views) {
+      const DenseTensor& tensor = *view.tensor;
+      const DType stored = tensor.stored_dtype();
+      if (stored == DType::F16 || stored == DType::BF16) half_bytes += tensor.stored_bytes();
+      if (stored != DType::F32 || tensor.recipe.quantized()) continue;
+      f32_bytes += tensor.stored_bytes();
+      if (view.output.dtype != DType::F32) narrowed.push_back(tensor.name);
+    }
+    const auto is_router_bias = [](const std::string& name) {
+      return name.ends_with("e_score_correction_bias") || name.ends_with("expert_bias");
+    };
+    // In a model that is F32 throughout, narrowing is the whole point.
+    if (f32_bytes > half_bytes) std::erase_if(narrowed, std::not_fn(is_router_bias));
+    if (narrowed.empty()) return;
+    std::ranges::stable_partition(narrowed, is_router_bias);
+    findings.add(Code::narrowed_f32, {set.weights->shards.front().file->path(), narrowed.front()},
+                 "{} narrowed from F32, such as {}; a publisher may keep such tensors in F32 on "
+                 "purpose, and --keep {} leaves them so",
+                 count_of(narrowed.size(), "tensor"), quote(narrowed.front()),
+                 shell_word(fmt::format("*{}", last_components(narrowed.front()))));
+  }
+
   Lane views_of(const ModelSet& set) {
     const std::vector<DType> types = types_.of(set);
     const DType decoded_type = types_.decoded_type(set);
@@ -123,10 +205,11 @@ class Planner {
     return views;
   }
 
-  void add_set(const ModelSet& set) {
+  void add_set(const ModelSet& set, Findings& findings) {
     const WeightSet& weights = *set.weights;
     const Metadata metadata = output_metadata(weights);
     Lane views = views_of(set);
+    note_narrowed(set, views, findings);
     if (plan_.single_file) {
       plan_.files.push_back(
           plan_shard(options_.destination.filename(), std::move(views), metadata));
@@ -164,9 +247,7 @@ class Planner {
   void add_side_file(const Path& name, const Findings& findings) {
     const Path path = model_.checkpoint.root / name;
     const std::string base = name.filename().string();
-    const bool describes_weights = std::ranges::any_of(
-        plan_.stems, [&](const Stem& stem) { return stem.folder == name.parent_path(); });
-    if (is_config_file(base) && (describes_weights || !name.has_parent_path())) {
+    if (is_config_file(base) && (has_weights_in(name.parent_path()) || !name.has_parent_path())) {
       const std::string text = read_text_file(path);
       try {
         Json::parse(text, path.string());
@@ -191,29 +272,43 @@ class Planner {
   const ConvertOptions& options_;
   OutputTypes types_;
   std::map<Path, DType> config_types_;  // By folder, where anything is decoded or cast.
+  std::vector<const WeightSet*> left_out_;
   Plan plan_;
 };
 
 }  // namespace
 
+size_t Plan::shard_count() const {
+  const auto end = std::ranges::upper_bound(files, Role::shard, {}, &PlannedFile::role);
+  return static_cast<size_t>(end - files.begin());
+}
+
+std::set<Path> Plan::subfolders() const {
+  std::set<Path> found;
+  for (const PlannedFile& file : files) {
+    for (Path above = file.name.parent_path(); !above.empty(); above = above.parent_path())
+      found.insert(folder / above);
+  }
+  return found;
+}
+
 Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings) {
   return Planner(model, options).run(findings);
 }
 
-std::vector<size_t> share_of(const Plan& plan, const Part& part) {
-  std::vector<size_t> shards(
-      static_cast<size_t>(std::ranges::count(plan.files, Role::shard, &PlannedFile::role)));
+std::vector<size_t> share_of(const Plan& plan, const Share& job) {
+  std::vector<size_t> shards(plan.shard_count());
   std::iota(shards.begin(), shards.end(), 0);
   std::ranges::stable_sort(shards, std::greater<>(),
                            [&](size_t shard) { return plan.files[shard].size; });
 
   // Largest first, each to the job that has least so far.
-  std::vector<u64> loads(std::min<u64>(part.count, shards.size()));
+  std::vector<u64> loads(std::min<u64>(job.count, shards.size()));
   std::vector<size_t> share;
   for (const size_t shard : shards) {
     const auto lightest = std::ranges::min_element(loads);
     *lightest += plan.files[shard].size;
-    if (static_cast<u64>(lightest - loads.begin()) == part.index) share.push_back(shard);
+    if (static_cast<u64>(lightest - loads.begin()) == job.index) share.push_back(shard);
   }
   std::ranges::sort(share);
   return share;

@@ -1,12 +1,13 @@
-#include "convert/work_folder.h"
+#include "destination/work_folder.h"
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <random>
 
-#include "checkpoint/file_names.h"
+#include "core/text.h"
 
 namespace unquant {
 namespace {
@@ -17,9 +18,8 @@ constexpr std::string_view unsynced = "unsynced-";
 // A live writer touches its file many times a second.
 constexpr auto abandoned_after = std::chrono::hours(1);
 
-std::string_view caveat_name(OnOverflow overflow) {
-  return overflow == OnOverflow::saturate ? "saturate" : "inf";
-}
+// With all that a work folder adds to it, a name must fit in 255 bytes.
+constexpr size_t longest_file_name = 160;
 
 /// Tells this boot of this machine from every other.
 std::string boot_id() {
@@ -33,16 +33,6 @@ std::string process_space(const std::string& boot) {
   return fmt::format("{}_{:x}", boot, find_file("/proc/self/ns/pid").value_or(FileInfo{}).inode);
 }
 
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  for (size_t end = 0; end != std::string_view::npos;
-       text.remove_prefix(std::min(end + 1, text.size()))) {
-    end = text.find(separator);
-    parts.push_back(text.substr(0, end));
-  }
-  return parts;
-}
-
 bool is_dead(u64 process) {
   if (kill(static_cast<pid_t>(process), 0) != 0) return errno == ESRCH;
   return contains(first_line(fmt::format("/proc/{}/stat", process)), ") Z ");
@@ -50,23 +40,29 @@ bool is_dead(u64 process) {
 
 }  // namespace
 
-WorkFolder::WorkFolder(const Plan& plan, const std::string& fingerprint, Caveats accepted,
-                       bool sync)
+std::string tags_text(const Tags& tags) {
+  std::string text;
+  for (const std::string& tag : tags) text.append("+").append(tag);
+  return text;
+}
+
+Tags tags_in(std::string_view name) {
+  const auto pieces = split(name, '+');
+  Tags tags;
+  for (const std::string_view tag : std::span(pieces).subspan(1)) tags.emplace(tag);
+  return tags;
+}
+
+WorkFolder::WorkFolder(const Plan& plan, std::string fingerprint, Tags relaxed, bool sync)
     : plan_(plan),
-      // Files that are converted side by side must not take each other's work for their own.
-      prefix_(plan.single_file
-                  ? fmt::format(".{}{}", plan.files.front().name.string().substr(0, 200),
-                                work_folder_mark)
-                  : std::string(work_folder_mark)),
-      name_(prefix_ + fingerprint),
-      accepted_(accepted),
+      name_{plan.single_file ? plan.files.front().name.string().substr(0, longest_file_name) : "",
+            std::move(fingerprint)},
+      relaxed_(std::move(relaxed)),
       sync_(sync),
       boot_(boot_id()) {}
 
-Path WorkFolder::path(Stage stage) const {
-  if (stage == Stage::filling) return plan_.folder / name_;
-  return plan_.folder /
-         fmt::format("{}{}", name_, stage == Stage::clearing ? clearing_suffix : publishing_suffix);
+bool WorkFolder::accepts(const Tags& relaxed) const {
+  return std::ranges::includes(relaxed_, relaxed);
 }
 
 void WorkFolder::create() {
@@ -75,26 +71,17 @@ void WorkFolder::create() {
   for (size_t i = known; sync_ && i < created_.size(); ++i) sync_path(folder_of(created_[i]));
 }
 
-std::map<size_t, WorkFolder::Finished> WorkFolder::finished(Stage stage) const {
-  std::map<size_t, Finished> found;
-  for (const std::string& name : list_folder(path(stage))) {
-    const auto parts = split(name, '+');
-    const auto file = parse_count(parts.front());
+FinishedFiles WorkFolder::finished_in(const WorkName& folder, const Tags& relaxed) const {
+  const Path path = path_of(folder);
+  FinishedFiles found;
+  for (const std::string& name : list_folder(path)) {
+    const auto file = parse_count(split(name, '+').front());
     if (!file || *file >= plan_.files.size()) continue;
-    Finished entry{name};
-    bool usable = true;
-    for (const std::string_view caveat : std::span(parts).subspan(1)) {
-      if (caveat.starts_with(unsynced)) {
-        entry.synced = false;
-        usable &= caveat.substr(unsynced.size()) == boot_;
-      } else {
-        entry.relaxed = true;
-        usable &= caveat == "zero-scale" ? accepted_.zero_scale
-                                         : accepted_.overflow != OnOverflow::error &&
-                                               caveat == caveat_name(accepted_.overflow);
-      }
-    }
-    const auto present = usable ? find_file(path(stage) / name) : std::nullopt;
+    FinishedFile entry{name, tags_in(name)};
+    entry.synced = entry.relaxed.erase(fmt::format("{}{}", unsynced, boot_)) == 0;
+    // The tag of another boot is still among them, and no run accepts that.
+    if (!std::ranges::includes(relaxed, entry.relaxed)) continue;
+    const auto present = find_file(path / name);
     if (present && present->size == plan_.files[*file].size) found.emplace(*file, std::move(entry));
   }
   return found;
@@ -105,13 +92,11 @@ Path WorkFolder::scratch_path(size_t file) const {
                               std::random_device()(), scratch_suffix);
 }
 
-void WorkFolder::commit(const Path& scratch, size_t file, const Caveats& caveats) const {
-  std::string name = std::to_string(file);
-  if (caveats.overflow != OnOverflow::error)
-    name += fmt::format("+{}", caveat_name(caveats.overflow));
-  if (caveats.zero_scale) name += "+zero-scale";
+void WorkFolder::commit(const Path& scratch, size_t file, const Tags& relaxed) const {
+  std::string name = std::to_string(file) + tags_text(relaxed);
   if (!sync_) name += fmt::format("+{}{}", unsynced, boot_);
-  if (!try_rename(scratch, path() / name)) throw Overtaken{};
+  if (!try_rename(scratch, path() / name))
+    fail(Code::not_found, {scratch.string()}, "another run has moved it");
   if (sync_ && plan_.files[file].role == PlannedFile::Role::shard) sync_path(path());
 }
 
@@ -134,15 +119,6 @@ void WorkFolder::remove_stale_scratch() const {
 void WorkFolder::remove_if_unused() {
   remove_if_empty(path());
   for (; !created_.empty(); created_.pop_back()) remove_if_empty(created_.back());
-}
-
-std::vector<Path> WorkFolder::others() const {
-  std::vector<Path> found;
-  for (const std::string& name : list_folder(plan_.folder)) {
-    if (name.starts_with(prefix_) && !name.starts_with(name_) && is_work_folder_name(name))
-      found.push_back(plan_.folder / name);
-  }
-  return found;
 }
 
 }  // namespace unquant

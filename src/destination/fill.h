@@ -1,11 +1,14 @@
 // Producing the bytes of planned files: into the work folder, or against files that exist.
 #pragma once
 
-#include "convert/work_folder.h"
+#include "destination/work_folder.h"
 #include "model/anomalies.h"
 #include "stream/engine.h"
 
 namespace unquant {
+
+/// The tags of the checks that a run with these options relaxes.
+Tags relaxed_checks(const ConvertOptions& options, const Policy& policy);
 
 class Filler {
  public:
@@ -16,8 +19,8 @@ class Filler {
   /// is removed.
   void write(std::span<const size_t> files, const WorkFolder& work);
 
-  /// Whether DEST holds exactly these files.
-  bool matches_destination(std::span<const size_t> files);
+  /// Whether DEST holds exactly these files. Nothing if it changed meanwhile.
+  std::optional<bool> matches_destination(std::span<const size_t> files);
 
   u64 bytes_written() const { return bytes_written_; }
   std::optional<EngineReport> engine_report() const;

@@ -1,6 +1,6 @@
-#include "convert/fingerprint.h"
+#include "plan/fingerprint.h"
 
-#include "checkpoint/file_names.h"
+#include "checkpoint/work_names.h"
 
 namespace unquant {
 namespace {
@@ -41,10 +41,10 @@ void add_shards(Hash& hash, const std::vector<Shard>& shards) {
 
 }  // namespace
 
-std::string fingerprint(const Plan& plan, const Model& model) {
+std::string fingerprint(const Plan& plan, const Checkpoint& source) {
   Hash hash;
   hash.add(UNQUANT_VERSION);  // A later release may correct a result.
-  for (const WeightSet& set : model.checkpoint.sets) {
+  for (const WeightSet& set : source.sets) {
     add_shards(hash, set.shards);
     add_shards(hash, set.borrowed_shards);
   }

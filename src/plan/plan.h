@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "convert/options.h"
+#include "plan/options.h"
 #include "stream/task_queue.h"
 
 namespace unquant {
@@ -44,6 +44,7 @@ struct PlanSummary {
   u64 unselected = 0;
   std::set<DType> decoded_types;
   u64 input_bytes = 0;
+  std::vector<std::string> skipped;  ///< Files and folders of the source that are not copied.
 };
 
 struct Plan {
@@ -52,11 +53,19 @@ struct Plan {
   std::vector<PlannedFile> files;  ///< By role.
   std::vector<Stem> stems;
   PlanSummary summary;
+
+  /// The shards come first among `files`.
+  size_t shard_count() const;
+
+  /// Those of `folder` that files go to, at any depth.
+  std::set<Path> subfolders() const;
 };
 
+/// The plan has no shard if the selection leaves no tensor, which is then reported.
 Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings);
 
-/// The shards of `part`, as positions in `plan.files`. Every job computes the same shares.
-std::vector<size_t> share_of(const Plan& plan, const Part& part);
+/// The shards of one `--part` job, as positions in `plan.files`. Every job computes the same
+/// shares.
+std::vector<size_t> share_of(const Plan& plan, const Share& share);
 
 }  // namespace unquant

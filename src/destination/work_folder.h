@@ -1,0 +1,79 @@
+// The hidden folder in which a conversion gathers its files. Several runs may share it, unlocked.
+//
+//   N.HOST-PID-RANDOM.tmp   file N of the plan, being written
+//   N[+TAG...]              file N, finished
+//
+// A tag limits which runs may use a finished file: `zero-scale`, `saturate` and `inf` name a check
+// that was relaxed to write it, and `unsynced-BOOT` the boot during which it can be trusted.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "checkpoint/work_names.h"
+#include "plan/plan.h"
+
+namespace unquant {
+
+using Tags = std::set<std::string, std::less<>>;
+
+struct FinishedFile {
+  std::string name;
+  Tags relaxed;  ///< The checks that were relaxed to write it.
+  bool synced = true;
+
+  bool operator==(const FinishedFile&) const = default;
+};
+
+/// By position in the plan.
+using FinishedFiles = std::map<size_t, FinishedFile>;
+
+/// "+a+b"
+std::string tags_text(const Tags& tags);
+
+/// The tags in "NAME+a+b".
+Tags tags_in(std::string_view name);
+
+class WorkFolder {
+ public:
+  /// `relaxed` are the checks that this run relaxes.
+  WorkFolder(const Plan& plan, std::string fingerprint, Tags relaxed, bool sync);
+
+  const WorkName& name() const { return name_; }
+  Path path() const { return path_of(name_); }
+  Path path_of(const WorkName& name) const { return plan_.folder / name.text(); }
+  bool sync() const { return sync_; }
+
+  /// Whether this run would write the same bytes as one that needed these checks relaxed.
+  bool accepts(const Tags& relaxed) const;
+
+  void create();
+
+  /// The finished files that this run may use.
+  FinishedFiles finished() const { return finished_in(name_, relaxed_); }
+
+  /// The finished files of this plan in `folder` that needed at most `relaxed`.
+  FinishedFiles finished_in(const WorkName& folder, const Tags& relaxed) const;
+
+  Path scratch_path(size_t file) const;
+
+  /// Gives a closed scratch file its finished name. Throws `not_found` if another run has moved the
+  /// folder.
+  void commit(const Path& scratch, size_t file, const Tags& relaxed) const;
+
+  /// Removes scratch files whose writers are dead or whose work another run has finished.
+  void remove_stale_scratch() const;
+
+  /// Removes the folders that `create` made, if nothing is in them.
+  void remove_if_unused();
+
+ private:
+  const Plan& plan_;
+  WorkName name_;
+  Tags relaxed_;
+  bool sync_;
+  std::string boot_;
+  std::vector<Path> created_;
+};
+
+}  // namespace unquant
