@@ -14,15 +14,19 @@ namespace {
 class Opener {
  public:
   Opener(const SourceOptions& options, Findings& findings)
-      : options_(options), findings_(findings) {}
+      : options_(options),
+        findings_(findings),
+        store_(options.store ? options.store : open_local_store(options.io)) {
+    checkpoint_.store = store_;
+  }
 
   Checkpoint open(const Path& source) {
-    const auto file = find_file(source);
+    const auto file = store_->find(source);
     if (!file) fail(Code::not_found, {source.string()}, "no such file or folder");
     checkpoint_.root = file->is_folder() ? source : folder_of(source);
     // Paths are tidied by their spelling, which is only sound with no ".." after a link.
-    if (find_file(checkpoint_.root.lexically_normal()) != find_file(checkpoint_.root)) {
-      checkpoint_.root = std::filesystem::canonical(checkpoint_.root);
+    if (store_->find(checkpoint_.root.lexically_normal()) != store_->find(checkpoint_.root)) {
+      checkpoint_.root = store_->resolve(checkpoint_.root);
     }
 
     if (file->is_folder()) {
@@ -33,6 +37,7 @@ class Opener {
       open_one_file(source);
     }
     for (WeightSet& set : checkpoint_.sets) finish(set);
+    leave_adapter_configs_behind();
     return std::move(checkpoint_);
   }
 
@@ -40,7 +45,8 @@ class Opener {
   Path full(const Path& relative) const { return (checkpoint_.root / relative).lexically_normal(); }
 
   std::vector<FolderScan::Weights> scan() {
-    FolderScan scan = scan_folder(checkpoint_.root, options_.destination, findings_);
+    FolderScan scan = scan_folder(*store_, checkpoint_.root, options_.destination,
+                                  options_.quantizer_files, findings_);
     checkpoint_.side_files = std::move(scan.side_files);
     checkpoint_.left_behind = std::move(scan.left_behind);
     for (const Path& file : checkpoint_.side_files) checkpoint_.inputs.push_back(full(file));
@@ -51,7 +57,7 @@ class Opener {
     const auto folders = scan();
     for (const auto& [folder, names, holds_destination] : folders) {
       for (const std::string& name : names) checkpoint_.inputs.push_back(full(folder / name));
-      for (const SetFiles& files : sort_into_sets(full(folder), names, findings_)) {
+      for (const SetFiles& files : sort_into_sets(*store_, full(folder), names, findings_)) {
         checkpoint_.destination_among_shards |= holds_destination && !files.index;
         add_set(folder, files);
       }
@@ -61,7 +67,7 @@ class Opener {
 
   void report_nothing_found() {
     std::string hint;
-    if (is_folder(full("snapshots"))) {
+    if (store_->is_folder(full("snapshots"))) {
       hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
                          shell_path(full("snapshots/").string()));
     } else if (!checkpoint_.left_behind.empty()) {
@@ -74,19 +80,19 @@ class Opener {
 
   void open_index(const Path& path) {
     checkpoint_.inputs.push_back(path);
-    std::optional<Index> index = read_index(path, findings_);
+    std::optional<Index> index = read_index(*store_, path, findings_);
     if (!index) {
       findings_.add(Code::no_safetensors, {path.string()}, "no shards can be found through it");
       return;
     }
     for (const FolderScan::Weights& component : scan()) {
       if (component.folder.empty()) continue;
-      // Components of a pipeline are not this index's business.
+      // An index describes one set, so the components of a pipeline beside it are left out.
       std::erase_if(checkpoint_.side_files,
                     [&](const Path& file) { return *file.begin() == component.folder; });
       checkpoint_.left_behind.push_back(component.folder / "");
     }
-    add_set({}, files_of_index(std::move(*index), checkpoint_.root, findings_));
+    add_set({}, files_of_index(*store_, std::move(*index), checkpoint_.root, findings_));
   }
 
   void open_one_file(const Path& path) {
@@ -95,14 +101,15 @@ class Opener {
     set.stem = name.stem;
     set.variant = name.variant;
     if (name.count > 1) set.extent = WeightSet::Extent::lone_shard;
-    if (const auto index = gather_lone_file(set, path, checkpoint_.root, options_.io, findings_))
+    if (const auto index = gather_lone_file(*store_, set, path, checkpoint_.root, findings_))
       checkpoint_.inputs.push_back(*index);
 
     const bool described = is_standard_stem(name.stem) || name.count > 0;
     if (described && !options_.config && !options_.no_config) {
-      for (const std::string& other : list_folder(checkpoint_.root)) {
-        if ((is_config_file(other) || is_quantizer_file(other)) && !find_file(full(other)))
-          report_broken_link(full(other), findings_);
+      for (const std::string& other : store_->list(checkpoint_.root)) {
+        if ((is_config_file(other) || is_among(other, options_.quantizer_files)) &&
+            !store_->find(full(other)))
+          report_broken_link(full(other), options_.quantizer_files, findings_);
       }
     }
     read_config(set, described);
@@ -118,10 +125,10 @@ class Opener {
     std::vector<Path> paths;
     paths.reserve(files.shards.size());
     for (const std::string& name : files.shards) paths.push_back(full(folder / name));
-    set.shards = open_shards(paths, options_.io, options_.threads, findings_);
+    set.shards = open_shards(*store_, paths, options_.threads, findings_);
     gather_tensors(set, files.index ? &*files.index : nullptr, full(folder), findings_);
-    read_config(
-        set, !set.stray || (set.stem == "consolidated" && is_file(full(folder / "params.json"))));
+    read_config(set, !set.stray || (set.stem == "consolidated" &&
+                                    store_->is_file(full(folder / "params.json"))));
   }
 
   void read_config(WeightSet& set, bool described_by_folder) {
@@ -131,17 +138,35 @@ class Opener {
     const bool first = configs_read_.insert(options_.config.value_or(set.folder)).second;
     Findings& findings = first ? findings_ : repeated;
     if (options_.config) {
-      set.config = read_config_file(*options_.config, findings);
+      set.config = read_config_file(*store_, *options_.config, findings);
     } else if (described_by_folder) {
-      set.config = read_config_folder(full(set.folder), set.stem, findings);
+      set.config = read_config_folder(*store_, full(set.folder), set.stem, options_.quantizer_files,
+                                      findings);
     }
+  }
+
+  /// transformers takes a folder with this file for an adapter, and fails without its weights.
+  void leave_adapter_configs_behind() {
+    std::erase_if(checkpoint_.side_files, [&](const Path& file) {
+      if (file.filename() != "adapter_config.json") return false;
+      const auto stays = [&](const WeightSet& set) {
+        return set.folder == file.parent_path() && set.stem == "adapter_model";
+      };
+      const auto is_adapter = [](const std::string& name) {
+        return name.starts_with("adapter_model");
+      };
+      if (std::ranges::any_of(checkpoint_.sets, stays) ||
+          std::ranges::none_of(store_->list(folder_of(full(file))), is_adapter))
+        return false;
+      checkpoint_.left_behind.push_back(file);
+      return true;
+    });
   }
 
   void finish(WeightSet& set) {
     set.model_count = set.tensors.size();
     for (const Path& path : options_.scales_from) {
-      borrow_tensors(set, open_shard(path, options_.io, findings_),
-                     [](const auto&) { return true; });
+      borrow_tensors(set, open_shard(*store_, path, findings_), [](const auto&) { return true; });
     }
     auto& inputs = checkpoint_.inputs;
     for (const Shard& shard : set.shards) inputs.emplace_back(shard.file->path());
@@ -151,6 +176,7 @@ class Opener {
 
   const SourceOptions& options_;
   Findings& findings_;
+  std::shared_ptr<const Store> store_;
   Checkpoint checkpoint_;
   std::set<Path> configs_read_;
 };

@@ -11,6 +11,8 @@ namespace unquant {
 
 struct SourceOptions {
   IoMethod io = IoMethod::read;
+  std::shared_ptr<const Store> store;  ///< If not this machine's file systems.
+  QuantizerFiles quantizer_files;
   u64 threads = 1;
   std::optional<Path> config;  ///< Replaces the config files beside the weights.
   bool no_config = false;
@@ -19,6 +21,7 @@ struct SourceOptions {
 };
 
 struct Checkpoint {
+  std::shared_ptr<const Store> store;
   Path root;
   std::deque<WeightSet> sets;
   std::vector<Path> side_files;   ///< Relative to the root.

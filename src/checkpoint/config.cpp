@@ -2,18 +2,13 @@
 
 #include <deque>
 
-#include "checkpoint/file_names.h"
-#include "io/input.h"
-
 namespace unquant {
 namespace {
 
-constexpr std::string_view modelopt_file = "hf_quant_config.json";
-
-Json read_object(const Path& path, Config& config, Findings& findings) {
+Json read_object(const Store& store, const Path& path, Config& config, Findings& findings) {
   config.files.push_back(path);
   try {
-    Json json = Json::parse(read_text_file(path), path.string());
+    Json json = Json::parse(store.read_text(path), path.string());
     if (json.is_object()) return json;
     findings.add(Code::bad_config, {path.string()}, "a config must be a JSON object");
   } catch (const Error& error) {
@@ -32,13 +27,6 @@ const Json& Config::quantization() const {
   for (const auto& [key, part] : model.members())
     found = &found->otherwise(part["quantization_config"]);
   return *found;
-}
-
-const Json& Config::setting(std::string_view key, std::string_view other_spelling) const {
-  const auto in = [&](const Json& source) -> const Json& {
-    return other_spelling.empty() ? source[key] : source[key].otherwise(source[other_spelling]);
-  };
-  return in(quantizer).otherwise(in(quantization())).otherwise(in(modelopt["quantization"]));
 }
 
 const Json& Config::model_setting(std::string_view key) const {
@@ -60,42 +48,32 @@ std::optional<DType> Config::dtype() const {
   return std::nullopt;
 }
 
-Config read_config_folder(const Path& folder, std::string_view stem, Findings& findings) {
+Config read_config_folder(const Store& store, const Path& folder, std::string_view stem,
+                          QuantizerFiles quantizer_files, Findings& findings) {
   // A folder can hold Mistral's native weights beside the Hugging Face ones, each with its config.
   const bool native = stem == "consolidated";
   Config config;
   for (const char* name :
-       {native ? "params.json" : "config.json", native ? "config.json" : "params.json",
-        "quantize_config.json", "quant_config.json", "quantization_config.json",
-        "hf_quant_config.json"}) {
-    if (!is_file(folder / name)) continue;
-    Json json = read_object(folder / name, config, findings);
-    if (name == modelopt_file) {
-      config.modelopt = std::move(json);
-    } else if (is_quantizer_file(name)) {
-      if (config.quantizer.is_null()) config.quantizer = std::move(json);
-    } else if (config.path.empty()) {
-      config.path = (folder / name).string();
-      config.model = std::move(json);
-    }
+       {native ? "params.json" : "config.json", native ? "config.json" : "params.json"}) {
+    if (!store.is_file(folder / name)) continue;
+    Json json = read_object(store, folder / name, config, findings);
+    if (!config.path.empty()) continue;
+    config.path = (folder / name).string();
+    config.model = std::move(json);
+  }
+  for (const std::string_view name : quantizer_files) {
+    if (!store.is_file(folder / name)) continue;
+    Json json = read_object(store, folder / name, config, findings);
+    if (!json.is_null()) config.quantizer_files.push_back({folder / name, std::move(json)});
   }
   return config;
 }
 
-Config read_config_file(const Path& path, Findings& findings) {
+Config read_config_file(const Store& store, const Path& path, Findings& findings) {
   Config config;
   config.path = path.string();
-  config.model = read_object(path, config, findings);
-  // It may be a side file under any name. Those are nothing but settings.
-  const Json& json = config.model;
-  const std::string name = path.filename().string();
-  if (json.has("quantization_config")) return config;
-  if (name == modelopt_file || json.has("producer")) {
-    config.modelopt = json;
-  } else if (is_quantizer_file(name) || json.has("quant_method") || json.has("bits") ||
-             json.has("w_bit")) {
-    config.quantizer = json;
-  }
+  config.model = read_object(store, path, config, findings);
+  config.named_by_user = true;
   return config;
 }
 

@@ -2,28 +2,34 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "core/dtype.h"
 #include "core/finding.h"
 #include "core/json.h"
-#include "io/system.h"
+#include "io/store.h"
 
 namespace unquant {
 
+/// The names of the files in which quantizers keep their settings. The formats know them.
+using QuantizerFiles = std::span<const std::string_view>;
+
 struct Config {
+  struct QuantizerFile {
+    Path path;
+    Json json;
+  };
+
   std::string path;  ///< Of the model's config; empty if there is none.
   Json model;        ///< config.json, or params.json
-  Json quantizer;    ///< quantize_config.json and its other names
-  Json modelopt;     ///< hf_quant_config.json
-  std::vector<Path> files;
+  std::vector<QuantizerFile> quantizer_files;
+  bool named_by_user = false;  ///< Then `model` may really be a quantizer's file.
+  std::vector<Path> files;     ///< All that were read.
 
   /// The model's own statement of its quantization, wherever it keeps it; else null.
   const Json& quantization() const;
-
-  /// A quantization setting; a side file overrides the model's config, under either spelling.
-  const Json& setting(std::string_view key, std::string_view other_spelling = {}) const;
 
   /// A model setting, from the top level or else from `text_config`.
   const Json& model_setting(std::string_view key) const;
@@ -33,9 +39,10 @@ struct Config {
 };
 
 /// Reads the files in `folder` that describe the weights with this stem.
-Config read_config_folder(const Path& folder, std::string_view stem, Findings& findings);
+Config read_config_folder(const Store& store, const Path& folder, std::string_view stem,
+                          QuantizerFiles quantizer_files, Findings& findings);
 
 /// Reads the one file that the user named.
-Config read_config_file(const Path& path, Findings& findings);
+Config read_config_file(const Store& store, const Path& path, Findings& findings);
 
 }  // namespace unquant

@@ -1,6 +1,8 @@
+// Editing a config as text, so that its order, spacing and numbers stay as their author left them.
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -11,9 +13,12 @@ namespace unquant {
 struct ConfigEdit {
   std::optional<DType> dtype;  ///< What `dtype` and `torch_dtype` become, if they change.
   bool keep_16_bit = false;    ///< Leaves those that already name a 16-bit type.
+  std::span<const std::string_view> removed_keys{};  ///< Besides those that hold the quantization.
 };
 
-/// Removes the quantization keys at every level, and sets the types. Every other byte stays.
+/// Removes the quantization keys from every model config in `text`, and sets its float types. A
+/// model config is the top level, an object with a `model_type`, or one under a key that ends in
+/// `_config`. A byte order mark goes too, since Python refuses it. Every other byte stays.
 /// `text` must have passed `Json::parse`.
 std::string edit_config(std::string_view text, const ConfigEdit& edit);
 

@@ -93,11 +93,6 @@ bool is_foreign_index(std::string_view name) {
   return is_foreign_weights(*rest);
 }
 
-bool is_quantizer_file(std::string_view name) {
-  return is_one_of(name, {"quantize_config.json", "quant_config.json", "quantization_config.json",
-                          "hf_quant_config.json"});
-}
-
 bool is_config_file(std::string_view name) {
   return is_one_of(name, {"config.json", "params.json"});
 }

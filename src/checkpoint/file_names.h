@@ -37,9 +37,6 @@ bool is_foreign_weights(std::string_view name);
 /// An index of shards in a format other than safetensors.
 bool is_foreign_index(std::string_view name);
 
-/// A file that describes only the quantization.
-bool is_quantizer_file(std::string_view name);
-
 /// A model config, which conversion edits.
 bool is_config_file(std::string_view name);
 

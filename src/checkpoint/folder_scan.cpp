@@ -20,16 +20,19 @@ bool is_weights_file(const std::string& name) {
 
 class Scanner {
  public:
-  Scanner(const Path& root, const std::optional<Path>& destination, Findings& findings)
-      : root_(root),
-        destination_(destination ? find_file(*destination) : std::nullopt),
+  Scanner(const Store& store, const Path& root, const std::optional<Path>& destination,
+          QuantizerFiles quantizer_files, Findings& findings)
+      : store_(store),
+        root_(root),
+        quantizer_files_(quantizer_files),
+        destination_(destination ? store.find(*destination) : std::nullopt),
         findings_(findings) {}
 
   FolderScan run() {
-    const auto names = list_folder(root_);
+    const auto names = store_.list(root_);
     pipeline_ = std::ranges::any_of(names, is_pipeline_file);
-    for (Path above = std::filesystem::canonical(root_);; above = above.parent_path()) {
-      ancestors_.push_back(find_file(above).value_or(FileInfo{}));
+    for (Path above = store_.resolve(root_);; above = above.parent_path()) {
+      ancestors_.push_back(store_.find(above).value_or(FileInfo{}));
       if (!above.has_relative_path()) break;
     }
     visit({});
@@ -54,7 +57,7 @@ class Scanner {
   }
 
   void visit(const Path& folder) {
-    const auto names = list_folder(root_ / folder);
+    const auto names = store_.list(root_ / folder);
     FolderScan::Weights weights{folder, {}};
     for (const std::string& name : names) {
       const Path relative = folder / name;
@@ -62,9 +65,9 @@ class Scanner {
         if (is_work_folder_name(name)) report_work(relative);
         continue;
       }
-      const auto file = find_file(root_ / relative);
+      const auto file = store_.find(root_ / relative);
       if (!file) {
-        report_broken_link(full(relative), findings_);
+        report_broken_link(full(relative), quantizer_files_, findings_);
       } else if (file->is_folder()) {
         if (is_destination(*file)) refuse_component_as_destination(relative);
         if (name != "lost+found") enter(*file, [&] { visit_subfolder(relative); });
@@ -75,7 +78,8 @@ class Scanner {
                                  std::ranges::count_if(names, is_weights_file) > 1;
         weights.holds_destination |= passed_over;
         if (!passed_over) weights.names.push_back(name);
-      } else if (is_foreign_weights(name) || is_foreign_index(name) || is_quantizer_file(name)) {
+      } else if (is_foreign_weights(name) || is_foreign_index(name) ||
+                 is_among(name, quantizer_files_)) {
         scan_.left_behind.push_back(relative);
       } else {
         scan_.side_files.push_back(relative);
@@ -84,21 +88,21 @@ class Scanner {
     if (!weights.names.empty()) scan_.weights.push_back(std::move(weights));
   }
 
-  /// An earlier output of a pipeline has the pipeline's file too.
+  /// A subfolder with a pipeline's file of its own is an earlier output, and no component.
   bool is_component(const Path& folder, std::span<const std::string> names) const {
     return pipeline_ && !folder.has_parent_path() && std::ranges::any_of(names, is_weights_file) &&
            std::ranges::none_of(names, is_pipeline_file);
   }
 
   void refuse_component_as_destination(const Path& folder) const {
-    const auto names = list_folder(root_ / folder);
+    const auto names = store_.list(root_ / folder);
     if (!is_component(folder, names) || std::ranges::any_of(names, is_work_folder_name)) return;
     fail(Code::dest_is_source, {full(folder).string()},
          "DEST is a component of the source, which is never modified; choose another");
   }
 
   void visit_subfolder(const Path& folder) {
-    const auto names = list_folder(root_ / folder);
+    const auto names = store_.list(root_ / folder);
     if (is_component(folder, names) || !holds_weights(folder)) {
       visit(folder);
       return;
@@ -119,9 +123,9 @@ class Scanner {
 
   bool holds_weights(const Path& folder) {
     bool found = false;
-    for (const std::string& name : list_folder(root_ / folder)) {
+    for (const std::string& name : store_.list(root_ / folder)) {
       if (found || name.starts_with('.')) continue;
-      const auto file = find_file(root_ / folder / name);
+      const auto file = store_.find(root_ / folder / name);
       if (file && file->is_folder()) {
         enter(*file, [&] { found = holds_weights(folder / name); });
       } else {
@@ -137,7 +141,9 @@ class Scanner {
                   "a conversion into this folder has not finished; run it again, or remove this");
   }
 
+  const Store& store_;
   const Path& root_;
+  QuantizerFiles quantizer_files_;
   std::optional<FileInfo> destination_;
   Findings& findings_;
   bool pipeline_ = false;
@@ -147,17 +153,17 @@ class Scanner {
 
 }  // namespace
 
-void report_broken_link(const Path& link, Findings& findings) {
+void report_broken_link(const Path& link, QuantizerFiles quantizer_files, Findings& findings) {
   const std::string name = link.filename().string();
   Code code = Code::broken_link;
   if (parse_weights_name(name)) code = Code::missing_shard;
-  if (is_config_file(name) || is_quantizer_file(name)) code = Code::bad_config;
+  if (is_config_file(name) || is_among(name, quantizer_files)) code = Code::bad_config;
   findings.add(code, {link.string()}, "the link leads nowhere; the download may be incomplete");
 }
 
-FolderScan scan_folder(const Path& root, const std::optional<Path>& destination,
-                       Findings& findings) {
-  return Scanner(root, destination, findings).run();
+FolderScan scan_folder(const Store& store, const Path& root, const std::optional<Path>& destination,
+                       QuantizerFiles quantizer_files, Findings& findings) {
+  return Scanner(store, root, destination, quantizer_files, findings).run();
 }
 
 }  // namespace unquant

@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/finding.h"
-#include "io/files.h"
+#include "checkpoint/config.h"
 
 namespace unquant {
 
@@ -24,10 +23,10 @@ struct FolderScan {
 };
 
 /// Its severity depends on what the name says that the file is.
-void report_broken_link(const Path& link, Findings& findings);
+void report_broken_link(const Path& link, QuantizerFiles quantizer_files, Findings& findings);
 
 /// `destination` is passed over if it lies inside `root`; throws if it is a component there.
-FolderScan scan_folder(const Path& root, const std::optional<Path>& destination,
-                       Findings& findings);
+FolderScan scan_folder(const Store& store, const Path& root, const std::optional<Path>& destination,
+                       QuantizerFiles quantizer_files, Findings& findings);
 
 }  // namespace unquant

@@ -11,14 +11,14 @@ namespace unquant {
 namespace {
 
 /// The index that lists the file. One that ought to, but does not parse, is reported.
-std::optional<Index> find_index(const Path& folder, const std::string& own_name,
+std::optional<Index> find_index(const Store& store, const Path& folder, const std::string& own_name,
                                 Findings& findings) {
   const WeightsName own = parse_weights_name(own_name).value_or(WeightsName{});
-  for (const std::string& name : list_folder(folder)) {
+  for (const std::string& name : store.list(folder)) {
     const auto parts = parse_weights_name(name);
     if (!parts || !parts->is_index || name.starts_with('.')) continue;
     Findings faults;
-    std::optional<Index> index = read_index((folder / name).lexically_normal(), faults);
+    std::optional<Index> index = read_index(store, (folder / name).lexically_normal(), faults);
     const bool lists_it = index && std::ranges::count(index->shards, own_name) > 0;
     if (lists_it || (own.count > 0 && parts->stem == own.stem && parts->variant == own.variant)) {
       for (const Finding& fault : faults.all()) findings.add(fault);
@@ -28,25 +28,25 @@ std::optional<Index> find_index(const Path& folder, const std::string& own_name,
   return std::nullopt;
 }
 
-/// By their place in the index. A neighbour's faults are not this file's: it is only left out, and
-/// missed if a part is needed from it.
-std::map<size_t, Shard> open_sound_neighbours(const Index& index, const Path& folder,
-                                              const std::string& own_name, IoMethod method) {
+/// By their position in the index. A neighbour's faults are not this file's: it is only left out,
+/// and missed if a part is needed from it.
+std::map<size_t, Shard> open_sound_neighbours(const Store& store, const Index& index,
+                                              const Path& folder, const std::string& own_name) {
   std::map<size_t, Shard> neighbours;
   for (size_t i = 0; i < index.shards.size(); ++i) {
     const Path path = (folder / index.shards[i]).lexically_normal();
-    if (index.shards[i] == own_name || !is_file(path)) continue;
+    if (index.shards[i] == own_name || !store.is_file(path)) continue;
     Findings faults;
-    Shard shard = open_shard(path, method, faults);
+    Shard shard = open_shard(store, path, faults);
     if (!faults.failed()) neighbours.emplace(i, std::move(shard));
   }
   return neighbours;
 }
 
-void gather_with_index(WeightSet& set, const Index& index, const Path& folder, IoMethod method,
+void gather_with_index(const Store& store, WeightSet& set, const Index& index, const Path& folder,
                        Findings& findings) {
   const std::string own_name = Path(set.shards.front().file->path()).filename().string();
-  std::map<size_t, Shard> neighbours = open_sound_neighbours(index, folder, own_name, method);
+  std::map<size_t, Shard> neighbours = open_sound_neighbours(store, index, folder, own_name);
   std::unordered_map<std::string_view, size_t> shard_of;
   for (const Index::Entry& entry : index.entries) shard_of.emplace(entry.tensor, entry.shard);
   const auto is_chosen = [&](const StoredTensor& tensor, size_t shard) {
@@ -83,15 +83,15 @@ void gather_with_index(WeightSet& set, const Index& index, const Path& folder, I
 
 }  // namespace
 
-std::optional<Path> gather_lone_file(WeightSet& set, const Path& path, const Path& folder,
-                                     IoMethod method, Findings& findings) {
-  set.shards.push_back(open_shard(path, method, findings));
-  const std::optional<Index> index = find_index(folder, path.filename().string(), findings);
+std::optional<Path> gather_lone_file(const Store& store, WeightSet& set, const Path& path,
+                                     const Path& folder, Findings& findings) {
+  set.shards.push_back(open_shard(store, path, findings));
+  const std::optional<Index> index = find_index(store, folder, path.filename().string(), findings);
   if (!index) {
     gather_tensors(set, nullptr, folder, findings);
     return std::nullopt;
   }
-  gather_with_index(set, *index, folder, method, findings);
+  gather_with_index(store, set, *index, folder, findings);
   return index->path;
 }
 

@@ -7,7 +7,7 @@ namespace unquant {
 
 /// Fills `set` with the tensors of the file `path` in `folder`. If an index there lists the file,
 /// borrows those of its other shards, and returns that index's path.
-std::optional<Path> gather_lone_file(WeightSet& set, const Path& path, const Path& folder,
-                                     IoMethod method, Findings& findings);
+std::optional<Path> gather_lone_file(const Store& store, WeightSet& set, const Path& path,
+                                     const Path& folder, Findings& findings);
 
 }  // namespace unquant

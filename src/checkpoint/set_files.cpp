@@ -1,13 +1,13 @@
 #include "checkpoint/set_files.h"
 
 #include <algorithm>
+#include <climits>
 #include <map>
 #include <set>
 #include <tuple>
 
 #include "checkpoint/file_names.h"
 #include "core/text.h"
-#include "io/input.h"
 
 namespace unquant {
 namespace {
@@ -24,14 +24,20 @@ void sort_shards(std::vector<std::string>& names) {
   });
 }
 
-bool is_consolidated(std::string_view name) { return name.starts_with("consolidated"); }
+bool is_adapter(std::string_view name) { return parsed(name).stem == "adapter_model"; }
+
+/// Where a folder holds several kinds of weights, those of the lowest rank are the checkpoint:
+/// `consolidated` files are a second copy of the model, and an adapter is no part of it.
+int kind_rank(std::string_view name) {
+  return is_adapter(name) ? 2 : name.starts_with("consolidated") ? 1 : 0;
+}
 
 /// The shards and indexes of one variant, and the set that a loader would make of them.
 struct Variant {
   std::vector<std::string> shards;
   std::vector<std::string> indexes;
   std::optional<SetFiles> main;
-  std::optional<Index> stray_index;  ///< Of `consolidated` shards beside another set.
+  std::optional<Index> stray_index;  ///< Of outranked shards.
 };
 
 std::string name_of(const SetFiles& set) {
@@ -40,14 +46,14 @@ std::string name_of(const SetFiles& set) {
 
 class Sorter {
  public:
-  Sorter(const Path& folder, std::span<const std::string> names, Findings& findings)
-      : folder_(folder), findings_(findings) {
+  Sorter(const Store& store, const Path& folder, std::span<const std::string> names,
+         Findings& findings)
+      : store_(store), folder_(folder), findings_(findings) {
     for (const std::string& name : names) {
       const WeightsName parts = parsed(name);
       Variant& variant = variants_[parts.variant];
       (parts.is_index ? variant.indexes : variant.shards).push_back(name);
-      has_shards_ |= !parts.is_index;
-      has_unconsolidated_ |= !parts.is_index && !is_consolidated(name);
+      if (!parts.is_index) best_rank_ = std::min(best_rank_.value_or(INT_MAX), kind_rank(name));
     }
   }
 
@@ -79,23 +85,27 @@ class Sorter {
     return (folder_ / name).lexically_normal().string();
   }
 
+  bool is_outranked(const std::string& name) const {
+    return best_rank_ && kind_rank(name) > *best_rank_;
+  }
+
   void choose_index(Variant& variant) {
     const auto rank = [](const std::string& name) {
-      return is_consolidated(name) ? 2 : is_standard_stem(parsed(name).stem) ? 0 : 1;
+      return std::pair(kind_rank(name), !is_standard_stem(parsed(name).stem));
     };
-    const auto present = [&](const std::string& shard) { return is_file(folder_ / shard); };
+    const auto present = [&](const std::string& shard) { return store_.is_file(folder_ / shard); };
     std::ranges::stable_sort(variant.indexes, {}, rank);
     for (const std::string& name : variant.indexes) {
-      std::optional<Index> index = read_index(path(name), findings_);
+      std::optional<Index> index = read_index(store_, path(name), findings_);
       if (!index) continue;
-      if (has_shards_ && std::ranges::none_of(index->shards, present)) {
+      if (best_rank_ && std::ranges::none_of(index->shards, present)) {
         findings_.add(Code::stale_index, {path(name)},
                       "none of the shards that it lists is here, so it is ignored; other loaders "
                       "follow it and fail, so remove it");
-      } else if (is_consolidated(name) && (has_unconsolidated_ || variant.main)) {
+      } else if (is_outranked(name) || (kind_rank(name) > 0 && variant.main)) {
         variant.stray_index = std::move(index);
       } else if (!variant.main) {
-        variant.main = files_of_index(std::move(*index), folder_, findings_);
+        variant.main = files_of_index(store_, std::move(*index), folder_, findings_);
       } else if (rank(name) == rank(name_of(*variant.main))) {
         findings_.add(Code::ambiguous_set, {path(name)},
                       "{} describes another set of shards; pass one of the two by name",
@@ -107,8 +117,7 @@ class Sorter {
   /// Beside another variant's index, only files that loaders look for make a set.
   std::optional<SetFiles> unindexed_set(std::vector<std::string> shards, bool beside_index) {
     std::erase_if(shards, [&](const std::string& name) {
-      return (has_unconsolidated_ && is_consolidated(name)) ||
-             (beside_index && !is_standard_stem(parsed(name).stem));
+      return is_outranked(name) || (beside_index && !is_standard_stem(parsed(name).stem));
     });
     if (shards.empty()) return std::nullopt;
     SetFiles set;
@@ -140,6 +149,12 @@ class Sorter {
                       "both {} and {} claim to be the model, and loaders disagree on which; pass "
                       "one of the two by name, or remove the other",
                       name, name_of(*main));
+      } else if (is_adapter(name)) {
+        // Publishing an adapter beside its base is no fault.
+        findings_.add(make_finding(Code::stray_file, {path(name)},
+                                   "an adapter is no part of the model, so it is not merged, "
+                                   "converted or copied; pass it by name to convert it"),
+                      findings_.policy().validating() ? Severity::note : Severity::warning);
       } else {
         findings_.add(Code::stray_file, {path(name)},
                       "not part of the checkpoint ({}), so not converted or copied; pass it by "
@@ -151,7 +166,7 @@ class Sorter {
 
     std::vector<SetFiles> strays;
     if (variant.stray_index) {
-      strays.push_back(files_of_index(std::move(*variant.stray_index), folder_, findings_));
+      strays.push_back(files_of_index(store_, std::move(*variant.stray_index), folder_, findings_));
       for (const std::string& name : strays.back().shards) std::erase(names, name);
     }
     std::map<std::pair<std::string, u64>, size_t> series;
@@ -198,32 +213,32 @@ class Sorter {
     return missing == 0;
   }
 
+  const Store& store_;
   const Path& folder_;
   Findings& findings_;
   std::map<std::string, Variant> variants_;
-  bool has_shards_ = false;
-  bool has_unconsolidated_ = false;
+  std::optional<int> best_rank_;  // Among the shards, if there are any.
 };
 
 }  // namespace
 
-std::optional<Index> read_index(const Path& path, Findings& findings) {
+std::optional<Index> read_index(const Store& store, const Path& path, Findings& findings) {
   try {
-    return parse_index(read_text_file(path), path.string(), findings);
+    return parse_index(store.read_text(path), path.string(), findings);
   } catch (const Error& error) {
     findings.add(error.finding());
     return std::nullopt;
   }
 }
 
-SetFiles files_of_index(Index index, const Path& folder, Findings& findings) {
+SetFiles files_of_index(const Store& store, Index index, const Path& folder, Findings& findings) {
   const std::string index_file = Path(index.path).filename().string();
   const WeightsName name = parsed(index_file);
   SetFiles set;
   set.stem = name.stem;
   set.variant = name.variant;
   for (const std::string& shard : index.shards) {
-    if (is_file(folder / shard)) {
+    if (store.is_file(folder / shard)) {
       set.shards.push_back(shard);
       continue;
     }
@@ -238,9 +253,9 @@ SetFiles files_of_index(Index index, const Path& folder, Findings& findings) {
   return set;
 }
 
-std::vector<SetFiles> sort_into_sets(const Path& folder, std::span<const std::string> names,
-                                     Findings& findings) {
-  return Sorter(folder, names, findings).run();
+std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
+                                     std::span<const std::string> names, Findings& findings) {
+  return Sorter(store, folder, names, findings).run();
 }
 
 }  // namespace unquant

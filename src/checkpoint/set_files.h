@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "io/system.h"
+#include "io/store.h"
 #include "safetensors/index.h"
 
 namespace unquant {
@@ -20,14 +20,14 @@ struct SetFiles {
   bool stray = false;
 };
 
-std::optional<Index> read_index(const Path& path, Findings& findings);
+std::optional<Index> read_index(const Store& store, const Path& path, Findings& findings);
 
 /// The set that `index` lists. Reports the shards that are missing from `folder`.
-SetFiles files_of_index(Index index, const Path& folder, Findings& findings);
+SetFiles files_of_index(const Store& store, Index index, const Path& folder, Findings& findings);
 
 /// Sorts the shards and indexes called `names` into a set for each variant. The rest are reported,
 /// and for `validate` become sets of strays.
-std::vector<SetFiles> sort_into_sets(const Path& folder, std::span<const std::string> names,
-                                     Findings& findings);
+std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
+                                     std::span<const std::string> names, Findings& findings);
 
 }  // namespace unquant

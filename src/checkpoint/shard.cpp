@@ -15,21 +15,21 @@ constexpr u64 least_shards_per_reader = 8;
 
 }  // namespace
 
-Shard open_shard(const Path& path, IoMethod method, Findings& findings) {
+Shard open_shard(const Store& store, const Path& path, Findings& findings) {
   check_interrupt();
-  Shard shard{open_input(path, method), {}};
+  Shard shard{store.open(path, Store::Content::weights), {}};
   shard.header = read_header(*shard.file, findings);
   return shard;
 }
 
-std::vector<Shard> open_shards(std::span<const Path> paths, IoMethod method, u64 threads,
+std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings) {
   const u64 readers = std::clamp<u64>(
       std::min<u64>(threads, paths.size() / least_shards_per_reader), 1, most_readers);
   std::vector<Shard> shards(paths.size());
   const auto open_share = [&](u64 reader, Findings& found) {
     for (u64 i = paths.size() * reader / readers; i < paths.size() * (reader + 1) / readers; ++i)
-      shards[i] = open_shard(paths[i], method, found);
+      shards[i] = open_shard(store, paths[i], found);
   };
 
   std::deque<Findings> found_by_helper;

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "io/store.h"
 #include "safetensors/header.h"
 
 namespace unquant {
@@ -14,10 +15,10 @@ struct Shard {
   Header header;
 };
 
-Shard open_shard(const Path& path, IoMethod method, Findings& findings);
+Shard open_shard(const Store& store, const Path& path, Findings& findings);
 
 /// Uses up to `threads` threads, but reports and throws as one would.
-std::vector<Shard> open_shards(std::span<const Path> paths, IoMethod method, u64 threads,
+std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings);
 
 }  // namespace unquant

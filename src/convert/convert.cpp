@@ -9,8 +9,8 @@ void describe_plan(const Plan& plan, ConvertReport& report) {
   report.planned = true;
   report.summary = plan.summary;
   for (const PlannedFile& file : plan.files) {
-    report.files.push_back({file.name.string(), file.size, file.tensors.size(),
-                            file.role == PlannedFile::Role::shard});
+    report.files.push_back(
+        {file.name.string(), file.size, file.tensors.size(), file.role == FileRole::shard});
   }
   report.shards_missing = report.shards_total = plan.shard_count();
 }

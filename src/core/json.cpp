@@ -1,44 +1,74 @@
 #include "core/json.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/json_document.h"
+#include "core/text.h"
 
 namespace unquant {
-namespace {
 
-Json copy_of(simdjson::dom::element value) {
-  using simdjson::dom::element_type;
-  switch (value.type()) {
-    case element_type::OBJECT: {
-      Json::Object members;
-      for (const auto member : simdjson::dom::object(value)) {
-        members.insert_or_assign(std::string(member.key), copy_of(member.value));
-      }
-      return Json::of(std::move(members));
+struct Json::LazyArray {
+  std::string text;
+  std::optional<std::vector<Json>> items{};
+};
+
+struct JsonBuilder {
+  static Json copy_of(simdjson::dom::element value) {
+    using simdjson::dom::element_type;
+    Json json;
+    switch (value.type()) {
+      case element_type::OBJECT: json.value_ = members_of(simdjson::dom::object(value)); break;
+      case element_type::ARRAY:
+        json.value_ = std::make_shared<Json::LazyArray>(Json::LazyArray{simdjson::minify(value)});
+        break;
+      case element_type::STRING: json.value_ = std::string(std::string_view(value)); break;
+      case element_type::BOOL: json.value_ = static_cast<bool>(value); break;
+      case element_type::NULL_VALUE: break;
+      default: json.value_ = static_cast<double>(value);
     }
-    case element_type::ARRAY: {
-      Json::Array items;
-      for (const auto item : simdjson::dom::array(value)) items.push_back(copy_of(item));
-      return Json::of(std::move(items));
-    }
-    case element_type::STRING: return Json::of(std::string(std::string_view(value)));
-    case element_type::BOOL: return Json::of(static_cast<bool>(value));
-    case element_type::NULL_VALUE: return {};
-    default: return Json::of(static_cast<double>(value));
+    return json;
   }
-}
 
-}  // namespace
+  static Json::Object members_of(simdjson::dom::object object) {
+    using Field = std::pair<std::string_view, simdjson::dom::element>;
+    std::vector<Field> fields;
+    fields.reserve(object.size());
+    for (const auto field : object) fields.emplace_back(field.key, field.value);
+    std::ranges::stable_sort(fields, {}, &Field::first);
+    const auto last_of_each = std::unique(fields.rbegin(), fields.rend(),
+                                          [](auto& a, auto& b) { return a.first == b.first; });
+    fields.erase(fields.begin(), last_of_each.base());
+
+    Json::Object members;
+    members.reserve(fields.size());
+    for (const auto& [key, value] : fields) members.emplace_back(key, copy_of(value));
+    return members;
+  }
+};
 
 Json Json::parse(std::string text, const std::string& file, Code malformed) {
-  return copy_of(JsonDocument(std::move(text), Dialect::python, file, malformed).root());
+  const JsonDocument document(std::move(text), JsonSyntax::python, file, malformed);
+  return JsonBuilder::copy_of(document.root());
+}
+
+const Json* Json::find(std::string_view key) const {
+  const auto all = members();
+  const auto found = std::ranges::lower_bound(
+      all, key, {}, [](const Member& member) { return std::string_view(member.first); });
+  return found != all.end() && found->first == key ? &found->second : nullptr;
 }
 
 const Json& Json::operator[](std::string_view key) const {
   static const Json null;
-  const auto found = members().find(key);
-  return found == members().end() ? null : found->second;
+  const Json* found = find(key);
+  return found ? *found : null;
+}
+
+bool Json::is_set() const {
+  if (const auto* array = std::get_if<Array>(&value_)) return (*array)->text != "[]";
+  return boolean().value_or(false) || number().value_or(0) != 0 || !string().empty() ||
+         !members().empty();
 }
 
 std::optional<bool> Json::boolean() const {
@@ -52,7 +82,7 @@ std::optional<double> Json::number() const {
 }
 
 std::optional<u64> Json::count() const {
-  const double value = number().value_or(0);
+  const double value = number().value_or(static_cast<double>(parse_count(string()).value_or(0)));
   if (value < 1 || value > 0x1p53 || value != std::floor(value)) return std::nullopt;
   return static_cast<u64>(value);
 }
@@ -63,14 +93,34 @@ std::string_view Json::string() const {
 }
 
 std::span<const Json> Json::items() const {
-  const auto* value = std::get_if<Array>(&value_);
-  return value ? *value : std::span<const Json>();
+  if (!is_array()) return {};
+  LazyArray& array = *std::get<Array>(value_);
+  if (!array.items) {
+    const JsonDocument document(array.text, JsonSyntax::python, {}, Code::bad_config);
+    const simdjson::dom::array items(document.root());
+    std::vector<Json> copies;
+    copies.reserve(items.size());
+    for (const auto item : items) copies.push_back(JsonBuilder::copy_of(item));
+    array.items = std::move(copies);
+  }
+  return *array.items;
 }
 
-const Json::Object& Json::members() const {
-  static const Object none;
+std::span<const Json::Member> Json::members() const {
   const auto* value = std::get_if<Object>(&value_);
-  return value ? *value : none;
+  return value ? *value : std::span<const Member>();
+}
+
+std::string Json::text() const {
+  constexpr size_t longest = 60;
+  if (const auto* array = std::get_if<Array>(&value_)) {
+    const std::string& text = (*array)->text;
+    return text.size() > longest ? text.substr(0, longest) + "..." : text;
+  }
+  if (is_object()) return is_set() ? "{...}" : "{}";
+  if (boolean()) return *boolean() ? "true" : "false";
+  if (number()) return fmt::format("{}", *number());
+  return is_null() ? "null" : quote(string());
 }
 
 }  // namespace unquant

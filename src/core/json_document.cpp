@@ -14,8 +14,9 @@ using simdjson::dom::element;
 
 /// simdjson refuses integers beyond 64 bits and reads -0 as 0. Neither is a count, so both become
 /// -1, which leaves the complaint to a caller who knows what the number was for.
-bool needs_mask(std::string_view token, Dialect dialect) {
-  if (dialect == Dialect::python && is_one_of(token, {"Infinity", "-Infinity", "NaN"})) return true;
+bool needs_mask(std::string_view token, JsonSyntax syntax) {
+  if (syntax == JsonSyntax::python && is_one_of(token, {"Infinity", "-Infinity", "NaN"}))
+    return true;
   const std::string_view digits = token.substr(token.starts_with('-') ? 1 : 0);
   if (!is_digits(digits) || digits[0] == '0') return token == "-0";
   return digits.size() >= 19 && !parse_count(token);
@@ -29,11 +30,11 @@ bool may_have_minus_zero(const std::string& text) {
   return false;
 }
 
-void mask_numbers(std::string& text, Dialect dialect) {
+void mask_numbers(std::string& text, JsonSyntax syntax) {
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
     end = json_token_end(text, begin);
     const size_t length = end - begin;
-    if (length < 2 || !needs_mask(std::string_view(text).substr(begin, length), dialect)) continue;
+    if (length < 2 || !needs_mask(std::string_view(text).substr(begin, length), syntax)) continue;
     text.replace(begin, length, length, ' ').replace(begin, 2, "-1");
   }
 }
@@ -48,6 +49,32 @@ std::string_view describe(simdjson::error_code error) {
     case simdjson::UNCLOSED_STRING: return "a string is never closed";
     default: return "a bracket, comma or value is missing or out of place, or text follows its end";
   }
+}
+
+/// What a file really is, when it was saved or fetched in the wrong way.
+std::string_view identify_text(std::string_view text) {
+  const bool wide = text.size() >= 2 && (text[0] == '\0') != (text[1] == '\0');
+  if (wide || text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    return "it is UTF-16 text, as Windows PowerShell writes it; save it as UTF-8";
+  text.remove_prefix(std::min(text.find_first_not_of(json_space), text.size()));
+  if (text.starts_with("version https://git-lfs"))
+    return "it is a Git LFS pointer, not the file itself; run 'git lfs pull'";
+  if (text.starts_with('<'))
+    return "it is an HTML or XML page, not the file itself; check the download's URL and login";
+  return {};
+}
+
+/// "line 3, column 14"
+std::string fault_position(std::string_view text) {
+  simdjson::dom::parser parser;
+  const size_t offset = find_json_fault(text, [&](std::string_view token) {
+    return parser.parse(token.data(), token.size()).error() == simdjson::SUCCESS;
+  });
+  const std::string_view before = text.substr(0, offset);
+  const auto starts_character = [](char c) { return (c & 0xC0) != 0x80; };
+  return fmt::format(
+      "line {}, column {}", std::ranges::count(before, '\n') + 1,
+      std::ranges::count_if(before.substr(before.rfind('\n') + 1), starts_character) + 1);
 }
 
 size_t nesting(element value) {
@@ -90,9 +117,9 @@ struct DuplicateSearch {
     if (keys.size() == 3 && keys[0] != keys[1] && keys[0] != keys[2] && keys[1] != keys[2]) return;
     if (std::ranges::adjacent_find(keys, std::greater_equal<>()) == keys.end()) return;
     if (keys.size() > 16) {
-      NameTable table;
-      table.reserve(keys.size());
-      if (std::ranges::all_of(keys, [&](auto key) { return table.insert(key).second; })) return;
+      NameTable names;
+      names.reserve(keys.size());
+      if (std::ranges::all_of(keys, [&](auto key) { return names.insert(key).second; })) return;
     }
     std::ranges::sort(keys);
     for (size_t i = 1; i < keys.size() && found < most_faults_in_a_file; ++i) {
@@ -108,10 +135,10 @@ struct DuplicateSearch {
 
 }  // namespace
 
-JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, Code malformed)
+JsonDocument::JsonDocument(std::string text, JsonSyntax syntax, std::string file, Code malformed)
     : file_(std::move(file)) {
   if (text.starts_with(byte_order_mark)) {
-    if (dialect == Dialect::strict) {
+    if (syntax == JsonSyntax::strict) {
       fail(malformed, {file_},
            "the JSON starts with a byte order mark (BOM), which readers refuse");
     }
@@ -122,7 +149,7 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
     if (error == simdjson::SUCCESS) error = parser_.parse(text).get(root_);
     if (error == simdjson::MEMALLOC || error == simdjson::DEPTH_ERROR) return error;
     if (error == simdjson::SUCCESS && !may_have_minus_zero(text)) return error;
-    mask_numbers(text, dialect);
+    mask_numbers(text, syntax);
     return parser_.parse(text).get(root_);
   };
   // The parser's own limit is not exact, so a document that comes near ours is measured.
@@ -141,9 +168,11 @@ JsonDocument::JsonDocument(std::string text, Dialect dialect, std::string file, 
          max_json_depth);
   }
   if (error == simdjson::SUCCESS) return;
-  const bool hand_editable = dialect == Dialect::python && error != simdjson::EMPTY;
-  fail(malformed, {file_}, "invalid JSON: {}{}", describe(error),
-       hand_editable ? "; 'python3 -m json.tool' shows where" : "");
+  if (syntax == JsonSyntax::strict || error == simdjson::EMPTY)
+    fail(malformed, {file_}, "invalid JSON: {}", describe(error));
+  if (const std::string_view what = identify_text(text); !what.empty())
+    fail(malformed, {file_}, "no JSON: {}", what);
+  fail(malformed, {file_}, "invalid JSON at {}: {}", fault_position(text), describe(error));
 }
 
 bool JsonDocument::reaches_depth_limit() const { return depth_ == max_json_depth; }

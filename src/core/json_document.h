@@ -12,7 +12,7 @@ namespace unquant {
 
 inline constexpr size_t max_json_depth = 128;
 
-enum class Dialect : u8 {
+enum class JsonSyntax : u8 {
   strict,
   python,  ///< As people and Python save it: a BOM, Infinity and NaN. Such numbers read as -1.
 };
@@ -20,7 +20,7 @@ enum class Dialect : u8 {
 class JsonDocument {
  public:
   /// Throws an `Error` about `file`, with code `malformed`, if `text` does not parse.
-  JsonDocument(std::string text, Dialect dialect, std::string file, Code malformed);
+  JsonDocument(std::string text, JsonSyntax syntax, std::string file, Code malformed);
 
   simdjson::dom::element root() const { return root_; }
 

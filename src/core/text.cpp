@@ -24,6 +24,10 @@ bool is_one_of(std::string_view text, Words choices) {
   return std::ranges::find(choices, text) != choices.end();
 }
 
+bool is_among(std::string_view text, std::span<const std::string_view> choices) {
+  return std::ranges::find(choices, text) != choices.end();
+}
+
 bool ends_with_any(std::string_view text, Words suffixes) {
   return std::ranges::any_of(suffixes, [&](auto suffix) { return text.ends_with(suffix); });
 }

@@ -17,6 +17,7 @@ using Words = std::initializer_list<std::string_view>;
 std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 bool is_one_of(std::string_view text, Words choices);
+bool is_among(std::string_view text, std::span<const std::string_view> choices);
 bool ends_with_any(std::string_view text, Words suffixes);
 bool is_digits(std::string_view text);
 

@@ -24,7 +24,9 @@ void check_sources(const PlannedFile& file) {
   std::set<const Input*> sources;
   if (file.original) sources.insert(file.original.get());
   for (const View& view : file.tensors) {
-    for (const StoredTensor* part : view.tensor->recipe.parts) sources.insert(part->file);
+    for (const Segment& segment : view.tensor->segments) {
+      for (const StoredTensor* part : segment.recipe.parts) sources.insert(part->file);
+    }
   }
   for (const Input* source : sources) source->check_unchanged();
 }
@@ -74,7 +76,7 @@ class Filler::WrittenTarget final : public Target {
 
 class Filler::ComparedTarget final : public Target {
  public:
-  explicit ComparedTarget(const Path& path) : file_(open_input(path)) {}
+  explicit ComparedTarget(const Path& path) : file_(open_input(path, find_file(path))) {}
 
   void put(u64 offset, std::span<const u8> bytes) override {
     if (offset + bytes.size() > file_->size()) throw Differs{};
@@ -125,7 +127,7 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     Tags relaxed;
   };
   std::deque<OpenShard> shards;
-  std::vector<Lane> lanes;
+  std::vector<ViewList> lists;
   std::vector<size_t> others;
   for (const size_t position : files) {
     const PlannedFile& file = plan_.files[position];
@@ -135,21 +137,21 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     }
     shards.emplace_back().file = position;
     shards.back().missing = file.size - file.text.size();
-    lanes.push_back(file.tensors);
+    lists.push_back(file.tensors);
   }
 
-  if (!engine_)
-    engine_.emplace(options_.resources, decoded_bytes(lanes), input_bytes(lanes), findings_);
+  const Workload workload(lists);
+  if (!engine_) engine_.emplace(options_.resources, workload, findings_);
   for (const size_t position : others) fill_without_tensors(plan_.files[position], *open(position));
-  if (lanes.empty()) return;
+  if (lists.empty()) return;
   progress_.done = 0;
-  progress_.total = total_bytes(lanes);
+  progress_.total = workload.dense_bytes;
 
   AnomalyLog log;
-  engine_->stream(lanes, [&](const Chunk& chunk) {
+  engine_->stream(lists, [&](const Chunk& chunk) {
     check(chunk);
     log.add(chunk);
-    OpenShard& shard = shards[chunk.task.lane];
+    OpenShard& shard = shards[chunk.task.list];
     const PlannedFile& file = plan_.files[shard.file];
     std::unique_lock lock(shard.mutex);
     if (!shard.target) {

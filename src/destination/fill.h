@@ -2,7 +2,7 @@
 #pragma once
 
 #include "destination/work_folder.h"
-#include "model/anomalies.h"
+#include "stream/anomalies.h"
 #include "stream/engine.h"
 
 namespace unquant {

@@ -37,10 +37,10 @@ void refuse_member_of_source(const Path& destination, const Model& source) {
   if (!source.checkpoint.destination_among_shards) return;
   NameTable dense;
   for (const ModelSet& set : source.sets) {
-    for (const DenseTensor& tensor : set.tensors) dense.insert(tensor.name);
+    for (const OutputTensor& tensor : set.tensors) dense.insert(tensor.name);
   }
   Findings unheard;
-  const Shard shard = open_shard(destination, IoMethod::read, unheard);
+  const Shard shard = open_shard(*open_local_store(), destination, unheard);
   for (const StoredTensor& tensor : shard.header.tensors) {
     if (dense.find(tensor.name)) continue;
     fail(Code::dest_is_source, {destination.string()},
@@ -54,7 +54,7 @@ void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existi
   std::map<std::pair<u64, u64>, const Path*> inputs;
   if (!existing.empty()) {
     for (const Path& path : source.inputs) {
-      if (const auto file = find_file(path))
+      if (const auto file = source.store->find(path))
         inputs.emplace(std::pair(file->device, file->inode), &path);
     }
   }

@@ -74,7 +74,7 @@ void Publisher::move_in(const Publication& publication) const {
   for (const auto& [position, finished] : publication.waiting) {
     const PlannedFile& file = plan_.files[position];
     // After a power cut, an index or a config must not be there without the shards.
-    if (file.role >= PlannedFile::Role::index && !std::exchange(data_synced, true)) sync_folders();
+    if (file.role >= FileRole::index && !std::exchange(data_synced, true)) sync_folders();
     const Path target = plan_.folder / file.name;
     make_folders(folder_of(target), created);
     if (!try_rename(work_.path_of(publication.folder) / finished.name, target)) return;

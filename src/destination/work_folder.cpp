@@ -97,7 +97,7 @@ void WorkFolder::commit(const Path& scratch, size_t file, const Tags& relaxed) c
   if (!sync_) name += fmt::format("+{}{}", unsynced, boot_);
   if (!try_rename(scratch, path() / name))
     fail(Code::not_found, {scratch.string()}, "another run has moved it");
-  if (sync_ && plan_.files[file].role == PlannedFile::Role::shard) sync_path(path());
+  if (sync_ && plan_.files[file].role == FileRole::shard) sync_path(path());
 }
 
 void WorkFolder::remove_stale_scratch() const {

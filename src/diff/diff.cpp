@@ -4,38 +4,37 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "model/anomalies.h"
+#include "stream/anomalies.h"
 
 namespace unquant {
 namespace {
 
 struct Named {
   std::string name;
-  const DenseTensor* tensor;
+  const OutputTensor* tensor;
 };
 
 std::vector<Named> named_tensors(const Model& model, bool with_labels) {
   std::vector<Named> all;
   for (const ModelSet& set : model.sets) {
-    for (const DenseTensor& tensor : set.tensors)
+    for (const OutputTensor& tensor : set.tensors)
       all.push_back({with_labels ? set.weights->qualified(tensor.name) : tensor.name, &tensor});
   }
   return all;
 }
 
-DType precision_of(const DenseTensor& tensor) {
-  return tensor.recipe.quantized() ? DType::F32 : tensor.stored_dtype();
+DType precision_of(const OutputTensor& tensor) {
+  return tensor.quantized() ? DType::F32 : tensor.stored_dtype();
 }
 
-View view_of(const DenseTensor& tensor) {
+View view_of(const OutputTensor& tensor) {
   const DType type = precision_of(tensor);
-  const bool widened = tensor.recipe.quantized() || type == DType::F16 || type == DType::BF16;
-  return {&tensor, {widened ? DType::F32 : type}, !widened};
+  const bool widened = tensor.quantized() || type == DType::F16 || type == DType::BF16;
+  return {&tensor, {widened ? DType::F32 : type}, !widened && tensor.can_be_copied_as(type)};
 }
 
-std::string type_text(const DenseTensor& tensor) {
-  return fmt::format("{} {}",
-                     tensor.recipe.quantized() ? "decoded" : dtype_name(tensor.stored_dtype()),
+std::string type_text(const OutputTensor& tensor) {
+  return fmt::format("{} {}", tensor.quantized() ? "decoded" : dtype_name(tensor.stored_dtype()),
                      shape_text(tensor.shape));
 }
 
@@ -87,7 +86,7 @@ class Differ {
   void pair_up(const Model& a, const Model& b) {
     const bool with_labels = a.sets.size() > 1 || b.sets.size() > 1;
     const std::vector<Named> in_b = named_tensors(b, with_labels);
-    std::unordered_map<std::string_view, const DenseTensor*> unpaired(in_b.size());
+    std::unordered_map<std::string_view, const OutputTensor*> unpaired(in_b.size());
     for (const auto& [name, tensor] : in_b) unpaired.emplace(name, tensor);
 
     for (const auto& [name, tensor] : named_tensors(a, with_labels)) {
@@ -104,9 +103,9 @@ class Differ {
   }
 
   void compare_values(Progress& progress) {
-    Engine engine(options_.resources, decoded_bytes(sides_), input_bytes(sides_), findings_, 2);
+    Engine engine(options_.resources, Workload(sides_), findings_, 2);
     const auto side_a = std::span(sides_).first(1);
-    progress.total = total_bytes(side_a);
+    progress.total = Workload(side_a).dense_bytes;
     TaskQueue queue(side_a, [&](const Task& start) {
       return std::max(engine.limits().task_end(start.view, start.begin),
                       engine.limits().task_end(sides_[1][start.item], start.begin));
@@ -117,8 +116,8 @@ class Differ {
     engine.run_workers(queue, [&] {
       Cursor a(engine, findings_.policy(), log);
       Cursor b(engine, findings_.policy(), log);
-      TaskQueue::Seat seat;
-      while (const std::optional<Task> task = queue.next(seat)) {
+      TaskQueue::Assignment assigned;
+      while (const std::optional<Task> task = queue.next(assigned)) {
         a.start(*task);
         b.start({sides_[1][task->item], task->begin, task->end, 1, task->item});
         Distance distance;
@@ -154,14 +153,14 @@ class Differ {
   }
 
  private:
-  void note_one_sided(const std::string& name, const DenseTensor& tensor, const Path& side,
+  void note_one_sided(const std::string& name, const OutputTensor& tensor, const Path& side,
                       std::vector<std::string>& list) {
     list.push_back(name);
     findings_.add(Code::one_sided, {tensor.location().file, name}, "{} is only in {}", quote(name),
                   side.string());
   }
 
-  void add_pair(const std::string& name, const DenseTensor& a, const DenseTensor& b) {
+  void add_pair(const std::string& name, const OutputTensor& a, const OutputTensor& b) {
     if (a.shape != b.shape || !comparable(precision_of(a), precision_of(b))) {
       report_.mismatched.push_back({name, type_text(a), type_text(b)});
       findings_.add(Code::shape_differs, {"", name}, "{} is {} in A, but {} in B", quote(name),
@@ -176,7 +175,7 @@ class Differ {
   const DiffOptions& options_;
   Findings& findings_;
   DiffReport& report_;
-  std::array<Lane, 2> sides_;
+  std::array<ViewList, 2> sides_;
 };
 
 }  // namespace

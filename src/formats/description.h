@@ -1,78 +1,92 @@
 // What a checkpoint says about its own quantization, gathered from all the places it may say it.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "checkpoint/weight_set.h"
 #include "core/text.h"
+#include "formats/family.h"
+#include "formats/options.h"
 
 namespace unquant {
 
-struct BlockSize {
-  u64 rows;
-  u64 columns;
-  auto operator<=>(const BlockSize&) const = default;
-};
+class Description {
+ public:
+  /// An object that holds quantization settings, and the file that it is in.
+  struct Settings {
+    const Json* json;
+    std::string file;
+  };
 
-struct ScalePair {
-  std::string weight;  ///< One `*` on both sides stands for the same text.
-  std::string scale;
-};
+  Description(const WeightSet& set, Findings& findings);
 
-/// What the user says about it.
-struct FormatOptions {
-  enum class GptqZeros : u8 { v1, v2 };
-  enum class Nvfp4Layout : u8 { modelopt, comfy };
-
-  std::optional<BlockSize> block_size;
-  std::vector<ScalePair> pairs;
-  bool detect = true;
-  std::optional<GptqZeros> gptq;
-  std::optional<Nvfp4Layout> nvfp4;
-};
-
-struct Description {
-  Description(const WeightSet& weights, Findings& findings);
-
+  const WeightSet& weights;
   const Config& config;
   Metadata metadata;
-  std::string method;  ///< `quant_method` in lower case, or what stands for it.
   std::string model_type;
-  bool declared = false;      ///< A config says that the model is quantized.
-  bool stored_dense = false;  ///< It also says that the weights are stored dense all the same.
+  std::string method;              ///< `quant_method` in lower case, or what stands for it.
+  const Family* family = nullptr;  ///< The one that has `method`.
+  bool declared = false;           ///< A config says that the model is quantized.
+
+  // Families fill in the rest, each from its own keys.
+
+  bool stored_dense = false;  ///< The config says that the weights are dense all the same.
   bool partly_dense = false;  ///< It says so of some of them.
-  bool comfy = false;         ///< ComfyUI's markers or metadata are present.
-  Json comfy_layers;
 
-  /// `model_type`, and those of the models that it wraps.
-  std::vector<std::string_view> model_types;
+  /// The file labels its layers one by one, so quantized and plain ones may mix.
+  bool labels_layers = false;
+  Json layer_labels;  ///< Those of the labels that are in the header.
 
-  /// The `weights` settings of compressed-tensors' config groups.
-  std::vector<const Json*> weight_schemes;
+  std::vector<BlockSize> block_sizes;  ///< Of FP8 weights.
+  std::string bad_block_size;          ///< "key is value", if one is stated but not understood.
 
-  /// The FP8 block sizes that the config states.
-  std::vector<BlockSize> block_sizes;
+  Json group_size;                 ///< The inputs that share an integer scale.
+  bool group_size_varies = false;  ///< Some modules have their own.
 
-  std::string_view metadata_value(std::string_view key) const;
+  /// By priority.
+  std::span<const Settings> settings() const { return settings_; }
+
+  /// The first that is not null, under either spelling.
+  const Json& setting(std::string_view key, std::string_view other_spelling = {}) const;
 
   /// A setting in lower case; empty if it is no string.
   std::string word(std::string_view key, std::string_view other_spelling = {}) const {
-    return lowercase(config.setting(key, other_spelling).string());
+    return lowercase(setting(key, other_spelling).string());
   }
 
+  bool has_settings_file(std::string_view name) const { return is_among(name, files_found_); }
+  std::string_view metadata_value(std::string_view key) const;
+
+  /// Whether the model, or one that it wraps, has one of these types.
   bool has_model_type(Words types) const;
 
-  /// The `weight_schemes` for integers, or for floats, of one width or (0) of any.
-  std::vector<const Json*> schemes_for(bool floats, u64 bits = 0) const;
+  /// Whether `module` is a GPT-2 style Conv1D, which quantizers transpose before packing.
+  bool is_conv1d(std::string_view module) const;
 
-  /// What ComfyUI's metadata says of module `prefix`; else null.
-  const Json& comfy_layer(std::string_view prefix) const;
+  /// The file to name in a finding about the whole set.
+  Location location() const;
 
-  /// Whether module `prefix` is a GPT-2 style Conv1D, which quantizers transpose before packing.
-  bool is_conv1d(std::string_view prefix) const;
+  /// Notes `[rows, columns]`, or "RxC", as a block size.
+  void add_block_size(std::string_view key, const Json& size);
+  void add_block_size(std::string_view key, const Json& rows, const Json& columns);
+
+ private:
+  void find_settings();
+  const Json* find_settings_file(const SettingsFile& kind, std::string& path) const;
+  void find_method();
+
+  std::vector<Settings> settings_;
+  Names files_found_;
+  Names model_types_;
 };
+
+// A setting that is stated but not understood must not become its default. So these return nothing
+// only if `value` is null, and throw `Error` if it is of another kind than they read.
+
+/// Also nothing for 0 and -1, which configs use for "none".
+std::optional<u64> stated_count(const Json& value, std::string_view key);
+std::optional<bool> stated_flag(const Json& value, std::string_view key);
+
+/// In lower case; empty if it is not stated.
+std::string stated_word(const Json& value, std::string_view key);
 
 /// Whether a header's metadata key describes only the quantization.
 bool is_quantizer_metadata(std::string_view key, const Metadata& metadata);

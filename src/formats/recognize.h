@@ -4,15 +4,21 @@
 #include <vector>
 
 #include "formats/description.h"
-#include "formats/recipe.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
 
-struct Recognition {
-  std::vector<DenseTensor> tensors;  ///< By the file, then the offset, of their codes.
+/// A weight that cannot be decoded.
+struct RefusedWeight {
+  std::string name;
+  std::vector<const StoredTensor*> parts;  ///< Those that were found; the codes come first.
 
-  /// Weights that cannot be decoded. Only the name and the parts of each are set.
-  std::vector<DenseTensor> refused;
+  u64 stored_bytes() const;
+};
+
+struct Recognition {
+  std::vector<OutputTensor> tensors;  ///< By the file, then the offset, of their codes.
+  std::vector<RefusedWeight> refused;
   std::vector<const StoredTensor*> dropped;
 
   // Of the whole model, so that a shard converted alone gets the same types.
@@ -25,7 +31,6 @@ struct Recognition {
 
 /// Reads headers, configs and a few small descriptors, but no weights. Only failures of the
 /// environment throw.
-Recognition recognize(const WeightSet& weights, const Description& description,
-                      const FormatOptions& options);
+Recognition recognize(const Description& about, const FormatOptions& options);
 
 }  // namespace unquant

@@ -42,7 +42,7 @@ struct InspectReport {
 InspectReport inspect(const InspectOptions& options, Findings& findings);
 
 /// A recipe's format, or the stored type of a dense tensor.
-std::string format_of(const DenseTensor& tensor);
+std::string format_of(const OutputTensor& tensor);
 
 /// The stored tensors that the selection leaves, by file and offset.
 std::vector<const StoredTensor*> stored_tensors(const ModelSet& set);

@@ -116,7 +116,7 @@ void remove_if_empty(const Path& folder) {
 bool sync_path(const Path& path) {
   const Descriptor file = Descriptor::open(path, O_RDONLY);
   if (!file.valid()) {
-    if (errno == EACCES) return true;  // A drop box: we may write there, but not open it.
+    if (errno == EACCES) return true;  // We may write in this folder, but not read it.
     if (leads_nowhere(errno)) return false;
     fail_errno("open it", path);
   }

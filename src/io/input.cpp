@@ -10,7 +10,6 @@
 
 #include "core/buffer.h"
 #include "core/finding.h"
-#include "core/text.h"
 #include "io/mapping.h"
 
 namespace unquant {
@@ -46,7 +45,7 @@ class DescriptorPool {
     SharedDescriptor descriptor;
   };
 
-  static constexpr size_t capacity = 48;
+  static constexpr size_t capacity = 48;  // Leaves room for the workers under `ulimit -n 256`.
   std::mutex mutex_;
   std::list<Entry> entries_;
 };
@@ -54,7 +53,7 @@ class DescriptorPool {
 DescriptorPool pool;
 
 /// Cuts `stripes` into windows that each span at most `most` bytes of the file, and calls
-/// `visit(window, out)` with the place where that window's bytes belong.
+/// `visit(window, out)` with the address at which that window's bytes belong.
 void for_each_window(const Stripes& stripes, u64 most, u8* out, const auto& visit) {
   if (stripes.length > most) {
     for (u64 i = 0; i < stripes.count; ++i) {
@@ -119,9 +118,9 @@ class LocalFile final : public Input {
  private:
   // Copying a gap this small costs less than a system call to skip it.
   static constexpr u64 cheap_gap = 2 * KiB;
-  static constexpr u64 bounce_window = 512 * KiB;
-  static constexpr u64 mapped_window = 2 * MiB;  // Mapped pages count as resident.
-  static constexpr u64 sector = 4 * KiB;
+  static constexpr u64 bounce_window = 512 * KiB;  // Stays in the second-level cache.
+  static constexpr u64 mapped_window = 2 * MiB;    // Mapped pages count as resident.
+  static constexpr u64 sector = 4 * KiB;  // The largest that direct I/O asks to be aligned to.
 
   SharedDescriptor descriptor() const {
     if (SharedDescriptor open = pool.find(this)) return open;
@@ -186,22 +185,13 @@ std::string Input::read_text(u64 offset, u64 length) const {
   return text;
 }
 
-std::unique_ptr<Input> open_input(const Path& path, IoMethod method) {
-  const auto info = find_file(path);
+std::unique_ptr<Input> open_input(const Path& path, const std::optional<FileInfo>& info,
+                                  IoMethod method) {
   if (!info) fail(Code::not_found, {path.string()}, "no such file");
   if (!info->is_file()) {
     fail(Code::io_error, {path.string()}, "not a regular file; a pipe or folder cannot be read");
   }
   return std::make_unique<LocalFile>(path, *info, method);
-}
-
-std::string read_text_file(const Path& path) {
-  const auto input = open_input(path);
-  if (input->size() > max_text_file_bytes) {
-    fail(Code::limit_exceeded, {path.string()}, "{} is over the limit of 256 MiB for a JSON file",
-         human_bytes(input->size()));
-  }
-  return input->read_text(0, input->size());
 }
 
 }  // namespace unquant

@@ -54,12 +54,9 @@ class Input {
   FileInfo info_;
 };
 
-/// Any number of these can exist at once: they share a small pool of descriptors.
-std::unique_ptr<Input> open_input(const Path& path, IoMethod method = IoMethod::read);
-
-/// The largest index or config that is read.
-inline constexpr u64 max_text_file_bytes = 256 * MiB;
-
-std::string read_text_file(const Path& path);
+/// Opens the local file that `find_file` has described as `info`. Any number of these can exist at
+/// once: they share a small pool of descriptors.
+std::unique_ptr<Input> open_input(const Path& path, const std::optional<FileInfo>& info,
+                                  IoMethod method = IoMethod::read);
 
 }  // namespace unquant

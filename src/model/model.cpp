@@ -1,14 +1,14 @@
 #include "model/model.h"
 
-#include "formats/families.h"
-
 namespace unquant {
 
 ModelLoader::ModelLoader(const ModelOptions& options, Findings& findings)
     : options_(options),
       findings_(findings),
       selection_(options.include, options.exclude),
-      pair_used_(options.formats.pairs.size()) {}
+      pair_used_(options.formats.pairs.size()) {
+  options_.source.quantizer_files = vocabulary().settings_files;
+}
 
 std::unique_ptr<Model> ModelLoader::load(const Path& source) {
   const bool saw_everything = std::exchange(saw_everything_, false);
@@ -20,14 +20,14 @@ std::unique_ptr<Model> ModelLoader::load(const Path& source) {
 }
 
 ModelSet ModelLoader::load_set(const WeightSet& weights) {
-  Recognition found = recognize(weights, Description(weights, findings_), options_.formats);
+  Recognition found = recognize(Description(weights, findings_), options_.formats);
   ModelSet set{&weights, std::move(found.tensors), std::move(found.refused),
                std::move(found.dropped)};
   set.quantized = found.quantized;
   set.prefers_f16 = found.prefers_f16;
   for (size_t i = 0; i < pair_used_.size(); ++i) {
     for (const StoredTensor* tensor : weights.tensors) {
-      if (is_fp8(tensor->dtype) && paired_scale_name(options_.formats.pairs[i], tensor->name))
+      if (is_fp8(tensor->dtype) && options_.formats.pairs[i].scale_of(tensor->name))
         pair_used_[i] = true;
     }
   }
@@ -36,7 +36,7 @@ ModelSet ModelLoader::load_set(const WeightSet& weights) {
     return !selection_.selects(name, weights.qualified(name));
   };
   if (!options_.include.empty() || !options_.exclude.empty()) {
-    const auto left_out = [&](const DenseTensor& tensor) { return unselected(tensor.name); };
+    const auto left_out = [&](const auto& tensor) { return unselected(tensor.name); };
     set.unselected = std::erase_if(set.tensors, left_out) + std::erase_if(set.refused, left_out);
   }
   for (Finding& finding : found.findings) {

@@ -20,8 +20,8 @@ struct ModelOptions {
 /// One weight set, recognised and selected.
 struct ModelSet {
   const WeightSet* weights = nullptr;
-  std::vector<DenseTensor> tensors;
-  std::vector<DenseTensor> refused;
+  std::vector<OutputTensor> tensors;
+  std::vector<RefusedWeight> refused;
   std::vector<const StoredTensor*> dropped;
   u64 unselected = 0;
 
@@ -49,7 +49,7 @@ class ModelLoader {
   ModelSet load_set(const WeightSet& weights);
   void pass_on(Finding finding, const WeightSet& weights);
 
-  const ModelOptions& options_;
+  ModelOptions options_;
   Findings& findings_;
   Selection selection_;
   std::vector<bool> pair_used_;

@@ -32,7 +32,7 @@ class OutputTypes {
   Globs keep_;
 };
 
-inline u64 dense_bytes(const DenseTensor& tensor, DType dtype) {
+inline u64 dense_bytes(const OutputTensor& tensor, DType dtype) {
   return tensor.units() * dtype_width(dtype);
 }
 

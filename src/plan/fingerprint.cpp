@@ -1,19 +1,35 @@
 #include "plan/fingerprint.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "checkpoint/work_names.h"
 
 namespace unquant {
 namespace {
 
-/// FNV-1a. Nobody gains from a collision, and 64 bits rule out a chance one.
+/// A word at a time through SplitMix64's finaliser. Nobody gains from a collision, and 64 bits rule
+/// out a chance one. It must be the same on every machine, which `std::hash` is not.
 class Hash {
  public:
   void add(u64 number) {
-    for (int byte = 0; byte < 8; ++byte) mix(static_cast<u8>(number >> 8 * byte));
+    state_ = (state_ ^ number) + 0x9E37'79B9'7F4A'7C15;
+    state_ = (state_ ^ state_ >> 30) * 0xBF58'476D'1CE4'E5B9;
+    state_ = (state_ ^ state_ >> 27) * 0x94D0'49BB'1331'11EB;
+    state_ ^= state_ >> 31;
   }
   void add(std::string_view text) {
     add(text.size());
-    for (const char c : text) mix(static_cast<u8>(c));
+    for (size_t done = 0; done < text.size(); done += sizeof(u64)) {
+      u64 word = 0;
+      std::memcpy(&word, &text[done], std::min(sizeof word, text.size() - done));
+      add(word);
+    }
+  }
+  void add(const StoredTensor& tensor) {
+    add(tensor.name);
+    add(tensor.offset);
+    add(tensor.file->size());
   }
   void add(const Input& file) {
     add(Path(file.path()).filename().string());
@@ -23,9 +39,15 @@ class Hash {
   u64 value() const { return state_; }
 
  private:
-  void mix(u8 byte) { state_ = (state_ ^ byte) * 0x100'0000'01B3; }
-  u64 state_ = 0xCBF2'9CE4'8422'2325;
+  u64 state_ = 0;
 };
+
+void add_segment(Hash& hash, const Segment& segment) {
+  for_each_field(segment.recipe, [&](const char* /*name*/, const auto& value) { hash.add(value); });
+  for (const u64 number :
+       {segment.first, segment.count, segment.offset, segment.run, segment.stride})
+    hash.add(number);
+}
 
 void add_shards(Hash& hash, const std::vector<Shard>& shards) {
   for (const Shard& shard : shards) {
@@ -53,14 +75,7 @@ std::string fingerprint(const Plan& plan, const Checkpoint& source) {
     hash.add(file.text);
     if (file.original) hash.add(*file.original);
     for (const View& view : file.tensors) {
-      const Recipe& recipe = view.tensor->recipe;
-      hash.add(recipe.format);
-      hash.add(u64{recipe.transposed});
-      for (const StoredTensor* part : recipe.parts) {
-        hash.add(part->name);
-        hash.add(part->offset);
-        hash.add(part->file->size());
-      }
+      for (const Segment& segment : view.tensor->segments) add_segment(hash, segment);
     }
   }
   return fmt::format("{:0{}x}", hash.value(), fingerprint_digits);

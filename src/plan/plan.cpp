@@ -5,12 +5,11 @@
 
 #include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
+#include "core/json_document.h"
 #include "safetensors/header_writer.h"
 
 namespace unquant {
 namespace {
-
-using Role = PlannedFile::Role;
 
 Metadata output_metadata(const WeightSet& weights) {
   const Metadata source = weights.metadata();
@@ -22,8 +21,8 @@ Metadata output_metadata(const WeightSet& weights) {
 }
 
 /// Fills shards in order, up to `most_bytes` of data and a header that the Hub accepts.
-std::vector<Lane> split_into_shards(const Lane& views, u64 most_bytes, u64 most_header) {
-  std::vector<Lane> shards(1);
+std::vector<ViewList> split_into_shards(const ViewList& views, u64 most_bytes, u64 most_header) {
+  std::vector<ViewList> shards(1);
   u64 bytes = 0;
   u64 header = 0;
   for (const View& view : views) {
@@ -40,7 +39,7 @@ std::vector<Lane> split_into_shards(const Lane& views, u64 most_bytes, u64 most_
   return shards;
 }
 
-PlannedFile plan_shard(Path name, Lane tensors, const Metadata& metadata) {
+PlannedFile plan_shard(Path name, ViewList tensors, const Metadata& metadata) {
   // Wider types first, so that every tensor is aligned.
   std::ranges::stable_sort(tensors, std::greater<>(),
                            [](const View& view) { return dtype_width(view.output.dtype); });
@@ -93,7 +92,7 @@ class Planner {
 
     // Among configs, those of components come before the root's.
     std::ranges::stable_sort(plan_.files, {}, [](const PlannedFile& file) {
-      return std::pair(file.role, file.role == Role::config && !file.name.has_parent_path());
+      return std::pair(file.role, file.role == FileRole::config && !file.name.has_parent_path());
     });
     return std::move(plan_);
   }
@@ -142,21 +141,23 @@ class Planner {
     }
   }
 
+  const Store& store() const { return *model_.checkpoint.store; }
+
   bool has_weights_in(const Path& folder) const {
     return std::ranges::count(plan_.stems, folder, &Stem::folder) > 0;
   }
 
   /// Publishers keep a few vectors, such as router biases, in F32 beside 16-bit weights.
-  void note_narrowed(const ModelSet& set, const Lane& views, Findings& findings) const {
+  void note_narrowed(const ModelSet& set, const ViewList& views, Findings& findings) const {
     if (options_.types.cast_all) return;
     u64 half_bytes = 0;
     u64 f32_bytes = 0;
     std::vector<std::string> narrowed;
     for (const View& view : views) {
-      const DenseTensor& tensor = *view.tensor;
+      const OutputTensor& tensor = *view.tensor;
       const DType stored = tensor.stored_dtype();
       if (stored == DType::F16 || stored == DType::BF16) half_bytes += tensor.stored_bytes();
-      if (stored != DType::F32 || tensor.recipe.quantized()) continue;
+      if (stored != DType::F32 || tensor.quantized()) continue;
       f32_bytes += tensor.stored_bytes();
       if (view.output.dtype != DType::F32) narrowed.push_back(tensor.name);
     }
@@ -174,23 +175,23 @@ class Planner {
                  shell_word(fmt::format("*{}", last_components(narrowed.front()))));
   }
 
-  Lane views_of(const ModelSet& set) {
+  ViewList views_of(const ModelSet& set) {
     const std::vector<DType> types = types_.of(set);
     const DType decoded_type = types_.decoded_type(set);
     PlanSummary& summary = plan_.summary;
     summary.dropped += set.dropped.size();
     summary.unselected += set.unselected;
 
-    Lane views;
+    ViewList views;
     bool any_changed = false;
     for (size_t i = 0; i < types.size(); ++i) {
-      const DenseTensor& tensor = set.tensors[i];
-      const bool verbatim = !tensor.recipe.quantized() && types[i] == tensor.stored_dtype();
+      const OutputTensor& tensor = set.tensors[i];
+      const bool verbatim = tensor.can_be_copied_as(types[i]);
       views.push_back(
           {&tensor, {types[i], options_.on_overflow == OnOverflow::saturate}, verbatim});
-      Tally& tally = verbatim                    ? summary.kept
-                     : tensor.recipe.quantized() ? summary.decoded[tensor.recipe.format]
-                                                 : summary.cast;
+      Tally& tally = verbatim             ? summary.kept
+                     : tensor.quantized() ? summary.decoded[tensor.main_recipe().format]
+                                          : summary.cast;
       ++tally.tensors;
       tally.bytes += views.back().bytes();
       summary.input_bytes += tensor.stored_bytes();
@@ -208,7 +209,7 @@ class Planner {
   void add_set(const ModelSet& set, Findings& findings) {
     const WeightSet& weights = *set.weights;
     const Metadata metadata = output_metadata(weights);
-    Lane views = views_of(set);
+    ViewList views = views_of(set);
     note_narrowed(set, views, findings);
     if (plan_.single_file) {
       plan_.files.push_back(
@@ -218,10 +219,11 @@ class Planner {
 
     const Stem& stem = plan_.stems.emplace_back(Stem{
         weights.folder, is_standard_stem(weights.stem) ? weights.stem : "model", weights.variant});
-    std::vector<Lane> shards = split_into_shards(views, options_.max_shard_bytes, hub_header_bytes);
+    std::vector<ViewList> shards =
+        split_into_shards(views, options_.max_shard_bytes, hub_header_bytes);
     Index index;
     u64 total = 0;
-    for (Lane& shard : shards) {
+    for (ViewList& shard : shards) {
       for (const View& view : shard) {
         index.entries.push_back({view.tensor->name, index.shards.size()});
         total += view.bytes();
@@ -232,11 +234,11 @@ class Planner {
           plan_shard(stem.folder / index.shards.back(), std::move(shard), metadata));
     }
     if (shards.size() > 1)
-      add_text(Role::index, stem.folder / index_name(stem.stem, stem.variant),
+      add_text(FileRole::index, stem.folder / index_name(stem.stem, stem.variant),
                encode_index(index, total));
   }
 
-  void add_text(Role role, Path name, std::string text) {
+  void add_text(FileRole role, Path name, std::string text) {
     PlannedFile& file = plan_.files.emplace_back();
     file.role = role;
     file.name = std::move(name);
@@ -248,23 +250,23 @@ class Planner {
     const Path path = model_.checkpoint.root / name;
     const std::string base = name.filename().string();
     if (is_config_file(base) && (has_weights_in(name.parent_path()) || !name.has_parent_path())) {
-      const std::string text = read_text_file(path);
+      const std::string text = store().read_text(path);
       try {
-        Json::parse(text, path.string());
+        const JsonDocument valid(text, JsonSyntax::python, path.string(), Code::bad_config);
       } catch (const Error&) {
         if (findings.failed()) return;  // Most likely for this very reason.
         throw;
       }
-      ConfigEdit edit{std::nullopt, !options_.types.dtype};
+      ConfigEdit edit{std::nullopt, !options_.types.dtype, vocabulary().model_keys};
       if (const auto type = config_types_.find(name.parent_path()); type != config_types_.end())
         edit.dtype = type->second;
-      add_text(Role::config, name, edit_config(text, edit));
+      add_text(FileRole::config, name, edit_config(text, edit));
       return;
     }
     PlannedFile& file = plan_.files.emplace_back();
-    file.role = is_pipeline_file(base) ? Role::config : Role::side_file;
+    file.role = is_pipeline_file(base) ? FileRole::config : FileRole::side_file;
     file.name = name;
-    file.original = open_input(path);
+    file.original = store().open(path, Store::Content::other);
     file.size = file.original->size();
   }
 
@@ -279,7 +281,7 @@ class Planner {
 }  // namespace
 
 size_t Plan::shard_count() const {
-  const auto end = std::ranges::upper_bound(files, Role::shard, {}, &PlannedFile::role);
+  const auto end = std::ranges::upper_bound(files, FileRole::shard, {}, &PlannedFile::role);
   return static_cast<size_t>(end - files.begin());
 }
 

@@ -4,19 +4,19 @@
 #include <map>
 
 #include "plan/options.h"
-#include "stream/task_queue.h"
+#include "stream/view.h"
 
 namespace unquant {
 
+/// In the order of publishing. A loader starts from the last kinds, so they come in last.
+enum class FileRole : u8 { shard, side_file, index, config };
+
 /// Its bytes are `text`, then `tensors`; or else those of `original`.
 struct PlannedFile {
-  /// In the order of publishing. A loader starts from the last kinds, so they come in last.
-  enum class Role : u8 { shard, side_file, index, config };
-
-  Role role = Role::shard;
+  FileRole role = FileRole::shard;
   Path name;  ///< Relative to the plan's folder.
   std::string text;
-  Lane tensors;
+  ViewList tensors;
   std::vector<u64> offsets;  ///< Of each tensor, in the file.
   std::unique_ptr<Input> original;
   u64 size = 0;

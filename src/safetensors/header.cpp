@@ -53,7 +53,8 @@ class HeaderParser {
     header_.data_offset = length_bytes + text.size();
     check_text(text);
 
-    const JsonDocument document(std::move(text), Dialect::strict, file_.path(), Code::invalid_json);
+    const JsonDocument document(std::move(text), JsonSyntax::strict, file_.path(),
+                                Code::invalid_json);
     simdjson::dom::object root;
     if (document.root().get(root) != SUCCESS) {
       fail(Code::invalid_json, {file_.path()}, "the header is not a JSON object");

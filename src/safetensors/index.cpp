@@ -19,7 +19,7 @@ bool stays_inside(std::string_view shard) {
 
 std::optional<Index> parse_or_throw(std::string text, const std::string& path, Findings& findings) {
   using simdjson::SUCCESS;
-  const JsonDocument document(std::move(text), Dialect::python, path, Code::bad_index);
+  const JsonDocument document(std::move(text), JsonSyntax::python, path, Code::bad_index);
   size_t faults = document.check_unique_keys(findings) ? 0 : 1;
   simdjson::dom::object weight_map;
   if (document.root()["weight_map"].get(weight_map) != SUCCESS) {

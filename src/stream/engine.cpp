@@ -22,16 +22,20 @@ struct Cancelled {};
 
 ReadLimits cpu_limits(u64 memory) {
   return {.slice_bytes = memory / 8 * 5,
+          .parameter_bytes = memory / 8,
           .chunk_bytes = memory / 8,
-          .tile_bytes = 256 * KiB,
+          .ideal_chunk_bytes = 256 * KiB,  // Written while still in the second-level cache.
+
           .task_units = MiB};
 }
 
 /// A GPU decoder holds two of everything, each with up to a quarter to spare.
 ReadLimits gpu_limits(u64 memory) {
   return {.slice_bytes = memory / 32 * 7,
+          .parameter_bytes = memory / 16,
           .chunk_bytes = memory / 8,
-          .tile_bytes = 4 * MiB,
+          .ideal_chunk_bytes = 4 * MiB,  // Dwarfs the cost of a launch.
+
           .task_units = 2 * MiB};
 }
 
@@ -44,29 +48,37 @@ u64 gpu_threshold() {
   return *size;
 }
 
-u64 sum_over(std::span<const Lane> lanes, const auto& measure) {
-  u64 sum = 0;
-  for (const Lane& lane : lanes) {
-    for (const View& view : lane) sum += measure(view);
-  }
-  return sum;
-}
-
 }  // namespace
 
-Engine::Engine(const Resources& resources, u64 decoded_bytes, u64 input_bytes, Findings& findings,
+Workload::Workload(std::span<const ViewList> lists) {
+  for (const ViewList& list : lists) {
+    for (const View& view : list) {
+      dense_bytes += view.bytes();
+      if (!view.verbatim) decoded_bytes += view.bytes();
+      stored_bytes += view.tensor->stored_bytes();
+      u64 width = 0;
+      for (const Segment& segment : view.tensor->segments) {
+        widest_band = std::max(widest_band, ++width);
+        if (segment.ends_band) width = 0;
+      }
+    }
+  }
+}
+
+Engine::Engine(const Resources& resources, const Workload& workload, Findings& findings,
                u64 readers_per_worker) {
+  readers_per_worker *= workload.widest_band;
   simd_name();  // Refuses a bad UNQUANT_SIMD before any work.
   threads_ = resources.usable_threads();
   const u64 memory =
       resources.max_memory > 0 ? resources.max_memory : threads_ * default_memory_per_thread;
   threads_ = std::clamp<u64>(memory / readers_per_worker / least_memory_per_reader, 1, threads_);
-  choose_device(resources, decoded_bytes, findings);
+  choose_device(resources, workload.decoded_bytes, findings);
 
   const u64 share = std::max(memory / readers_per_worker / threads_, least_memory_per_reader);
   limits_ = gpu_ ? gpu_limits(share) : cpu_limits(share);
   limits_.chunk_rows = resources.chunk_rows;
-  limits_.drop_cache = input_bytes > cached_input_bytes;
+  limits_.drop_cache = workload.stored_bytes > cached_input_bytes;
 }
 
 void Engine::choose_device(const Resources& resources, u64 decoded_bytes, Findings& findings) {
@@ -87,7 +99,7 @@ void Engine::choose_device(const Resources& resources, u64 decoded_bytes, Findin
 }
 
 RowReader Engine::make_reader() const {
-  return {gpu_ ? gpu_->make_decoder() : make_cpu_decoder(), limits_};
+  return {[this] { return gpu_ ? gpu_->make_decoder() : make_cpu_decoder(); }, limits_};
 }
 
 void Engine::check_running() const {
@@ -118,14 +130,15 @@ void Engine::run_workers(TaskQueue& queue, const std::function<void()>& work) {
   if (first_failure) std::rethrow_exception(first_failure);
 }
 
-void Engine::stream(std::span<const Lane> lanes, const std::function<void(const Chunk&)>& consume,
+void Engine::stream(std::span<const ViewList> lists,
+                    const std::function<void(const Chunk&)>& consume,
                     const std::function<bool(const Task&, const Error&)>& recover) {
-  TaskQueue queue(lanes,
+  TaskQueue queue(lists,
                   [&](const Task& start) { return limits_.task_end(start.view, start.begin); });
   run_workers(queue, [&] {
     RowReader reader = make_reader();
-    TaskQueue::Seat seat;
-    const RowReader::TaskSource source = [&] { return queue.next(seat); };
+    TaskQueue::Assignment assigned;
+    const RowReader::TaskSource source = [&] { return queue.next(assigned); };
     while (true) {
       check_running();
       std::optional<Chunk> chunk;
@@ -145,18 +158,6 @@ EngineReport Engine::report() const {
   if (!gpu_) return {"cpu", std::string(simd_name()), threads_};
   return {fmt::format("cuda:{}{}", device_index_, gpu_->given_up() ? "+cpu" : ""), gpu_->name(),
           threads_};
-}
-
-u64 decoded_bytes(std::span<const Lane> lanes) {
-  return sum_over(lanes, [](const View& view) { return view.verbatim ? 0 : view.bytes(); });
-}
-
-u64 total_bytes(std::span<const Lane> lanes) {
-  return sum_over(lanes, [](const View& view) { return view.bytes(); });
-}
-
-u64 input_bytes(std::span<const Lane> lanes) {
-  return sum_over(lanes, [](const View& view) { return view.tensor->stored_bytes(); });
 }
 
 }  // namespace unquant

@@ -6,6 +6,7 @@
 
 #include "decode/cuda/gpu.h"
 #include "stream/resources.h"
+#include "stream/row_reader.h"
 #include "stream/task_queue.h"
 
 namespace unquant {
@@ -17,16 +18,27 @@ struct EngineReport {
   u64 threads = 0;
 };
 
+/// The size of a job, which decides the device and how memory is divided.
+struct Workload {
+  Workload() = default;
+  explicit Workload(std::span<const ViewList> lists);
+
+  u64 dense_bytes = 0;
+  u64 decoded_bytes = 0;  ///< Those of `dense_bytes` that are not just copied.
+  u64 stored_bytes = 0;
+  u64 widest_band = 1;  ///< A reader holds a slice of each segment of a band.
+};
+
 class Engine {
  public:
-  /// `decoded_bytes` is how much the job will decode or cast. Each worker will have
-  /// `readers_per_worker` readers. Throws `Error` if a device chosen by name cannot be used.
-  Engine(const Resources& resources, u64 decoded_bytes, u64 input_bytes, Findings& findings,
+  /// Each worker will have `readers_per_worker` readers. Throws `Error` if a device chosen by name
+  /// cannot be used.
+  Engine(const Resources& resources, const Workload& workload, Findings& findings,
          u64 readers_per_worker = 1);
 
   /// Calls `consume` on every chunk of every view, from all workers at once. If a task fails,
   /// `recover` may accept its error by returning true; otherwise all stop and it is thrown.
-  void stream(std::span<const Lane> lanes, const std::function<void(const Chunk&)>& consume,
+  void stream(std::span<const ViewList> lists, const std::function<void(const Chunk&)>& consume,
               const std::function<bool(const Task&, const Error&)>& recover = {});
 
   /// Runs `work` on each worker. If one throws, closes `queue` and throws that when all have ended.
@@ -49,11 +61,6 @@ class Engine {
   int device_index_ = 0;
   std::atomic<bool> failed_{false};
 };
-
-/// The bytes that decoding `lanes` produces, leaving out what is only copied.
-u64 decoded_bytes(std::span<const Lane> lanes);
-u64 total_bytes(std::span<const Lane> lanes);
-u64 input_bytes(std::span<const Lane> lanes);
 
 /// Below this many decoded bytes for each worker, `--device auto` does not touch the driver.
 inline constexpr u64 gpu_worthwhile_bytes = 64 * GiB;

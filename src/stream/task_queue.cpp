@@ -4,17 +4,17 @@
 
 namespace unquant {
 
-TaskQueue::TaskQueue(std::span<const Lane> lanes, Cutter task_end)
-    : lanes_(lanes), task_end_(std::move(task_end)), cursors_(lanes.size()) {}
+TaskQueue::TaskQueue(std::span<const ViewList> lists, Cutter task_end)
+    : lists_(lists), task_end_(std::move(task_end)), cursors_(lists.size()) {}
 
-std::optional<Task> TaskQueue::next(Seat& seat) {
+std::optional<Task> TaskQueue::next(Assignment& assigned) {
   const std::lock_guard lock(mutex_);
   if (closed_) return std::nullopt;
-  if (!seat || !has_work(*seat)) seat = find_seat();
-  if (!seat) return std::nullopt;
+  if (!assigned || !has_work(*assigned)) assigned = assign();
+  if (!assigned) return std::nullopt;
 
-  Cursor& cursor = cursors_[*seat];
-  Task task{lanes_[*seat][cursor.item], cursor.position, 0, *seat, cursor.item};
+  Cursor& cursor = cursors_[*assigned];
+  Task task{lists_[*assigned][cursor.item], cursor.position, 0, *assigned, cursor.item};
   task.end = cursor.position = task_end_(task);
   return task;
 }
@@ -24,23 +24,23 @@ void TaskQueue::close() {
   closed_ = true;
 }
 
-bool TaskQueue::has_work(size_t lane) {
-  Cursor& cursor = cursors_[lane];
-  for (; cursor.item < lanes_[lane].size(); ++cursor.item, cursor.position = 0) {
-    if (cursor.position < lanes_[lane][cursor.item].tensor->units()) return true;
+bool TaskQueue::has_work(size_t list) {
+  Cursor& cursor = cursors_[list];
+  for (; cursor.item < lists_[list].size(); ++cursor.item, cursor.position = 0) {
+    if (cursor.position < lists_[list][cursor.item].tensor->units()) return true;
   }
   return false;
 }
 
-TaskQueue::Seat TaskQueue::find_seat() {
-  std::erase_if(open_, [&](size_t lane) { return !has_work(lane); });
-  while (unopened_ < lanes_.size() && !has_work(unopened_)) ++unopened_;
-  if (unopened_ < lanes_.size() && open_.size() < most_open_lanes) open_.push_back(unopened_++);
+TaskQueue::Assignment TaskQueue::assign() {
+  std::erase_if(open_, [&](size_t list) { return !has_work(list); });
+  while (unopened_ < lists_.size() && !has_work(unopened_)) ++unopened_;
+  if (unopened_ < lists_.size() && open_.size() < most_open_lists) open_.push_back(unopened_++);
   if (open_.empty()) return std::nullopt;
-  const size_t lane =
+  const size_t list =
       *std::ranges::min_element(open_, {}, [&](size_t each) { return cursors_[each].workers; });
-  ++cursors_[lane].workers;
-  return lane;
+  ++cursors_[list].workers;
+  return list;
 }
 
 }  // namespace unquant

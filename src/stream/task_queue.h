@@ -1,28 +1,26 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <vector>
 
-#include "model/row_reader.h"
+#include "stream/view.h"
 
 namespace unquant {
 
-/// Tensors that belong together, such as those of one output file.
-using Lane = std::vector<View>;
-
-/// Hands out tasks, cutting them as they are asked for. Workers keep to lanes of their own for as
+/// Hands out tasks, cutting them as they are asked for. Workers keep to lists of their own for as
 /// long as there are enough, because writers to one file queue on its lock.
 class TaskQueue {
  public:
-  /// A worker's place in the queue.
-  using Seat = std::optional<size_t>;
+  /// The list that a worker takes its tasks from.
+  using Assignment = std::optional<size_t>;
   using Cutter = std::function<u64(const Task& start)>;
 
   /// `task_end` says where a task should end.
-  TaskQueue(std::span<const Lane> lanes, Cutter task_end);
+  TaskQueue(std::span<const ViewList> lists, Cutter task_end);
 
-  std::optional<Task> next(Seat& seat);
+  std::optional<Task> next(Assignment& assigned);
 
   /// No more tasks are handed out.
   void close();
@@ -35,12 +33,12 @@ class TaskQueue {
   };
 
   /// Bounds the open files, and the work that a crash loses.
-  static constexpr size_t most_open_lanes = 16;
+  static constexpr size_t most_open_lists = 16;
 
-  bool has_work(size_t lane);
-  Seat find_seat();
+  bool has_work(size_t list);
+  Assignment assign();
 
-  std::span<const Lane> lanes_;
+  std::span<const ViewList> lists_;
   Cutter task_end_;
   std::mutex mutex_;
   std::vector<Cursor> cursors_;

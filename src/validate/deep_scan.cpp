@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "formats/side_tensors.h"
-#include "model/anomalies.h"
+#include "formats/descriptors.h"
+#include "stream/anomalies.h"
 
 namespace unquant {
 namespace {
@@ -22,22 +22,21 @@ void check_tail(const Shard& shard, Findings& findings) {
 }
 
 /// Floats are decoded even where `convert` would copy them, since that is what finds NaNs.
-Lane views_of(const Model& model, const TypeOptions& options) {
+ViewList views_of(const Model& model, const TypeOptions& options) {
   OutputTypes types(options);
-  Lane views;
+  ViewList views;
   for (const ModelSet& set : model.sets) {
     const std::vector<DType> converted = types.of(set);
     for (size_t i = 0; i < set.tensors.size(); ++i) {
-      const DenseTensor& tensor = set.tensors[i];
+      const OutputTensor& tensor = set.tensors[i];
       const DType stored = tensor.stored_dtype();
-      if (!tensor.recipe.quantized() && !is_dense_float(stored)) {
+      if (!tensor.quantized() && !is_dense_float(stored)) {
         views.push_back({&tensor, {stored}, true});
       } else if (options.dtype && converted[i] != DType::F64) {
         views.push_back({&tensor, {converted[i]}});
       } else {
         views.push_back(
-            {&tensor,
-             {!tensor.recipe.quantized() && dtype_bits(stored) == 16 ? stored : DType::F32}});
+            {&tensor, {!tensor.quantized() && dtype_bits(stored) == 16 ? stored : DType::F32}});
       }
     }
   }
@@ -46,10 +45,10 @@ Lane views_of(const Model& model, const TypeOptions& options) {
 
 void report_anomalies(const View& view, const Anomalies& seen, std::optional<DType> wanted,
                       Findings& findings) {
-  const DenseTensor& tensor = *view.tensor;
+  const OutputTensor& tensor = *view.tensor;
   if (seen.zero_scales > 0) findings.add(zero_scale_finding(tensor));
   if (seen.nans + seen.infinities > 0) findings.add(non_finite_finding(tensor, seen));
-  if (seen.f32_overflows > 0 && tensor.recipe.quantized()) {
+  if (seen.f32_overflows > 0 && tensor.quantized()) {
     findings.add(overflow_finding(tensor, DType::F32));
   } else if (seen.overflows > 0 && view.output.dtype == wanted) {
     findings.add(Code::out_of_range, tensor.location(),
@@ -61,13 +60,15 @@ void report_anomalies(const View& view, const Anomalies& seen, std::optional<DTy
 
 /// Tiny values may have been rounded to zero by the type of the scan.
 bool is_zero_before_rounding(const View& view, Engine& engine) {
-  const DenseTensor& tensor = *view.tensor;
-  if (!tensor.recipe.quantized())
-    return view.output.dtype == tensor.stored_dtype() || all_zero(tensor.recipe.codes());
+  const OutputTensor& tensor = *view.tensor;
+  if (!tensor.quantized()) {
+    return view.output.dtype == tensor.stored_dtype() ||
+           std::ranges::all_of(tensor.parts(), [](const auto* part) { return all_zero(*part); });
+  }
   if (view.output.dtype == DType::F32) return true;
-  const std::vector<Lane> lanes{{{&tensor, {DType::F32}}}};
+  const std::vector<ViewList> lists{{{&tensor, {DType::F32}}}};
   std::atomic<bool> zero = true;
-  engine.stream(lanes, [&](const Chunk& chunk) {
+  engine.stream(lists, [&](const Chunk& chunk) {
     if (!all_zero(DType::F32, chunk.bytes)) zero = false;
   });
   return zero;
@@ -77,17 +78,18 @@ bool is_zero_before_rounding(const View& view, Engine& engine) {
 
 EngineReport scan_data(const Model& model, const ValidateOptions& options, Findings& findings,
                        Progress& progress) {
-  const std::vector<Lane> lanes{views_of(model, options.types)};
-  const Lane& views = lanes.front();
-  Engine engine(options.resources, decoded_bytes(lanes), input_bytes(lanes), findings);
-  progress.total += total_bytes(lanes);
+  const std::vector<ViewList> lists{views_of(model, options.types)};
+  const ViewList& views = lists.front();
+  const Workload workload(lists);
+  Engine engine(options.resources, workload, findings);
+  progress.total += workload.dense_bytes;
 
   AnomalyLog log;
   std::vector<std::atomic<bool>> has_value(views.size());
   std::mutex mutex;
   std::map<size_t, Finding> faults;
   engine.stream(
-      lanes,
+      lists,
       [&](const Chunk& chunk) {
         log.add(chunk);
         std::atomic<bool>& seen = has_value[chunk.task.item];
@@ -106,7 +108,7 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
   for (const auto& [view, seen] : log.entries())
     report_anomalies(view, seen, options.types.dtype, findings);
   for (size_t i = 0; i < views.size(); ++i) {
-    const DenseTensor& tensor = *views[i].tensor;
+    const OutputTensor& tensor = *views[i].tensor;
     // Fused experts stack their biases, which are often zero.
     const bool matrix = !views[i].verbatim && tensor.shape.size() >= 2 && tensor.units() > 0 &&
                         !tensor.name.ends_with("bias");

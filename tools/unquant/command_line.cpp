@@ -31,6 +31,14 @@ std::string examples_text(std::span<const Example> examples) {
   return text;
 }
 
+std::string formats_text() {
+  std::string text = "Formats:\n";
+  for (const Family& family : families()) {
+    if (!family.summary.empty()) text += fmt::format("  {:<20}{}\n", family.name, family.summary);
+  }
+  return text;
+}
+
 // CLI11 would read "[a]" as a list that holds "a". No argument can have this character.
 constexpr char shield = '\0';
 
@@ -91,7 +99,7 @@ std::string help_text(const CLI::App& program, Command chosen) {
     if (command.command == chosen) return program.help() + "\n" + examples_text(command.examples);
     firsts.push_back(command.examples.front());
   }
-  return program.help() + "\n" + examples_text(firsts) +
+  return program.help() + "\n" + formats_text() + "\n" + examples_text(firsts) +
          "\nExit status: 0 success; 1 bad, unsupported or differing checkpoint; 2 wrong usage;\n"
          "3 the environment failed. 'unquant COMMAND --help' lists a command's flags.\n";
 }

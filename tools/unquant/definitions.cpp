@@ -1,5 +1,7 @@
 #include "definitions.h"
 
+#include <fmt/ranges.h>
+
 #include "values.h"
 
 namespace unquant::cli {
@@ -63,6 +65,8 @@ void set_config(Settings& settings, Text value) {
 }
 
 FlagGroup recognition_flags() {
+  static const std::string assumptions =
+      fmt::format("{}", fmt::join(vocabulary().assumptions, "|"));
   return {
       "Recognition",
       {
@@ -77,7 +81,7 @@ FlagGroup recognition_flags() {
            repeatable},
           {"no-detect", "", "Use no naming convention, only --scale pairs",
            [](Settings& s, Text) { s.options.model.formats.detect = false; }},
-          {"assume", "gptq=v1|gptq=v2|nvfp4=modelopt|nvfp4=comfy", "Settle what the files cannot",
+          {"assume", assumptions, "Settle what the files cannot",
            [](Settings& s, Text v) { read_assumption(v, s.options.model.formats); }, repeatable},
           {"allow", "CODE", "Accept findings with this code",
            [](Settings& s, Text v) { s.policy.allowed.insert(read_code(v)); }, repeatable},

@@ -55,23 +55,21 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
 std::string folded_table(const InspectedSet& inspected, bool verbose) {
   const ModelSet& set = *inspected.set;
   std::vector<Foldable> items;
-  std::vector<const DenseTensor*> tensors;
-  for (const auto* list : {&set.tensors, &set.refused}) {
-    for (const DenseTensor& tensor : *list) {
-      items.push_back({tensor.name, shape_text(tensor.shape) + tensor.recipe.format +
-                                        tensor.recipe.codes().type_text()});
-      tensors.push_back(&tensor);
-    }
+  for (const OutputTensor& tensor : set.tensors) {
+    items.push_back({tensor.name, shape_text(tensor.shape) + tensor.main_recipe().format +
+                                      tensor.first_codes().type_text()});
   }
+  for (const RefusedWeight& weight : set.refused)
+    items.push_back({weight.name, "[]" + weight.parts.front()->type_text()});
   const std::vector<Fold> folds = fold_names(items);
   const size_t shown = verbose ? folds.size() : std::min<size_t>(folds.size(), 100);
   Table table("lrll");
   table.add({"DENSE TENSOR", "COUNT", "SHAPE", "FORMAT"});
   for (const Fold& fold : std::span(folds).first(shown)) {
-    const DenseTensor& tensor = *tensors[fold.first];
-    const bool refused = fold.first >= set.tensors.size();
-    table.add({fold.name, with_commas(fold.count), refused ? "?" : shape_text(tensor.shape),
-               refused ? "undecodable" : format_of(tensor)});
+    const OutputTensor* tensor =
+        fold.first < set.tensors.size() ? &set.tensors[fold.first] : nullptr;
+    table.add({fold.name, with_commas(fold.count), tensor ? shape_text(tensor->shape) : "?",
+               tensor ? format_of(*tensor) : "undecodable"});
   }
   if (shown < folds.size())
     table.add({fmt::format("... and {} more (-v lists all)", with_commas(folds.size() - shown))});
@@ -92,27 +90,27 @@ std::string tensors_table(const ModelSet& set) {
 std::string modules_table(const InspectedSet& inspected) {
   Table table("llrrl");
   table.add({"DENSE TENSOR AND ITS PARTS", "TYPE", "STORED", "DENSE", "FORMAT, FILE"});
-  const auto add_parts = [&](const DenseTensor& tensor) {
-    for (const StoredTensor* part : tensor.recipe.parts) {
+  const auto add_parts = [&](const std::vector<const StoredTensor*>& parts) {
+    for (const StoredTensor* part : parts) {
       table.add({"  " + part->name, part->type_text(), human_bytes(part->bytes), "",
                  file_name(*part->file)});
     }
   };
   for (size_t i = 0; i < inspected.types.size(); ++i) {
-    const DenseTensor& tensor = inspected.set->tensors[i];
-    const bool quantized = tensor.recipe.quantized();
+    const OutputTensor& tensor = inspected.set->tensors[i];
+    const bool quantized = tensor.quantized();
     table.add(
         {tensor.name,
          fmt::format("{} {}", dtype_name(inspected.types[i]), shape_text(tensor.shape)),
          human_bytes(tensor.stored_bytes()), human_bytes(dense_bytes(tensor, inspected.types[i])),
          quantized
-             ? tensor.recipe.format
-             : fmt::format("{}, {}", format_of(tensor), file_name(*tensor.recipe.codes().file))});
-    if (quantized) add_parts(tensor);
+             ? tensor.main_recipe().format
+             : fmt::format("{}, {}", format_of(tensor), file_name(*tensor.first_codes().file))});
+    if (quantized) add_parts(tensor.parts());
   }
-  for (const DenseTensor& tensor : inspected.set->refused) {
+  for (const RefusedWeight& tensor : inspected.set->refused) {
     table.add({tensor.name, "?", human_bytes(tensor.stored_bytes()), "", "undecodable"});
-    add_parts(tensor);
+    add_parts(tensor.parts);
   }
   return table.text();
 }
@@ -126,24 +124,26 @@ void write_totals(JsonWriter& json, const Totals& totals) {
 }
 
 void write_modules(JsonWriter& json, const InspectedSet& inspected) {
-  const auto write_parts = [&](const DenseTensor& tensor) {
+  const auto write_parts = [&](const auto& tensor, const std::vector<const StoredTensor*>& parts) {
     json.field("name", tensor.name);
     json.field("stored_bytes", tensor.stored_bytes());
-    json.key("parts").objects(tensor.recipe.parts, [&](const StoredTensor* part) {
+    json.key("parts").objects(parts, [&](const StoredTensor* part) {
       json.field("name", part->name);
       json.field("file", part->file->path());
     });
   };
   size_t position = 0;
-  json.key("modules").objects(inspected.set->tensors, [&](const DenseTensor& tensor) {
+  json.key("modules").objects(inspected.set->tensors, [&](const OutputTensor& tensor) {
     const DType type = inspected.types[position++];
-    write_parts(tensor);
+    write_parts(tensor, tensor.parts());
     json.field("format", format_of(tensor));
     json.field("dtype", dtype_name(type));
     json.field("shape", tensor.shape);
     json.field("dense_bytes", dense_bytes(tensor, type));
   });
-  json.key("undecodable").objects(inspected.set->refused, write_parts);
+  json.key("undecodable").objects(inspected.set->refused, [&](const RefusedWeight& weight) {
+    write_parts(weight, weight.parts);
+  });
 }
 
 void write_set(JsonWriter& json, const InspectedSet& inspected) {

@@ -77,7 +77,7 @@ void check_idle_device(const Settings& settings, Findings& findings) {
   const bool idle = settings.command == Command::inspect || settings.options.dry_run ||
                     (settings.command == Command::validate && !settings.deep);
   if (idle && settings.options.resources.device == Resources::Device::cuda)
-    const Engine engine(settings.options.resources, 0, 0, findings);
+    const Engine engine(settings.options.resources, {}, findings);
 }
 
 /// Or a shard could be opened as descriptor 2, and the log be written into it.

@@ -70,6 +70,11 @@ std::string man_page() {
   text += ".SH FLAGS OF EVERY COMMAND\n";
   for (const FlagGroup& group : commands().front().groups)
     text += is_common(group) ? man_group(group) : "";
+  text += ".SH FORMATS\n";
+  for (const Family& family : families()) {
+    if (!family.summary.empty())
+      text += fmt::format(".IP {}\n{}.\n", roff(family.name), roff(family.summary));
+  }
   return text + R"(.SH EXIT STATUS
 .IP 0
 Success.

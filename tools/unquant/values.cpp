@@ -1,5 +1,7 @@
 #include "values.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -113,17 +115,10 @@ void read_device(std::string_view text, Resources& resources) {
 
 void read_assumption(std::string_view text, FormatOptions& formats) {
   const std::string choice = lowercase(text);
-  if (choice == "gptq=v1") {
-    formats.gptq = FormatOptions::GptqZeros::v1;
-  } else if (choice == "gptq=v2") {
-    formats.gptq = FormatOptions::GptqZeros::v2;
-  } else if (choice == "nvfp4=modelopt") {
-    formats.nvfp4 = FormatOptions::Nvfp4Layout::modelopt;
-  } else if (choice == "nvfp4=comfy") {
-    formats.nvfp4 = FormatOptions::Nvfp4Layout::comfy;
-  } else {
-    refuse(text, "one of gptq=v1, gptq=v2, nvfp4=modelopt, nvfp4=comfy");
-  }
+  if (!is_among(choice, vocabulary().assumptions))
+    refuse(text, fmt::format("one of {}", fmt::join(vocabulary().assumptions, ", ")));
+  const auto sides = split(choice, '=');
+  formats.assumptions[std::string(sides[0])] = sides[1];
 }
 
 }  // namespace unquant::cli

@@ -1,0 +1,68 @@
+#include "formats/descriptors.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/text.h"
+#include "decode/floats.h"
+
+namespace unquant {
+
+std::vector<i64> read_integers(const StoredTensor& tensor) {
+  std::vector<u8> bytes(tensor.bytes);
+  tensor.file->read(tensor.offset, bytes);
+  std::vector<i64> values(tensor.elements());
+  for (u64 i = 0; i < values.size(); ++i) values[i] = integer_at(tensor.dtype, bytes.data(), i);
+  return values;
+}
+
+Json read_json(const StoredTensor& tensor) {
+  if (tensor.bytes > MiB) {
+    fail(Code::bad_layout, tensor.location(), "{} is too large for a description",
+         quote(tensor.name));
+  }
+  std::string text = tensor.file->read_text(tensor.offset, tensor.bytes);
+  text.erase(text.find_last_not_of('\0') + 1);
+  try {
+    return Json::parse(std::move(text), tensor.file->path());
+  } catch (const Error& error) {
+    fail(Code::bad_layout, tensor.location(), "{} should describe its weight, but holds {}",
+         quote(tensor.name), error.what());
+  }
+}
+
+bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<const u8>)>& test) {
+  // Multiples of 24 bytes hold whole elements of any type, and whole runs of 3-bit fields.
+  constexpr u64 first_size = u64{24} * 32;
+  constexpr u64 later_size = 24 * (16 * KiB);
+  std::vector<u8> piece;
+  for (u64 done = 0; done < tensor.bytes; done += piece.size()) {
+    piece.resize(std::min(done == 0 ? first_size : later_size, tensor.bytes - done));
+    tensor.file->read(tensor.offset + done, piece);
+    if (!test(piece)) return false;
+  }
+  return true;
+}
+
+bool all_zero(DType dtype, std::span<const u8> bytes) {
+  // In a word of floats, every sign bit is left out.
+  const u64 bits = dtype_bits(dtype);
+  u64 mask = UINT64_MAX;
+  for (u64 sign = bits - 1; is_dense_float(dtype) && sign < 64; sign += bits)
+    mask ^= u64{1} << sign;
+
+  const size_t whole = round_down(bytes.size(), 8);
+  for (size_t i = 0; i < whole; i += 8) {
+    if (load_unaligned<u64>(&bytes[i]) & mask) return false;
+  }
+  u64 rest = 0;
+  if (whole < bytes.size()) std::memcpy(&rest, &bytes[whole], bytes.size() - whole);
+  return (rest & mask) == 0;
+}
+
+bool all_zero(const StoredTensor& tensor) {
+  return all_pieces(tensor,
+                    [&](std::span<const u8> piece) { return all_zero(tensor.dtype, piece); });
+}
+
+}  // namespace unquant

@@ -1,0 +1,26 @@
+// Reading the small tensors that recognition must look into: shapes, JSON texts and tables.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "core/json.h"
+#include "safetensors/header.h"
+
+namespace unquant {
+
+/// All of a tensor of integers whose shape has been checked.
+std::vector<i64> read_integers(const StoredTensor& tensor);
+
+/// A U8 tensor that holds JSON text.
+Json read_json(const StoredTensor& tensor);
+
+/// Whether `test` holds for every piece of a tensor's bytes. It reads little if it fails early.
+bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<const u8>)>& test);
+
+/// Whether every element is zero, of either sign.
+bool all_zero(DType dtype, std::span<const u8> bytes);
+bool all_zero(const StoredTensor& tensor);
+
+}  // namespace unquant

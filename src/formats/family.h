@@ -1,0 +1,114 @@
+// A family is all that unquant knows about one format, or about one producer that writes several.
+//
+// Each is one file in families/ and one row of the table in meson.build. The rest of the program
+// loops over that table and names none of them. Every member is optional.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+#include "core/finding.h"
+
+namespace unquant {
+
+class Description;
+class Weight;
+struct LayerSpec;
+struct OutputTensor;
+struct Scope;
+struct StoredTensor;
+
+using Names = std::vector<std::string_view>;
+
+/// A JSON file beside the model's config, in which a quantizer keeps its settings.
+struct SettingsFile {
+  std::string_view name;
+  std::string_view section{};  ///< The key that holds the settings, if not the top level.
+  bool overrides_config = true;
+  Names telltale_keys{};  ///< These identify it when `--config` names it.
+};
+
+/// A key of `__metadata__` that describes only the quantization. It may end in `*`.
+struct MetadataKey {
+  std::string_view pattern;
+  std::string_view beside{};  ///< A key that must be there too, for a name that is a common word.
+};
+
+/// Below, P is a module and X a weight's dense name, such as P.weight.
+struct Family {
+  std::string_view name{};     ///< With `summary`, for `--help` and the man page.
+  std::string_view summary{};  ///< Empty for a family that decodes nothing.
+
+  // What it leaves in a checkpoint. Conversion removes all of this.
+  Names methods{};      ///< Values of `quant_method`, which may end in `*`.
+  Names method_keys{};  ///< Settings that imply the first method, where none is stated.
+  std::vector<SettingsFile> settings_files{};
+  Names model_keys{};  ///< Keys of the model's own config, outside its quantization.
+  std::vector<MetadataKey> metadata_keys{};
+  Names codes{};            ///< P.NAME holds the packed codes of P.weight.
+  Names code_suffixes{};    ///< X + SUFFIX holds those of X.
+  Names parts{};            ///< P.NAME is of use only to a quantized P.weight.
+  Names part_suffixes{};    ///< X + SUFFIX is of use only to a quantized X.
+  Names input_scalings{};   ///< Endings of parts that act at run time, and so may never be dropped.
+  Names run_time_extras{};  ///< P.NAME is of no use once the weights are dense.
+
+  Names assumptions{};  ///< What `--assume` takes for it, as KEY=VALUE.
+
+  // In the order in which they are called.
+
+  /// Adds what its config keys and metadata say of the whole set.
+  void (*describe)(Description&, Findings&) = nullptr;
+
+  /// What it is in the description that rules out decoding the set, if anything does.
+  std::string (*refusal)(const Description&) = nullptr;
+
+  /// Adds what it says of one module.
+  void (*describe_layer)(const Scope&, std::string_view module, LayerSpec&) = nullptr;
+
+  /// Recognisers see each unclaimed tensor, and ignore it unless it holds their codes. The first
+  /// follows the user's flags and the last needs no convention, so `--no-detect` leaves those two.
+  void (*recognize_first)(Weight&) = nullptr;
+  void (*recognize)(Weight&) = nullptr;
+
+  /// Takes up its own optional parts of a weight that another family has recognised.
+  void (*amend)(Weight&, std::string_view module) = nullptr;
+
+  /// For unclaimed tensors that the lists above cannot judge by name: the weight that one is a part
+  /// of, and whether one is a run-time extra.
+  std::optional<std::string> (*owner_of)(const Scope&, const StoredTensor&) = nullptr;
+  bool (*is_run_time_extra)(const Scope&, const StoredTensor&) = nullptr;
+
+  void (*recognize_last)(Weight&) = nullptr;
+
+  /// Looks over the weights that `recognize_last` has found.
+  void (*review)(const Scope&, std::span<const OutputTensor>, std::vector<Finding>&) = nullptr;
+
+  /// Why the dense model class would not load what this family has decoded; else empty.
+  std::string_view (*why_foreign)(const Description&) = nullptr;
+};
+
+std::span<const Family> families();
+
+/// The lists of all families together.
+struct Vocabulary {
+  Names settings_files;
+  Names model_keys;
+  Names codes;
+  Names code_suffixes;
+  std::unordered_set<std::string_view> parts;
+  Names part_suffixes;
+  Names input_scalings;
+  std::unordered_set<std::string_view> run_time_extras;
+  Names assumptions;
+};
+
+const Vocabulary& vocabulary();
+
+/// Whether `name` is `pattern`, in which one `*` may stand for any text.
+bool matches_pattern(std::string_view name, std::string_view pattern);
+
+}  // namespace unquant

@@ -1,0 +1,40 @@
+# The table of families: each is families/NAME.cpp. Recognisers run in this order, which matters
+# where two could claim one tensor.
+families = [
+  'unsupported',
+
+  # Producers that write several formats. They say what they know before any format looks.
+  'comfyui',
+  'modelopt',
+  'quark',
+
+  'bitsandbytes',
+  'exl2',
+  'awq',  # Its tensors have the same names as the next one's.
+  'gptq',
+  'mlx',
+  'nvfp4',  # Its block scales look like FP8 weights.
+  'mxfp4',
+  'compressed_tensors',
+  'fp8',
+
+  # What is left.
+  'unknown_packing',
+  'activations',
+  'plain_fp8',
+]
+
+library_sources += files(
+  'description.cpp',
+  'descriptors.cpp',
+  'family.cpp',
+  'recognize.cpp',
+  'weight.cpp',
+)
+rows = []
+foreach family : families
+  library_sources += files('families' / family + '.cpp')
+  rows += 'ROW(@0@)'.format(family)
+endforeach
+
+configure_file(output: 'family_table.h', configuration: {'UNQUANT_FAMILIES(ROW)': ' '.join(rows)})

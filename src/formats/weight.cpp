@@ -1,0 +1,169 @@
+#include "formats/weight.h"
+
+#include <bit>
+
+#include "recipe/byte_ranges.h"
+
+namespace unquant {
+
+std::optional<size_t> Scope::find(std::string_view name, std::string_view ending) const {
+  const auto found = weights.position.find(name, ending);
+  return found && !claimed[*found] ? found : std::nullopt;
+}
+
+void Weight::reset(size_t position) {
+  position_ = position;
+  if (!std::exchange(begun_, false)) return;  // Most tensors are passed over untouched.
+  name = {};
+  shape = {};
+  recipe = {};
+  prefers_f16 = false;
+  dropped.clear();
+  repaired.clear();
+}
+
+LayerSpec Weight::spec(std::string_view module) const {
+  LayerSpec spec;
+  for (const Family& family : families()) {
+    if (family.describe_layer) family.describe_layer(scope_, module, spec);
+  }
+  return spec;
+}
+
+void Weight::begin(std::string_view dense_name, std::string_view ending) {
+  name.reserve(dense_name.size() + ending.size());
+  name.assign(dense_name).append(ending);
+  recipe.parts.reserve(4);
+  recipe.parts.push_back(&codes());
+  scope_.claimed[position_] = true;
+  begun_ = true;
+}
+
+const StoredTensor* Weight::peek(std::string_view stem, std::string_view ending) const {
+  const auto found = scope_.find(stem, ending);
+  return found ? scope_.weights.tensors[*found] : nullptr;
+}
+
+bool Weight::is_lost(std::string_view stem, std::string_view ending) const {
+  const auto& lost = scope_.weights.unavailable;
+  return !lost.empty() && lost.contains(std::string(stem).append(ending));
+}
+
+const StoredTensor* Weight::take(std::string_view stem, std::string_view ending) {
+  if (const auto found = scope_.find(stem, ending)) {
+    scope_.claimed[*found] = true;
+    return recipe.parts.emplace_back(scope_.weights.tensors[*found]);
+  }
+  if (!is_lost(stem, ending)) return nullptr;
+  refuse(Code::missing_part, "the index lists its part {}, but that shard cannot be read",
+         quote(std::string(stem).append(ending)));
+}
+
+const StoredTensor& Weight::require(std::string_view stem, std::string_view ending) {
+  if (const StoredTensor* part = take(stem, ending)) return *part;
+  refuse(Code::missing_part, "its part {} is missing; is a shard missing?",
+         quote(std::string(stem).append(ending)));
+}
+
+void Weight::share(const StoredTensor& part) {
+  scope_.claim(part);
+  recipe.parts.push_back(&part);
+}
+
+void Weight::drop(const StoredTensor* tensor) {
+  if (!tensor) return;
+  scope_.claim(*tensor);
+  dropped.push_back(tensor);
+}
+
+void Weight::repair(OutputTensor tensor) {
+  scope_.claim(tensor.first_codes());
+  repaired.push_back(std::move(tensor));
+}
+
+void Weight::expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& expected) const {
+  if (!accepts(part.dtype))
+    refuse(Code::bad_layout, "{} has the wrong type, {}", quote(part.name), dtype_name(part.dtype));
+  if (part.shape != expected) {
+    refuse(contains(last_component(part.name), "scale") ? Code::scale_shape : Code::bad_layout,
+           "{} has shape {}, but codes of {} need {}", quote(part.name), shape_text(part.shape),
+           codes().type_text(), shape_text(expected));
+  }
+}
+
+void Weight::set_rows(const Coding& coding, Shape dense_shape) {
+  // Empty codes can claim any shape, and a packed shape grows when it is unpacked.
+  u64 bits = 64;
+  for (const u64 size : dense_shape) {
+    if (size != 0 && __builtin_mul_overflow(bits, size, &bits))
+      refuse(Code::bad_layout, "its shape {} is absurd", shape_text(dense_shape));
+  }
+  shape = std::move(dense_shape);
+  const size_t rank = shape.size();
+  recipe.coding = coding;
+  recipe.columns = rank > 0 ? shape[rank - 1] : 1;
+  recipe.rows = rank > 1 ? shape[rank - 2] : 1;
+  recipe.matrices = rank > 2 ? element_count(std::span(shape).first(rank - 2)) : 1;
+  const u64 stored_rows = recipe.matrices * recipe.rows;
+  recipe.pitch = stored_rows == 0 ? 0 : codes().bytes / stored_rows;
+  recipe.matrix_pitch = recipe.rows * recipe.pitch;
+}
+
+Parameter& Weight::set_scales(const StoredTensor& scales, BlockSize block) {
+  recipe.block_rows = block.rows;
+  recipe.block_columns = block.columns;
+  Parameter& grid = recipe.add_grid(Role::scale, scales);
+  if (scales.dtype == DType::U8) grid.dtype = DType::F8_E8M0;
+  return grid;
+}
+
+void Weight::transpose() {
+  recipe.transposed = !recipe.transposed;
+  std::swap(shape[shape.size() - 2], shape.back());
+}
+
+void Weight::amend(std::string_view module) {
+  for (const Family& family : families()) {
+    if (family.amend) family.amend(*this, module);
+  }
+}
+
+Shape swizzled_shape(u64 rows, u64 columns) {
+  return {round_up(rows, swizzle_rows), round_up(columns, swizzle_columns)};
+}
+
+std::string group_text(u64 block, u64 length) {
+  return block >= length ? "all" : std::to_string(block);
+}
+
+u64 find_group_size(const Weight& weight, u64 inputs, u64 groups) {
+  if (groups <= 1) return whole_axis;
+  const auto stated = stated_count(weight.about().group_size, "group_size");
+  if (stated && ceil_div(inputs, *stated) == groups) return *stated;
+  if ((!stated || weight.about().group_size_varies) && inputs % groups == 0 &&
+      std::has_single_bit(inputs / groups))
+    return inputs / groups;
+  weight.refuse(Code::scale_shape, "{} inputs do not make {} groups of {}", inputs, groups,
+                stated ? std::to_string(*stated) : "any usual size; pass the model's --config");
+}
+
+std::string assumption_flags(std::string_view key) {
+  std::vector<std::string> flags;
+  for (const std::string_view choice : vocabulary().assumptions) {
+    if (choice.substr(0, choice.find('=')) == key)
+      flags.push_back(fmt::format("--assume {}", choice));
+  }
+  return join(flags, " or ");
+}
+
+std::optional<std::string> ScalePair::scale_of(std::string_view name) const {
+  if (!matches_pattern(name, weight)) return std::nullopt;
+  std::string result = scale;
+  const size_t star = weight.find('*');
+  if (const size_t target = result.find('*');
+      star != std::string::npos && target != std::string::npos)
+    result.replace(target, 1, name.substr(star, name.size() + 1 - weight.size()));
+  return result;
+}
+
+}  // namespace unquant

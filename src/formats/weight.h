@@ -1,0 +1,141 @@
+// What a family works with while it recognises one weight.
+#pragma once
+
+#include "formats/description.h"
+#include "tensor/output_tensor.h"
+
+namespace unquant {
+
+/// A set's tensors, and which of them are accounted for.
+struct Scope {
+  const WeightSet& weights;
+  const Description& about;
+  const FormatOptions& options;
+  std::vector<bool> claimed = std::vector<bool>(weights.tensors.size());
+  bool found_quantized = false;  ///< By the recognisers that follow conventions or flags.
+
+  /// The position of `name` + `ending`, unless there is no such tensor or it is claimed.
+  std::optional<size_t> find(std::string_view name, std::string_view ending) const;
+  void claim(const StoredTensor& tensor) {
+    claimed[weights.position.find(tensor.name).value()] = true;
+  }
+
+  void for_each_unclaimed(const auto& visit) const {
+    for (size_t i = 0; i < weights.tensors.size(); ++i) {
+      if (!claimed[i]) visit(*weights.tensors[i]);
+    }
+  }
+};
+
+/// The choices in storing NVFP4 that names and shapes do not show.
+struct Nvfp4Layout {
+  std::string_view producer;  ///< For people.
+  bool high_nibble_first = false;
+  bool swizzled_scales = false;
+  bool global_scale_divides = false;
+};
+
+/// What producers say of one module, in terms that any format can use.
+struct LayerSpec {
+  bool labelled = false;             ///< Its format is named, so no other may be assumed.
+  std::optional<DType> fp8_element;  ///< It is FP8 of this type, even if its bytes are typed U8.
+  bool swizzled_mx_scales = false;  ///< It has a scale for each 32 columns, and those are swizzled.
+  std::optional<Nvfp4Layout> nvfp4;
+  std::string_view nvfp4_refusal;
+};
+
+/// A stored tensor that may hold a weight's codes. A family that knows it calls `begin`, takes the
+/// other parts, and fills in the recipe; or it refuses, and the parts taken so far go with it.
+class Weight {
+ public:
+  explicit Weight(Scope& scope) : scope_(scope) {}
+
+  /// Turns to the tensor at `position`.
+  void reset(size_t position);
+
+  // The result.
+  std::string name;
+  Shape shape;
+  Recipe recipe;
+  bool prefers_f16 = false;  ///< The format is defined in F16, so `--dtype auto` picks that.
+  std::vector<const StoredTensor*> dropped;  ///< Taken, but of no use to the dense model.
+  std::vector<OutputTensor> repaired;        ///< Other tensors that had to change with this one.
+
+  const StoredTensor& codes() const { return *scope_.weights.tensors[position_]; }
+  const Scope& scope() const { return scope_; }
+  const Description& about() const { return scope_.about; }
+  const FormatOptions& options() const { return scope_.options; }
+
+  /// The name of the codes without `suffix`, if it ends so.
+  std::optional<std::string_view> module(std::string_view suffix) const {
+    const std::string_view whole = codes().name;
+    if (!whole.ends_with(suffix)) return std::nullopt;
+    return whole.substr(0, whole.size() - suffix.size());
+  }
+
+  /// What the producers say of `module`.
+  LayerSpec spec(std::string_view module) const;
+
+  void begin(std::string_view dense_name, std::string_view ending = {});
+  bool begun() const { return begun_; }
+
+  // These four are about the unclaimed tensor `stem` + `ending`.
+  const StoredTensor* peek(std::string_view stem, std::string_view ending = {}) const;
+  /// Whether the index lists it, though it is not at hand.
+  bool is_lost(std::string_view stem, std::string_view ending = {}) const;
+  const StoredTensor* take(std::string_view stem, std::string_view ending = {});
+  const StoredTensor& require(std::string_view stem, std::string_view ending = {});
+
+  /// Takes a part that other weights may have taken too.
+  void share(const StoredTensor& part);
+  void drop(const StoredTensor* tensor);
+  void repair(OutputTensor tensor);
+
+  /// Refuses the weight unless `part` has a type that `accepts` and this shape.
+  void expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& expected) const;
+
+  /// Sets the dense shape and the geometry for codes whose stored rows are dense rows.
+  void set_rows(const Coding& coding, Shape dense_shape);
+
+  /// Sets the block of codes that shares a scale, and adds the scales. Returns them for amending.
+  Parameter& set_scales(const StoredTensor& scales, BlockSize block);
+
+  /// Swaps the last two dense axes.
+  void transpose();
+
+  /// Lets every family take up its optional parts of `module`.
+  void amend(std::string_view module);
+
+  template <class... Args>
+  [[noreturn]] void refuse(Code code, fmt::format_string<Args...> reason, Args&&... args) const {
+    fail(code, {codes().file->path(), name}, "{}: {}", quote(name),
+         fmt::format(reason, std::forward<Args>(args)...));
+  }
+
+ private:
+  Scope& scope_;
+  size_t position_ = 0;
+  bool begun_ = false;
+};
+
+template <DType wanted>
+bool is_dtype(DType dtype) {
+  return dtype == wanted;
+}
+
+/// E8M0, which most files label U8.
+inline bool is_exponent(DType dtype) { return dtype == DType::U8 || dtype == DType::F8_E8M0; }
+
+/// The shape in which a grid of `rows` by `columns` is stored when it is swizzled.
+Shape swizzled_shape(u64 rows, u64 columns);
+
+/// A block size along an axis of `length`, in words: "128", or "all".
+std::string group_text(u64 block, u64 length);
+
+/// For integer weights with a scale for each group of inputs: how many of `inputs` each has.
+u64 find_group_size(const Weight& weight, u64 inputs, u64 groups);
+
+/// "--assume KEY=a or --assume KEY=b"
+std::string assumption_flags(std::string_view key);
+
+}  // namespace unquant

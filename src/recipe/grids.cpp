@@ -1,0 +1,193 @@
+#include "recipe/grids.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "core/text.h"
+#include "decode/cpu/cpu_decoder.h"
+#include "decode/element.h"
+
+namespace unquant {
+namespace {
+
+template <class Word>
+void add_to_words(std::span<u8> bytes, u64 addend) {
+  for (size_t i = 0; i < bytes.size(); i += sizeof(Word)) {
+    const auto word = static_cast<Word>(load_unaligned<Word>(&bytes[i]) + addend);
+    std::memcpy(&bytes[i], &word, sizeof word);
+  }
+}
+
+void add_one_in_words(std::span<u8> bytes, u32 bits, u64 word_bytes) {
+  const u64 ones = UINT64_MAX / ((1U << bits) - 1);
+  if (word_bytes == 1) add_to_words<u8>(bytes, ones);
+  if (word_bytes == 2) add_to_words<u16>(bytes, ones);
+  if (word_bytes == 4) add_to_words<u32>(bytes, ones);
+  if (word_bytes == 8) add_to_words<u64>(bytes, ones);
+}
+
+}  // namespace
+
+void widen(DType dtype, const u8* bytes, std::span<float> values) {
+  if (dtype == DType::F8_E8M0) {
+    std::transform(bytes, bytes + values.size(), values.begin(),
+                   [](u8 code) { return e8m0_value(code); });
+  } else if (is_integer(dtype)) {
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = static_cast<float>(integer_at(dtype, bytes, i));
+  } else {
+    cast_floats(dtype, bytes, values.size(), DType::F32, values.data());
+  }
+}
+
+void GridReader::read(const Parameter& grid, const Rect& cells, std::span<float> out) {
+  switch (grid.layout) {
+    case Layout::rows: return read_run(grid, cells, cells.column, out);
+    case Layout::swizzled: return read_swizzled(grid, cells, out);
+    case Layout::packed_rows: return read_packed_rows(grid, cells, out);
+    case Layout::packed_columns: return read_packed_columns(grid, cells, out);
+    case Layout::flat_blocks: return read_flat_blocks(grid, cells, out);
+  }
+}
+
+void GridReader::read_scales(const Rect& cells, std::span<float> out) {
+  read(*recipe_.find(Role::scale), cells, out);
+  if (const Parameter* multiplier = recipe_.find(Role::scale_multiplier)) {
+    const float value = read_matrix_value(*multiplier);
+    for (float& scale : out) scale *= value;
+  }
+  if (const Parameter* divisor = recipe_.find(Role::scale_divisor)) {
+    const float value = read_matrix_value(*divisor);
+    for (float& scale : out) scale /= value;
+  }
+  if (const Parameter* steps = recipe_.find(Role::group_step))
+    apply_group_steps(*steps, cells, out);
+}
+
+void GridReader::read_vector(const Parameter& vector, u64 first, std::span<float> out) {
+  widen(vector.dtype, bytes_of(vector, {0, first, 1, out.size()}).data(), out);
+}
+
+std::vector<i64> GridReader::read_integers(const Parameter& vector, u64 first, u64 count) {
+  const u8* bytes = bytes_of(vector, {0, first, 1, count}).data();
+  std::vector<i64> values(count);
+  for (u64 i = 0; i < count; ++i) values[i] = integer_at(vector.dtype, bytes, i);
+  return values;
+}
+
+std::span<const u8> GridReader::bytes_of(const Parameter& parameter, const Rect& cells) {
+  return reader_.read(cell_bytes(recipe_, parameter, matrix_, cells));
+}
+
+float GridReader::read_matrix_value(const Parameter& parameter) {
+  float value = 0;
+  read_vector(parameter, 0, {&value, 1});
+  if (!is_finite(value)) {
+    fail(Code::bad_scale, parameter.tensor->location(), "the global scale {} is {}",
+         quote(parameter.tensor->name), value);
+  }
+  return value;
+}
+
+void GridReader::read_run(const Parameter& grid, const Rect& cells, u64 first,
+                          std::span<float> out) {
+  const Parameter* outer = grid.role == Role::scale ? recipe_.find(Role::outer_scale) : nullptr;
+  if (!outer) return widen(grid.dtype, bytes_of(grid, cells).data(), out);
+
+  std::array<float, 256> codebook{};
+  read_vector(*recipe_.find(Role::scale_codebook), 0, codebook);
+  const u64 first_block = first / outer->block;
+  std::vector<float> factors(ceil_div(first + out.size(), outer->block) - first_block);
+  read_vector(*outer, first_block, factors);
+  const u8* codes = bytes_of(grid, cells).data();
+  const float offset = outer->constant;
+  for (u64 i = 0, block = 0; i < out.size(); ++block) {
+    const u64 stop = std::min<u64>((first_block + block + 1) * outer->block - first, out.size());
+    for (const float factor = factors[block]; i < stop; ++i)
+      out[i] = codebook[codes[i]] * factor + offset;
+  }
+}
+
+/// A tile is 512 bytes: 32 lines of 16, in which line r holds four cells from each of the rows r,
+/// r + 32, r + 64 and r + 96.
+void GridReader::read_swizzled(const Parameter& grid, const Rect& cells, std::span<float> out) {
+  constexpr u64 tile = swizzle_rows * swizzle_columns;
+  const u64 top = cells.row / swizzle_rows;
+  const u64 left = cells.column / swizzle_columns;
+  const u64 across = ceil_div(cells.column + cells.columns, swizzle_columns) - left;
+  const u8* stored = bytes_of(grid, cells).data();
+
+  std::vector<u8> plain(cells.size());
+  u8* to = plain.data();
+  for (u64 r = cells.row; r < cells.row + cells.rows; ++r) {
+    const u8* row =
+        stored + (r / swizzle_rows - top) * across * tile + r % 32 * 16 + r % swizzle_rows / 32 * 4;
+    for (u64 c = cells.column; c < cells.column + cells.columns; ++c)
+      *to++ = row[(c / swizzle_columns - left) * tile + c % swizzle_columns];
+  }
+  widen(grid.dtype, plain.data(), out);
+}
+
+void GridReader::read_packed_rows(const Parameter& grid, const Rect& cells, std::span<float> out) {
+  const std::span<const u8> stored = bytes_of(grid, cells);
+  std::vector<u8> bytes(stored.size() + code_padding);
+  std::ranges::copy(stored, bytes.begin());
+  if (grid.transform == Transform::plus_one_in_words)
+    add_one_in_words({bytes.data(), stored.size()}, grid.coding.bits, dtype_width(grid.dtype));
+  decode_on_cpu({.coding = grid.coding, .codes = bytes.data(), .pitch = stored.size() / cells.rows},
+                {0, cells.column % field_period, cells.rows, cells.columns}, {DType::F32},
+                out.data());
+  if (grid.transform == Transform::plus_one_in_fields) {
+    const auto largest = static_cast<float>((1U << grid.coding.bits) - 1);
+    for (float& value : out) value = value == largest ? 0 : value + 1;
+  }
+}
+
+void GridReader::read_packed_columns(const Parameter& grid, const Rect& cells,
+                                     std::span<float> out) {
+  const Coding& coding = grid.coding;
+  const u8* words = bytes_of(grid, cells).data();
+  const u64 top = field_position(coding, cells.row) / 32;
+  for (u64 r = 0; r < cells.rows; ++r) {
+    const u64 bit = field_position(coding, cells.row + r);
+    const RowAddress address{static_cast<u32>(bit / 32 - top), 0, static_cast<u16>(bit % 32),
+                             static_cast<u16>(coding.bits)};
+    const Slice slice{
+        .coding = {Element::integer, Packing::down_columns, coding.bits, coding.offset},
+        .codes = words,
+        .pitch = 4 * cells.columns,
+        .row_addresses = &address};
+    for (u64 c = 0; c < cells.columns; ++c) out[r * cells.columns + c] = code_value(slice, 0, c);
+  }
+}
+
+void GridReader::read_flat_blocks(const Parameter& grid, const Rect& cells, std::span<float> out) {
+  const auto index = [&](u64 r, u64 c) {
+    return flat_index(recipe_, grid, cells.row + r, cells.column + c);
+  };
+  const u64 first = index(0, 0);
+  std::vector<float> values(index(cells.rows - 1, cells.columns - 1) - first + 1);
+  read_run(grid, cells, first, values);
+  for (u64 r = 0; r < cells.rows; ++r) {
+    for (u64 c = 0; c < cells.columns; ++c)
+      out[r * cells.columns + c] = values[index(r, c) - first];
+  }
+}
+
+/// The two roundings to F16 are part of the format: the quantizer chose its codes against them.
+void GridReader::apply_group_steps(const Parameter& steps, const Rect& cells,
+                                   std::span<float> scales) {
+  std::vector<float> values(cells.rows);
+  read_vector(steps, cells.row, values);
+  std::vector<u16> halves(cells.columns);
+  for (u64 r = 0; r < cells.rows; ++r) {
+    const auto row = scales.subspan(r * cells.columns, cells.columns);
+    const float step = f16_value(F16::round(values[r] / 256));
+    for (float& scale : row) scale = scale * scale * step;
+    cast_floats(DType::F32, row.data(), row.size(), DType::F16, halves.data());
+    cast_floats(DType::F16, halves.data(), halves.size(), DType::F32, row.data());
+  }
+}
+
+}  // namespace unquant

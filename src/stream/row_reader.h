@@ -1,0 +1,49 @@
+// The one primitive behind every command: this range of this dense tensor, in this type.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+
+#include "stream/segment_reader.h"
+
+namespace unquant {
+
+class RowReader {
+ public:
+  using TaskSource = std::function<std::optional<Task>()>;
+  using DecoderMaker = std::function<std::unique_ptr<Decoder>()>;
+
+  RowReader(DecoderMaker make_decoder, const ReadLimits& limits);
+
+  /// The next chunk, valid until the next call; nothing once `source` and all work have run out.
+  /// The chunks of one task come in order. After an `Error` the task is abandoned, and the reader
+  /// can go on with the next.
+  std::optional<Chunk> next(const TaskSource& source);
+
+  /// The task that was being read when `next` threw.
+  const Task& current_task() const { return task_; }
+
+ private:
+  /// The reader of one segment of the current band, and what it has given that is not used yet.
+  struct Feed {
+    SegmentReader reader;
+    std::span<const u8> ready{};
+  };
+
+  void start_band();
+  Task take(u64 units);
+  Chunk weave_chunk();
+  void weave_segment(const Segment& segment, Feed& feed, Chunk& chunk);
+
+  DecoderMaker make_decoder_;
+  ReadLimits limits_;
+  std::deque<Feed> feeds_;
+  Task task_;  // What is left of it.
+  Band band_;
+  u64 band_end_ = 0;  // Or the task's, if that comes first.
+  std::deque<Chunk> pending_;
+  Buffer woven_;
+};
+
+}  // namespace unquant

@@ -1,0 +1,48 @@
+// Streaming a range of one recipe's result: slice by slice in, chunk by chunk out.
+#pragma once
+
+#include "recipe/slice_loader.h"
+#include "stream/view.h"
+
+namespace unquant {
+
+class SegmentReader {
+ public:
+  SegmentReader(std::unique_ptr<Decoder> decoder, const ReadLimits& limits)
+      : decoder_(std::move(decoder)), limits_(limits), parameters_(limits.parameter_bytes) {}
+
+  /// Takes up `range` of a segment's own units. Chunks that were submitted can still be collected.
+  void start(const View& view, const Segment& segment, Interval range);
+  bool has_more() const { return range_.begin < range_.end; }
+
+  /// How many chunks may be submitted and not yet collected.
+  size_t depth() const { return decoder_->depth(); }
+
+  struct Submitted {
+    u64 units;
+    u64 zero_scales;
+  };
+
+  /// Starts on the next chunk of a view that is decoded.
+  Submitted submit();
+  Decoded collect() { return decoder_->collect(); }
+
+  /// The next chunk of a view that is copied.
+  std::span<const u8> copy();
+
+ private:
+  void load_next_slice();
+  void drop_behind(u64 offset, u64 length) const;
+
+  std::unique_ptr<Decoder> decoder_;
+  ReadLimits limits_;
+  RangeReader parameters_;
+  View view_;
+  const Recipe* recipe_ = nullptr;
+  Interval range_;  // What is left, in the recipe's units.
+  LoadedSlice loaded_;
+  u64 slice_end_ = 0;
+  Buffer copied_;
+};
+
+}  // namespace unquant

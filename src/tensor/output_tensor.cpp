@@ -1,0 +1,68 @@
+#include "tensor/output_tensor.h"
+
+#include <algorithm>
+
+namespace unquant {
+
+u64 Segment::count_before(u64 position) const {
+  if (position <= offset || count == 0) return 0;
+  const u64 distance = position - offset;
+  return std::min(distance / stride * run + std::min(distance % stride, run), count);
+}
+
+u64 Band::end() const {
+  u64 end = begin();
+  for (const Segment& segment : segments) end += segment.count;
+  return end;
+}
+
+OutputTensor::OutputTensor(std::string dense_name, Shape dense_shape, Recipe recipe)
+    : name(std::move(dense_name)), shape(std::move(dense_shape)) {
+  segments.push_back({std::move(recipe)});
+}
+
+u64 OutputTensor::units() const {
+  const Segment& last = segments.back();
+  if (last.run == last.count) return last.offset + last.count;
+  return last.offset + (last.count / last.run - 1) * last.stride + last.run;
+}
+
+Band OutputTensor::band_at(u64 position) const {
+  // The last segment to start by then is in the band, since bands do not overlap.
+  auto end = std::ranges::upper_bound(segments, position, {}, &Segment::offset);
+  while (end != segments.end() && !std::prev(end)->ends_band) ++end;
+  auto begin = std::prev(end);
+  while (begin != segments.begin() && !std::prev(begin)->ends_band) --begin;
+  return {{begin, end}};
+}
+
+const Recipe& OutputTensor::main_recipe() const {
+  for (const Segment& segment : segments) {
+    if (segment.recipe.quantized()) return segment.recipe;
+  }
+  return segments.front().recipe;
+}
+
+bool OutputTensor::can_be_copied_as(DType dtype) const {
+  return std::ranges::all_of(segments, [&](const Segment& segment) {
+    const Recipe& recipe = segment.recipe;
+    return !recipe.quantized() && !recipe.transposed && recipe.codes().dtype == dtype;
+  });
+}
+
+std::vector<const StoredTensor*> OutputTensor::parts() const {
+  std::vector<const StoredTensor*> all;
+  for (const Segment& segment : segments)
+    all.insert(all.end(), segment.recipe.parts.begin(), segment.recipe.parts.end());
+  return all;
+}
+
+u64 OutputTensor::stored_bytes() const {
+  u64 bytes = 0;
+  for (const Segment& segment : segments) {
+    for (const StoredTensor* part : segment.recipe.parts) bytes += part->bytes;
+  }
+  return bytes;
+}
+
+}  // namespace unquant

@@ -1,0 +1,67 @@
+// A dense tensor of the output, and which recipes its values come from.
+#pragma once
+
+#include "recipe/recipe.h"
+
+namespace unquant {
+
+/// A range of one recipe's result, and where it lands. All numbers count units of the flattened
+/// tensors: unit i of the range goes to  offset + i / run * stride + i % run.
+///
+/// Most segments land in one run. Those that take turns, such as the left and the right halves of
+/// the same rows, follow each other in the list and have the same stride; together they are a band.
+struct Segment {
+  Recipe recipe;
+  u64 first = 0;
+  u64 count = recipe.units();
+  u64 offset = 0;
+  u64 run = count;
+  u64 stride = count;
+  bool ends_band = true;
+
+  /// How many of its units land before `position`.
+  u64 count_before(u64 position) const;
+};
+
+/// Segments that together fill one range of their tensor.
+struct Band {
+  std::span<const Segment> segments;
+
+  u64 begin() const { return segments.front().offset; }
+  u64 end() const;
+};
+
+struct OutputTensor {
+  std::string name;
+  Shape shape;
+  std::vector<Segment> segments;  ///< By offset; at least one.
+
+  OutputTensor(std::string dense_name, Shape dense_shape, Recipe recipe);
+
+  /// A stored tensor as it is.
+  explicit OutputTensor(const StoredTensor& stored)
+      : OutputTensor(stored.name, stored.shape, plain_recipe(stored)) {}
+
+  /// Elements, or bytes for the dense types narrower than a byte.
+  u64 units() const;
+
+  /// The band that `position`, which is below `units`, lies in.
+  Band band_at(u64 position) const;
+
+  /// The first quantized segment's recipe, or else the first one. It stands for all in reports.
+  const Recipe& main_recipe() const;
+  bool quantized() const { return main_recipe().quantized(); }
+  DType stored_dtype() const { return main_recipe().codes().dtype; }
+
+  /// Whether the stored bytes, unchanged, are its values in `dtype`.
+  bool can_be_copied_as(DType dtype) const;
+
+  /// The tensor belongs to the shard of these codes.
+  const StoredTensor& first_codes() const { return segments.front().recipe.codes(); }
+  Location location() const { return {first_codes().file->path(), name}; }
+
+  std::vector<const StoredTensor*> parts() const;
+  u64 stored_bytes() const;
+};
+
+}  // namespace unquant
