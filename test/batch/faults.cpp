@@ -4,6 +4,7 @@
 //   FAULT_LOG     a file that gets a line for each operation: its name, then its path
 //   FAULT_AT      the number, from 1, of the operation to spoil
 //   FAULT_ACTION  an errno such as ENOSPC; `short`; or a signal such as SIGKILL or SIGSTOP
+//   FAULT_PAGE    a page size to pretend, for which the process aborts on advice that overreaches
 
 // Fortified and large-file headers would turn the names defined here into others.
 #undef _FORTIFY_SOURCE
@@ -11,6 +12,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -21,6 +23,7 @@
 #include <climits>
 #include <csignal>
 #include <cstdarg>
+#include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
@@ -165,6 +168,21 @@ int unlinkat(int folder, const char* name, int flags) noexcept {
 int remove(const char* path) noexcept {
   return fails("remove", AT_FDCWD, path) ? -1 : real("remove", path);
 }
+
+#ifndef FAULTS_BESIDE_SANITIZER
+long sysconf(int name) noexcept {
+  const long page = name == _SC_PAGESIZE ? std::strtol(setting("FAULT_PAGE"), nullptr, 10) : 0;
+  return page > 0 ? page : real<long>("sysconf", name);
+}
+
+// A kernel would round the length up, and so discard whatever shares the last page.
+int madvise(void* start, size_t size, int advice) noexcept {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  if (advice == MADV_DONTNEED && (reinterpret_cast<std::uintptr_t>(start) | size) % page != 0)
+    std::abort();
+  return real("madvise", start, size, advice);
+}
+#endif
 
 [[gnu::alias("open")]] int open64(const char* path, int flags, ...);
 [[gnu::alias("pread")]] ssize_t pread64(int file, void* bytes, size_t size, off64_t offset);

@@ -2,6 +2,7 @@
 faults = shared_module(
   'faults',
   'faults.cpp',
+  cpp_args: get_option('b_sanitize') == 'none' ? [] : '-DFAULTS_BESIDE_SANITIZER',
   dependencies: cpp.find_library('dl', required: false),
   override_options: ['b_sanitize=none', 'b_lundef=false'],
 )
@@ -19,6 +20,10 @@ foreach case : [
   'test_races.Interleavings',
   'test_races.Overtaking',
   'test_races.Parts',
+  'test_rivals.BothPaused',
+  'test_rivals.DryRun',
+  'test_rivals.OneKilled',
+  'test_rivals.OnePaused',
   'test_threads',
 ]
   test(

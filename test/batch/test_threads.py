@@ -1,8 +1,8 @@
 """Many workers on many small tasks, for ThreadSanitizer to watch."""
 
-from batch.job import model
-from support.folders import contents
-from support.program import ProgramTest
+from batch.job import FAULTS, model
+from support.folders import contents, shard_name
+from support.program import ProgramTest, needs_plain_build
 
 BUSY = ("--threads", 6, "--chunk-rows", 8)
 
@@ -23,6 +23,15 @@ class Threads(ProgramTest):
                     self.unquant("convert", self.source, dest, *busy, *layout)
                     self.unquant("validate", "--deep", self.source, dest, *busy)
                     self.unquant("diff", self.source, dest, *busy)
+
+    @needs_plain_build
+    def test_buffers_own_whole_pages_of_64_kib(self):
+        shards = (model(1, size, [0.5])[shard_name(1, 1)] for size in (8, 100, 300))
+        growing = {f"{i}.{k}": v for i, shard in enumerate(shards) for k, v in shard.items()}
+        source = self.folder({"model.safetensors": growing})
+        env = {"LD_PRELOAD": str(FAULTS), "FAULT_PAGE": "65536"}
+        dest = self.convert(source, "--threads=1", env=env)
+        self.assertEqual(contents(dest), contents(self.convert(source)))
 
     def test_many_headers(self):
         self.unquant("validate", self.folder(model(1, size=8, scales=[0.5] * 40)), *BUSY)

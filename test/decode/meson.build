@@ -21,10 +21,11 @@ test(
   executable(
     'cpu-kernel-test',
     'floats_test.cpp',
+    'redo_test.cpp',
     'reference_test.cpp',
     'simd_kernels.cpp',
     link_whole: kernel_cases,
-    dependencies: decode_needs,
+    dependencies: [decode_needs, cuda_runtime],
   ),
   suite: 'decode',
   timeout: 600,

@@ -8,6 +8,7 @@ foreach topic : [
   'limits',
   'recognition',
   'reports',
+  'selection',
 ]
   test(
     topic,

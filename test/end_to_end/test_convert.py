@@ -94,10 +94,15 @@ class Output(ProgramTest):
         self.assertEqual(header["__metadata__"], {"format": "pt", "by": "first", "licence": "MIT"})
 
     def test_configs_change_only_where_they_must(self):
-        template = '\ufeff{\r\n\t"dtype" : "%s",%s\r\n'
-        template += '"eps": 1e-05, "top": Infinity, "é": {"torch_dtype":"%s"%s}}\r\n'
+        template = '{\r\n\t"dtype" : "%s",%s\r\n'
+        template += '"eps": 1e-05, "top": Infinity, "é_config": {"torch_dtype":"%s"%s}}\r\n'
         quantization = ' "quantization_config": {"quant_method": "fp8"},'
-        before = template % ("float32", quantization, "float16", ', "expert_dtype": "fp4"')
+        before = "\ufeff" + template % (
+            "float32",
+            quantization,
+            "float16",
+            ', "expert_dtype": "fp4"',
+        )
         for tensors, flags, outer, inner in (
             (scaled(), [], "bfloat16", "float16"),
             (scaled(), ["--dtype=fp32"], "float32", "float32"),

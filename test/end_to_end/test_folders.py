@@ -1,10 +1,11 @@
 """Which files of a folder are the checkpoint."""
 
 import os
+import subprocess
 
 from end_to_end.samples import FP8_CONFIG, ONE, checkpoint, fp8, scaled
 from support.folders import INDEX, contents, shard_name, sharded
-from support.program import ProgramTest
+from support.program import PROGRAM, ProgramTest
 from support.tensors import encode, filled, load
 
 FIRST, SECOND = shard_name(1, 2), shard_name(2, 2)
@@ -181,6 +182,20 @@ class Folders(ProgramTest):
         self.assertIn("onnx", skipped)
         self.assertEqual(list(contents(dest)), ["model.safetensors"])
         self.assertIn("skipped-folder", self.unquant("validate", "--strict", source).codes())
+
+    def test_a_suggested_command_is_safe_to_paste(self):
+        name = "a b'; touch pwned; '$(touch pwned)\n\\"
+        source = self.folder(checkpoint(A) | {f"{name}/model.safetensors": A})
+        (finding,) = self.unquant("inspect", source).report["findings"]
+        command = finding["message"].split("run: unquant ")[1]
+        shell = self.folder()
+        subprocess.run(["bash", "-c", f"{PROGRAM} {command} -q"], cwd=shell, check=True)
+        self.assertEqual(list(contents(shell)), ["DEST/model.safetensors"])
+
+    def test_a_dest_named_as_gguf_is_refused(self):
+        for name in ("out.gguf", "OUT.GGUF"):
+            dest = self.vacant(name)
+            self.unquant("convert", self.folder(checkpoint(A)), dest, status=2, error="usage")
 
     def test_a_dest_inside_the_source_is_ignored(self):
         source = self.folder(checkpoint(A, {}))

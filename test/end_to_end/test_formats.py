@@ -47,6 +47,17 @@ class Formats(ProgramTest):
     def test_integers(self):
         self.check(layouts.integer_layouts())
 
+    def test_several_weights_of_one_format(self):
+        for name, (stored, dense, config) in (
+            layouts.float_layouts() | layouts.integer_layouts()
+        ).items():
+            with self.subTest(name):
+                twice = {f"{copy}.{k}": v for copy in "ab" for k, v in stored.items()}
+                found = load(self.convert(self.folder(checkpoint(twice, config)), "--dtype=fp32"))
+                self.assert_tensors(
+                    found, {f"{copy}.{k}": v for copy in "ab" for k, v in dense.items()}
+                )
+
     def test_direct_io(self):
         self.require_direct_io()
         for stored, dense, config in (layouts.gpt_oss("_"), layouts.gptq(3)):

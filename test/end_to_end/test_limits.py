@@ -69,6 +69,19 @@ class Absurdities(ProgramTest):
         tensors = {"a.weight": fp8([3, 2]), "a.weight_scale_inv": filled("F32", [1, 2])}
         self.answers(checkpoint(tensors, config), 0)
 
+    @needs_plain_build
+    def test_a_large_config_takes_little_memory(self):
+        for bulk in ("[%s0]" % ("0," * 20_000_000), "[%s0]" % ("[0,{}]," * 5_000_000)):
+            source = self.folder(checkpoint({"a": ONE}, '{"a":%s}' % bulk))  # noqa: UP031
+            self.convert(source, "--threads=1", limits={resource.RLIMIT_AS: 2**30})
+
+    @needs_plain_build
+    def test_many_unscaled_weights_beside_many_names_like_scales(self):
+        tensors = {f"w{i}": fp8([2, 2]) for i in range(50_000)}
+        tensors |= {f"scale{i}": Tensor("U8", [0, i, 1], b"") for i in range(50_000)}
+        # A limit on processor time, so that a busy machine does not matter. It needs under a second.
+        self.plain("validate", self.folder(checkpoint(tensors)), limits={resource.RLIMIT_CPU: 10})
+
     def test_an_oversized_config(self):
         source = self.folder(checkpoint({"a": ONE}, {}))
         with open(source / "config.json", "ab") as sparse:

@@ -4,27 +4,35 @@
 #include "checkpoint/config_edit.h"
 #include "core/finding.h"
 #include "core/json.h"
+#include "core/json_text.h"
 #include "core/text.h"
 #include "require.h"
 
 namespace unquant {
 namespace {
 
-bool is_edit_of(const Json& after, const Json& before) {
+bool is_edit_of(const Json& after, const Json& before, bool is_model_config) {
+  is_model_config |= before.has("model_type");
   size_t kept = 0;
   for (const auto& [key, value] : before.members()) {
-    if (is_one_of(key,
-                  {"quantization_config", "compression_config", "quantization", "expert_dtype"})) {
+    const bool holds_quantization =
+        is_one_of(key, {"quantization_config", "compression_config", "quantization"});
+    if (holds_quantization && is_model_config) continue;
+    // With duplicate keys, removing the last uncovers an earlier one.
+    if (key == "quantization_config" && value.is_object() && !after[key].is_object()) {
+      kept += after.has(key) ? 1 : 0;
       continue;
     }
     ++kept;
-    const bool retyped =
-        is_one_of(key, {"dtype", "torch_dtype"}) && after[key].string() == "float16";
-    if (!after.has(key) || !(retyped || is_edit_of(after[key], value))) return false;
+    const bool retyped = is_model_config && is_one_of(key, {"dtype", "torch_dtype"}) &&
+                         after[key].string() == "float16";
+    if (!after.has(key) || !(retyped || is_edit_of(after[key], value, key.ends_with("_config"))))
+      return false;
   }
   return after.members().size() == kept && after.boolean() == before.boolean() &&
          after.number() == before.number() && after.string() == before.string() &&
-         std::ranges::equal(after.items(), before.items(), is_edit_of);
+         std::ranges::equal(after.items(), before.items(),
+                            [](const Json& a, const Json& b) { return is_edit_of(a, b, false); });
 }
 
 void check_config(const std::string& text) {
@@ -34,9 +42,14 @@ void check_config(const std::string& text) {
   } catch (const Error&) {
     return;
   }
+  const std::string_view body =
+      std::string_view(text).substr(text.starts_with(byte_order_mark) ? 3 : 0);
+  require(find_json_fault(body, [](std::string_view) { return true; }) == body.size(),
+          "valid JSON has no fault");
   const ConfigEdit edit{DType::F16};
   const std::string edited = edit_config(text, edit);
-  require(is_edit_of(Json::parse(edited, "edited.json"), before), "only the named keys change");
+  require(is_edit_of(Json::parse(edited, "edited.json"), before, true),
+          "only the named keys change");
   require(edit_config(edited, edit) == edited, "a second edit changes nothing");
 }
 

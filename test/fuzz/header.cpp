@@ -2,44 +2,21 @@
 #include "safetensors/header.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "require.h"
-#include "safetensors/header_writer.h"
+#include "support/memory_store.h"
 
 namespace unquant {
 namespace {
 
-class MemoryFile final : public Input {
- public:
-  explicit MemoryFile(std::string bytes)
-      : Input("fuzz.safetensors", info_of(bytes)), bytes_(std::move(bytes)) {}
-
-  void read(const Stripes& stripes, u8* out) const override {
-    for (u64 i = 0; i < stripes.count; ++i) {
-      const u64 offset = stripes.offset + i * stripes.stride;
-      require(offset <= size() && stripes.length <= size() - offset, "reads stay in the file");
-      std::memcpy(out + i * stripes.length, bytes_.data() + offset, stripes.length);
-    }
-  }
-  void release(u64 /*offset*/, u64 /*length*/) const override {}
-  void check_unchanged() const override {}
-
- private:
-  static FileInfo info_of(const std::string& bytes) {
-    FileInfo file;
-    file.size = bytes.size();
-    return file;
-  }
-
-  std::string bytes_;
-};
+using test::MemoryFile;
 
 void check_round_trip(const Header& header, u64 data_bytes) {
   std::vector<HeaderEntry> entries;
   entries.reserve(header.tensors.size());
   for (const auto& t : header.tensors) entries.push_back({t.name, t.dtype, t.shape, t.bytes});
-  const MemoryFile file(encode_header(entries, header.metadata) + std::string(data_bytes, '\1'));
+  const MemoryFile file("again.safetensors",
+                        encode_header(entries, header.metadata) + std::string(data_bytes, '\1'));
 
   Findings findings;
   const Header again = read_header(file, findings);
@@ -52,7 +29,7 @@ void check_round_trip(const Header& header, u64 data_bytes) {
 }
 
 void check_file(std::string bytes) {
-  const MemoryFile file(std::move(bytes));
+  const MemoryFile file("fuzz.safetensors", std::move(bytes));
   Findings findings;
   const Header header = read_header(file, findings);
   for (const StoredTensor& tensor : header.tensors) {

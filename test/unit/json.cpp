@@ -20,7 +20,8 @@ TEST_CASE("a lookup may miss at any level") {
 
 TEST_CASE("a count is a positive whole number") {
   CHECK(Json::parse("128", "test").count() == 128U);
-  for (const char* text : {"0", "-1", "1.5", "1e300", "\"8\"", "true", "Infinity", "NaN"}) {
+  CHECK(Json::parse("\"128\"", "test").count() == 128U);
+  for (const char* text : {"0", "-1", "1.5", "1e300", "\"8 \"", "true", "Infinity", "NaN"}) {
     CAPTURE(text);
     CHECK_FALSE(Json::parse(text, "test").count());
   }
@@ -52,6 +53,23 @@ TEST_CASE("whatever is written is JSON") {
   CHECK(json["malformed"].string() == "\xEF\xBF\xBD");
   CHECK(json["infinite"].is_null());
   CHECK(json["tenth"].number() == 0.1);
+}
+
+TEST_CASE("a config that does not parse is told where, or what it really is") {
+  const auto says = [](const std::string& text, const std::string& words) {
+    CHECK_THROWS_WITH(Json::parse(text, "config.json"), has_substring(words));
+  };
+  says("{\r\n  \"a\": NaN,\r\n  \"\xC3\xA9\": 1,}", "line 3, column 10");
+  says("{\"a\": 1\n \"b\": 2}", "line 2, column 2");
+  says("{\"a\": True}", "line 1, column 7");
+  says("{\"a\": \"b,\n\"c\": 1}", "line 1, column 7");
+  says("{\"a\": [1}", "line 1, column 9");
+  says("{}\n{}", "line 2, column 1");
+  says("{\"a\":\n", "line 2, column 1");
+  says({"\xFF\xFE{\0}\0", 6}, "UTF-16");
+  says({"{\0}\0", 4}, "UTF-16");
+  says("version https://git-lfs.github.com/spec/v1\n", "Git LFS");
+  says("\n<!doctype html>", "HTML");
 }
 
 }  // namespace unquant

@@ -59,4 +59,19 @@ TEST_CASE("numbers and lists read well") {
   CHECK(first_few(names, 5) == "a, b, c, d, e");
 }
 
+TEST_CASE("direction controls are escaped, and the scripts that need none stay") {
+  // NOLINTNEXTLINE(misc-misleading-bidirectional)
+  CHECK(printable("a\xE2\x80\xAEz\xE2\x81\xA6") == R"(a\xe2\x80\xaez\xe2\x81\xa6)");
+  CHECK(printable("\xD7\x90\xE2\x80\x93") == "\xD7\x90\xE2\x80\x93");
+}
+
+TEST_CASE("a word for a shell is quoted unless it is plain") {
+  CHECK(shell_word("models/a-1.5_b") == "models/a-1.5_b");
+  CHECK(shell_word("") == "''");
+  CHECK(shell_word("a b$(c)*") == "'a b$(c)*'");
+  CHECK(shell_word("it's") == R"('it'\''s')");
+  CHECK(shell_word("a\n'\\") == R"($'a\x0a\x27\x5c')");
+  CHECK(shell_path("-rf") == "./-rf");
+}
+
 }  // namespace unquant

@@ -1,0 +1,40 @@
+// A few values that are not finite are redone by the reference, and the rest keep their bits.
+#include <limits>
+#include <random>
+
+#include "decode/cpu/cpu_decoder.h"
+#include "decode/owned_slice.h"
+#include "support/catch.h"
+
+namespace unquant::test {
+namespace {
+
+TEST_CASE("scattered NaNs and overflows give the reference's bytes and counts", "[redo]") {
+  std::mt19937_64 random(1);
+  u64 anomalies = 0;
+  for (const SampleKind& kind : sample_kinds()) {
+    for (const auto& [rows, columns] : {std::pair<u64, u64>{72, 328}, {1, 9000}}) {
+      CAPTURE(kind.name, rows);
+      OwnedSlice owned = OwnedSlice::sample(kind, rows, columns, random());
+      for (int i = 0; i < 3; ++i) {
+        std::fill_n(&owned.codes[random() % (owned.codes.size() / 8 - 1) * 8], 8, 0xFF);
+        if (!owned.scales.empty())
+          owned.scales[random() % owned.scales.size()] = std::numeric_limits<float>::max();
+      }
+      const Rect rect{rows / 8, 8, rows - rows / 8, columns - 11};
+      const Output output{output_types[random() % 3], random() % 2 == 0};
+      const Expected expected = reference_result(owned.view(), rect, output);
+
+      std::vector<u8> bytes(expected.bytes.size());
+      const Anomalies seen = decode_on_cpu(owned.view(), rect, output, bytes.data());
+      CHECK((bytes == expected.bytes));
+      CHECK(seen.nans == expected.anomalies.nans);
+      CHECK(seen.overflows == expected.anomalies.overflows);
+      anomalies += seen.any() ? 1 : 0;
+    }
+  }
+  CHECK(anomalies > sample_kinds().size());
+}
+
+}  // namespace
+}  // namespace unquant::test
