@@ -34,7 +34,8 @@ subdir('tools/unquant')
 unquant = executable(
   'unquant',
   program_sources,
-  dependencies: [library, cuda_runtime, cli11, spdlog],
+  # Last, so that the linker takes shared templates from the optimised code.
+  dependencies: [library, cuda_runtime, spdlog, declare_dependency(link_with: flag_parser)],
   install: true,
 )
 

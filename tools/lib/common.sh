@@ -24,7 +24,7 @@ apt_install() {
     say "installing with apt: $*"
   else
     have sudo || return
-    say "installing with apt, through sudo: $*"
+    say "about to install these with apt, through sudo: $*"
     apt=(sudo "${apt[@]}")
   fi
   # One unreachable source fails the update, though the others may have all that we need.

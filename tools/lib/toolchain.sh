@@ -12,14 +12,19 @@ conda_packages=(
   cxx-compiler meson ninja pkg-config catch2 cli11 fmt libhwy simdjson 'spdlog>=1.14'
 )
 
+# PKG_CONFIG_NAME:APT_PACKAGE. Only the tests need the last.
+needed_libraries=(
+  CLI11:libcli11-dev fmt:libfmt-dev libhwy:libhwy-dev simdjson:libsimdjson-dev spdlog:libspdlog-dev
+  catch2:catch2
+)
+
 # Prints the apt packages that would supply what the system lacks.
 missing_packages() {
   local pair
   for pair in "${CXX:-c++}:g++" meson:meson ninja:ninja-build pkg-config:pkg-config; do
     have "${pair%%[ :]*}" || echo "${pair##*:}"
   done
-  for pair in catch2:catch2 CLI11:libcli11-dev fmt:libfmt-dev libhwy:libhwy-dev \
-    simdjson:libsimdjson-dev spdlog:libspdlog-dev; do
+  for pair in "${needed_libraries[@]}"; do
     pkg-config --exists "${pair%:*}" 2>/dev/null || echo "${pair#*:}"
   done
 }

@@ -1,5 +1,12 @@
-program_sources = files(
+# CLI11 is all templates and runs once. Optimising it would take longer than it ever runs.
+flag_parser = static_library(
+  'flag_parser',
   'command_line.cpp',
+  dependencies: [library.partial_dependency(compile_args: true, includes: true), cli11],
+  override_options: ['optimization=0'],
+)
+
+program_sources = files(
   'convert_command.cpp',
   'definitions.cpp',
   'diff_command.cpp',
