@@ -79,7 +79,7 @@ class Absurdities(ProgramTest):
     def test_many_unscaled_weights_beside_many_names_like_scales(self):
         tensors = {f"w{i}": fp8([2, 2]) for i in range(50_000)}
         tensors |= {f"scale{i}": Tensor("U8", [0, i, 1], b"") for i in range(50_000)}
-        # A limit on processor time, so that a busy machine does not matter. It needs under a second.
+        # A limit on processor time, which a busy machine does not affect. It needs under a second.
         self.plain("validate", self.folder(checkpoint(tensors)), limits={resource.RLIMIT_CPU: 10})
 
     def test_an_oversized_config(self):

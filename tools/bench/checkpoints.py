@@ -4,7 +4,7 @@ import json
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -85,6 +85,27 @@ def store_fp8(m: Matrix) -> Iterator[Tensor]:
     grid = (math.ceil(m.rows / GROUP), math.ceil(m.columns / GROUP))
     yield Tensor(f"{m.name}.weight", "F8_E4M3", (m.rows, m.columns), fp8_codes())
     yield Tensor(f"{m.name}.weight_scale_inv", "F32", grid, floats("F32", 1e-4, 1e-3))
+
+
+def with_rare(stored_as: Format, dtype: str, value: bytes) -> Format:
+    """The same, with `value` in place of one in 100,000 of the elements of a type."""
+
+    @cache
+    def spoiled(pattern: bytes) -> bytes:
+        result = bytearray(pattern)
+        for start in range(0, len(result), 100_000 * len(value)):
+            result[start : start + len(value)] = value
+        return bytes(result)
+
+    def store(m: Matrix) -> Iterator[Tensor]:
+        for tensor in stored_as.store(m):
+            yield (
+                replace(tensor, pattern=spoiled(tensor.pattern))
+                if tensor.dtype == dtype
+                else tensor
+            )
+
+    return replace(stored_as, store=store)
 
 
 def store_mxfp4(m: Matrix) -> Iterator[Tensor]:

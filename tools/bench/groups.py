@@ -173,6 +173,27 @@ def deep(bench: Bench) -> Iterator[Row]:
                 }
 
 
+def non_finite(bench: Bench) -> Iterator[Row]:
+    """With one value in 100,000 not finite, on tmpfs"""
+    for workload, dtype, value in ((FP8, "F8_E4M3", b"\x7f"), (CAST, "BF16", b"\x80\x7f")):
+        spoiled = replace(
+            workload, stored_as=checkpoints.with_rare(workload.stored_as, dtype, value)
+        )
+        aside = replace(bench, tmpfs=bench.tmpfs / "spoiled")
+        aside.tmpfs.mkdir()
+        with bench.job(workload) as clean, aside.job(spoiled) as job:
+            for command, run in (("convert", Job.convert), ("validate --deep", Job.validate_deep)):
+                usual, rare = interleave(bench.rounds, partial(run, clean), partial(run, job))
+                yield {
+                    "Checkpoint": workload.title,
+                    "Command": f"`{command}`",
+                    "Seconds": rare.seconds,
+                    "× time when all are finite": rare.seconds / usual.seconds,
+                    "runs": {"finite": usual.times, "not finite": rare.times},
+                }
+        aside.tmpfs.rmdir()
+
+
 def kernels(_: Bench) -> Iterator[Row]:
     """Each kernel alone: one thread, in cache, to BF16"""
     for line in subprocess.check_output(BUILD / "tools/bench/kernel-rates", text=True).splitlines():
@@ -187,5 +208,5 @@ def kernels(_: Bench) -> Iterator[Row]:
 
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     group.__name__: group
-    for group in (floor, peers, disk, variants, memory, headers, deep, kernels)
+    for group in (floor, peers, disk, variants, memory, headers, deep, non_finite, kernels)
 }

@@ -157,7 +157,7 @@ class Job:
         )
 
     def validate_deep(self) -> Run:
-        return self.bench.unquant("validate", "--deep", self.source)
+        return self.bench.unquant("validate", "--deep", "--allow=non-finite", self.source)
 
     def diff(self) -> Run:
         """Of the source and the latest conversion."""
