@@ -167,7 +167,7 @@ class Planner {
     // In a model that is F32 throughout, narrowing is the whole point.
     if (f32_bytes > half_bytes) std::erase_if(narrowed, std::not_fn(is_router_bias));
     if (narrowed.empty()) return;
-    std::ranges::stable_partition(narrowed, is_router_bias);
+    std::stable_partition(narrowed.begin(), narrowed.end(), is_router_bias);
     findings.add(Code::narrowed_f32, {set.weights->shards.front().file->path(), narrowed.front()},
                  "{} narrowed from F32, such as {}; a publisher may keep such tensors in F32 on "
                  "purpose, and --keep {} leaves them so",
