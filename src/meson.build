@@ -10,6 +10,7 @@ library_sources = files(
   'core/json_text.cpp',
   'core/json_writer.cpp',
   'core/name_table.cpp',
+  'core/regex.cpp',
   'core/shape.cpp',
   'core/text.cpp',
 
@@ -82,6 +83,8 @@ library_sources += files(
   'convert/convert.cpp',
 
   'validate/deep_scan.cpp',
+  'validate/exemptions.cpp',
+  'validate/serving.cpp',
   'validate/validate.cpp',
 
   'inspect/folding.cpp',
@@ -92,7 +95,7 @@ library_sources += files(
 )
 
 source_root = include_directories('.')
-library_needs = [threads, fmt, highway, simdjson]
+library_needs = [threads, fmt, highway, pcre2, simdjson]
 
 # Highway includes this file once for each instruction set, so no unity build can merge it.
 simd_kernels = static_library(

@@ -89,7 +89,7 @@ class Opener {
       if (component.folder.empty()) continue;
       // An index describes one set, so the components of a pipeline beside it are left out.
       std::erase_if(checkpoint_.side_files,
-                    [&](const Path& file) { return *file.begin() == component.folder; });
+                    [&](const Path& file) { return lies_in(file, component.folder); });
       checkpoint_.left_behind.push_back(component.folder / "");
     }
     add_set({}, files_of_index(*store_, std::move(*index), checkpoint_.root, findings_));
@@ -113,6 +113,11 @@ class Opener {
       }
     }
     read_config(set, described);
+
+    // Copied by hand, Mistral's own config would still say that the weights are quantized.
+    if (name.stem == "consolidated" && name.count <= 1 && !options_.config && !options_.no_config &&
+        store_->is_file(full("params.json")))
+      checkpoint_.optional_config = "params.json";
   }
 
   void add_set(const Path& folder, const SetFiles& files) {

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/text.h"
 
 namespace unquant {
@@ -80,6 +82,16 @@ std::string index_name(std::string_view stem, std::string_view variant) {
 bool is_foreign_weights(std::string_view name) {
   return ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5",
                               ".msgpack", ".ot", ".tflite"});
+}
+
+bool is_small_asset(std::string_view name, u64 bytes) {
+  // Old copies of the weights and the state of a training run can be small too.
+  const Words others{"model",         "pytorch_model", "diffusion_pytorch_model",
+                     "adapter_model", "openvino",      "consolidated",
+                     "optimizer",     "scheduler",     "scaler",
+                     "rng_state",     "training_args"};
+  return bytes <= 16 * MiB && ends_with_any(name, {".pt", ".pth", ".bin"}) &&
+         std::ranges::none_of(others, [&](auto start) { return name.starts_with(start); });
 }
 
 bool is_foreign_index(std::string_view name) {

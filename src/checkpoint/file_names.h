@@ -34,6 +34,9 @@ std::string index_name(std::string_view stem, std::string_view variant);
 /// Weights in a format other than safetensors.
 bool is_foreign_weights(std::string_view name);
 
+/// A small PyTorch file that a model loads beside its weights, such as a table of speakers.
+bool is_small_asset(std::string_view name, u64 bytes);
+
 /// An index of shards in a format other than safetensors.
 bool is_foreign_index(std::string_view name);
 

@@ -18,6 +18,10 @@ bool is_weights_file(const std::string& name) {
   return !name.starts_with('.') && parse_weights_name(name);
 }
 
+bool is_other_weights(const std::string& name, const std::optional<FileInfo>& file) {
+  return is_foreign_weights(name) && !(file && is_small_asset(name, file->size));
+}
+
 class Scanner {
  public:
   Scanner(const Store& store, const Path& root, const std::optional<Path>& destination,
@@ -78,7 +82,7 @@ class Scanner {
                                  std::ranges::count_if(names, is_weights_file) > 1;
         weights.holds_destination |= passed_over;
         if (!passed_over) weights.names.push_back(name);
-      } else if (is_foreign_weights(name) || is_foreign_index(name) ||
+      } else if (is_other_weights(name, file) || is_foreign_index(name) ||
                  is_among(name, quantizer_files_)) {
         scan_.left_behind.push_back(relative);
       } else {
@@ -88,10 +92,30 @@ class Scanner {
     if (!weights.names.empty()) scan_.weights.push_back(std::move(weights));
   }
 
-  /// A subfolder with a pipeline's file of its own is an earlier output, and no component.
+  /// A subfolder with a pipeline's file of its own is an earlier output. Inside a component, these
+  /// names hold other copies of its weights.
+  bool may_hold_components(const Path& folder, std::span<const std::string> names) const {
+    const bool other_copy = folder.has_parent_path() &&
+                            is_one_of(folder.filename().string(), {"original", "metal", "onnx"});
+    return pipeline_ && !other_copy && std::ranges::none_of(names, is_pipeline_file);
+  }
+
   bool is_component(const Path& folder, std::span<const std::string> names) const {
-    return pipeline_ && !folder.has_parent_path() && std::ranges::any_of(names, is_weights_file) &&
-           std::ranges::none_of(names, is_pipeline_file);
+    return may_hold_components(folder, names) && std::ranges::any_of(names, is_weights_file);
+  }
+
+  /// Whether it is a component, or has one further down.
+  bool leads_to_component(const Path& folder) {
+    const auto names = store_.list(root_ / folder);
+    if (!may_hold_components(folder, names)) return false;
+    bool found = std::ranges::any_of(names, is_weights_file);
+    for (const std::string& name : names) {
+      const auto file =
+          found || name.starts_with('.') ? std::nullopt : store_.find(root_ / folder / name);
+      if (file && file->is_folder())
+        enter(*file, [&] { found = leads_to_component(folder / name); });
+    }
+    return found;
   }
 
   void refuse_component_as_destination(const Path& folder) const {
@@ -103,7 +127,7 @@ class Scanner {
 
   void visit_subfolder(const Path& folder) {
     const auto names = store_.list(root_ / folder);
-    if (is_component(folder, names) || !holds_weights(folder)) {
+    if (leads_to_component(folder) || !holds_weights(folder)) {
       visit(folder);
       return;
     }
@@ -129,7 +153,7 @@ class Scanner {
       if (file && file->is_folder()) {
         enter(*file, [&] { found = holds_weights(folder / name); });
       } else {
-        found = is_weights_file(name) || is_foreign_weights(name);
+        found = is_weights_file(name) || is_other_weights(name, file);
       }
     }
     return found;

@@ -204,6 +204,8 @@ void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Find
   if (index) {
     IndexedGathering(set, *index, folder, findings).run();
     check_index_metadata(set, *index, findings);
+    set.index_path = index->path;
+    set.total_parameters = index->total_parameters;
   } else {
     gather_without_index(set, findings);
   }

@@ -28,6 +28,8 @@ struct WeightSet {
   Extent extent = Extent::whole;
   bool stray = false;  ///< Lies beside the checkpoint; loaded only to be validated.
   Config config;
+  std::string index_path;                  ///< Empty unless an index lists the set.
+  std::optional<double> total_parameters;  ///< As that states it.
 
   std::vector<Shard> shards;
   std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.

@@ -50,6 +50,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(mixed_stems,        "mixed-stems",        files,       warning, warning)   \
   X(index_metadata,     "index-metadata",     files,       note,    error)     \
   X(total_size,         "total-size",         files,       note,    warning)   \
+  X(total_parameters,   "total-parameters",   files,       note,    warning)   \
   X(skipped_folder,     "skipped-folder",     files,       note,    note)      \
   X(broken_link,        "broken-link",        files,       warning, warning)   \
   X(unfinished_work,    "unfinished-work",    files,       note,    error)     \
@@ -66,6 +67,12 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(unscaled_fp8,       "unscaled-fp8",       layout,      warning, warning)   \
   X(stale_config,       "stale-config",       layout,      warning, error)     \
   X(missing_lm_head,    "missing-lm-head",    layout,      note,    warning)   \
+  X(unknown_option,     "unknown-option",     layout,      warning, note)      \
+  X(unstated_layout,    "unstated-layout",    layout,      warning, note)      \
+  X(missing_activation_scale, "missing-activation-scale", layout, note, warning) \
+  X(unlisted_dense_layer,     "unlisted-dense-layer",     layout, note, warning) \
+  X(undeclared_quantization,  "undeclared-quantization",  layout, note, warning) \
+  X(bad_activation_scale,     "bad-activation-scale",     data,   note, error)   \
   X(bad_scale,          "bad-scale",          data,        error,   error)     \
   X(zero_scale,         "zero-scale",         data,        error,   error)     \
   X(bad_group_table,    "bad-group-table",    data,        error,   error)     \

@@ -11,12 +11,24 @@ bool concerns_checkpoint(Topic topic) {
   return topic != Topic::usage && topic != Topic::environment;
 }
 
-int status_of(const Finding& finding, bool strict) {
-  if (finding.allowed) return 0;
+bool is_any(Code code, std::initializer_list<Code> codes) {
+  return std::ranges::count(codes, code) > 0;
+}
+
+/// These would break a user of the checkpoint, though they are not certain enough to be errors in
+/// everyday use.
+bool stops_release(Code code) {
+  return is_any(
+      code, {Code::unknown_option, Code::unstated_layout, Code::missing_lm_head, Code::broken_link,
+             Code::missing_format, Code::zero_tail, Code::missing_activation_scale,
+             Code::unlisted_dense_layer, Code::undeclared_quantization});
+}
+
+int status_of(const Finding& finding, const Policy& policy) {
+  if (finding.allowed || finding.severity == Severity::note) return 0;
   const Topic topic = info(finding.code).topic;
-  if (finding.severity != Severity::error) {
-    return strict && finding.severity == Severity::warning && topic != Topic::environment ? 1 : 0;
-  }
+  if (finding.severity == Severity::warning)
+    return policy.strict && !(policy.validating() && topic == Topic::environment) ? 1 : 0;
   if (concerns_checkpoint(topic)) return 1;
   return topic == Topic::usage ? 2 : 3;
 }
@@ -35,6 +47,9 @@ Severity Policy::severity(Code code) const {
   const CodeInfo& about = info(code);
   const bool undecodable = code == Code::unsupported || code == Code::ambiguous_layout;
   if (purpose == Purpose::validate_deep && undecodable) return Severity::error;
+  if (purpose == Purpose::validate_release && (undecodable || stops_release(code)))
+    return Severity::error;
+  if (purpose == Purpose::describe && about.validating == Severity::note) return Severity::note;
   if (purpose == Purpose::describe &&
       (about.topic == Topic::files || about.topic == Topic::layout)) {
     return std::min(about.converting, Severity::warning);
@@ -42,13 +57,27 @@ Severity Policy::severity(Code code) const {
   return validating() ? about.validating : about.converting;
 }
 
+bool Policy::tolerates(Code code) const {
+  return status_of({code, {}, {}, severity(code), allows(code)}, *this) == 0;
+}
+
+bool casts_doubt(Code code) {
+  return is_any(code, {Code::unknown_option, Code::unstated_layout, Code::foreign_names,
+                       Code::missing_scale, Code::unscaled_fp8, Code::mixed_stems, Code::zero_scale,
+                       Code::out_of_range, Code::non_finite, Code::relaxed_shard});
+}
+
 void Findings::add(Finding finding, Severity at_most) {
   finding.allowed = policy_.allows(finding.code);
   if (finding.allowed) at_most = std::min(at_most, Severity::warning);
   finding.severity = std::min(policy_.severity(finding.code), at_most);
 
+  const int status = status_of(finding, policy_);
+  // `validate --strict` fails on warnings but still calls them that.
+  if (status != 0 && !policy_.validating()) finding.severity = Severity::error;
+
   const std::lock_guard lock(mutex_);
-  exit_status_ = std::max(exit_status_, status_of(finding, policy_.strict));
+  exit_status_ = std::max(exit_status_, status);
   const size_t count = ++counts_[static_cast<size_t>(finding.code)];
   if (count == most_of_one_code) finding.message += " (more like this are not listed)";
   if (count <= most_of_one_code) findings_.push_back(std::move(finding));

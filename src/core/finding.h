@@ -52,18 +52,22 @@ template <class... Args>
 
 /// How a command weighs findings.
 struct Policy {
-  enum class Purpose : u8 { convert, validate, validate_deep, describe };
+  enum class Purpose : u8 { convert, validate, validate_deep, validate_release, describe };
 
   Purpose purpose = Purpose::convert;
   bool strict = false;
   std::set<Code> allowed{};
 
-  bool validating() const {
-    return purpose == Purpose::validate || purpose == Purpose::validate_deep;
-  }
+  bool validating() const { return purpose != Purpose::convert && purpose != Purpose::describe; }
   bool allows(Code code) const;
   Severity severity(Code code) const;
+
+  /// Whether a finding with this code lets the command succeed.
+  bool tolerates(Code code) const;
 };
+
+/// Whether an output that was written in spite of this may have wrong values, or not load.
+bool casts_doubt(Code code);
 
 /// A file with more errors than this is garbage, and checking it stops.
 inline constexpr size_t most_faults_in_a_file = 10'000;

@@ -31,18 +31,24 @@ struct JsonBuilder {
   }
 
   static Json::Object members_of(simdjson::dom::object object) {
-    using Field = std::pair<std::string_view, simdjson::dom::element>;
+    struct Field {
+      std::string_view key;
+      simdjson::dom::element value;
+      size_t position;
+    };
     std::vector<Field> fields;
     fields.reserve(object.size());
-    for (const auto field : object) fields.emplace_back(field.key, field.value);
-    std::ranges::stable_sort(fields, {}, &Field::first);
-    const auto last_of_each = std::unique(fields.rbegin(), fields.rend(),
-                                          [](auto& a, auto& b) { return a.first == b.first; });
-    fields.erase(fields.begin(), last_of_each.base());
+    for (const auto field : object) fields.push_back({field.key, field.value, fields.size()});
+    std::ranges::sort(fields, {},
+                      [](const Field& field) { return std::pair(field.key, field.position); });
 
     Json::Object members;
     members.reserve(fields.size());
-    for (const auto& [key, value] : fields) members.emplace_back(key, copy_of(value));
+    for (size_t i = 0; i < fields.size(); ++i) {
+      if (i + 1 < fields.size() && fields[i + 1].key == fields[i].key) continue;
+      members.emplace_back(fields[i].key, copy_of(fields[i].value)).second.position_ =
+          fields[i].position;
+    }
     return members;
   }
 };
@@ -109,6 +115,10 @@ std::span<const Json> Json::items() const {
 std::span<const Json::Member> Json::members() const {
   const auto* value = std::get_if<Object>(&value_);
   return value ? *value : std::span<const Member>();
+}
+
+bool Json::has_nested_objects() const {
+  return is_array() && contains(std::get<Array>(value_)->text, "{");
 }
 
 std::string Json::text() const {

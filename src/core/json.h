@@ -48,6 +48,12 @@ class Json {
   std::span<const Json> items() const;      ///< Not for two threads at once.
   std::span<const Member> members() const;  ///< By key.
 
+  /// Whether it is an array with an object somewhere in it. This does not parse the array.
+  bool has_nested_objects() const;
+
+  /// Of a member: how many come before it in the file.
+  size_t position() const { return position_; }
+
   /// For a message: "'abc'", "1.5", "[1,2]". Long values are cut short.
   std::string text() const;
 
@@ -63,6 +69,7 @@ class Json {
   const Json* find(std::string_view key) const;
 
   std::variant<std::monostate, bool, double, std::string, Array, Object> value_;
+  size_t position_ = 0;
 };
 
 }  // namespace unquant

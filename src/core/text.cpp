@@ -1,6 +1,7 @@
 #include "core/text.h"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <charconv>
@@ -18,6 +19,14 @@ std::string lowercase(std::string_view text) {
 
 bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
+}
+
+bool contains_any(std::string_view text, Words parts) {
+  return std::ranges::any_of(parts, [&](auto part) { return contains(text, part); });
+}
+
+bool matches_glob(const std::string& text, const std::string& glob) {
+  return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
 }
 
 bool is_one_of(std::string_view text, Words choices) {

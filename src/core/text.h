@@ -16,10 +16,14 @@ using Words = std::initializer_list<std::string_view>;
 
 std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
+bool contains_any(std::string_view text, Words parts);
 bool is_one_of(std::string_view text, Words choices);
 bool is_among(std::string_view text, std::span<const std::string_view> choices);
 bool ends_with_any(std::string_view text, Words suffixes);
 bool is_digits(std::string_view text);
+
+/// As a shell or Python's `fnmatch` would, except that `*` crosses slashes too.
+bool matches_glob(const std::string& text, const std::string& glob);
 
 /// The pieces between separators; always at least one.
 std::vector<std::string_view> split(std::string_view text, char separator);

@@ -69,7 +69,13 @@ class Delivery {
 
   /// Returns whether there is more to do.
   bool perform(Step step, const Situation& situation) {
-    if (step >= Step::write_shards && step <= Step::announce) take_stock();
+    if (step >= Step::write_shards && step <= Step::announce) {
+      take_stock();
+      if (findings_.failed()) {  // A warning, under --strict.
+        work_.remove_if_unused();
+        return false;
+      }
+    }
     switch (step) {
       case Step::finish: finish(); return false;
       case Step::refuse: refuse_existing(plan_, state_.existing);
@@ -136,8 +142,12 @@ class Delivery {
     report_.shards_reused = share_.size() - unfinished(share_).size();
     for (const auto& [file, finished] : state_.finished) {
       if (finished.relaxed.empty()) continue;
-      findings_.add(Code::relaxed_shard, {(plan_.folder / plan_.files[file].name).string()},
-                    "an earlier run finished this shard, and met overflow or a zero scale in it");
+      // A strict run uses such a shard only if that very finding is allowed.
+      findings_.add(
+          make_finding(Code::relaxed_shard, {(plan_.folder / plan_.files[file].name).string()},
+                       "an earlier run finished this shard, and met overflow, a zero scale or "
+                       "values that are not finite in it"),
+          findings_.policy().strict ? Severity::note : Severity::warning);
     }
     check_space();
   }

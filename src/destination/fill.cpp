@@ -12,12 +12,20 @@ namespace {
 struct Differs {};
 
 constexpr std::string_view zero_scale_tag = "zero-scale";
+constexpr std::string_view non_finite_tag = "non-finite";
 
 std::string_view overflow_tag(OnOverflow choice) {
   return choice == OnOverflow::saturate ? "saturate" : "inf";
 }
 
 constexpr u64 copy_bytes = 256 * KiB;
+
+Finding out_of_range_finding(const View& view, const Anomalies& seen) {
+  return make_finding(Code::out_of_range, view.tensor->location(),
+                      "{} of {} overflowed {} and became {}", count_of(seen.overflows, "value"),
+                      quote(view.tensor->name), dtype_name(view.output.dtype),
+                      view.output.saturate ? "its largest value" : "infinite");
+}
 
 /// A file made from a source that changed meanwhile must never count as finished.
 void check_sources(const PlannedFile& file) {
@@ -35,7 +43,9 @@ void check_sources(const PlannedFile& file) {
 
 Tags relaxed_checks(const ConvertOptions& options, const Policy& policy) {
   Tags tags;
-  if (options.on_overflow != OnOverflow::error) tags.emplace(overflow_tag(options.on_overflow));
+  if (policy.tolerates(Code::non_finite)) tags.emplace(non_finite_tag);
+  if (options.on_overflow != OnOverflow::error && policy.tolerates(Code::out_of_range))
+    tags.emplace(overflow_tag(options.on_overflow));
   if (policy.allows(Code::zero_scale)) tags.emplace(zero_scale_tag);
   return tags;
 }
@@ -168,6 +178,8 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     lock.lock();
     if (chunk.anomalies.overflows > 0) shard.relaxed.emplace(overflow_tag(options_.on_overflow));
     if (chunk.anomalies.zero_scales > 0) shard.relaxed.emplace(zero_scale_tag);
+    if (chunk.anomalies.nans + chunk.anomalies.infinities > 0)
+      shard.relaxed.emplace(non_finite_tag);
     shard.missing -= chunk.bytes.size();
     if (shard.missing > 0) return;
     check_sources(file);
@@ -199,18 +211,19 @@ void Filler::check(const Chunk& chunk) const {
     throw Error(overflow_finding(
         *view.tensor, chunk.anomalies.f32_overflows > 0 ? DType::F32 : view.output.dtype));
   }
+  // Under --strict these warnings end the run, which need not write the rest first.
+  const Policy& policy = findings_.policy();
+  if (chunk.anomalies.overflows > 0 && !policy.tolerates(Code::out_of_range))
+    throw Error(out_of_range_finding(view, chunk.anomalies));
+  if (chunk.anomalies.nans + chunk.anomalies.infinities > 0 && !policy.tolerates(Code::non_finite))
+    throw Error(non_finite_finding(*view.tensor, chunk.anomalies));
 }
 
 void Filler::report(const AnomalyLog& log) {
   for (const auto& [view, seen] : log.entries()) {
     if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
     if (seen.nans + seen.infinities > 0) findings_.add(non_finite_finding(*view.tensor, seen));
-    if (seen.overflows > 0) {
-      findings_.add(Code::out_of_range, view.tensor->location(),
-                    "{} of {} overflowed {} and became {}", count_of(seen.overflows, "value"),
-                    quote(view.tensor->name), dtype_name(view.output.dtype),
-                    view.output.saturate ? "its largest value" : "infinite");
-    }
+    if (seen.overflows > 0) findings_.add(out_of_range_finding(view, seen));
   }
 }
 

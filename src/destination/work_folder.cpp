@@ -19,7 +19,7 @@ constexpr std::string_view unsynced = "unsynced-";
 constexpr auto abandoned_after = std::chrono::hours(1);
 
 // With all that a work folder adds to it, a name must fit in 255 bytes.
-constexpr size_t longest_file_name = 160;
+constexpr size_t longest_file_name = 150;
 
 /// Tells this boot of this machine from every other.
 std::string boot_id() {

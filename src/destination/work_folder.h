@@ -3,8 +3,9 @@
 //   N.HOST-PID-RANDOM.tmp   file N of the plan, being written
 //   N[+TAG...]              file N, finished
 //
-// A tag limits which runs may use a finished file: `zero-scale`, `saturate` and `inf` name a check
-// that was relaxed to write it, and `unsynced-BOOT` the boot during which it can be trusted.
+// A tag limits which runs may use a finished file: `zero-scale`, `non-finite`, `saturate` and `inf`
+// name a check that was relaxed to write it, and `unsynced-BOOT` the boot during which it can be
+// trusted.
 #pragma once
 
 #include <map>

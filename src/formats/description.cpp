@@ -38,7 +38,8 @@ void Description::find_settings() {
       const Json* json = find_settings_file(kind, path);
       if (!json) continue;
       files_found_.push_back(kind.name);
-      if (!kind.section.empty()) json = &(*json)[kind.section];
+      documents_.push_back({json, path});
+      if (!kind.section.empty()) json = &(*json)[kind.section].otherwise(*json);
       if (!kind.overrides_config) {
         fallbacks.push_back({json, path});
       } else if (!overriding) {
@@ -48,7 +49,13 @@ void Description::find_settings() {
   }
   if (overriding) settings_.push_back(*overriding);
   const Json& own = config.quantization();
-  if (!own.members().empty()) settings_.push_back({&own, config.path});
+  // The files of a quantizer that --config names are all settings, and no model's config.
+  if (!own.members().empty() && !(config.named_by_user && !files_found_.empty())) {
+    documents_.push_back(settings_.emplace_back(Settings{&own, config.path}));
+    if (own["quantization"].is_object()) settings_.push_back({&own["quantization"], config.path});
+    if (const Json& twin = config.model["quantization"]; twin.is_object() && &twin != &own)
+      documents_.push_back({&twin, config.path});
+  }
   std::ranges::move(fallbacks, std::back_inserter(settings_));
   declared = !settings_.empty();
 }

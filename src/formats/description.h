@@ -1,12 +1,19 @@
 // What a checkpoint says about its own quantization, gathered from all the places it may say it.
 #pragma once
 
+#include <any>
+#include <set>
+#include <typeindex>
+
 #include "checkpoint/weight_set.h"
 #include "core/text.h"
 #include "formats/family.h"
 #include "formats/options.h"
 
 namespace unquant {
+
+/// Which quantized layers must have a stored scale for their input.
+enum class ActivationScales : u8 { unstated, all_or_none, all };
 
 class Description {
  public:
@@ -41,7 +48,26 @@ class Description {
   Json group_size;                 ///< The inputs that share an integer scale.
   bool group_size_varies = false;  ///< Some modules have their own.
 
-  /// By priority.
+  bool reciprocal_scales = false;  ///< FP8 weights are divided by their scales.
+  bool says_mxfp4 = false;         ///< So bytes beside float scales are that, and no integers.
+  bool has_integer_weights = false;
+  std::set<u64> fp4_groups;  ///< The sizes of NVFP4 groups that it states.
+
+  ActivationScales activation_scales = ActivationScales::unstated;
+  bool quantizes_every_linear = false;  ///< Loaders do, unless the config exempts a layer.
+
+  /// Every object and file that describes the quantization, whole.
+  std::span<const Settings> documents() const { return documents_; }
+
+  /// What a family works out once for the whole set: a `T` made from this description.
+  template <class T>
+  const T& derived() const {
+    std::any& slot = derived_[typeid(T)];
+    if (!slot.has_value()) slot.emplace<T>(*this);
+    return std::any_cast<const T&>(slot);
+  }
+
+  /// The objects that settings are looked up in, by priority.
   std::span<const Settings> settings() const { return settings_; }
 
   /// The first that is not null, under either spelling.
@@ -74,6 +100,8 @@ class Description {
   void find_method();
 
   std::vector<Settings> settings_;
+  std::vector<Settings> documents_;
+  mutable std::map<std::type_index, std::any> derived_;
   Names files_found_;
   Names model_types_;
 };

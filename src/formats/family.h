@@ -38,6 +38,20 @@ struct MetadataKey {
   std::string_view beside{};  ///< A key that must be there too, for a name that is a common word.
 };
 
+/// The keys of a quantization config that a family knows; config_keys.h says why.
+struct ConfigKeys {
+  struct Values {
+    Names keys;
+    Names choices;  ///< In lower case, with `*` for any text. Other values are refused.
+  };
+
+  Names read{};
+  Names tables{};    ///< Read too, and their members have names that the user chose.
+  Names harmless{};  ///< With all that is inside them. These may have a `*`.
+  Names refused{};
+  std::vector<Values> values{};
+};
+
 /// Below, P is a module and X a weight's dense name, such as P.weight.
 struct Family {
   std::string_view name{};     ///< With `summary`, for `--help` and the man page.
@@ -46,6 +60,7 @@ struct Family {
   // What it leaves in a checkpoint. Conversion removes all of this.
   Names methods{};      ///< Values of `quant_method`, which may end in `*`.
   Names method_keys{};  ///< Settings that imply the first method, where none is stated.
+  ConfigKeys keys{};
   std::vector<SettingsFile> settings_files{};
   Names model_keys{};  ///< Keys of the model's own config, outside its quantization.
   std::vector<MetadataKey> metadata_keys{};
@@ -56,7 +71,8 @@ struct Family {
   Names input_scalings{};   ///< Endings of parts that act at run time, and so may never be dropped.
   Names run_time_extras{};  ///< P.NAME is of no use once the weights are dense.
 
-  Names assumptions{};  ///< What `--assume` takes for it, as KEY=VALUE.
+  Names assumptions{};           ///< What `--assume` takes for it, as KEY=VALUE.
+  bool self_describing = false;  ///< Its loaders need no config to know that it is quantized.
 
   // In the order in which they are called.
 
@@ -68,6 +84,9 @@ struct Family {
 
   /// Adds what it says of one module.
   void (*describe_layer)(const Scope&, std::string_view module, LayerSpec&) = nullptr;
+
+  /// The same for an NVFP4 weight, after every family's `describe_layer`.
+  void (*describe_nvfp4)(const Scope&, LayerSpec&) = nullptr;
 
   /// Recognisers see each unclaimed tensor, and ignore it unless it holds their codes. The first
   /// follows the user's flags and the last needs no convention, so `--no-detect` leaves those two.
@@ -82,9 +101,12 @@ struct Family {
   std::optional<std::string> (*owner_of)(const Scope&, const StoredTensor&) = nullptr;
   bool (*is_run_time_extra)(const Scope&, const StoredTensor&) = nullptr;
 
+  /// Whether a part that lies beside a dense weight only stands in for one, and changes nothing.
+  bool (*is_placeholder)(const Scope&, const StoredTensor&) = nullptr;
+
   void (*recognize_last)(Weight&) = nullptr;
 
-  /// Looks over the weights that `recognize_last` has found.
+  /// Looks over the set at the end, with the weights that its `recognize_last` has found.
   void (*review)(const Scope&, std::span<const OutputTensor>, std::vector<Finding>&) = nullptr;
 
   /// Why the dense model class would not load what this family has decoded; else empty.
@@ -108,7 +130,8 @@ struct Vocabulary {
 
 const Vocabulary& vocabulary();
 
-/// Whether `name` is `pattern`, in which one `*` may stand for any text.
+/// Whether `name` is `pattern`, in which a `*` stands for any text. It may have one, or one at each
+/// end.
 bool matches_pattern(std::string_view name, std::string_view pattern);
 
 }  // namespace unquant

@@ -7,13 +7,15 @@ families = [
   'comfyui',
   'modelopt',
   'quark',
+  'mimo',
 
   'bitsandbytes',
   'exl2',
   'awq',  # Its tensors have the same names as the next one's.
   'gptq',
   'mlx',
-  'nvfp4',  # Its block scales look like FP8 weights.
+  'inkling',
+  'nvfp4',  # The block scales of these two look like FP8 weights.
   'mxfp4',
   'compressed_tensors',
   'fp8',
@@ -22,14 +24,18 @@ families = [
   'unknown_packing',
   'activations',
   'plain_fp8',
+  'rotations',
 ]
 
 library_sources += files(
+  'config_keys.cpp',
   'description.cpp',
   'descriptors.cpp',
   'family.cpp',
+  'leftovers.cpp',
   'recognize.cpp',
   'weight.cpp',
+  'weight_names.cpp',
 )
 rows = []
 foreach family : families

@@ -5,7 +5,8 @@
 
 #include "core/buffer.h"
 #include "core/interrupt.h"
-#include "formats/weight.h"
+#include "formats/config_keys.h"
+#include "formats/leftovers.h"
 #include "recipe/byte_ranges.h"
 
 namespace unquant {
@@ -20,15 +21,35 @@ bool is_numbered_expert(std::string_view name) {
   return false;
 }
 
+/// What rules out decoding whatever the tensors are: a method or a layout that is not supported.
+std::optional<Finding> find_refusal(const Description& about) {
+  std::string reason;
+  try {
+    for (const Family& family : families()) {
+      if (reason.empty() && family.refusal) reason = family.refusal(about);
+    }
+    const std::string method = stated_word(about.setting("quant_method"), "quant_method");
+    if (reason.empty() && !about.family && !method.empty())
+      reason = "the quantization method " + quote(method);
+  } catch (const Error& error) {
+    return make_finding(error.finding().code, about.location(), "{}", error.what());
+  }
+  if (reason.empty()) return std::nullopt;
+  return make_finding(Code::unsupported, about.location(),
+                      "{} is not supported, so the weights cannot be decoded", reason);
+}
+
 class Recognizer {
  public:
   Recognizer(const Description& about, const FormatOptions& options)
       : weights_(about.weights), about_(about), scope_{about.weights, about, options} {}
 
-  Recognition run() {
+  /// With any `refusals`, nothing is recognised and every tensor is described as it is stored.
+  Recognition run(std::vector<Finding> refusals) {
     result_.tensors.reserve(weights_.own_count);
     prefer_huge_pages(result_.tensors.data(), weights_.own_count * sizeof(OutputTensor));
-    if (accepts_description()) recognize_weights();
+    result_.findings = std::move(refusals);
+    if (result_.findings.empty()) recognize_weights();
     scope_.for_each_unclaimed([&](const StoredTensor& tensor) {
       if (weights_.owns(tensor)) result_.tensors.emplace_back(tensor);
     });
@@ -45,27 +66,6 @@ class Recognizer {
         make_finding(code, std::move(location), message, std::forward<Args>(args)...));
   }
 
-  std::string find_refusal() const {
-    for (const Family& family : families()) {
-      std::string reason = family.refusal ? family.refusal(about_) : "";
-      if (!reason.empty()) return reason;
-    }
-    const std::string method = stated_word(about_.setting("quant_method"), "quant_method");
-    return about_.family || method.empty() ? "" : "the quantization method " + quote(method);
-  }
-
-  bool accepts_description() {
-    try {
-      const std::string reason = find_refusal();
-      if (reason.empty()) return true;
-      report(Code::unsupported, about_.location(),
-             "{} is not supported, so the weights cannot be decoded", reason);
-    } catch (const Error& error) {
-      report(error.finding().code, about_.location(), "{}", error.what());
-    }
-    return false;
-  }
-
   void recognize_weights() {
     if (!scope_.options.pairs.empty()) {
       for (const Family& family : families()) apply(family, family.recognize_first);
@@ -74,7 +74,7 @@ class Recognizer {
       for (const Family& family : families()) apply(family, family.recognize);
       settle_leftovers();
     }
-    scope_.found_quantized = found_quantized_;
+    last_pass_ = true;
     for (const Family& family : families()) {
       const size_t first = result_.tensors.size();
       apply(family, family.recognize_last);
@@ -104,20 +104,35 @@ class Recognizer {
     check_interrupt();
     check_recipe(weight.recipe);
     if (!weights_.is_of_model(weight.codes())) return;
-    found_quantized_ = result_.quantized = true;
-    result_.prefers_f16 |= weight.prefers_f16;
+    if (weight.recipe.quantized()) {
+      note_codes();
+      result_.quantized = true;
+      result_.prefers_f16 |= weight.prefers_f16;
+      result_.self_describing |= family.self_describing;
+    }
+    // These may lie in this shard even if the codes do not.
+    for (OutputTensor& tensor : weight.repaired) {
+      if (weights_.owns(tensor.first_codes())) result_.tensors.push_back(std::move(tensor));
+    }
+    std::ranges::copy_if(weight.dropped, std::back_inserter(result_.dropped),
+                         [&](const StoredTensor* tensor) { return weights_.owns(*tensor); });
     if (!weights_.owns(weight.codes())) return;
     if (decoders_.empty() || decoders_.back() != &family) decoders_.push_back(&family);
+    std::ranges::move(weight.findings, std::back_inserter(result_.findings));
     result_.tensors.emplace_back(std::move(weight.name), std::move(weight.shape),
                                  std::move(weight.recipe));
-    std::ranges::move(weight.repaired, std::back_inserter(result_.tensors));
-    std::ranges::copy(weight.dropped, std::back_inserter(result_.dropped));
+  }
+
+  void note_codes() {
+    has_codes_ = true;
+    scope_.found_quantized |= !last_pass_;
   }
 
   void refuse(Weight& weight, Finding finding) {
     if (!weight.begun()) weight.begin(weight.codes().name);
-    found_quantized_ |= weights_.is_of_model(weight.codes());
+    if (weights_.is_of_model(weight.codes())) note_codes();
     refused_modules_.emplace(module_of(weight.name));
+    refused_modules_.emplace(weight.name);
     if (!weights_.owns(weight.codes())) return;
     if (finding.location.file.empty()) {
       finding.location.file = weight.codes().file->path();
@@ -128,44 +143,19 @@ class Recognizer {
     result_.refused.push_back({weight.name, weight.recipe.parts});
   }
 
-  /// If `tensor` only makes sense as part of a quantized weight: the dense name of that weight.
-  std::optional<std::string> owner_of(const StoredTensor& tensor) const {
-    const std::string_view name = tensor.name;
-    if (vocabulary().parts.contains(last_component(name)))
-      return std::string(module_of(name)) + "weight";
-    for (const std::string_view suffix : vocabulary().part_suffixes) {
-      if (name.ends_with(suffix)) return strip_suffix(name, suffix);
-    }
-    for (const Family& family : families()) {
-      if (auto owner = family.owner_of ? family.owner_of(scope_, tensor) : std::nullopt)
-        return owner;
-    }
-    return std::nullopt;
-  }
-
-  bool is_run_time_extra(const StoredTensor& tensor) const {
-    return vocabulary().run_time_extras.contains(last_component(tensor.name)) ||
-           std::ranges::any_of(families(), [&](const Family& family) {
-             return family.is_run_time_extra && family.is_run_time_extra(scope_, tensor);
-           });
-  }
-
   /// Drops what a dense model has no use for, and reports the parts that have lost their weight.
   void settle_leftovers() {
     const bool quantized =
-        found_quantized_ || about_.declared || about_.labels_layers ||
-        std::ranges::any_of(weights_.tensors, [](const auto* t) { return is_fp8(t->dtype); });
+        scope_.has_quantized_weights() || about_.declared || about_.labels_layers;
     scope_.for_each_unclaimed([&](const StoredTensor& tensor) {
-      const auto owner = owner_of(tensor);
-      if (!owner && !(quantized && is_run_time_extra(tensor))) return;
+      const auto owner = owner_of(scope_, tensor);
+      if (!owner && !(quantized && is_run_time_extra(scope_, tensor))) return;
       scope_.claim(tensor);
       if (!weights_.owns(tensor)) return;
-      const bool acts_at_run_time = std::ranges::any_of(
-          vocabulary().input_scalings, [&](auto ending) { return tensor.name.ends_with(ending); });
-      if (!owner || (is_stored_dense(*owner) && !acts_at_run_time)) {
+      if (!owner || is_idle_part(scope_, tensor, *owner)) {
         result_.dropped.push_back(&tensor);
       } else if (!refused_modules_.contains(std::string(module_of(*owner))) &&
-                 !is_in_lost_shard(*owner)) {
+                 !refused_modules_.contains(*owner) && !is_in_lost_shard(scope_, *owner)) {
         report(Code::orphan_scale, {tensor.file->path(), *owner},
                "{} belongs to a quantized weight, but {}", quote(tensor.name),
                weights_.find(*owner) ? quote(*owner) + " does not use it; was it converted before?"
@@ -174,33 +164,19 @@ class Recognizer {
     });
   }
 
-  bool is_stored_dense(const std::string& weight) const {
-    const StoredTensor* stored = about_.partly_dense ? weights_.find(weight) : nullptr;
-    return about_.stored_dense || (stored && is_dense_float(stored->dtype));
-  }
-
-  /// Whether the weight's codes are in a shard that is known but not at hand.
-  bool is_in_lost_shard(const std::string& weight) const {
-    const auto is_lost = [&](std::string_view stem, const Names& endings) {
-      return std::ranges::any_of(endings, [&](auto ending) {
-        return weights_.unavailable.contains(std::string(stem).append(ending));
-      });
-    };
-    return weights_.unavailable.contains(weight) || is_lost(weight, vocabulary().code_suffixes) ||
-           is_lost(module_of(weight), vocabulary().codes);
-  }
-
   void check_config() {
     const bool stated = about_.declared || about_.config.model.has("quantization_config");
-    if (!stated || found_quantized_ || about_.stored_dense) return;
+    if (!stated || has_codes_ || about_.stored_dense) return;
     if (!scope_.options.detect) {
       report(Code::unsupported, about_.location(),
              "the config declares quantization, but --no-detect would leave every weight as it is "
-             "stored; pass --config none if that is meant");
+             "stored; leave that flag out, or pair the weights with --scale");
     } else if (weights_.extent == WeightSet::Extent::whole) {
-      report(Code::stale_config, about_.location(),
-             "a quantization_config describes the model, but no weight is quantized, so loaders "
-             "fail or quantize it again; remove the key");
+      report(
+          Code::stale_config,
+          about_.declared ? Location{about_.settings().front().file} : about_.location(),
+          "it says that the model is quantized, but no weight is, so loaders fail or quantize it "
+          "again; remove its quantization settings");
     }
   }
 
@@ -250,8 +226,8 @@ class Recognizer {
       reason = "the experts are stored one by one, and the dense model wants them fused";
     if (reason.empty()) return;
     report(Code::foreign_names, about_.location(),
-           "the result would not load as a {} model: {}; --allow foreign-names decodes it all the "
-           "same",
+           "the result would not load as a {} model: {}; --allow foreign-names decodes it under "
+           "the stored names, for you to rename",
            quote(about_.model_type), reason);
   }
 
@@ -259,7 +235,8 @@ class Recognizer {
   const Description& about_;
   Scope scope_;
   Recognition result_;
-  bool found_quantized_ = false;
+  bool has_codes_ = false;  // Of any weight, decodable or not.
+  bool last_pass_ = false;
   std::vector<const Family*> decoders_;  // The families that have decoded a weight of the set.
   std::unordered_set<std::string> refused_modules_;
 };
@@ -273,7 +250,18 @@ u64 RefusedWeight::stored_bytes() const {
 }
 
 Recognition recognize(const Description& about, const FormatOptions& options) {
-  return Recognizer(about, options).run();
+  KeyReview keys = review_keys(about);
+  std::vector<Finding> refusals = std::move(keys.refused);
+  const std::optional<Finding> refusal = find_refusal(about);
+  if (refusal) refusals.insert(refusals.begin(), *refusal);
+
+  Recognition result = Recognizer(about, options).run(refusal ? refusals : std::vector<Finding>());
+  // The keys of a config that describes no weight say nothing.
+  if (std::ranges::count(result.findings, Code::stale_config, &Finding::code) > 0) return result;
+  // What a refused key causes in each weight would only mislead.
+  if (!refusal && !refusals.empty()) result = Recognizer(about, options).run(refusals);
+  std::ranges::move(keys.unknown, std::back_inserter(result.findings));
+  return result;
 }
 
 }  // namespace unquant

@@ -24,6 +24,7 @@ struct Recognition {
   // Of the whole model, so that a shard converted alone gets the same types.
   bool quantized = false;
   bool prefers_f16 = false;
+  bool self_describing = false;  ///< Its format needs no config.
 
   /// Each names the dense tensor that it is about, if it is about one.
   std::vector<Finding> findings;

@@ -1,7 +1,9 @@
 #include "formats/weight.h"
 
 #include <bit>
+#include <cstring>
 
+#include "formats/descriptors.h"
 #include "recipe/byte_ranges.h"
 
 namespace unquant {
@@ -20,6 +22,7 @@ void Weight::reset(size_t position) {
   prefers_f16 = false;
   dropped.clear();
   repaired.clear();
+  findings.clear();
 }
 
 LayerSpec Weight::spec(std::string_view module) const {
@@ -28,6 +31,14 @@ LayerSpec Weight::spec(std::string_view module) const {
     if (family.describe_layer) family.describe_layer(scope_, module, spec);
   }
   return spec;
+}
+
+LayerSpec Weight::nvfp4_spec(std::string_view module) const {
+  LayerSpec result = spec(module);
+  for (const Family& family : families()) {
+    if (family.describe_nvfp4) family.describe_nvfp4(scope_, result);
+  }
+  return result;
 }
 
 void Weight::begin(std::string_view dense_name, std::string_view ending) {
@@ -91,6 +102,13 @@ void Weight::expect(const StoredTensor& part, bool (*accepts)(DType), const Shap
   }
 }
 
+Shape Weight::unpacked_shape(u64 per_element) const {
+  const Shape& packed = codes().shape;
+  if (packed.size() < 2 || packed.back() > UINT64_MAX / per_element)
+    refuse(Code::bad_layout, "packed codes cannot have the shape {}", shape_text(packed));
+  return with_last_axes(packed, 1, {per_element * packed.back()});
+}
+
 void Weight::set_rows(const Coding& coding, Shape dense_shape) {
   // Empty codes can claim any shape, and a packed shape grows when it is unpacked.
   u64 bits = 64;
@@ -115,6 +133,32 @@ Parameter& Weight::set_scales(const StoredTensor& scales, BlockSize block) {
   Parameter& grid = recipe.add_grid(Role::scale, scales);
   if (scales.dtype == DType::U8) grid.dtype = DType::F8_E8M0;
   return grid;
+}
+
+void Weight::add_matrix_values(Role role, const StoredTensor& values) {
+  const bool stacked =
+      shape.size() == 3 && values.rank() >= 1 && values.rank() <= 2 && values.shape[0] == shape[0];
+  const u64 each = stacked && values.rank() == 2 ? values.shape[1] : 1;
+  if (!is_dense_float(values.dtype) ||
+      (values.elements() != 1 && !(stacked && (each == 1 || each == 2))))
+    refuse(Code::scale_shape, "its global scale {} is {}, not one value for each matrix",
+           quote(values.name), values.type_text());
+
+  // Fused experts may have one for the gate and one for the up projection, which are mostly equal.
+  const size_t width = dtype_width(values.dtype);
+  const auto has_equal_pairs = [&](std::span<const u8> piece) {
+    for (size_t i = 0; i < piece.size(); i += 2 * width) {
+      if (std::memcmp(&piece[i], &piece[i + width], width) != 0) return false;
+    }
+    return true;
+  };
+  if (each == 2 && !all_pieces(values, has_equal_pairs))
+    refuse(Code::unsupported,
+           "{} gives an expert two different global scales, which is not supported",
+           quote(values.name));
+  Parameter& parameter = recipe.add_vector(role, values);
+  parameter.matrices = values.elements() / each;
+  parameter.columns = each;
 }
 
 void Weight::transpose() {

@@ -1,6 +1,8 @@
 // What a family works with while it recognises one weight.
 #pragma once
 
+#include <algorithm>
+
 #include "formats/description.h"
 #include "tensor/output_tensor.h"
 
@@ -12,7 +14,11 @@ struct Scope {
   const Description& about;
   const FormatOptions& options;
   std::vector<bool> claimed = std::vector<bool>(weights.tensors.size());
-  bool found_quantized = false;  ///< By the recognisers that follow conventions or flags.
+  bool found_quantized = false;  ///< So far, by the recognisers that follow conventions or flags.
+  bool has_fp8 = std::ranges::any_of(weights.tensors,
+                                     [](const auto* tensor) { return is_fp8(tensor->dtype); });
+
+  bool has_quantized_weights() const { return found_quantized || has_fp8; }
 
   /// The position of `name` + `ending`, unless there is no such tensor or it is claimed.
   std::optional<size_t> find(std::string_view name, std::string_view ending) const;
@@ -29,10 +35,19 @@ struct Scope {
 
 /// The choices in storing NVFP4 that names and shapes do not show.
 struct Nvfp4Layout {
+  enum class ScaleOrder : u8 { rows, swizzled, unstated };
+
   std::string_view producer;  ///< For people.
   bool high_nibble_first = false;
-  bool swizzled_scales = false;
+  ScaleOrder scales = ScaleOrder::rows;
   bool global_scale_divides = false;
+};
+
+/// Rows that were quantized in equal parts, so that blocks start afresh in each.
+struct RowParts {
+  u64 count = 1;
+  bool even_if_one_grid_fits = false;
+  std::string continues{};  ///< A weight, each of whose parts comes right before one of these.
 };
 
 /// What producers say of one module, in terms that any format can use.
@@ -41,11 +56,17 @@ struct LayerSpec {
   std::optional<DType> fp8_element;  ///< It is FP8 of this type, even if its bytes are typed U8.
   bool swizzled_mx_scales = false;  ///< It has a scale for each 32 columns, and those are swizzled.
   std::optional<Nvfp4Layout> nvfp4;
-  std::string_view nvfp4_refusal;
+  bool needs_scale = false;        ///< It cannot be plain FP8.
+  bool column_scales = false;      ///< A vector of scales runs along its columns.
+  std::optional<BlockSize> block;  ///< Of FP8, in place of the config's.
+  RowParts row_parts;
+  std::optional<u64> e5m3_group;  ///< Its FP4 codes have an unsigned E5M3 scale for each so many.
+  std::string_view nvfp4_hint;    ///< For the message, if the layout is missing or unstated.
 };
 
-/// A stored tensor that may hold a weight's codes. A family that knows it calls `begin`, takes the
-/// other parts, and fills in the recipe; or it refuses, and the parts taken so far go with it.
+/// A stored tensor that may hold a weight's codes, or be a dense one that a quantizer has altered.
+/// A family that knows it calls `begin`, takes the other parts, and fills in the recipe; or it
+/// refuses, and the parts taken so far go with it.
 class Weight {
  public:
   explicit Weight(Scope& scope) : scope_(scope) {}
@@ -61,6 +82,8 @@ class Weight {
   std::vector<const StoredTensor*> dropped;  ///< Taken, but of no use to the dense model.
   std::vector<OutputTensor> repaired;        ///< Other tensors that had to change with this one.
 
+  std::vector<Finding> findings;  ///< Those that do not stop it being decoded.
+
   const StoredTensor& codes() const { return *scope_.weights.tensors[position_]; }
   const Scope& scope() const { return scope_; }
   const Description& about() const { return scope_.about; }
@@ -75,6 +98,7 @@ class Weight {
 
   /// What the producers say of `module`.
   LayerSpec spec(std::string_view module) const;
+  LayerSpec nvfp4_spec(std::string_view module) const;
 
   void begin(std::string_view dense_name, std::string_view ending = {});
   bool begun() const { return begun_; }
@@ -94,17 +118,29 @@ class Weight {
   /// Refuses the weight unless `part` has a type that `accepts` and this shape.
   void expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& expected) const;
 
+  /// The shape of codes that have `per_element` in each element of a matrix.
+  Shape unpacked_shape(u64 per_element) const;
+
   /// Sets the dense shape and the geometry for codes whose stored rows are dense rows.
   void set_rows(const Coding& coding, Shape dense_shape);
 
   /// Sets the block of codes that shares a scale, and adds the scales. Returns them for amending.
   Parameter& set_scales(const StoredTensor& scales, BlockSize block);
 
+  /// Adds a parameter with one value, or with one for each matrix.
+  void add_matrix_values(Role role, const StoredTensor& values);
+
   /// Swaps the last two dense axes.
   void transpose();
 
   /// Lets every family take up its optional parts of `module`.
   void amend(std::string_view module);
+
+  template <class... Args>
+  void report(Code code, fmt::format_string<Args...> message, Args&&... args) {
+    findings.push_back(make_finding(code, {codes().file->path(), name}, "{}: {}", quote(name),
+                                    fmt::format(message, std::forward<Args>(args)...)));
+  }
 
   template <class... Args>
   [[noreturn]] void refuse(Code code, fmt::format_string<Args...> reason, Args&&... args) const {

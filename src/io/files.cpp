@@ -63,6 +63,11 @@ bool is_folder(const Path& path) { return find_file(path).value_or(FileInfo{}).i
 
 Path folder_of(const Path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
 
+bool lies_in(const Path& path, const Path& folder) {
+  return std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first ==
+         folder.end();
+}
+
 std::vector<std::string> list_folder(const Path& folder) {
   std::unique_ptr<DIR, CloseFolder> stream;
   if (retry([&] { return stream.reset(opendir(folder.c_str())), stream ? 0 : -1; }) != 0) {

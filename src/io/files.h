@@ -39,6 +39,9 @@ bool is_folder(const Path& path);
 /// The folder that holds `path`; "." for a bare name.
 Path folder_of(const Path& path);
 
+/// Whether `path` lies in `folder`, at any depth, by its spelling.
+bool lies_in(const Path& path, const Path& folder);
+
 /// The names in a folder, sorted. Empty if there is no such folder.
 std::vector<std::string> list_folder(const Path& folder);
 

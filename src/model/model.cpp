@@ -20,11 +20,13 @@ std::unique_ptr<Model> ModelLoader::load(const Path& source) {
 }
 
 ModelSet ModelLoader::load_set(const WeightSet& weights) {
-  Recognition found = recognize(Description(weights, findings_), options_.formats);
-  ModelSet set{&weights, std::move(found.tensors), std::move(found.refused),
+  auto description = std::make_unique<const Description>(weights, findings_);
+  Recognition found = recognize(*description, options_.formats);
+  ModelSet set{&weights, std::move(description), std::move(found.tensors), std::move(found.refused),
                std::move(found.dropped)};
   set.quantized = found.quantized;
   set.prefers_f16 = found.prefers_f16;
+  set.self_describing = found.self_describing;
   for (size_t i = 0; i < pair_used_.size(); ++i) {
     for (const StoredTensor* tensor : weights.tensors) {
       if (is_fp8(tensor->dtype) && options_.formats.pairs[i].scale_of(tensor->name))

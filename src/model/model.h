@@ -20,6 +20,7 @@ struct ModelOptions {
 /// One weight set, recognised and selected.
 struct ModelSet {
   const WeightSet* weights = nullptr;
+  std::unique_ptr<const Description> description;
   std::vector<OutputTensor> tensors;
   std::vector<RefusedWeight> refused;
   std::vector<const StoredTensor*> dropped;
@@ -28,6 +29,7 @@ struct ModelSet {
   // These hold for the whole set, so that selecting a tensor never changes its type.
   bool quantized = false;
   bool prefers_f16 = false;
+  bool self_describing = false;
 };
 
 struct Model {

@@ -1,7 +1,5 @@
 #include "model/selection.h"
 
-#include <fnmatch.h>
-
 #include "core/text.h"
 
 namespace unquant {
@@ -13,7 +11,7 @@ bool Globs::match(const std::string& name, const std::string& qualified_name) {
   bool any = false;
   for (size_t i = 0; i < patterns_.size(); ++i) {
     const auto matches = [&](const std::string& text) {
-      return patterns_[i] == text || fnmatch(patterns_[i].c_str(), text.c_str(), 0) == 0;
+      return patterns_[i] == text || matches_glob(text, patterns_[i]);
     };
     if (matches(name) || (qualified_name != name && matches(qualified_name))) any = used_[i] = true;
   }

@@ -19,9 +19,11 @@ ByteRange window_of(const StoredTensor& tensor, u64 matrix, u64 height, u64 pitc
 }
 
 /// The cells of `parameter` that `rect` needs, given that its grids need `cells`.
-Rect window_for(const Parameter& parameter, const Rect& rect, const Rect& cells) {
+Rect window_for(const Recipe& recipe, const Parameter& parameter, const Rect& rect,
+                const Rect& cells) {
   switch (parameter.role) {
-    case Role::scale:
+    case Role::scale: return stored_scale_cells(recipe, cells);
+    case Role::first_scale_row: return {parameter.rows - 1, cells.column, 1, cells.columns};
     case Role::zero_point:
     case Role::bias: return cells;
     case Role::group_step: return {0, cells.row, 1, cells.rows};
@@ -59,11 +61,16 @@ Interval code_rows_of(const Recipe& recipe, const Rect& rect) {
 Rect cells_of(const Recipe& recipe, const Rect& rect) {
   const Parameter* scales = recipe.find(Role::scale);
   if (!scales) return {};
-  Interval rows = blocks_of(rect.row, rect.rows, recipe.block_rows);
+  Interval rows = blocks_of(rect.row + recipe.row_phase, rect.rows, recipe.block_rows);
   Interval columns = blocks_of(rect.column, rect.columns, recipe.block_columns);
   if (recipe.has(Role::row_groups) || recipe.has(Role::group_widths)) rows = {0, scales->rows};
   if (recipe.has(Role::column_groups)) columns = {0, scales->columns};
   return {rows.begin, columns.begin, rows.size(), columns.size()};
+}
+
+Rect stored_scale_cells(const Recipe& recipe, Rect cells) {
+  if (recipe.row_phase > 0) --(cells.row > 0 ? cells.row : cells.rows);
+  return cells;
 }
 
 ByteRange code_bytes(const Recipe& recipe, u64 matrix, Interval rows, const Rect& rect) {
@@ -134,7 +141,7 @@ void list_byte_ranges(const Recipe& recipe, const Region& region, std::vector<By
   ranges.assign(1, code_bytes(recipe, region.matrix, code_rows_of(recipe, rect), rect));
   for (const Parameter& parameter : recipe.parameters)
     ranges.push_back(
-        cell_bytes(recipe, parameter, region.matrix, window_for(parameter, rect, cells)));
+        cell_bytes(recipe, parameter, region.matrix, window_for(recipe, parameter, rect, cells)));
 }
 
 void check_recipe(const Recipe& recipe) {

@@ -27,6 +27,10 @@ Interval code_rows_of(const Recipe& recipe, const Rect& rect);
 /// The grid cells that `rect` can use. Along an axis that a table maps, that is all of them.
 Rect cells_of(const Recipe& recipe, const Rect& rect);
 
+/// Those of `cells` that the scale tensor holds, in its own rows: all but a
+/// `Role::first_scale_row`.
+Rect stored_scale_cells(const Recipe& recipe, Rect cells);
+
 /// The codes of an aligned rectangle's columns, in `rows` of `code_rows_of`.
 ByteRange code_bytes(const Recipe& recipe, u64 matrix, Interval rows, const Rect& rect);
 

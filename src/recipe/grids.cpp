@@ -27,6 +27,10 @@ void add_one_in_words(std::span<u8> bytes, u32 bits, u64 word_bytes) {
   if (word_bytes == 8) add_to_words<u64>(bytes, ones);
 }
 
+float unsigned_e5m3_value(u8 code) {
+  return code == 255 ? float_of(quiet_nan_bits) : minifloat_value<5, 3, 15>(code);
+}
+
 }  // namespace
 
 void widen(DType dtype, const u8* bytes, std::span<float> values) {
@@ -52,7 +56,17 @@ void GridReader::read(const Parameter& grid, const Rect& cells, std::span<float>
 }
 
 void GridReader::read_scales(const Rect& cells, std::span<float> out) {
-  read(*recipe_.find(Role::scale), cells, out);
+  const Parameter& scales = *recipe_.find(Role::scale);
+  const Rect stored = stored_scale_cells(recipe_, cells);
+  if (stored.rows > 0) read(scales, stored, out.last(stored.size()));
+  if (stored.rows < cells.rows) {
+    const Parameter& other = *recipe_.find(Role::first_scale_row);
+    read(other, {other.rows - 1, cells.column, 1, cells.columns}, out.first(cells.columns));
+  }
+  if (scales.transform == Transform::reciprocal) {
+    // An infinity must stay one, to be refused.
+    for (float& scale : out) scale = is_finite(scale) ? 1 / scale : scale;
+  }
   if (const Parameter* multiplier = recipe_.find(Role::scale_multiplier)) {
     const float value = read_matrix_value(*multiplier);
     for (float& scale : out) scale *= value;
@@ -93,6 +107,10 @@ float GridReader::read_matrix_value(const Parameter& parameter) {
 void GridReader::read_run(const Parameter& grid, const Rect& cells, u64 first,
                           std::span<float> out) {
   const Parameter* outer = grid.role == Role::scale ? recipe_.find(Role::outer_scale) : nullptr;
+  if (grid.transform == Transform::unsigned_e5m3) {
+    std::ranges::transform(bytes_of(grid, cells), out.begin(), unsigned_e5m3_value);
+    return;
+  }
   if (!outer) return widen(grid.dtype, bytes_of(grid, cells).data(), out);
 
   std::array<float, 256> codebook{};

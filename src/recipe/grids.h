@@ -20,12 +20,14 @@ class GridReader {
   /// The scales, with all that the recipe does to them.
   void read_scales(const Rect& cells, std::span<float> out);
 
+  /// This matrix's value of a parameter that has one for each.
+  float read_matrix_value(const Parameter& parameter);
+
   void read_vector(const Parameter& vector, u64 first, std::span<float> out);
   std::vector<i64> read_integers(const Parameter& vector, u64 first, u64 count);
 
  private:
   std::span<const u8> bytes_of(const Parameter& parameter, const Rect& cells);
-  float read_matrix_value(const Parameter& parameter);
 
   /// A run of stored values, the first of which is number `first` in its tensor.
   void read_run(const Parameter& grid, const Rect& cells, u64 first, std::span<float> out);

@@ -21,7 +21,9 @@ void RangeReader::expect(std::span<const ByteRange> ranges) {
   wanted_.clear();
   u64 total = 0;
   for (const ByteRange& range : ranges) {
-    if (!is_worth_keeping(range) || total + range.tensor->bytes > budget_) continue;
+    if (range.stripes.count == 0 || !is_worth_keeping(range) ||
+        total + range.tensor->bytes > budget_)
+      continue;
     wanted_.push_back({range.tensor});
     total += range.tensor->bytes;
   }

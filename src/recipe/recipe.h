@@ -25,6 +25,7 @@ enum class Role : u8 {
   // These make the scales from the stored ones.
   scale_multiplier,  ///< One value for each matrix.
   scale_divisor,     ///< Likewise. Multiplying by its reciprocal would round differently.
+  first_scale_row,   ///< With `row_phase`: its last row is the first of the scales' grid.
   scale_codebook,    ///< The stored scales are bytes that index these 256 values,
   outer_scale,       ///< which are multiplied by one of these for each `block`, plus `constant`.
   group_step,        ///< One for each grid row: scale = f16(stored^2 * f16(step / 256)).
@@ -35,7 +36,9 @@ enum class Role : u8 {
   group_widths,   ///< For each grid row: its bits and first row of words. Zero is mid-range.
   row_order,      ///< With `group_widths`: the position of each row among the packed ones.
   column_factor,  ///< Multiplies each stored column, after the grids.
-  row_divisor,    ///< Divides each stored row, last.
+  matrix_factor,  ///< One value for each matrix, which multiplies after the grids,
+  matrix_factor_divisor,  ///< once it has been divided by this.
+  row_divisor,            ///< Divides each stored row, last.
 };
 
 /// How a grid's cells lie in its tensor.
@@ -50,9 +53,14 @@ enum class Layout : u8 {
 /// What is done to a parameter's stored values.
 enum class Transform : u8 {
   none,
+  reciprocal,
+  unsigned_e5m3,       ///< Reads bytes as 5 bits of exponent and 3 of mantissa; 255 is NaN.
   plus_one_in_words,   ///< Adds one to all fields of a word at once, so that carries cross fields.
   plus_one_in_fields,  ///< Adds one to each field, wrapping around within it.
 };
+
+/// What a format allows its scales to be.
+enum class ScaleRule : u8 { finite, positive, power_of_two };
 
 /// A stored tensor, seen as `matrices` grids of `rows` by `columns`. A vector is one row.
 struct Parameter {
@@ -87,8 +95,9 @@ struct Recipe {
 
   u64 block_rows = whole_axis;
   u64 block_columns = whole_axis;
-  float factor = 1;              ///< Multiplies every value, after the grids.
-  bool positive_scales = false;  ///< The format forbids any other.
+  u64 row_phase = 0;  ///< How many rows of the first block come before the matrix.
+  float factor = 1;   ///< Multiplies every value, after the grids.
+  ScaleRule scale_rule = ScaleRule::finite;
   std::vector<Parameter> parameters;
 
   const StoredTensor& codes() const { return *parts.front(); }
@@ -101,6 +110,10 @@ struct Recipe {
   const Parameter* find(Role role) const;
   bool has(Role role) const { return find(role) != nullptr; }
   bool has_zero_points() const { return has(Role::zero_point) || has(Role::group_widths); }
+
+  bool has_column_factors() const {
+    return factor != 1 || has(Role::column_factor) || has(Role::matrix_factor);
+  }
 
   /// Adds a grid with a cell for each of the blocks that are set, and returns it for amending.
   Parameter& add_grid(Role role, const StoredTensor& tensor);
@@ -134,6 +147,7 @@ void for_each_field(const Recipe& recipe, const auto& visit) {
   number("transposed", recipe.transposed);
   number("block_rows", recipe.block_rows);
   number("block_columns", recipe.block_columns);
+  number("row_phase", recipe.row_phase);
   number("factor", std::bit_cast<u32>(recipe.factor));
   for (const Parameter& parameter : recipe.parameters) {
     visit("parameter", *parameter.tensor);

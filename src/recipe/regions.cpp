@@ -52,8 +52,7 @@ u64 footprint(const Recipe& recipe, const Rect& rect) {
   // A table's entry as stored, as a 64-bit integer, checked, and in the arena.
   constexpr u64 per_table_entry = 48;
   if (word_rows || recipe.has(Role::row_divisor)) bytes += rows * per_table_entry;
-  if (mapped_columns || recipe.factor != 1 || recipe.has(Role::column_factor))
-    bytes += columns * per_table_entry;
+  if (mapped_columns || recipe.has_column_factors()) bytes += columns * per_table_entry;
   return bytes;
 }
 

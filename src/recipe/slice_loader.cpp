@@ -41,14 +41,10 @@ class SliceLoader {
   }
 
  private:
-  bool has_column_factors() const {
-    return recipe_.factor != 1 || recipe_.has(Role::column_factor);
-  }
-
   u64 arena_bytes() const {
     const u64 grids = 1 + (recipe_.has_zero_points() ? 1 : 0) + (recipe_.has(Role::bias) ? 1 : 0);
     const u64 floats = grids * cells_.size() + codebook_size +
-                       (has_column_factors() ? rect_.columns : 0) +
+                       (recipe_.has_column_factors() ? rect_.columns : 0) +
                        (recipe_.has(Role::row_divisor) ? rect_.rows : 0);
     return code_rows_.size() * slice_.pitch + code_padding + floats * sizeof(float) +
            addresses_.size() * sizeof(RowAddress) + column_groups_.size() * sizeof(u32) +
@@ -106,7 +102,8 @@ class SliceLoader {
   void load_grids() {
     const auto scales =
         load_floats(cells_.size(), "scale", [&](auto out) { grids_.read_scales(cells_, out); });
-    if (recipe_.positive_scales) check_positive(scales);
+    if (recipe_.scale_rule == ScaleRule::positive) check_positive(scales);
+    if (recipe_.scale_rule == ScaleRule::power_of_two) check_powers_of_two(scales);
     slice_.scales = scales.data();
     slice_.zeros =
         packed_groups_.empty() ? load_grid(Role::zero_point, "zero point") : mid_range_zeros();
@@ -115,7 +112,7 @@ class SliceLoader {
     slice_.grid_pitch = cells_.columns;
     if (cells_.rows > 1) {
       slice_.block_rows = recipe_.block_rows;
-      slice_.row_phase = rect_.row % recipe_.block_rows;
+      slice_.row_phase = (rect_.row + recipe_.row_phase) % recipe_.block_rows;
     }
     if (cells_.columns > 1) {
       slice_.block_columns = recipe_.block_columns;
@@ -150,13 +147,20 @@ class SliceLoader {
     slice_.table = load_vector(Role::codebook, 0, codebook_size, "table entry").data();
     slice_.column_factors =
         load_vector(Role::column_factor, rect_.column, rect_.columns, "input scale").data();
-    if (recipe_.factor != 1) {
-      const auto fill = [&](auto out) { std::ranges::fill(out, recipe_.factor); };
+    if (!slice_.column_factors && recipe_.has_column_factors()) {
+      const auto fill = [&](auto out) { std::ranges::fill(out, matrix_factor()); };
       slice_.column_factors = load_floats(rect_.columns, "factor", fill).data();
     }
     const auto divisors = load_vector(Role::row_divisor, rect_.row, rect_.rows, "activation scale");
     if (std::ranges::count(divisors, 0.0F) > 0) refuse("activation scale", 0, "it is a divisor");
     slice_.row_divisors = divisors.data();
+  }
+
+  float matrix_factor() {
+    const Parameter* factor = recipe_.find(Role::matrix_factor);
+    if (!factor) return recipe_.factor;
+    return grids_.read_matrix_value(*factor) /
+           grids_.read_matrix_value(*recipe_.find(Role::matrix_factor_divisor));
   }
 
   void load_codes() {
@@ -199,6 +203,15 @@ class SliceLoader {
       if (scale < 0) refuse("scale", scale, "FP8 scales must be positive");
       if (scale == 0) ++zero_scales_;
     }
+  }
+
+  void check_powers_of_two(std::span<const float> scales) const {
+    const auto is_allowed = [](float scale) {
+      const u32 mantissa = bits_of(scale) & 0x7F'FFFF;
+      return scale == 0 || (scale > 0 && (mantissa == 0 || std::has_single_bit(bits_of(scale))));
+    };
+    if (const auto bad = std::ranges::find_if_not(scales, is_allowed); bad != scales.end())
+      refuse("scale", *bad, "MXFP4 scales must be powers of two");
   }
 
   [[noreturn]] void refuse(std::string_view what, float value, std::string_view rule) const {

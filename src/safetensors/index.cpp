@@ -32,6 +32,9 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
   if (double size = 0; document.root()["metadata"]["total_size"].get(size) == SUCCESS) {
     index.total_size = size;
   }
+  if (double count = 0; document.root()["metadata"]["total_parameters"].get(count) == SUCCESS) {
+    index.total_parameters = count;
+  }
 
   std::unordered_map<std::string_view, size_t> by_spelling;
   std::unordered_map<std::string, size_t> by_path;

@@ -20,6 +20,7 @@ struct Index {
   std::vector<Entry> entries;
   bool has_metadata = false;
   std::optional<double> total_size;
+  std::optional<double> total_parameters;
 };
 
 /// Reports every fault to `findings`. Nothing if the index is unusable.

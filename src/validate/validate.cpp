@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "validate/deep_scan.h"
+#include "validate/serving.h"
 
 namespace unquant {
 namespace {
@@ -22,9 +23,7 @@ void check_lm_head(const WeightSet& weights, Findings& findings) {
       });
   const bool has_head = std::ranges::any_of(weights.tensors, [](const StoredTensor* tensor) {
     const std::string dotted = "." + tensor->name;
-    const auto has_any = [&](Words parts) {
-      return std::ranges::any_of(parts, [&](auto part) { return contains(dotted, part); });
-    };
+    const auto has_any = [&](Words parts) { return contains_any(dotted, parts); };
     return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
            (has_any({".embed_out.", ".output_layer.", ".proj_out.", ".head."}) &&
             !has_any({"vision", "visual", "audio"}));
@@ -49,6 +48,10 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
         report.files += weights.shards.size();
         report.tensors += weights.own_count;
         for (const Shard& shard : weights.shards) report.bytes += shard.file->size();
+      }
+      for (const ModelSet& set : model->sets) {
+        check_serving(set, findings);
+        if (options.deep) scan_activation_scales(set, findings);
       }
       if (options.deep) report.engine = scan_data(*model, options, findings, progress);
       model->checkpoint.check_unchanged();

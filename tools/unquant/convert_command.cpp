@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "commands.h"
@@ -132,12 +134,22 @@ class ConvertRun final : public CommandRun {
         report_.engine ? " on " + engine_text(*report_.engine) : "");
     if (report_.shards_reused > 0)
       text += fmt::format("; continued from {}", count_of(report_.shards_reused, "finished shard"));
-    if (report_.published)
-      return fmt::format("{}.\n{} is ready: {}.\n", text, destination(), shards);
+    if (report_.published) return fmt::format("{}.\n{} {}\n", text, destination(), verdict(shards));
     return fmt::format(
         "{}.\nThis part is done; {} of {} still to come from other parts, or from a run without "
         "--part.\n",
         text, with_commas(report_.shards_missing), shards);
+  }
+
+  /// An output is called ready only if nothing about it is in doubt.
+  std::string verdict(const std::string& shards) const {
+    std::set<std::string_view> doubts;
+    for (const Finding& finding : findings_.all()) {
+      if (casts_doubt(finding.code)) doubts.insert(info(finding.code).name);
+    }
+    if (doubts.empty()) return fmt::format("is ready: {}.", shards);
+    return fmt::format("is written, in {}, but may not be right: see {} above.", shards,
+                       fmt::join(doubts, ", "));
   }
 
   void advise_on_continuing() const {

@@ -39,6 +39,8 @@ FlagGroup output_flags() {
            [](Settings& s, Text v) { s.options.on_overflow = read_on_overflow(v); }},
           {"overwrite", "", "Replace the files of DEST that are in the way, and no others",
            [](Settings& s, Text) { s.options.overwrite = true; }},
+          {"strict", "", "Fail on any warning that is not allowed, and publish nothing",
+           [](Settings& s, Text) { s.policy.strict = true; }},
           {"dry-run", "", "Print the plan and write nothing",
            [](Settings& s, Text) { s.options.dry_run = true; }},
           {"part", "I/N", "Write share I (from 0) of N; the job that finds all finished publishes",
@@ -145,6 +147,8 @@ CommandDefinition validate_command() {
       {
           {"deep", "", "Also stream all the data, decoded",
            [](Settings& s, Text) { s.deep = true; }},
+          {"release", "", "--deep, and fail on every warning that would break a user",
+           [](Settings& s, Text) { s.deep = s.release = true; }},
           {"strict", "", "Fail on warnings too", [](Settings& s, Text) { s.policy.strict = true; }},
           dtype_flag("With --deep, warn of values that would overflow this type"),
       }};
@@ -154,7 +158,7 @@ CommandDefinition validate_command() {
           {{"SOURCE", source_help, repeatable}},
           with_common_flags({checks}),
           {{"Headers, index and config only", "unquant validate my-model"},
-           {"A release gate", "unquant validate my-model --deep --strict --allow zero-matrix"}}};
+           {"A release gate", "unquant validate my-model --release"}}};
 }
 
 CommandDefinition inspect_command() {

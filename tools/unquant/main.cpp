@@ -38,6 +38,7 @@ Policy policy_of(const Settings& settings) {
   Policy policy = settings.policy;
   if (settings.command == Command::validate)
     policy.purpose = settings.deep ? Purpose::validate_deep : Purpose::validate;
+  if (settings.release) policy.purpose = Purpose::validate_release;
   if (settings.command == Command::inspect) policy.purpose = Purpose::describe;
   return policy;
 }

@@ -19,6 +19,7 @@ struct Settings {
   ConvertOptions options;          ///< The other commands use its `model`, `types` and `resources`.
   Tolerance tolerance;
   bool deep = false;
+  bool release = false;
   bool list_tensors = false;
   bool list_modules = false;
 };

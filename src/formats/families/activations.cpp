@@ -20,7 +20,8 @@ bool is_run_time_extra(const Scope& scope, const StoredTensor& tensor) {
     return single || scope.weights.find(fmt::format("{}weight_scale", module_of(name)));
   if (const auto experts = strip_suffix(name, "_input_scale"))
     return single || scope.weights.find(*experts) || experts->ends_with("_proj");
-  return ends_with_any(name, {"_activation_scale", "k_proj.k_bias", "v_proj.v_bias"});
+  return ends_with_any(
+      name, {"_activation_scale", "_input_global_scale", "k_proj.k_bias", "v_proj.v_bias"});
 }
 
 }  // namespace

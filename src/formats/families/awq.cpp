@@ -86,6 +86,8 @@ Family family() {
       .name = "AWQ",
       .summary = "4 bits, the gemm layout",
       .methods = {"awq"},
+      .keys = {.harmless = {"do_fuse", "fuse_max_seq_len", "modules_to_fuse"},
+               .values = {{{"format", "checkpoint_format"}, {"gemm"}}}},
       .input_scalings = {".scales"},
       .refusal = refusal,
       .recognize = recognize,

@@ -5,17 +5,22 @@
 //   scaled_fp8                            an older marker, which goes with P.scale_weight
 //
 // The formats are FP8, MXFP8 and NVFP4 as others store them, except that block scales are swizzled
-// and NVFP4 has its high nibble first.
+// and NVFP4 has its high nibble first. convert_to_quant adds FP8 by row and by square block, pads
+// MX and NVFP4 weights, and records their true `orig_shape`. Its older files keep keys under
+// `params`.
 //
-// Defined by Comfy-Org/ComfyUI, comfy/ops.py, and comfy-kitchen, backends/eager/quantization.py.
+// Defined by Comfy-Org/ComfyUI, comfy/ops.py; comfy-kitchen, backends/eager/quantization.py; and
+// silveroxides/convert_to_quant, formats/.
+#include "formats/config_keys.h"
 #include "formats/descriptors.h"
 #include "formats/weight.h"
+#include "recipe/grids.h"
 
 namespace unquant::comfyui {
 namespace {
 
 constexpr Nvfp4Layout nvfp4_layout{
-    .producer = "ComfyUI", .high_nibble_first = true, .swizzled_scales = true};
+    .producer = "ComfyUI", .high_nibble_first = true, .scales = Nvfp4Layout::ScaleOrder::swizzled};
 
 bool is_marker(std::string_view name) {
   return ends_with_any(name, {"scaled_fp8", ".comfy_quant"});
@@ -55,13 +60,27 @@ Json find_label(const Description& about, std::string_view module) {
 
 std::string_view format_of(const Json& label) { return label["format"].otherwise(label).string(); }
 
+const Json& key_of(const Json& label, std::string_view key) {
+  return label[key].otherwise(label["params"][key]);
+}
+
+bool is_e4m3_with_grid(std::string_view format) {
+  return is_one_of(format, {"mxfp8", "float8_e4m3fn_rowwise", "float8_e4m3fn_blockwise"});
+}
+
 void describe_layer(const Scope& scope, std::string_view module, LayerSpec& spec) {
   const Json label = find_label(scope.about, module);
   const std::string_view format = format_of(label);
   spec.labelled = !format.empty();
-  if (is_one_of(format, {"float8_e4m3fn", "mxfp8"})) spec.fp8_element = DType::F8_E4M3;
+  spec.needs_scale = is_e4m3_with_grid(format);
+  if (format == "float8_e4m3fn" || spec.needs_scale) spec.fp8_element = DType::F8_E4M3;
   if (format == "float8_e5m2") spec.fp8_element = DType::F8_E5M2;
   spec.swizzled_mx_scales = format == "mxfp8";
+
+  if (format == "float8_e4m3fn_blockwise") {
+    if (const auto side = stated_count(key_of(label, "group_size"), "group_size"))
+      spec.block = {*side, *side};
+  }
 
   // Another exporter writes these labels too, beside this key, and does not keep to the layout.
   const bool exported = scope.about.metadata.contains("quantization_config");
@@ -74,9 +93,60 @@ void refuse_other_formats(Weight& weight) {
   const auto module = weight.about().labels_layers ? weight.module(".weight") : std::nullopt;
   if (!module) return;
   const Json label = find_label(weight.about(), *module);
-  if (is_one_of(format_of(label), {"", "float8_e4m3fn", "float8_e5m2", "mxfp8", "nvfp4"})) return;
+  for (const Json* keys : {&label, &label["params"]}) {
+    for (const auto& [key, value] : keys->members()) {
+      if (!value.is_set() || (key != "convrot" && !implies_layout(key))) continue;
+      weight.begin(weight.codes().name);
+      weight.refuse(
+          Code::unsupported,
+          "its label has {}, so its rows are rotated or reordered, which is not supported",
+          quote(key));
+    }
+  }
+  const std::string_view format = format_of(label);
+  if (is_one_of(format, {"", "float8_e4m3fn", "float8_e5m2", "nvfp4"}) || is_e4m3_with_grid(format))
+    return;
   weight.begin(weight.codes().name);
-  weight.refuse(Code::unsupported, "ComfyUI's format {} is not supported", quote(format_of(label)));
+  weight.refuse(Code::unsupported, "ComfyUI's format {} is not supported", quote(format));
+}
+
+/// The grids and the pitches stay those of the padded matrix.
+void trim_padding(Weight& weight, std::string_view module) {
+  const Json label = find_label(weight.about(), module);
+  const Json& stated = key_of(label, "orig_shape");
+  if (!stated.is_set()) return;
+  Shape& shape = weight.shape;
+  Shape original;
+  for (const Json& size : stated.items()) original.push_back(size.count().value_or(UINT64_MAX));
+  if (original == shape) return;
+
+  Recipe& recipe = weight.recipe;
+  const size_t rank = shape.size();
+  if (original.size() == 2 && rank > 2)
+    original = with_last_axes(shape, 2, {original[0], original[1]});
+  const bool fits = rank >= 2 && original.size() == rank && recipe.rows == shape[rank - 2] &&
+                    recipe.columns == shape.back() &&
+                    std::equal(shape.begin(), shape.end() - 2, original.begin()) &&
+                    std::ranges::equal(original, shape, std::less_equal<>());
+  if (!fits)
+    weight.refuse(Code::bad_layout, "its orig_shape is {}, but it is stored as {}", stated.text(),
+                  shape_text(shape));
+  shape = original;
+  recipe.rows = shape[rank - 2];
+  recipe.columns = shape.back();
+}
+
+/// Converters give a scale of exactly 1 to the layers that they leave dense.
+bool is_placeholder(const Scope& scope, const StoredTensor& part) {
+  const std::string_view name = last_component(part.name);
+  const bool named =
+      name == "scale_weight" || (name == "weight_scale" && scope.about.labels_layers);
+  if (!named || part.elements() != 1 || !is_dense_float(part.dtype)) return false;
+  return all_pieces(part, [&](std::span<const u8> bytes) {
+    float value = 0;
+    widen(part.dtype, bytes.data(), {&value, 1});
+    return value == 1;
+  });
 }
 
 }  // namespace
@@ -84,7 +154,7 @@ void refuse_other_formats(Weight& weight) {
 Family family() {
   return {
       .name = "ComfyUI",
-      .summary = "scaled FP8, MXFP8 and NVFP4",
+      .summary = "FP8 by tensor, row or block; MXFP8 and NVFP4",
       .metadata_keys = {{"_quantization_metadata"}},
       .parts = {"scale_weight"},
       .run_time_extras = {"comfy_quant"},
@@ -92,8 +162,10 @@ Family family() {
       .describe = describe,
       .describe_layer = describe_layer,
       .recognize = refuse_other_formats,
+      .amend = trim_padding,
       .is_run_time_extra = [](const Scope&,
                               const StoredTensor& tensor) { return is_marker(tensor.name); },
+      .is_placeholder = is_placeholder,
   };
 }
 

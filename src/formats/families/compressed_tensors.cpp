@@ -9,12 +9,16 @@
 //
 //   W[n,k] = (q[n,k] - z[n,g]) * scale[n,g]
 //
+// Stacked experts X have a leading axis, under the names X_packed or X.weight_packed and so on.
+//
 // Defined by vllm-project/compressed-tensors, compressors/pack_quantized/.
 #include <algorithm>
 #include <set>
 
+#include "core/regex.h"
+#include "decode/floats.h"
 #include "formats/descriptors.h"
-#include "formats/weight.h"
+#include "formats/weight_names.h"
 
 namespace unquant::compressed_tensors {
 namespace {
@@ -47,11 +51,35 @@ Schemes schemes_for(const Description& about, bool floats, u64 bits = 0) {
   return schemes;
 }
 
+/// What loaders will expect of the set.
+void describe_serving(Description& about) {
+  const auto groups = about.setting("config_groups").members();
+  const auto is_static = [](const Json::Member& group) {
+    const Json& dynamic = group.second["input_activations"]["dynamic"];
+    return dynamic.boolean() == false || dynamic.string() == "local";
+  };
+  if (!groups.empty() && std::ranges::all_of(groups, is_static))
+    about.activation_scales = ActivationScales::all;
+  for (const auto& [name, group] : groups) {
+    about.quantizes_every_linear |=
+        group["weights"].is_object() && group["format"].string() != "dense" &&
+        std::ranges::count(group["targets"].items(), "Linear", &Json::string) > 0;
+  }
+}
+
 void describe(Description& about, Findings& /*findings*/) {
-  for (const auto& [name, group] : about.setting("config_groups").members())
+  if (is_its_method(about)) describe_serving(about);
+  about.says_mxfp4 |= about.word("format") == "mxfp4-pack-quantized";
+  for (const auto& [name, group] : about.setting("config_groups").members()) {
     about.partly_dense |= group["format"].string() == "dense";
+    about.says_mxfp4 |= group["format"].string() == "mxfp4-pack-quantized";
+  }
   const Schemes schemes = all_schemes(about);
   for (const Json* scheme : schemes) {
+    const bool floats = lowercase((*scheme)["type"].string()) == "float";
+    about.has_integer_weights |= !floats;
+    if (floats && (*scheme)["num_bits"].count() == 4 && (*scheme)["group_size"].count())
+      about.fp4_groups.insert(*(*scheme)["group_size"].count());
     if ((*scheme)["num_bits"].count() != 8 || lowercase((*scheme)["type"].string()) == "int")
       continue;
     about.add_block_size("block_structure", (*scheme)["block_structure"]);
@@ -66,22 +94,14 @@ void describe(Description& about, Findings& /*findings*/) {
   about.stored_dense |= cache_only || about.word("format") == "dense";
 }
 
-std::string refusal(const Description& about) {
-  if (!is_its_method(about)) return {};
-  const auto known = [](std::string_view format) {
-    return is_one_of(format, {"", "dense", "float-quantized", "naive-quantized", "int-quantized",
-                              "pack-quantized", "mixed-precision", "nvfp4-pack-quantized",
-                              "mxfp4-pack-quantized", "mxfp8-quantized"});
-  };
-  if (!known(about.word("format")))
-    return "the compressed-tensors format " + quote(about.word("format"));
-  for (const auto& [name, group] : about.setting("config_groups").members()) {
-    if (!known(group["format"].string()))
-      return "the compressed-tensors format " + quote(group["format"].string());
-  }
+/// Others write these two keys too.
+std::string sparsity_or_transform_refusal(const Description& about) {
   const std::string_view sparsity = about.setting("sparsity_config")["format"].string();
   if (!is_one_of(sparsity, {"", "dense"})) return "the sparse format " + quote(sparsity);
-  for (const auto& [name, group] : about.setting("transform_config")["config_groups"].members()) {
+  const Json& transforms = about.setting("transform_config");
+  if (transforms.is_set() && !transforms.has("config_groups"))
+    return "a run-time transform (transform_config)";
+  for (const auto& [name, group] : transforms["config_groups"].members()) {
     for (const Json& use : group["apply"].items()) {
       const std::string_view location = use["location"].string();
       if (is_one_of(location, {"weight_input", "weight_output"})) continue;
@@ -91,21 +111,44 @@ std::string refusal(const Description& about) {
   return {};
 }
 
-/// Refuses a weight that lacks a part which all of `schemes` call for. Without its zero points or
-/// its `g_idx` it would decode with no complaint.
-void require_stated_parts(Weight& weight, std::string_view module, const Schemes& schemes) {
-  const auto need = [&](std::string_view part, const auto& calls_for_it) {
-    if (schemes.empty() || !std::ranges::all_of(schemes, calls_for_it)) return;
-    if (!weight.scope().weights.position.find(module, part)) weight.require(module, part);
+const Names formats{
+    "dense",          "float-quantized", "naive-quantized",      "int-quantized",
+    "pack-quantized", "mixed-precision", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
+    "mxfp8-quantized"};
+
+std::string refusal(const Description& about) {
+  if (!is_its_method(about)) return sparsity_or_transform_refusal(about);
+  const auto known = [](std::string_view format) {
+    return format.empty() || is_among(format, formats);
   };
-  need(".weight_zero_point",
-       [](const Json* s) { return stated_flag((*s)["symmetric"], "symmetric") == false; });
-  need(".weight_g_idx",
-       [](const Json* s) { return lowercase((*s)["actorder"].string()) == "group"; });
+  if (!known(about.word("format")))
+    return "the compressed-tensors format " + quote(about.word("format"));
+  for (const auto& [name, group] : about.setting("config_groups").members()) {
+    if (!known(group["format"].string()))
+      return "the compressed-tensors format " + quote(group["format"].string());
+  }
+  return sparsity_or_transform_refusal(about);
 }
 
-void add_column_groups(Weight& weight, std::string_view module) {
-  const StoredTensor* table = weight.take(module, ".weight_g_idx");
+/// Refuses a weight that lacks a part which all of `schemes` call for. Without its zero points or
+/// its `g_idx` it would decode with no complaint.
+void require_stated_parts(Weight& weight, std::string_view stem, const Schemes& schemes) {
+  const auto need = [&](std::string_view part, const auto& calls_for_it) {
+    if (schemes.empty() || !std::ranges::all_of(schemes, calls_for_it)) return;
+    if (!weight.scope().weights.position.find(stem, part)) weight.require(stem, part);
+  };
+  need("_zero_point",
+       [](const Json* s) { return stated_flag((*s)["symmetric"], "symmetric") == false; });
+  need("_g_idx",
+       [](const Json* s) {  // The library takes the other two as old spellings of the first.
+         const Json& order = (*s)["actorder"];
+         return is_one_of(lowercase(order.string()), {"group", "dynamic"}) ||
+                order.boolean() == true;
+       });
+}
+
+void add_column_groups(Weight& weight, std::string_view stem) {
+  const StoredTensor* table = weight.take(stem, "_g_idx");
   if (!table) return;
   weight.expect(*table, is_signed_integer, {weight.recipe.columns});
   // The library fills it with -1 until it is used. A -1 among other entries is damage.
@@ -118,71 +161,179 @@ void add_column_groups(Weight& weight, std::string_view module) {
 }
 
 /// FP8 weights may have the same optional parts as integers.
-void amend_fp8(Weight& weight, std::string_view module) {
+void amend_fp8(Weight& weight, std::string_view /*module*/) {
   if (weight.recipe.coding.bits != 8) return;
-  require_stated_parts(weight, module, schemes_for(weight.about(), true, 8));
-  if (const StoredTensor* zeros = weight.take(module, ".weight_zero_point")) {
+  const std::string_view stem = weight.codes().name;
+  require_stated_parts(weight, stem, schemes_for(weight.about(), true, 8));
+  if (const StoredTensor* zeros = weight.take(stem, "_zero_point")) {
+    const Parameter scales = *weight.recipe.find(Role::scale);
     weight.expect(
         *zeros, [](DType t) { return is_fp8(t) || is_dense_float(t) || is_integer(t); },
-        weight.recipe.find(Role::scale)->tensor->shape);
-    weight.recipe.add_grid(Role::zero_point, *zeros);
+        scales.tensor->shape);
+    if (scales.layout != Layout::rows || weight.recipe.row_phase != 0)
+      weight.refuse(Code::unsupported, "zero points are not supported with this layout of scales");
+    weight.recipe.parameters.push_back(
+        {Role::zero_point, zeros, scales.matrices, scales.rows, scales.columns});
   }
-  add_column_groups(weight, module);
+  add_column_groups(weight, stem);
 }
 
-/// Up to 0.17 a word held only whole fields; from 0.18 the stream runs on.
-bool packs_whole_words(const Weight& weight, u32 bits, u64 columns) {
-  if (32 % bits == 0 || columns <= 32 / bits) return false;
-  const u64 words = weight.codes().shape.back();
-  const bool old_fits = ceil_div(columns, 32 / bits) == words;
-  if (!old_fits || ceil_div(columns * bits, 32) != words) return old_fits;
-  const std::string version = weight.about().word("version");
+/// Up to 0.17 a word held only whole fields; from 0.18 the stream runs on. Nothing with no version.
+std::optional<bool> has_old_packing(const Description& about) {
+  const std::string version = about.word("version");
   const auto numbers = split(version, '.');
   const auto minor = numbers.size() > 1 ? parse_count(numbers[1]) : std::nullopt;
-  if (!minor)
-    weight.refuse(Code::ambiguous_layout,
-                  "both {}-bit packings fit its shape, and the config has no version", bits);
-  return numbers[0] == "0" && *minor < 18;
+  return minor ? std::optional(numbers[0] == "0" && *minor < 18) : std::nullopt;
 }
 
-Coding packed_coding(const Weight& weight, u64 columns) {
-  const u64 words = weight.codes().shape.back();
-  const auto fits = [&](u64 bits) {
-    return bits <= 8 &&
-           (ceil_div(columns * bits, 32) == words || ceil_div(columns, 32 / bits) == words);
-  };
+/// How closely a group's targets name `module`: the library prefers a name to an expression, and
+/// that to a class. 0 if they do not.
+int closeness(const Json& targets, std::string_view module) {
+  const bool embedding = contains(last_component(module), "embed");
+  int best = 0;
+  for (const Json& entry : targets.items()) {
+    const std::string_view target = entry.string();
+    if (target == module) return 3;
+    if (target.starts_with("re:") && Regex(target.substr(3)).matches_start(module).value_or(true))
+      best = 2;
+    if (target == (embedding ? "Embedding" : "Linear")) best = std::max(best, 1);
+  }
+  return best;
+}
+
+/// The widths of the integer groups that target `module` most closely.
+std::set<u64> targeted_widths(const Description& about, std::string_view module) {
+  std::set<u64> widths;
+  int best = 1;
+  for (const auto& [name, group] : about.setting("config_groups").members()) {
+    const int match = group["weights"].is_object() ? closeness(group["targets"], module) : 0;
+    if (match > best) widths.clear();
+    best = std::max(best, match);
+    if (match == best) widths.insert(bits_of(group["weights"]));
+  }
+  return widths;
+}
+
+Coding coding_of(u64 bits, Packing packing) {
+  return {Element::integer, packing, static_cast<u32>(bits), 1 << (bits - 1)};
+}
+
+/// Whether the first words leave as many top bits unused as `coding` does. Of real codes that fill
+/// their words, hundreds in a row never do.
+bool has_spare_bits(const StoredTensor& codes, const Coding& coding) {
+  const std::string start =
+      codes.file->read_text(codes.offset, std::min<u64>(codes.bytes, 4 * KiB));
+  for (size_t i = 0; i < start.size(); i += 4) {
+    if (u64{load_unaligned<u32>(&start[i])} >> (32 / coding.bits * coding.bits) != 0) return false;
+  }
+  return true;
+}
+
+/// Every width and packing that gives `columns` codes the words that they have.
+std::vector<Coding> fitting_codings(const Weight& weight, u64 columns) {
   std::set<u64> widths;
   for (const Json* scheme : schemes_for(weight.about(), false)) widths.insert(bits_of(*scheme));
   if (all_schemes(weight.about()).empty()) widths = {1, 2, 3, 4, 5, 6, 7, 8};
-  std::erase_if(widths, std::not_fn(fits));
-  if (widths.empty())
-    weight.refuse(Code::bad_layout, "no width in the config packs {} columns into {} words",
-                  columns, words);
-  if (widths.size() > 1) {
-    weight.refuse(Code::ambiguous_layout,
-                  "{} and {} bits both fit its shape; pass a --config that has one",
-                  *widths.begin(), *widths.rbegin());
+  const u64 words = weight.codes().shape.back();
+  std::vector<Coding> codings;
+  for (const u64 bits : widths) {
+    if (bits > 8) continue;
+    if (ceil_div(columns * bits, 32) == words) codings.push_back(coding_of(bits, Packing::stream));
+    const bool differs = 32 % bits != 0 && columns > 32 / bits;
+    if (differs && ceil_div(columns, 32 / bits) == words)
+      codings.push_back(coding_of(bits, Packing::whole_words));
   }
-  const auto bits = static_cast<u32>(*widths.begin());
-  return {Element::integer,
-          packs_whole_words(weight, bits, columns) ? Packing::whole_words : Packing::stream, bits,
-          1 << (bits - 1)};
+  return codings;
 }
 
+/// Shapes alone may leave several: old 7-bit codes take as many words as 8-bit ones, for one.
+Coding packed_coding(const Weight& weight, std::string_view module, u64 columns) {
+  std::vector<Coding> codings = fitting_codings(weight, columns);
+  if (codings.empty()) {
+    weight.refuse(Code::bad_layout, "no width in the config packs {} columns into {} words",
+                  columns, weight.codes().shape.back());
+  }
+  const std::vector<Coding> all = codings;
+  const auto narrow_to = [&](const auto& keep) {
+    if (codings.size() > 1 && std::ranges::any_of(codings, keep))
+      std::erase_if(codings, std::not_fn(keep));
+  };
+  if (const auto old = has_old_packing(weight.about())) {
+    narrow_to([&](const Coding& coding) {
+      const bool same_either_way = 32 % coding.bits == 0 || columns <= 32 / coding.bits;
+      return same_either_way || (coding.packing == Packing::whole_words) == *old;
+    });
+  }
+  if (codings.size() == 1) return codings.front();
+
+  const std::set<u64> targeted = targeted_widths(weight.about(), module);
+  narrow_to([&](const Coding& coding) { return targeted.contains(coding.bits); });
+  // Targets name modules as they were in memory, which a checkpoint may not. So the words must
+  // agree.
+  const auto is_borne_out = [&](const Coding& other) {
+    const Coding& chosen = codings.front();
+    if (other.packing != Packing::whole_words) return true;
+    const bool is_chosen = other.bits == chosen.bits && other.packing == chosen.packing;
+    return is_chosen ? has_spare_bits(weight.codes(), other)
+                     : chosen.packing == other.packing || !has_spare_bits(weight.codes(), other);
+  };
+  if (codings.size() == 1 && std::ranges::all_of(all, is_borne_out)) return codings.front();
+  if (all.front().bits == all.back().bits)
+    weight.refuse(Code::ambiguous_layout,
+                  "both {}-bit packings fit its shape, and the config has no version",
+                  all.front().bits);
+  weight.refuse(Code::ambiguous_layout,
+                "{} and {} bits both fit its shape, and no config's targets settle which it has",
+                all.front().bits, all.back().bits);
+}
+
+/// [N, K] as a shape tensor states it. For stacked experts it may have the leading axes too, or a
+/// row for each expert; and for a fused gate and up projection, that row has both their shapes.
 Shape stated_shape(const Weight& weight, const StoredTensor& stated) {
   const StoredTensor& codes = weight.codes();
   const Shape& packed = codes.shape;
-  if (packed.size() < 2) weight.refuse(Code::bad_layout, "weight_packed is {}", codes.type_text());
-  // For stacked experts it may describe one of them.
-  const size_t rank = stated.elements() == 2 ? 2 : packed.size();
-  weight.expect(stated, is_integer, {rank});
+  const bool by_expert = packed.size() == 3 && (stated.shape == Shape{packed[0], 2} ||
+                                                stated.shape == Shape{packed[0], 4});
+  const size_t rank = by_expert || stated.elements() == 2 ? 2 : packed.size();
+  weight.expect(stated, is_integer, by_expert ? stated.shape : Shape{rank});
+  const std::vector<i64> numbers = read_integers(stated);
   Shape shape = packed;
-  std::ranges::copy(read_integers(stated), std::span(shape).last(rank).begin());
-  if (!std::equal(shape.begin(), shape.end() - 1, packed.begin()) ||
-      shape.back() / 32 > packed.back() || codes.bytes == 0)
-    weight.refuse(Code::bad_layout, "weight_shape says {}, which does not fit codes of {}",
-                  shape_text(shape), codes.type_text());
+  std::copy_n(numbers.begin(), rank, std::span(shape).last(rank).begin());
+
+  bool fits = true;
+  if (by_expert) {
+    const auto row = static_cast<std::ptrdiff_t>(stated.shape[1]);
+    fits = std::equal(numbers.begin() + row, numbers.end(), numbers.begin()) &&
+           (row == 2 || numbers[1] == numbers[3]);
+    if (row == 4) shape[1] += static_cast<u64>(numbers[2]);
+  }
+  if (!fits || !std::equal(shape.begin(), shape.end() - 1, packed.begin()) ||
+      shape.back() / 32 > packed.back()) {
+    weight.refuse(Code::bad_layout, "{} says {}, which does not fit codes of {}",
+                  quote(stated.name), shape_text(shape), codes.type_text());
+  }
   return shape;
+}
+
+/// For flat stacks with no shape tensor, whose rows fill their words.
+Shape implied_shape(const Weight& weight, std::string_view module) {
+  std::set<u64> widths;
+  for (const Json* scheme : schemes_for(weight.about(), false)) widths.insert(bits_of(*scheme));
+  if (widths.size() > 1) widths = targeted_widths(weight.about(), module);
+  if (widths.size() != 1 || *widths.begin() > 8 || 32 % *widths.begin() != 0)
+    weight.refuse(Code::ambiguous_layout,
+                  "it has no shape tensor, and no config gives it one width that fills its words");
+  return weight.unpacked_shape(32 / *widths.begin());
+}
+
+void set_packed_rows(Weight& weight, const PartNames& names) {
+  const StoredTensor* stated =
+      names.module ? &weight.require(names.stem, "_shape") : weight.take(names.stem, "_shape");
+  if (weight.codes().rank() < 2 || weight.codes().bytes == 0)
+    weight.refuse(Code::bad_layout, "packed codes cannot be {}", weight.codes().type_text());
+  const std::string_view module = names.module.value_or(names.stem);
+  const Shape shape = stated ? stated_shape(weight, *stated) : implied_shape(weight, module);
+  weight.set_rows(packed_coding(weight, module, shape.back()), shape);
 }
 
 BlockSize find_block(const Weight& weight, const StoredTensor& scales) {
@@ -208,11 +359,14 @@ BlockSize find_block(const Weight& weight, const StoredTensor& scales) {
     blocks = {*weight.options().block_size};
   std::erase_if(blocks, std::not_fn(fits));
   if (blocks.size() != 1) {
+    const bool stated = !all_schemes(weight.about()).empty();
     weight.refuse(blocks.empty() ? Code::scale_shape : Code::ambiguous_layout,
-                  "{} group size in the config explains its scale {} for a weight of {}; pass "
-                  "--block-size 1xN",
+                  "{} group size in the config explains its scale {} for a weight of {}{}",
                   blocks.empty() ? "no" : "more than one", shape_text(scales.shape),
-                  shape_text(weight.shape));
+                  shape_text(weight.shape),
+                  stated ? ""
+                         : "; pass the model's --config, or --block-size 1xN if you know the size "
+                           "of the groups");
   }
   return *blocks.begin();
 }
@@ -233,23 +387,23 @@ void recognize_integers(Weight& weight) {
   const StoredTensor& codes = weight.codes();
   const bool packed = codes.dtype == DType::I32;
   if (!packed && (codes.dtype != DType::I8 || codes.rank() < 2)) return;
-  const auto module = weight.module(packed ? ".weight_packed" : ".weight");
-  if (!module || (!packed && !is_its_method(weight.about()))) return;
+  const PartNames names = part_names(codes);
+  if (packed ? !names.packed : names.packed || !names.module || !is_its_method(weight.about()))
+    return;
 
-  weight.begin(*module, ".weight");
-  const StoredTensor* zeros = weight.take(*module, ".weight_zero_point");
-  const StoredTensor& scales = weight.require(*module, ".weight_scale");
+  begin_named(weight, names);
+  const StoredTensor* zeros = weight.take(names.stem, "_zero_point");
+  const StoredTensor& scales = weight.require(names.stem, "_scale");
   weight.expect(scales, is_dense_float, scales.shape);
   if (packed) {
-    const Shape shape = stated_shape(weight, weight.require(*module, ".weight_shape"));
-    weight.set_rows(packed_coding(weight, shape.back()), shape);
+    set_packed_rows(weight, names);
   } else {
     weight.set_rows({Element::signed_byte, Packing::stream, 8}, codes.shape);
   }
 
   Recipe& recipe = weight.recipe;
   // I8 holds codes of any width.
-  require_stated_parts(weight, *module,
+  require_stated_parts(weight, names.stem,
                        schemes_for(weight.about(), false, packed ? recipe.coding.bits : 0));
   const BlockSize block = find_block(weight, scales);
   weight.set_scales(scales, block);
@@ -259,7 +413,17 @@ void recognize_integers(Weight& weight) {
                   recipe.coding.packing == Packing::whole_words ? " (old packing)" : "",
                   group_text(block.rows, recipe.rows), group_text(block.columns, recipe.columns),
                   zeros ? ", zero points" : "");
-  add_column_groups(weight, *module);
+  add_column_groups(weight, names.stem);
+}
+
+/// The parts of a flat stack of experts.
+std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tensor) {
+  if (!is_its_method(scope.about) || !contains(tensor.name, "experts.")) return std::nullopt;
+  for (const std::string_view ending : {"_global_scale", "_scale", "_zero_point", "_shape"}) {
+    if (auto stack = strip_suffix(tensor.name, ending); stack && is_expert_stack(*stack))
+      return stack;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -270,6 +434,21 @@ Family family() {
       .summary = "integers of 1 to 8 bits, FP8, MXFP8, MXFP4 and NVFP4",
       .methods = {"compressed-tensors", "sparseml"},
       .method_keys = {"config_groups", "sparsity_config"},
+      .keys =
+          {
+              .read = {"targets", "weights", "num_bits", "type", "symmetric", "strategy",
+                       "block_structure", "actorder"},
+              .tables = {"config_groups"},
+              // `refusal` has rules of its own for the last two.
+              .harmless = {"quantization_status", "global_compression_ratio", "observer*",
+                           "zp_dtype", "*put_activations", "use_optimized_inference",
+                           "run_compressed", "sparsity_config", "transform_config"},
+              .refused = {"sub_block_structure", "moe_sparsity_config"},
+              .values = {{{"format", "checkpoint_format"}, formats},
+                         {{"type"}, {"int", "float"}},
+                         {{"strategy"}, {"tensor", "channel", "group", "block", "tensor_group"}},
+                         {{"actorder"}, {"true", "weight", "static", "group", "dynamic"}}},
+          },
       .codes = {"weight_packed"},
       .code_suffixes = {"_packed"},
       .parts = {"weight_zero_point", "weight_g_idx"},
@@ -278,6 +457,7 @@ Family family() {
       .refusal = refusal,
       .recognize = recognize_integers,
       .amend = amend_fp8,
+      .owner_of = owner_of,
   };
 }
 

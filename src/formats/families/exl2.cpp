@@ -45,7 +45,13 @@ u64 true_outputs(const Weight& weight, std::string_view module, u64 padded) {
                   size("intermediate_size")};
   const auto fitting =
       std::ranges::find(candidates, padded, [](u64 outputs) { return round_up(outputs, 32); });
-  return fitting == candidates.end() ? padded : *fitting;
+  if (fitting != candidates.end()) return *fitting;
+
+  // A head may be padded further. A config alone can be stale, so the embedding must not disagree.
+  if (name != "lm_head") return padded;
+  const u64 stated = candidates[0] > 0 ? candidates[0] : candidates[1];
+  const bool agreed = stated > 0 && (candidates[2] == 0 || candidates[2] == stated);
+  return agreed ? std::min(stated, padded) : padded;
 }
 
 void trim_bias(Weight& weight, std::string_view module, u64 padded, u64 outputs) {
@@ -55,8 +61,52 @@ void trim_bias(Weight& weight, std::string_view module, u64 padded, u64 outputs)
   weight.repair(slice_of(OutputTensor(*bias), 0, {outputs}));
 }
 
+/// Older files have no config that says so.
+struct SetIsExl2 {
+  bool value;
+
+  explicit SetIsExl2(const Description& about)
+      : value(about.method == "exl2" ||
+              std::ranges::any_of(about.weights.tensors, [](const auto* tensor) {
+                return tensor->name.ends_with(".q_weight");
+              })) {}
+};
+
+/// The converter saves these norms with their one row repeated for each head.
+void repair_head_norm(Weight& weight) {
+  const StoredTensor& norm = weight.codes();
+  weight.begin(norm.name);
+  const std::string rows = norm.bytes <= MiB ? norm.file->read_text(norm.offset, norm.bytes) : "";
+  const size_t row = rows.empty() ? 0 : rows.size() / norm.shape[0];
+  // Rows are all equal if shifting by one row changes nothing.
+  if (rows.empty() || rows.compare(row, rows.size(), rows, 0, rows.size() - row) != 0)
+    weight.refuse(Code::bad_layout,
+                  "the model has one norm for all heads, but the rows of this {} differ",
+                  norm.type_text());
+  weight.shape = {norm.shape[1]};
+  weight.recipe = plain_recipe(norm);
+  weight.recipe.columns = norm.shape[1];
+}
+
+/// Undoes what the converter does to dense tensors.
+void repair_dense(Weight& weight) {
+  const StoredTensor& tensor = weight.codes();
+  if (tensor.rank() != 2) return;
+  const bool is_norm = ends_with_any(tensor.name, {".q_norm.weight", ".k_norm.weight"});
+  const bool is_projector = tensor.name.ends_with(".mm_input_projection.weight");
+  const Description& about = weight.about();
+  if ((!is_norm && !is_projector) || !about.derived<SetIsExl2>().value) return;
+  if (is_norm && about.has_model_type({"qwen3", "qwen3_moe", "gemma3", "gemma3_text"}))
+    return repair_head_norm(weight);
+  if (!is_projector || !about.has_model_type({"gemma3"})) return;
+  weight.begin(*weight.module(".weight"), "_weight");
+  weight.shape = tensor.shape;
+  weight.recipe = plain_recipe(tensor);
+}
+
 void recognize(Weight& weight) {
   const StoredTensor& codes = weight.codes();
+  if (is_dense_float(codes.dtype)) return repair_dense(weight);
   if (codes.dtype != DType::I32) return;
   const auto module = weight.module(".q_weight");
   if (!module) return;
@@ -118,8 +168,10 @@ Family family() {
       .name = "EXL2",
       .summary = "2 to 8 bits, mixed",
       .methods = {"exl2"},
+      .keys = {.harmless = {"head_bits", "calibration"}},
       .codes = {"q_weight"},
       .parts = {"q_invperm", "q_groups", "q_scale_max"},
+      .self_describing = true,
       .recognize = recognize,
       .owner_of = owner_of,
       .why_foreign = why_foreign,

@@ -15,7 +15,7 @@
 
 #include <algorithm>
 
-#include "formats/weight.h"
+#include "formats/weight_names.h"
 
 namespace unquant::fp8 {
 namespace {
@@ -27,6 +27,8 @@ void describe(Description& about, Findings& /*findings*/) {
   about.add_block_size("weight_block_size", about.setting("weight_block_size"));
   about.add_block_size("block_size_out and block_size_in", about.setting("block_size_out"),
                        about.setting("block_size_in"));
+  if (about.word("activation_scheme") == "static") about.activation_scales = ActivationScales::all;
+  about.quantizes_every_linear |= is_one_of(about.method, {"fp8", "mxfp8", "fbgemm_fp8"});
 }
 
 Shape grid_shape(const Shape& weight, BlockSize block) {
@@ -66,7 +68,7 @@ class ScaleRules {
                      dtype_name(scale_.dtype));
     if (spec_.swizzled_mx_scales) return use_swizzled();
     refuse_if_perhaps_swizzled();
-    if (try_last_axis() || try_stated_blocks()) return;
+    if (try_row_parts() || try_columns() || try_last_axis() || try_stated_blocks()) return;
     if (spans_leading_axes(codes_, shape_)) return use_leading_axes();
     if (has_mx_shape()) return use_blocks(mx_block);
     refuse();
@@ -80,6 +82,7 @@ class ScaleRules {
 
   std::vector<BlockSize> stated_blocks() const {
     if (weight_.options().block_size) return {*weight_.options().block_size};
+    if (spec_.block) return {*spec_.block};
     const Description& about = weight_.about();
     if (!about.bad_block_size.empty()) return {};
     return about.block_sizes.empty() ? std::vector{default_block} : about.block_sizes;
@@ -88,8 +91,13 @@ class ScaleRules {
   Parameter& set_grid(BlockSize block, std::string_view words) {
     weight_.recipe.format =
         fmt::format(FMT_COMPILE("fp8 {}, {}"), lowercase(dtype_name(element_).substr(3)), words);
-    weight_.recipe.positive_scales = true;
-    return weight_.set_scales(scale_, block);
+    weight_.recipe.scale_rule = ScaleRule::positive;
+    Parameter& grid = weight_.set_scales(scale_, block);
+    if (weight_.about().reciprocal_scales) {
+      grid.transform = Transform::reciprocal;
+      weight_.recipe.format += ", inverse scales";
+    }
+    return grid;
   }
 
   void use_blocks(BlockSize block) {
@@ -110,9 +118,10 @@ class ScaleRules {
   void refuse_if_perhaps_swizzled() const {
     if (!weight_.about().labels_layers || !weight_.options().detect || codes_.size() != 2) return;
     if (!has_mx_shape() || swizzled_shape(shape_[0], shape_[1]) != shape_) return;
-    weight_.refuse(Code::ambiguous_layout,
-                   "the file's metadata does not call it mxfp8, so its scales may or may not be "
-                   "tiled; --no-detect with --scale takes them as plain rows");
+    weight_.refuse(
+        Code::ambiguous_layout,
+        "the file's metadata does not call it mxfp8, so its scales may or may not be "
+        "tiled; only if you know that they are not, pass --no-detect and pair them with --scale");
   }
 
   void use_leading_axes() {
@@ -142,6 +151,83 @@ class ScaleRules {
     return !fitting.empty();
   }
 
+  bool try_columns() {
+    if (!spec_.column_scales || codes_.size() != 2 || shape_ != Shape{codes_[1]}) return false;
+    set_grid({whole_axis, 1}, "per column");
+    return true;
+  }
+
+  /// Whether a scale of shape `grid` shows that the blocks of `codes` start afresh in each part.
+  bool is_in_parts(const Shape& codes, const Shape& grid, BlockSize block) const {
+    const RowParts& parts = spec_.row_parts;
+    if (codes.size() != 2 || codes[0] == 0 || codes[0] % parts.count != 0) return false;
+    const Shape whole = grid_shape(codes, block);
+    return grid == Shape{parts.count * ceil_div(codes[0] / parts.count, block.rows), whole[1]} &&
+           (parts.even_if_one_grid_fits || grid != whole);
+  }
+
+  /// Each part becomes a matrix of its own, with a grid of its own.
+  Parameter& use_row_parts(BlockSize block) {
+    Recipe& recipe = weight_.recipe;
+    recipe.matrices = spec_.row_parts.count;
+    recipe.rows /= recipe.matrices;
+    recipe.matrix_pitch = recipe.rows * recipe.pitch;
+    return set_grid(
+        block, fmt::format("block {}x{} in {} parts", block.rows, block.columns, recipe.matrices));
+  }
+
+  bool try_row_parts() {
+    if (spec_.row_parts.count == 1 || codes_.size() != 2) return false;
+    for (const BlockSize block : stated_blocks()) {
+      if (!spec_.row_parts.continues.empty()) {
+        if (try_continued_parts(block)) return true;
+      } else if (is_in_parts(codes_, shape_, block)) {
+        use_row_parts(block);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// Each part goes on where one of another weight ends, in the middle of that one's last block.
+  /// Its own scale's shape looks ordinary, so only the other weight's can tell.
+  bool try_continued_parts(BlockSize block) {
+    const RowParts& parts = spec_.row_parts;
+    const WeightSet& set = weight_.scope().weights;
+    const StoredTensor* before = set.find(parts.continues);
+    if (shape_.size() != 2 || shape_[0] == codes_[0] || (before && !is_fp8(before->dtype)))
+      return false;
+    const std::string scale_name =
+        std::string(module_of(parts.continues)).append(last_component(scale_.name));
+    const StoredTensor* its_scale = set.find(scale_name);
+    if (!before || !its_scale) {
+      weight_.refuse(Code::missing_part,
+                     "its first rows may use the scales of {}, which is not at hand with them; is "
+                     "a shard missing?",
+                     quote(parts.continues));
+    }
+    if (!is_in_parts(before->shape, its_scale->shape, block)) return false;
+
+    const u64 rows_before = before->shape[0] / parts.count;
+    const u64 blocks_before = ceil_div(rows_before, block.rows);
+    const u64 blocks = ceil_div(rows_before + codes_[0] / parts.count, block.rows) - blocks_before;
+    if (codes_[0] % parts.count != 0 || before->shape[1] != codes_[1] ||
+        its_scale->dtype != scale_.dtype ||
+        shape_ != Shape{parts.count * blocks, its_scale->shape[1]})
+      weight_.refuse(Code::scale_shape, "its scale {} does not go on from those of {}",
+                     scale_.type_text(), quote(parts.continues));
+    Parameter& grid = use_row_parts(block);
+    grid.rows = blocks;
+    Parameter first_row = grid;
+    first_row.role = Role::first_scale_row;
+    first_row.tensor = its_scale;
+    first_row.rows = blocks_before;
+    weight_.recipe.row_phase = rows_before % block.rows;
+    weight_.recipe.parameters.push_back(first_row);
+    weight_.recipe.parts.push_back(its_scale);
+    return true;
+  }
+
   /// Fused experts stored [E, in, out]. FBGEMM shapes one of these scales [E, out, 1].
   bool try_last_axis() {
     const std::string& name = weight_.codes().name;
@@ -169,9 +255,16 @@ class ScaleRules {
       detail = fmt::format(": blocks of {}x{} would need {}", blocks.front().rows,
                            blocks.front().columns, shape_text(grid_shape(codes_, blocks.front())));
     }
+    // A size that is tried until it fits gives wrong values, so one that is stated is not
+    // questioned.
+    const Description& about = weight_.about();
+    if (!spec_.block && about.block_sizes.empty() && !blocks.empty()) {
+      detail += about.declared ? "; if you know the size of the blocks, pass --block-size RxC"
+                               : "; pass the model's --config, or --block-size RxC if you know the "
+                                 "size of the blocks";
+    }
     weight_.refuse(Code::scale_shape,
-                   "no rule explains its scale {} of shape {} for a weight of {}{}; if the blocks "
-                   "have another size, pass --block-size RxC",
+                   "no rule explains its scale {} of shape {} for a weight of {}{}",
                    quote(scale_.name), shape_text(scale_.shape), shape_text(codes_), detail);
   }
 
@@ -230,12 +323,14 @@ void recognize(Weight& weight) {
   const LayerSpec spec = spec_of(weight);
   if (codes.dtype == DType::U8 && !spec.fp8_element) return;
   const DType element = codes.dtype == DType::U8 ? *spec.fp8_element : codes.dtype;
-  if (const StoredTensor* scale = take_scale(weight))
-    return apply_scale(weight, element, *scale, spec);
+  const StoredTensor* scale = take_scale(weight);
+  if (const auto module = weight.module(".weight"); module && !scale)
+    scale = take_table_scale(weight, *module, "weight_scale");
+  if (scale) return apply_scale(weight, element, *scale, spec);
 
   // A layer labelled as plain FP8 needs no scale, but one shard alone cannot show that it has none.
   const bool partial = weight.scope().weights.extent == WeightSet::Extent::lone_shard;
-  if (spec.swizzled_mx_scales || codes.dtype == DType::U8 || (partial && spec.labelled)) {
+  if (spec.needs_scale || codes.dtype == DType::U8 || (partial && spec.labelled)) {
     weight.begin(codes.name);
     weight.require(codes.name, "_scale");
   }
@@ -277,6 +372,18 @@ Family family() {
       .summary = "E4M3 and E5M2: plain, or scaled by tensor, row, column or block; MXFP8",
       .methods = {"fp8", "fbgemm_fp8", "mxfp8"},
       .method_keys = {"qformat_weight"},
+      .keys =
+          {
+              .read = {"weight_block_size", "activation_scheme", "qformat_weight", "block_size_out",
+                       "block_size_in"},
+              .harmless = {"fmt", "scale_fmt", "modules_to_convert", "dequantize",
+                           "activation_scale_ub", "qscheme_*", "qdynamic_act",
+                           "use_ue8m0_for_qscales", "quantize_kv_a"},
+              .values = {{{"format", "checkpoint_format"},
+                          {"*fp8*", "*float8*", "*e4m3*", "*e5m2*"}},
+                         {{"qformat_weight"}, {"fp8_e4m3", "fp8_e5m2"}}},
+          },
+      .model_keys = {"ple_embedding_dtype"},
       .metadata_keys = {{"quantization"}, {"scale", "quantization"}},
       .parts = {"weight_scale", "weight_scale_inv", "qscale_weight"},
       .part_suffixes = {"_scale_inv", "_weight_scale"},

@@ -33,6 +33,11 @@ void describe(Description& about, Findings& /*findings*/) {
   about.group_size = stated(about, "group_size", "q_group_size");
   about.group_size_varies =
       !about.setting("dynamic").is_null() || !about.setting("extra_config").is_null();
+
+  // GPTQModel writes FP8 too, with scales that divide, and its overrides may change the block.
+  about.reciprocal_scales = about.word("weight_scale_semantics") == "inverse";
+  for (const auto& [pattern, overrides] : about.setting("dynamic").members())
+    about.add_block_size("weight_block_size", overrides["weight_block_size"]);
 }
 
 std::string auto_round_refusal(const Description& about) {
@@ -62,9 +67,7 @@ std::string refusal(const Description& about) {
   if (is_one_of(version, {"gemv", "gemv_fast", "gemvfast", "marlin"}) ||
       about.word("backend") == "llm-awq")
     return "AWQ " + quote(version);
-  for (const char* key : {"rotation", "rotation_config", "spinquant_config"}) {
-    if (!about.setting(key).is_null()) return fmt::format("a run-time transform ({})", key);
-  }
+
   return auto_round_refusal(about);
 }
 
@@ -232,6 +235,32 @@ Family family() {
       .name = "GPTQ",
       .summary = "2, 3, 4 and 8 bits, also from auto-round",
       .methods = {"gptq", "auto-round", "auto_round"},
+      .keys =
+          {
+              .read = {"checkpoint_format", "desc_act", "static_groups", "backend", "w_bit",
+                       "q_group_size", "zero_point", "pack_dtype", "weight_scale_semantics",
+                       "packing_format", "data_type", "act_bits"},
+              .tables = {"dynamic", "extra_config"},
+              .harmless =
+                  {// transformers
+                   "sym", "damp_*", "true_sequential", "tokenizer", "dataset", "batch_size",
+                   "pad_token_id", "model_seqlen", "max_input_length", "cache_block_outputs",
+                   "block_name_to_quantize", "module_name_preceding_first_block",
+                   "modules_in_block_to_quantize", "use_cuda_fp16", "*exllama*",
+                   // GPTQModel and AutoGPTQ
+                   "meta", "method", "lm_head", "pack_impl", "weight_scale_method",
+                   "model_name_or_path", "model_file_base_name", "mse", "hessian", "gptaq", "foem",
+                   "fallback", "smooth*",
+                   // auto-round
+                   "autoround_version", "act_*", "enable_*", "static_*", "super_*", "amp", "iters",
+                   "lr", "minmax_lr", "nsamples", "seqlen", "gradient_accumulate_steps",
+                   "low_gpu_mem_usage", "scale_dtype", "regex_config", "to_quant_block_names",
+                   "quant_block_list", "supported_types", "fp8_dtype_flavor", "model_free"},
+              .refused = {"is_marlin_format"},
+              .values = {{{"format", "checkpoint_format"}, {"gptq", "gptq_v2", "gptq_p"}},
+                         {{"pack_dtype"}, {"int8", "int16", "int32", "int64"}},
+                         {{"weight_scale_semantics"}, {"inverse"}}},
+          },
       .settings_files = {{.name = "quantize_config.json",
                           .telltale_keys = {"quant_method", "bits", "w_bit"}},
                          {"quant_config.json"},

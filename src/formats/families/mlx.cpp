@@ -62,6 +62,8 @@ void recognize(Weight& weight) {
   weight.begin(codes.name);
   const StoredTensor* biases = weight.take(*module, ".biases");
   const StoredTensor& scales = weight.require(*module, ".scales");
+  if (weight.take(*module, ".global_scale"))
+    weight.refuse(Code::unsupported, "MLX with a global_scale is not supported");
   const Mode mode = find_mode(weight, *module);
   if (codes.rank() < 2 || codes.bytes == 0 || codes.shape.back() * 32 % mode.bits != 0)
     weight.refuse(Code::bad_layout, "{} holds no whole rows of {}-bit codes", codes.type_text(),
@@ -104,6 +106,7 @@ Family family() {
   return {
       .name = "MLX",
       .summary = "affine, mxfp4, nvfp4 and mxfp8",
+      .keys = {.read = {"mode"}, .refused = {"global_scale"}},
       .recognize = recognize,
       .owner_of = owner_of,
       .why_foreign = why_foreign,

@@ -5,22 +5,33 @@
 //
 //   W = q * 2^(b - 127)
 //
+// Some files store the scales as floats, and one producer's bytes are E5M3.
+//
 // gpt-oss has X.blocks, U8 [E, R, K/32, 16], and X.scales. Under the names X_blocks and X_scales
 // the dense X is the transpose, [E, K, R].
 //
 // Defined by openai/gpt-oss, gpt_oss/torch/weights.py, and transformers, integrations/mxfp4.py.
-#include "formats/weight.h"
+#include "formats/weight_names.h"
 
 namespace unquant::mxfp4 {
 namespace {
 
 constexpr u64 group = 32;
 
-void set_recipe(Weight& weight, Shape shape, const StoredTensor& scales) {
-  weight.expect(scales, is_exponent, with_last_axes(shape, 1, {ceil_div(shape.back(), group)}));
+void describe(Description& about, Findings& /*findings*/) {
+  about.says_mxfp4 |= about.method == "mxfp4" || about.word("store_dtype") == "mxfp4" ||
+                      about.word("routed_experts_quant_method") == "mxfp4" ||
+                      lowercase(about.config.model_setting("expert_dtype")
+                                    .otherwise(about.setting("expert_dtype"))
+                                    .string()) == "fp4";
+}
+
+Parameter& set_recipe(Weight& weight, Shape shape, const StoredTensor& scales,
+                      bool (*scale_type)(DType) = is_exponent, u64 size = group) {
+  weight.expect(scales, scale_type, with_last_axes(shape, 1, {ceil_div(shape.back(), size)}));
   weight.set_rows({Element::e2m1, Packing::stream, 4}, std::move(shape));
-  weight.set_scales(scales, {1, group});
   weight.recipe.format = "mxfp4";
+  return weight.set_scales(scales, {1, size});
 }
 
 void recognize_blocks(Weight& weight) {
@@ -45,27 +56,54 @@ void recognize_blocks(Weight& weight) {
   }
 }
 
+/// Integer formats have these types and shapes too, so only the config can say that this is MXFP4.
+bool may_have_float_scales(const Weight& weight, const StoredTensor& scales) {
+  const Description& about = weight.about();
+  const StoredTensor& codes = weight.codes();
+  return about.says_mxfp4 && !(about.has_integer_weights && codes.dtype == DType::I8) &&
+         is_dense_float(scales.dtype) &&
+         scales.shape == with_last_axes(codes.shape, 1, {ceil_div(codes.shape.back(), group / 2)});
+}
+
+const StoredTensor* find_scales(const Weight& weight, const PartNames& names) {
+  const StoredTensor* last = names.module ? weight.peek(*names.module, ".scale")
+                                          : weight.peek(names.stem, "_weight_scale");
+  for (const StoredTensor* scales :
+       {weight.peek(names.stem, "_scale"), weight.peek(names.stem, "_scale_inv"), last}) {
+    if (scales && (is_exponent(scales->dtype) || may_have_float_scales(weight, *scales)))
+      return scales;
+  }
+  return nullptr;
+}
+
 void recognize_rows(Weight& weight) {
   const StoredTensor& codes = weight.codes();
-  const auto module = weight.module(codes.name.ends_with("_packed") ? ".weight_packed" : ".weight");
-  if (module && weight.spec(*module).labelled) return;
+  const PartNames names = part_names(codes);
+  const StoredTensor* scales = find_scales(weight, names);
+  if (!scales) return;
+  const LayerSpec spec = weight.spec(names.module.value_or(names.stem));
+  if (spec.labelled) return;
 
-  const std::string name = module ? std::string(*module) + ".weight" : codes.name;
-  for (const std::string& scale_name :
-       {name + "_scale", name + "_scale_inv",
-        module ? std::string(*module) + ".scale" : name + "_weight_scale"}) {
-    const StoredTensor* scales = weight.peek(scale_name);
-    if (!scales || !is_exponent(scales->dtype)) continue;
-    weight.begin(name);
-    weight.take(scale_name);
-    const u64 bytes = codes.shape.back();
-    if (scales->rank() == codes.rank() && scales->shape.back() * 24 == bytes && bytes > 0)
-      weight.refuse(Code::unsupported, "MXFP6 is not supported");
-    if (bytes > UINT64_MAX / 2) weight.refuse(Code::bad_layout, "its shape is absurd");
-    set_recipe(weight, with_last_axes(codes.shape, 1, {2 * bytes}), *scales);
-    if (module) weight.amend(*module);
-    return;
+  begin_named(weight, names);
+  weight.take(scales->name);
+  Shape shape = weight.unpacked_shape(2);
+  if (spec.e5m3_group) {
+    Parameter& grid =
+        set_recipe(weight, std::move(shape), *scales, is_dtype<DType::U8>, *spec.e5m3_group);
+    grid.dtype = DType::U8;
+    grid.transform = Transform::unsigned_e5m3;
+    weight.recipe.format = fmt::format("fp4, e5m3 scales, group {}", *spec.e5m3_group);
+  } else if (is_dense_float(scales->dtype)) {
+    set_recipe(weight, std::move(shape), *scales, is_dense_float);
+    weight.recipe.scale_rule = ScaleRule::power_of_two;
+    weight.recipe.format += ", float scales";
+  } else if (scales->rank() == codes.rank() && codes.bytes > 0 &&
+             scales->shape.back() * 24 == codes.shape.back()) {
+    weight.refuse(Code::unsupported, "MXFP6 is not supported");
+  } else {
+    set_recipe(weight, std::move(shape), *scales);
   }
+  if (names.module) weight.amend(*names.module);
 }
 
 void recognize(Weight& weight) {
@@ -92,8 +130,10 @@ Family family() {
       .name = "MXFP4",
       .summary = "gpt-oss, DeepSeek-V4 and others",
       .methods = {"mxfp4"},
+      .keys = {.read = {"expert_dtype", "store_dtype", "routed_experts_quant_method"}},
       .model_keys = {"expert_dtype"},
       .code_suffixes = {"_blocks", ".blocks"},
+      .describe = describe,
       .recognize = recognize,
       .owner_of = owner_of,
   };

@@ -96,10 +96,10 @@ void review(const Scope& scope, std::span<const OutputTensor> weights,
             ? make_finding(Code::unscaled_fp8, weight.location(),
                            "{} is FP8 with no scale, so its values are taken as they are",
                            quote(weight.name))
-            : make_finding(
-                  Code::missing_scale, weight.location(),
-                  "{} is FP8 with no scale, but {}; --allow missing-scale casts it as it is",
-                  quote(weight.name), reason));
+            : make_finding(Code::missing_scale, weight.location(),
+                           "{} is FP8 with no scale, but {}; only if you know that it needs none, "
+                           "pass --allow missing-scale",
+                           quote(weight.name), reason));
   }
 }
 

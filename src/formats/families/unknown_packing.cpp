@@ -1,5 +1,10 @@
-// Packed codes that no family has claimed. They must not reach the output as if they were weights.
-#include "formats/weight.h"
+// Packed codes that no family has claimed. Copied through, they would pass for weights.
+//
+// Masks, ids and routing tables are integer matrices too. So a tensor counts as codes only if a
+// scale lies beside it, or if the set is quantized and the tensor is named like a weight.
+#include <algorithm>
+
+#include "formats/leftovers.h"
 
 namespace unquant::unknown_packing {
 namespace {
@@ -14,30 +19,71 @@ void refuse_named_codes(Weight& weight) {
                 codes.type_text());
 }
 
+/// The names that contain "scale", sorted.
+struct ScaleNames {
+  std::vector<std::string_view> sorted;
+
+  explicit ScaleNames(const Description& about) {
+    for (const StoredTensor* tensor : about.weights.tensors) {
+      if (contains(tensor->name, "scale")) sorted.push_back(tensor->name);
+    }
+    std::ranges::sort(sorted);
+  }
+};
+
+/// A tensor whose name goes on from the codes' with a word like "scale", or is its module's scale.
+const StoredTensor* find_scale(const Weight& weight) {
+  if (const auto module = weight.module(".weight")) {
+    for (const char* sibling :
+         {".weight_scale", ".weight_scale_inv", ".scale_weight", ".scales", ".scale"}) {
+      if (const StoredTensor* scale = weight.peek(*module, sibling)) return scale;
+    }
+  }
+  const auto& names = weight.about().derived<ScaleNames>().sorted;
+  for (const char separator : {'.', '_'}) {
+    const std::string start =
+        std::string(weight.module("_packed").value_or(weight.codes().name)) + separator;
+    for (auto name = std::ranges::lower_bound(names, start);
+         name != names.end() && name->starts_with(start); ++name) {
+      if (contains(name->substr(start.size()), "scale")) return weight.scope().weights.find(*name);
+    }
+  }
+  return nullptr;
+}
+
 void recognize(Weight& weight) {
   refuse_named_codes(weight);
   const StoredTensor& codes = weight.codes();
-  const bool packed_type = is_integer(codes.dtype) || dtype_bits(codes.dtype) < 8;
-  const auto module = packed_type && codes.rank() >= 2 ? weight.module(".weight") : std::nullopt;
-  if (!module) return;
-  for (const char* sibling :
-       {".weight_scale", ".weight_scale_inv", ".scale_weight", ".scales", ".scale"}) {
-    if (!weight.peek(*module, sibling)) continue;
+  const Scope& scope = weight.scope();
+  if (codes.rank() < 2 || !(is_integer(codes.dtype) || dtype_bits(codes.dtype) < 8)) return;
+  const auto module = weight.module(".weight");
+  const bool narrow = dtype_bits(codes.dtype) <= 32;
+  if ((!narrow && !module) || owner_of(scope, codes) || is_run_time_extra(scope, codes)) return;
+
+  if (const StoredTensor* scale = find_scale(weight)) {
     weight.begin(codes.name);
-    const StoredTensor* scale = weight.take(*module, sibling);
-    weight.refuse(Code::unsupported,
-                  "no known format has codes of {} with {} {}; is its config missing?",
-                  codes.type_text(), quote(scale->name), scale->type_text());
+    weight.take(scale->name);
+    weight.refuse(Code::unsupported, "no known format has codes of {} with {} {}{}",
+                  codes.type_text(), quote(scale->name), scale->type_text(),
+                  scope.about.declared ? "" : "; is its config missing?");
   }
-  if (dtype_bits(codes.dtype) <= 32 && (weight.about().declared || weight.spec(*module).labelled)) {
+  const bool quantized = scope.about.declared || scope.has_quantized_weights() ||
+                         (module && weight.spec(*module).labelled);
+  if (narrow && quantized &&
+      contains_any(last_component(codes.name), {"weight", "proj", "packed"})) {
     weight.begin(codes.name);
     weight.refuse(Code::missing_part, "it is packed as {}, but has no scale; is a shard missing?",
                   codes.type_text());
   }
 }
 
+/// Pairing some weights by hand must not let the others through.
+void recognize_undetected(Weight& weight) {
+  if (!weight.options().detect && weight.scope().found_quantized) recognize(weight);
+}
+
 }  // namespace
 
-Family family() { return {.recognize = recognize}; }
+Family family() { return {.recognize = recognize, .recognize_last = recognize_undetected}; }
 
 }  // namespace unquant::unknown_packing

@@ -47,6 +47,11 @@ void recognize(Weight& weight) {
 
 }  // namespace
 
-Family family() { return {.refusal = refusal, .recognize = recognize}; }
+Family family() {
+  return {.keys = {.harmless = {"quant_type", "quant_type_kwargs",
+                                "include_input_output_embeddings", "untie_embedding_weights"}},
+          .refusal = refusal,
+          .recognize = recognize};
+}
 
 }  // namespace unquant::unsupported

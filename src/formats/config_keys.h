@@ -1,0 +1,24 @@
+// No key of a quantization config is passed over unseen.
+//
+// A key that we do not know may change what the codes mean, and then ignoring it gives wrong
+// weights with no sign of trouble. So the families list every key that they know of as read,
+// harmless or refused. Producers borrow each other's keys, so the lists count as one vocabulary,
+// under every method and at every depth. Any other key is reported, and is refused if its name
+// speaks of a layout.
+#pragma once
+
+#include "formats/description.h"
+
+namespace unquant {
+
+struct KeyReview {
+  std::vector<Finding> refused;
+  std::vector<Finding> unknown;
+};
+
+KeyReview review_keys(const Description& about);
+
+/// Whether a key's name speaks of rotating, reordering or packing.
+bool implies_layout(std::string_view key);
+
+}  // namespace unquant

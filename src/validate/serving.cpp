@@ -1,0 +1,182 @@
+#include "validate/serving.h"
+
+#include <algorithm>
+#include <cfloat>
+
+#include "formats/descriptors.h"
+#include "recipe/grids.h"
+#include "validate/exemptions.h"
+
+namespace unquant {
+namespace {
+
+constexpr std::array<std::string_view, 6> activation_scale_names{
+    "input_scale", "input_global_scale", "activation_scale",
+    "scale_input", "qscale_act",         "input_amax"};
+
+/// P for P.weight, and X for fused experts X.
+std::string_view layer_of(std::string_view weight) {
+  return weight.ends_with(".weight") ? weight.substr(0, weight.rfind('.')) : weight;
+}
+
+/// The layer, if `name` is LAYER.SCALE or LAYER_SCALE.
+std::optional<std::string_view> layer_of_activation_scale(std::string_view name) {
+  for (const std::string_view ending : activation_scale_names) {
+    if (!name.ends_with(ending) || name.size() == ending.size()) continue;
+    const size_t separator = name.size() - ending.size() - 1;
+    if (name[separator] == '.' || name[separator] == '_') return name.substr(0, separator);
+  }
+  return std::nullopt;
+}
+
+bool is_quantized_matrix(const OutputTensor& tensor) {
+  return tensor.quantized() && tensor.shape.size() >= 2;
+}
+
+void check_activation_scales_exist(const ModelSet& set, Findings& findings) {
+  const ActivationScales rule = set.description->activation_scales;
+  const WeightSet& weights = *set.weights;
+  if (rule == ActivationScales::unstated || weights.extent == WeightSet::Extent::lone_shard) return;
+  std::unordered_set<std::string_view> scaled;
+  const auto note = [&](std::string_view name) {
+    if (const auto layer = layer_of_activation_scale(name)) scaled.insert(*layer);
+  };
+  for (const StoredTensor* tensor : weights.tensors) note(tensor->name);
+  for (const std::string& name : weights.unavailable) note(name);
+  if (rule == ActivationScales::all_or_none && scaled.empty()) return;
+
+  for (const OutputTensor& tensor : set.tensors) {
+    if (!is_quantized_matrix(tensor)) continue;
+    const std::string_view layer = layer_of(tensor.name);
+    const bool embedding = contains(layer, "embed") || last_component(layer) == "wte";
+    if (embedding || scaled.contains(layer)) continue;
+    findings.add(Code::missing_activation_scale, tensor.location(),
+                 "{} has no activation scale, though the config says that those are static, so "
+                 "servers fail or use an unset one; calibrate again with data that reaches it",
+                 quote(tensor.name));
+  }
+}
+
+/// The last two components of a module that are not numbers: what layers of one kind share.
+std::string kind_of_layer(std::string_view module) {
+  std::vector<std::string_view> words = split(module, '.');
+  std::erase_if(words, is_digits);
+  std::string kind;
+  for (const std::string_view word : std::span(words).last(std::min<size_t>(words.size(), 2)))
+    kind.append(word) += '.';
+  return kind;
+}
+
+/// Loaders build every linear layer quantized unless the config exempts it.
+void check_dense_layers_are_listed(const ModelSet& set, Findings& findings) {
+  if (!set.description->quantizes_every_linear) return;
+  std::vector<std::pair<const OutputTensor*, std::string>> dense;
+  std::unordered_set<std::string> unseen_kinds;
+  for (const OutputTensor& tensor : set.tensors) {
+    if (tensor.quantized() || tensor.shape.size() != 2 || !tensor.name.ends_with(".weight"))
+      continue;
+    unseen_kinds.insert(dense.emplace_back(&tensor, kind_of_layer(layer_of(tensor.name))).second);
+  }
+  // Heads, embeddings and routers have no quantized kin, which spares them.
+  for (auto tensor = set.tensors.begin(); tensor != set.tensors.end() && !unseen_kinds.empty();
+       ++tensor) {
+    if (is_quantized_matrix(*tensor)) unseen_kinds.erase(kind_of_layer(layer_of(tensor->name)));
+  }
+  std::erase_if(dense, [&](const auto& entry) { return unseen_kinds.contains(entry.second); });
+  if (dense.empty()) return;
+
+  const Exemptions exemptions(*set.description);
+  for (const auto& [tensor, kind] : dense) {
+    if (exemptions.covers(layer_of(tensor->name))) continue;
+    findings.add(Code::unlisted_dense_layer, tensor->location(),
+                 "{} is dense, but the config does not exempt it, so loaders read it as codes; add "
+                 "its module to the config's list of ignored layers",
+                 quote(tensor->name));
+  }
+}
+
+void check_quantization_is_declared(const ModelSet& set, Findings& findings) {
+  const Description& about = *set.description;
+  if (about.declared || about.labels_layers || set.self_describing ||
+      !about.config.model.has("model_type"))
+    return;
+  const auto describes = [&](const auto& entry) {
+    return is_quantizer_metadata(entry.first, about.metadata);
+  };
+  if (std::ranges::any_of(about.metadata, describes)) return;
+  const auto scaled = std::ranges::find_if(set.tensors, [](const OutputTensor& tensor) {
+    return tensor.main_recipe().has(Role::scale);
+  });
+  if (scaled == set.tensors.end()) return;
+  findings.add(
+      Code::undeclared_quantization, {about.config.path, scaled->name},
+      "{} is quantized, but the config has no quantization_config, so loaders take its codes "
+      "for values; restore that key",
+      quote(scaled->name));
+}
+
+void check_total_parameters(const ModelSet& set, Findings& findings) {
+  const WeightSet& weights = *set.weights;
+  if (!weights.total_parameters || weights.extent != WeightSet::Extent::whole ||
+      !set.refused.empty() || set.unselected > 0)
+    return;
+  u64 stored = 0;
+  u64 dense = 0;
+  for (const StoredTensor* tensor : std::span(weights.tensors).first(weights.own_count))
+    stored += tensor->elements();
+  for (const OutputTensor& tensor : set.tensors) dense += element_count(tensor.shape);
+  // Writers count either, and leave out buffers or count tied weights twice.
+  const double stated = *weights.total_parameters;
+  if (stated >= 0.9 * static_cast<double>(std::min(stored, dense)) &&
+      stated <= 1.1 * static_cast<double>(std::max(stored, dense)))
+    return;
+  findings.add(Code::total_parameters, {weights.index_path},
+               "total_parameters is {:.0f}, but the tensors have {} elements as stored and {} "
+               "dense; the index may be outdated",
+               stated, stored, dense);
+}
+
+/// Kernels divide by these, and flush subnormals to zero.
+std::optional<float> find_bad_scale(const StoredTensor& tensor) {
+  std::optional<float> bad;
+  std::vector<float> values;
+  all_pieces(tensor, [&](std::span<const u8> piece) {
+    values.resize(piece.size() / dtype_width(tensor.dtype));
+    widen(tensor.dtype, piece.data(), values);
+    const auto found = std::ranges::find_if(
+        values, [](float value) { return !(value >= FLT_MIN && value <= FLT_MAX); });
+    if (found != values.end()) bad = *found;
+    return !bad;
+  });
+  return bad;
+}
+
+}  // namespace
+
+void check_serving(const ModelSet& set, Findings& findings) {
+  check_total_parameters(set, findings);
+  if (!set.quantized) return;
+  check_activation_scales_exist(set, findings);
+  check_dense_layers_are_listed(set, findings);
+  check_quantization_is_declared(set, findings);
+}
+
+void scan_activation_scales(const ModelSet& set, Findings& findings) {
+  std::unordered_set<std::string_view> selected;
+  if (set.unselected > 0) {
+    for (const OutputTensor& tensor : set.tensors) selected.insert(layer_of(tensor.name));
+  }
+  for (const StoredTensor* tensor : set.dropped) {
+    const auto layer = layer_of_activation_scale(tensor->name);
+    if (!layer || !(is_dense_float(tensor->dtype) || is_fp8(tensor->dtype))) continue;
+    if (set.unselected > 0 && !selected.contains(*layer)) continue;
+    if (const auto bad = find_bad_scale(*tensor)) {
+      findings.add(Code::bad_activation_scale, tensor->location(),
+                   "{} holds {}, and servers divide by it; calibrate again with data that reaches "
+                   "this layer",
+                   quote(tensor->name), *bad);
+    }
+  }
+}
+
+}  // namespace unquant
