@@ -1,6 +1,7 @@
 """Real models from the Hub, as folders."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,16 @@ from huggingface_hub.errors import HfHubHTTPError
 # The libraries would spend longer in torch.compile than the whole suite spends decoding.
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
-pytest.register_assert_rewrite("checks", "program")
+# GPTQModel would choose one worker on a machine with two cores, and then demand two.
+os.environ["GPTQMODEL_CPU_WORKERS"] = "2"
+
+# It would also spend half a minute compiling a faster form of its packer.
+os.environ["GPTQMODEL_DISABLE_PACK_EXT"] = "1"
+
+# Quark compiles a small extension on its first import, with the ninja that was installed beside it.
+os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
+
+pytest.register_assert_rewrite("checks", "producers", "program")
 
 
 def download(name):
