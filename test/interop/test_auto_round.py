@@ -32,6 +32,8 @@ def export_llama(folder, file_format="auto_round", scheme="W4A16", dtype=F16, **
         dataset=list(calibration_tokens(8).split(1)),
         nsamples=8,
         seqlen=32,
+        # Otherwise the saved types would depend on whether the CPU computes in BF16.
+        amp=False,
         device_map="cpu",
         low_cpu_mem_usage=False,
         **settings,
