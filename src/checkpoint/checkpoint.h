@@ -28,7 +28,7 @@ struct Checkpoint {
   std::vector<Path> left_behind;  ///< Likewise.
   std::vector<Path> inputs;       ///< Every file of the source, used or not.
 
-  /// The config of a lone file, which comes along unless DEST already has another of that name.
+  /// The config of a lone file, which comes along unless DEST already has one.
   std::optional<Path> optional_config;
 
   /// DEST is a file that, with no index to say otherwise, could as well be one of the shards.

@@ -139,7 +139,8 @@ class Planner {
           folders_left_out.contains(owner) && (!owner.empty() || is_config_file(name.string()));
       if (!goes) add_side_file(name, findings);
     }
-    if (const auto& name = model_.checkpoint.optional_config) add_optional_config(*name, findings);
+    const auto& config = model_.checkpoint.optional_config;
+    if (config && !name_exists(plan_.folder / *config)) add_side_file(*config, findings);
   }
 
   Path nearest_set_folder(const Path& file) const {
@@ -149,20 +150,6 @@ class Planner {
     Path folder = file.parent_path();
     while (!folder.empty() && !has_set(folder)) folder = folder.parent_path();
     return folder;
-  }
-
-  /// It stays in the plan if DEST has the very same, so that a rerun has the same plan.
-  void add_optional_config(const Path& name, const Findings& findings) {
-    const size_t before = plan_.files.size();
-    add_side_file(name, findings);
-    const Path target = plan_.folder / name;
-    if (plan_.files.size() == before || !name_exists(target)) return;
-    const std::string& text = plan_.files.back().text;
-    const auto found = find_file(target);
-    const bool same = found && found->is_file() && found->size == text.size() &&
-                      found != store().find(model_.checkpoint.root / name) &&
-                      open_input(target, found)->read_text(0, text.size()) == text;
-    if (!same) plan_.files.pop_back();
   }
 
   const Store& store() const { return *model_.checkpoint.store; }

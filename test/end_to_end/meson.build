@@ -2,6 +2,7 @@ python = find_program('python3')
 foreach topic : [
   'command_line',
   'convert',
+  'dialects',
   'folders',
   'formats',
   'headers',
@@ -9,6 +10,7 @@ foreach topic : [
   'recognition',
   'reports',
   'selection',
+  'serving',
 ]
   test(
     topic,

@@ -117,9 +117,9 @@ class Output(ProgramTest):
                     )
 
     def test_side_files(self):
-        copied = ["tokenizer.model", "LICENSE", "modeling.py", "templates/chat.jinja"]
+        copied = ["tokenizer.model", "LICENSE", "modeling.py", "templates/chat.jinja", "voices.pt"]
         quantizer = ["quantize_config", "quant_config", "quantization_config", "hf_quant_config"]
-        foreign = [f"w.{e}" for e in "bin pt pth ckpt gguf onnx h5 msgpack ot tflite".split()]
+        foreign = [f"model.{e}" for e in "bin pt pth ckpt gguf onnx h5 msgpack ot tflite".split()]
         left = (
             [f"{name}.json" for name in quantizer]
             + foreign

@@ -1,6 +1,6 @@
 """Every family decodes to its formula, bit for bit, however the work is cut up."""
 
-from end_to_end import layouts
+from end_to_end import dialects, layouts
 from end_to_end.samples import checkpoint
 from support.folders import sharded
 from support.program import ROOT, ProgramTest
@@ -46,6 +46,9 @@ class Formats(ProgramTest):
 
     def test_integers(self):
         self.check(layouts.integer_layouts())
+
+    def test_dialects(self):
+        self.check(dialects.dialect_layouts())
 
     def test_several_weights_of_one_format(self):
         for name, (stored, dense, config) in (

@@ -109,7 +109,7 @@ UNSUPPORTED = {
         {
             "experts.gate_up_proj": filled("U8", [3, 4, 8], 1),
             "experts.gate_up_proj_weight_scale": fp8([3, 4, 1]),
-            "experts.gate_up_proj_weight_scale_2": filled("F32", [3, 2]),
+            "experts.gate_up_proj_weight_scale_2": tensor("F32", [3, 2], range(1, 7)),
         },
         quantized_by("modelopt", quant_algo="NVFP4"),
     ),

@@ -82,6 +82,18 @@ inline std::vector<std::vector<TensorData>> layouts_of(u64 e, u64 n, u64 k) {
       {t(".weight", U32, {n, k / 8}), t(".scales", F16, {n, g}), t(".biases", F16, {n, g})},
       {t(".weight", U32, {e, n, k / 8}), t(".scales", U8, {e, n, g})},
       {t(".weight", BF16, {n, k})},
+      {t(".weight", U8, {n, k / 2}), t(".weight_scale", F8_E4M3, {tall, round_up(2 * g, 4)}),
+       t(".weight_scale_2", F32, {}),
+       text_tensor(".comfy_quant", R"({"format": "nvfp4", "orig_shape": [5, 17]})")},
+      {t(".weight", F8_E4M3, {n, k}), t(".weight_scale", F32, {n}), label("float8_e4m3fn_rowwise")},
+      {t(".weight", F8_E4M3, {n, k}), t(".weight_scale_inv", F32, {2 * ceil_div(n, 16), k / 8})},
+      {t(".shard_0.weight", F8_E4M3, {n, k}), t(".weight_scale", BF16, {1})},
+      {t(".weight", U8, {n, k / 2}), t(".weight_scale", U8, {n, 2 * g})},
+      {t(".weight", U8, {n, k / 2}), t(".weight_scale", BF16, {n, g})},
+      {t(".w", U8, {e, n, k / 2}), t(".w.scale", F8_E4M3, {e, n, 2 * g}), t(".w.scale2", F32, {e})},
+      {t(".w", U8, {e, n, k / 2}), t(".w_scale", F8_E4M3, {e, n, 2 * g}), t(".w_amax", F32, {e}),
+       t(".w_outer_scale_denominator", F32, {1})},
+      {t(".down_proj_packed", I32, {e, n, k / 8}), t(".down_proj_scale", F16, {e, n, g})},
   };
 }
 
@@ -91,6 +103,9 @@ inline constexpr std::string_view modules[]{
     "h.0.attn.c_attn",
     "layers.0.mlp.down_proj",
     "layers.0.self_attn.k_proj",
+    "layers.0.self_attn.v_proj",
+    "layers.0.self_attn.qkv_proj",
+    "layers.0.self_attn.q_norm",
     "layers.0.mlp.experts",
 };
 
@@ -120,6 +135,8 @@ inline constexpr std::string_view part_names[]{
 inline constexpr std::string_view model_pieces[]{
     R"("model_type": "llama")",
     R"("model_type": "gpt2")",
+    R"("model_type": "qwen3")",
+    R"("model_type": "mimo_v2", "num_key_value_heads": 2)",
     R"("model_type": "llama", "vocab_size": 13, "hidden_size": 40, "num_attention_heads": 2)",
 };
 
@@ -136,6 +153,12 @@ inline constexpr std::string_view setting_pieces[]{
     R"("bits": 4, "group_size": 32)",
     R"("bits": null, "group_size": null, "mode": "mxfp4")",
     R"("weight_block_size": [128, 128])",
+    R"("weight_block_size": [8, 8])",
+    R"("weight_scale_semantics": "inverse")",
+    R"("store_dtype": "mxfp4")",
+    R"("quant_algo": "NVFP4", "group_size": 32, "checkpoint_weight_scale_layout": "swizzled")",
+    R"("global_quant_config": {"weight": {"dtype": "fp4", "scale_format": "e5m3", "group_size": 16}})",
+    R"("layer_quant_config": {"*": {"weight": {"qscheme": "per_channel", "ch_axis": 1}}})",
     R"("version": "0.12")",
     R"("config_groups": {"a": {"weights": {"num_bits": 4, "group_size": 32, "symmetric": false}}})",
     R"("config_groups": {"a": {"weights": {"num_bits": 3}}, "b": {"weights": {"type": "float", "num_bits": 8, "group_size": 32}}})",

@@ -1,12 +1,10 @@
 // NVIDIA's Model Optimizer, which writes FP8, MXFP8, MXFP4 and NVFP4 under their common names, and
 // SGLang's repacks of its files.
 //
-//   hf_quant_config.json               {"producer": ..., "quantization": {"quant_algo": ...}}; it
-//   may be the only config
+//   hf_quant_config.json               {"quantization": {"quant_algo": ...}}; may be the only one
 //   __metadata__.quantization_config   the config again, from the exporter for diffusion models
-//   P.pre_quant_scale                  [K], optional: multiplies the layer's input, so W[n,k] *=
-//   pre_quant_scale[k] P.*_quantizer._*                   calibration state that was saved by
-//   mistake
+//   P.pre_quant_scale                  [K], optional: a factor for each input, and so each column
+//   P.*_quantizer._*                   calibration state that was saved by mistake
 //
 // Defined by NVIDIA/Model-Optimizer, modelopt/torch/export/, and sgl-project/sglang,
 // multimodal_gen/runtime/layers/quantization/modelopt_quant.py.
@@ -93,8 +91,7 @@ void describe_nvfp4(const Scope& scope, LayerSpec& spec) {
   if (stated.explicit_layout) {
     spec.nvfp4 = stated.explicit_layout;
   } else if (stated.wrote_nvfp4 && !spec.labelled && scope.about.layer_labels.is_null()) {
-    // That exporter writes the header's key whenever it pads, merges or tiles, and not which it
-    // did.
+    // That exporter writes the key whenever it pads, merges or tiles, and does not say which.
     spec.nvfp4 = {.producer = "ModelOpt",
                   .scales = stated.exported ? Order::unstated : Order::rows};
     spec.nvfp4_hint = "if you know, pass --assume nvfp4=modelopt (untiled) or --assume nvfp4=tiled";
