@@ -57,8 +57,19 @@ library_sources = files(
 )
 subdir('formats')
 library_sources += files(
+  'model/contradictions.cpp',
+  'model/dimensions.cpp',
+  'model/embeddings.cpp',
+  'model/expert_blocks.cpp',
+  'model/expert_names.cpp',
+  'model/expert_table.cpp',
+  'model/experts.cpp',
+  'model/layer_checks.cpp',
   'model/model.cpp',
+  'model/outline.cpp',
   'model/output_types.cpp',
+  'model/pairing.cpp',
+  'model/renaming.cpp',
   'model/selection.cpp',
 
   'stream/anomalies.cpp',
@@ -84,7 +95,11 @@ library_sources += files(
 
   'validate/deep_scan.cpp',
   'validate/exemptions.cpp',
+  'validate/reference.cpp',
+  'validate/release_files.cpp',
+  'validate/release_weights.cpp',
   'validate/serving.cpp',
+  'validate/tokenizer.cpp',
   'validate/validate.cpp',
 
   'inspect/folding.cpp',

@@ -22,9 +22,9 @@ void convert(const ConvertOptions& options, Findings& findings, Progress& progre
   refuse_bad_destination(options.source, options.destination);
   ModelOptions model_options = options.model;
   model_options.source.destination = options.destination;
-  ModelLoader loader(model_options, findings);
-  const auto model = loader.load(options.source);
-  loader.finish();
+  ModelLoader loader(model_options);
+  const auto model = loader.load(options.source, findings);
+  loader.finish(findings);
   refuse_member_of_source(options.destination, *model);
   if (model->sets.empty()) return;
 

@@ -54,6 +54,13 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(skipped_folder,     "skipped-folder",     files,       note,    note)      \
   X(broken_link,        "broken-link",        files,       warning, warning)   \
   X(unfinished_work,    "unfinished-work",    files,       note,    error)     \
+  X(missing_config,     "missing-config",     files,       note,    error)     \
+  X(missing_index,      "missing-index",      files,       note,    error)     \
+  X(missing_code,       "missing-code",       files,       note,    error)     \
+  X(missing_tokenizer,  "missing-tokenizer",  files,       note,    error)     \
+  X(missing_component,  "missing-component",  files,       note,    error)     \
+  X(bad_side_file,      "bad-side-file",      files,       note,    error)     \
+  X(token_range,        "token-range",        files,       note,    error)     \
   X(bad_config,         "bad-config",         files,       error,   error)     \
   X(unsupported,        "unsupported",        layout,      error,   warning)   \
   X(ambiguous_layout,   "ambiguous-layout",   layout,      error,   warning)   \
@@ -67,6 +74,15 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(unscaled_fp8,       "unscaled-fp8",       layout,      warning, warning)   \
   X(stale_config,       "stale-config",       layout,      warning, error)     \
   X(missing_lm_head,    "missing-lm-head",    layout,      note,    warning)   \
+  X(layer_count,        "layer-count",        layout,      warning, error)     \
+  X(missing_layer,      "missing-layer",      layout,      warning, error)     \
+  X(incomplete_layer,   "incomplete-layer",   layout,      warning, error)     \
+  X(expert_count,       "expert-count",       layout,      error,   error)     \
+  X(missing_expert,     "missing-expert",     layout,      error,   error)     \
+  X(config_shape,       "config-shape",       layout,      warning, error)     \
+  X(tied_head,          "tied-head",          layout,      warning, error)     \
+  X(wrapper_prefix,     "wrapper-prefix",     layout,      warning, error)     \
+  X(empty_weight,       "empty-weight",       layout,      warning, error)     \
   X(unknown_option,     "unknown-option",     layout,      warning, note)      \
   X(unstated_layout,    "unstated-layout",    layout,      warning, note)      \
   X(missing_activation_scale, "missing-activation-scale", layout, note, warning) \

@@ -21,7 +21,7 @@ bool stops_release(Code code) {
   return is_any(
       code, {Code::unknown_option, Code::unstated_layout, Code::missing_lm_head, Code::broken_link,
              Code::missing_format, Code::zero_tail, Code::missing_activation_scale,
-             Code::unlisted_dense_layer, Code::undeclared_quantization});
+             Code::unlisted_dense_layer, Code::undeclared_quantization, Code::foreign_names});
 }
 
 int status_of(const Finding& finding, const Policy& policy) {
@@ -62,13 +62,17 @@ bool Policy::tolerates(Code code) const {
 }
 
 bool casts_doubt(Code code) {
-  return is_any(code, {Code::unknown_option, Code::unstated_layout, Code::foreign_names,
-                       Code::missing_scale, Code::unscaled_fp8, Code::mixed_stems, Code::zero_scale,
-                       Code::out_of_range, Code::non_finite, Code::relaxed_shard});
+  return is_any(
+      code, {Code::unknown_option, Code::unstated_layout, Code::foreign_names, Code::missing_scale,
+             Code::unscaled_fp8, Code::mixed_stems, Code::zero_scale, Code::out_of_range,
+             Code::non_finite, Code::relaxed_shard, Code::layer_count, Code::missing_layer,
+             Code::incomplete_layer, Code::expert_count, Code::missing_expert, Code::config_shape,
+             Code::tied_head, Code::wrapper_prefix, Code::empty_weight});
 }
 
 void Findings::add(Finding finding, Severity at_most) {
-  finding.allowed = policy_.allows(finding.code);
+  finding.allowed = policy_.allows(finding.code) ||
+                    (at_most == Severity::warning && policy_.allowed.contains(finding.code));
   if (finding.allowed) at_most = std::min(at_most, Severity::warning);
   finding.severity = std::min(policy_.severity(finding.code), at_most);
 
@@ -81,6 +85,12 @@ void Findings::add(Finding finding, Severity at_most) {
   const size_t count = ++counts_[static_cast<size_t>(finding.code)];
   if (count == most_of_one_code) finding.message += " (more like this are not listed)";
   if (count <= most_of_one_code) findings_.push_back(std::move(finding));
+}
+
+u64 Findings::count(Severity severity) const {
+  return static_cast<u64>(std::ranges::count_if(findings_, [&](const Finding& finding) {
+    return finding.severity == severity && !finding.allowed;
+  }));
 }
 
 int Findings::exit_status() const {

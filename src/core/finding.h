@@ -90,6 +90,9 @@ class Findings {
   /// Not to be called while other threads add.
   const std::vector<Finding>& all() const { return findings_; }
 
+  /// Those that are not allowed. The same holds as for `all`.
+  u64 count(Severity severity) const;
+
   int exit_status() const;
   bool failed() const { return exit_status() != 0; }
 

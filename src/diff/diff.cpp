@@ -2,26 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <unordered_map>
 
+#include "model/pairing.h"
 #include "stream/anomalies.h"
 
 namespace unquant {
 namespace {
-
-struct Named {
-  std::string name;
-  const OutputTensor* tensor;
-};
-
-std::vector<Named> named_tensors(const Model& model, bool with_labels) {
-  std::vector<Named> all;
-  for (const ModelSet& set : model.sets) {
-    for (const OutputTensor& tensor : set.tensors)
-      all.push_back({with_labels ? set.weights->qualified(tensor.name) : tensor.name, &tensor});
-  }
-  return all;
-}
 
 DType precision_of(const OutputTensor& tensor) {
   return tensor.quantized() ? DType::F32 : tensor.stored_dtype();
@@ -84,21 +70,14 @@ class Differ {
       : options_(options), findings_(findings), report_(report) {}
 
   void pair_up(const Model& a, const Model& b) {
-    const bool with_labels = a.sets.size() > 1 || b.sets.size() > 1;
-    const std::vector<Named> in_b = named_tensors(b, with_labels);
-    std::unordered_map<std::string_view, const OutputTensor*> unpaired(in_b.size());
-    for (const auto& [name, tensor] : in_b) unpaired.emplace(name, tensor);
-
-    for (const auto& [name, tensor] : named_tensors(a, with_labels)) {
-      const auto other = unpaired.extract(name);
-      if (other.empty()) {
-        note_one_sided(name, *tensor, options_.a, report_.only_in_a);
+    for (const TensorPair& pair : pair_tensors(a, b)) {
+      if (!pair.b) {
+        note_one_sided(pair.name, *pair.a, options_.a, report_.only_in_a);
+      } else if (!pair.a) {
+        note_one_sided(pair.name, *pair.b, options_.b, report_.only_in_b);
       } else {
-        add_pair(name, *tensor, *other.mapped());
+        add_pair(pair.name, *pair.a, *pair.b);
       }
-    }
-    for (const auto& [name, tensor] : in_b) {
-      if (unpaired.contains(name)) note_one_sided(name, *tensor, options_.b, report_.only_in_b);
     }
   }
 
@@ -181,10 +160,10 @@ class Differ {
 }  // namespace
 
 void diff(const DiffOptions& options, Findings& findings, Progress& progress, DiffReport& report) {
-  ModelLoader loader(options.model, findings);
-  const auto a = loader.load(options.a);
-  const auto b = loader.load(options.b);
-  loader.finish();
+  ModelLoader loader(options.model);
+  const auto a = loader.load(options.a, findings);
+  const auto b = loader.load_reference(options.b, findings);
+  loader.finish(findings);
   if (findings.failed()) return;
 
   Differ differ(options, findings, report);

@@ -12,15 +12,6 @@
 namespace unquant {
 namespace {
 
-bool is_numbered_expert(std::string_view name) {
-  const size_t experts = name.find(".experts.");
-  if (experts == std::string_view::npos) return false;
-  for (size_t dot = experts; dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
-    if (is_digits(name.substr(dot + 1, 1))) return true;
-  }
-  return false;
-}
-
 /// What rules out decoding whatever the tensors are: a method or a layout that is not supported.
 std::optional<Finding> find_refusal(const Description& about) {
   std::string reason;
@@ -51,7 +42,7 @@ class Recognizer {
     result_.findings = std::move(refusals);
     if (result_.findings.empty()) recognize_weights();
     scope_.for_each_unclaimed([&](const StoredTensor& tensor) {
-      if (weights_.owns(tensor)) result_.tensors.emplace_back(tensor);
+      if (weights_.is_of_model(tensor)) list_for(tensor).emplace_back(tensor);
     });
     put_in_order();
     check_clashes();
@@ -116,11 +107,16 @@ class Recognizer {
     }
     std::ranges::copy_if(weight.dropped, std::back_inserter(result_.dropped),
                          [&](const StoredTensor* tensor) { return weights_.owns(*tensor); });
-    if (!weights_.owns(weight.codes())) return;
+    const StoredTensor& codes = weight.codes();
+    list_for(codes).emplace_back(std::move(weight.name), std::move(weight.shape),
+                                 std::move(weight.recipe));
+    if (!weights_.owns(codes)) return;
     if (decoders_.empty() || decoders_.back() != &family) decoders_.push_back(&family);
     std::ranges::move(weight.findings, std::back_inserter(result_.findings));
-    result_.tensors.emplace_back(std::move(weight.name), std::move(weight.shape),
-                                 std::move(weight.recipe));
+  }
+
+  std::vector<OutputTensor>& list_for(const StoredTensor& codes) {
+    return weights_.owns(codes) ? result_.tensors : result_.borrowed;
   }
 
   void note_codes() {
@@ -176,7 +172,10 @@ class Recognizer {
           Code::stale_config,
           about_.declared ? Location{about_.settings().front().file} : about_.location(),
           "it says that the model is quantized, but no weight is, so loaders fail or quantize it "
-          "again; remove its quantization settings");
+          "again; remove {}",
+          about_.config.model_setting("quantization_config").is_set()
+              ? "quantization_config"
+              : "its quantization settings");
     }
   }
 
@@ -219,11 +218,6 @@ class Recognizer {
     for (const Family* family : decoders_) {
       if (reason.empty() && family->why_foreign) reason = family->why_foreign(about_);
     }
-    if (reason.empty() && result_.quantized &&
-        about_.has_model_type(
-            {"llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text", "gpt_oss"}) &&
-        std::ranges::any_of(result_.tensors, is_numbered_expert, &OutputTensor::name))
-      reason = "the experts are stored one by one, and the dense model wants them fused";
     if (reason.empty()) return;
     report(Code::foreign_names, about_.location(),
            "the result would not load as a {} model: {}; --allow foreign-names decodes it under "

@@ -17,7 +17,8 @@ struct RefusedWeight {
 };
 
 struct Recognition {
-  std::vector<OutputTensor> tensors;  ///< By the file, then the offset, of their codes.
+  std::vector<OutputTensor> tensors;   ///< By the file, then the offset, of their codes.
+  std::vector<OutputTensor> borrowed;  ///< Those of the model's other shards, if one is the source.
   std::vector<RefusedWeight> refused;
   std::vector<const StoredTensor*> dropped;
 

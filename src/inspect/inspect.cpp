@@ -15,9 +15,9 @@ void count(Totals& totals, const auto& tensor, u64 parameters, u64 dense_bytes) 
 }  // namespace
 
 InspectReport inspect(const InspectOptions& options, Findings& findings) {
-  ModelLoader loader(options.model, findings);
-  InspectReport report{loader.load(options.source), {}};
-  loader.finish();
+  ModelLoader loader(options.model);
+  InspectReport report{loader.load(options.source, findings), {}};
+  loader.finish(findings);
 
   OutputTypes types(options.types);
   for (const ModelSet& set : report.model->sets) {

@@ -1,76 +1,192 @@
 #include "model/model.h"
 
-namespace unquant {
+#include <algorithm>
 
-ModelLoader::ModelLoader(const ModelOptions& options, Findings& findings)
+#include "model/contradictions.h"
+#include "model/expert_names.h"
+#include "model/experts.h"
+
+namespace unquant {
+namespace {
+
+bool refuses_whole_set(const Finding& finding) {
+  return finding.code == Code::unsupported && finding.location.tensor.empty();
+}
+
+void rename_all(Recognition& found, Renamer& renamer) {
+  if (renamer.empty()) return;
+  for (OutputTensor& tensor : found.tensors) renamer.rename(tensor.name);
+  for (OutputTensor& tensor : found.borrowed) renamer.rename(tensor.name);
+  for (RefusedWeight& weight : found.refused) renamer.rename(weight.name);
+  for (Finding& finding : found.findings) {
+    std::string& name = finding.location.tensor;
+    if (!name.empty()) name = renamer.renamed(name);
+  }
+  std::ranges::move(find_name_clashes(found.tensors), std::back_inserter(found.findings));
+}
+
+/// Returns why the experts keep their stored names, if they do.
+std::vector<Finding> settle_experts(Recognition& found, const Description& about,
+                                    const FormatOptions& options, const Policy& policy) {
+  if (!policy.allowed.contains(Code::foreign_names)) return fuse_experts(found, about, options);
+  return {make_finding(Code::foreign_names, about.location(),
+                       "the experts keep their stored names, which a {} model does not load",
+                       quote(about.model_type))};
+}
+
+void check_against_config(const Recognition& found, const ModelSet& set, const Renamer& renamer,
+                          Findings& findings) {
+  const WeightSet& weights = *set.weights;
+  const bool understood =
+      found.refused.empty() && std::ranges::none_of(found.findings, [](const Finding& finding) {
+        return finding.code == Code::unsupported || finding.code == Code::foreign_names;
+      });
+  if (!understood || weights.extent != WeightSet::Extent::whole || weights.stray ||
+      weights.stem != "model" || !weights.config.model.has("model_type"))
+    return;
+  std::vector<std::string> biases;
+  for (const StoredTensor* tensor : found.dropped) {
+    // Those of experts that have since been fused would bring their old names back.
+    if (tensor->name.ends_with(".bias") &&
+        !(set.had_split_experts && is_split_expert(tensor->name)))
+      biases.push_back(renamer.renamed(tensor->name));
+  }
+  // Converting does not make such a model worse, so it goes on.
+  const Severity most = findings.policy().validating() ? Severity::error : Severity::warning;
+  for (Finding& finding :
+       find_contradictions(found.tensors, biases, set.embeddings, weights.config))
+    findings.add(std::move(finding), most);
+}
+
+void pass_on(Finding finding, const WeightSet& weights, Findings& findings) {
+  const bool validating = findings.policy().validating();
+  const bool missing_sibling = finding.code == Code::missing_scale ||
+                               finding.code == Code::missing_part ||
+                               finding.code == Code::orphan_scale;
+  // In a damaged set this only repeats what the damage says.
+  if (missing_sibling && weights.extent == WeightSet::Extent::damaged && findings.failed()) return;
+  // A quantized model has loaders of its own, which may well know its names.
+  const bool excused = (missing_sibling && weights.extent == WeightSet::Extent::lone_shard) ||
+                       finding.code == Code::foreign_names;
+  findings.add(std::move(finding), excused && validating ? Severity::warning : Severity::error);
+}
+
+/// A fault that keeps experts from being fused. It concerns the dense form more than the stored
+/// one.
+void pass_on_expert_fault(Finding finding, const WeightSet& weights, Findings& findings) {
+  const bool validating = findings.policy().validating();
+  if (finding.code == Code::missing_expert && weights.extent != WeightSet::Extent::whole &&
+      validating)
+    return;
+  const bool stored_form_is_fine =
+      finding.code == Code::ambiguous_layout || finding.code == Code::foreign_names;
+  findings.add(std::move(finding),
+               validating && stored_form_is_fine ? Severity::warning : Severity::error);
+}
+
+}  // namespace
+
+const Names& known_assumptions() {
+  static const Names all = [] {
+    Names names = vocabulary().assumptions;
+    names.insert(names.end(), expert_assumptions.begin(), expert_assumptions.end());
+    return names;
+  }();
+  return all;
+}
+
+ModelLoader::ModelLoader(const ModelOptions& options)
     : options_(options),
-      findings_(findings),
+      renamer_(options.renames),
       selection_(options.include, options.exclude),
       pair_used_(options.formats.pairs.size()) {
   options_.source.quantizer_files = vocabulary().settings_files;
 }
 
-std::unique_ptr<Model> ModelLoader::load(const Path& source) {
+std::unique_ptr<Model> ModelLoader::load(const Path& source, Findings& findings) {
+  return load_with(renamer_, source, findings);
+}
+
+std::unique_ptr<Model> ModelLoader::load_reference(const Path& source, Findings& findings) {
+  Renamer none({});
+  return load_with(none, source, findings);
+}
+
+std::unique_ptr<Model> ModelLoader::load_with(Renamer& renamer, const Path& source,
+                                              Findings& findings) {
   const bool saw_everything = std::exchange(saw_everything_, false);
   auto model = std::make_unique<Model>();
-  model->checkpoint = open_checkpoint(source, options_.source, findings_);
+  model->checkpoint = open_checkpoint(source, options_.source, findings);
   saw_everything_ = saw_everything && !model->checkpoint.sets.empty();
-  for (const WeightSet& weights : model->checkpoint.sets) model->sets.push_back(load_set(weights));
+  for (const WeightSet& weights : model->checkpoint.sets)
+    model->sets.push_back(load_set(weights, renamer, findings));
   return model;
 }
 
-ModelSet ModelLoader::load_set(const WeightSet& weights) {
-  auto description = std::make_unique<const Description>(weights, findings_);
-  Recognition found = recognize(*description, options_.formats);
-  ModelSet set{&weights, std::move(description), std::move(found.tensors), std::move(found.refused),
-               std::move(found.dropped)};
+ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findings& findings) {
+  ModelSet set;
+  set.weights = &weights;
+  set.description = std::make_unique<const Description>(weights, findings);
+  Recognition found = recognize(*set.description, options_.formats);
   set.quantized = found.quantized;
   set.prefers_f16 = found.prefers_f16;
   set.self_describing = found.self_describing;
+  const bool refused = std::ranges::any_of(found.findings, refuses_whole_set);
+  if (refused || weights.extent == WeightSet::Extent::damaged) saw_everything_ = false;
+  note_used_pairs(weights);
+
+  rename_all(found, renamer);
+  set.had_split_experts = !refused && has_split_experts(found, *set.description);
+  std::vector<Finding> unfused;
+  if (set.had_split_experts)
+    unfused = settle_experts(found, *set.description, options_.formats, findings.policy());
+  set.embeddings = Embeddings(found.tensors);
+  if (unfused.empty()) check_against_config(found, set, renamer, findings);
+
+  set.tensors = std::move(found.tensors);
+  set.refused = std::move(found.refused);
+  set.dropped = std::move(found.dropped);
+  if (!options_.include.empty() || !options_.exclude.empty()) {
+    const auto left_out = [&](const auto& tensor) { return !selects(weights, tensor.name); };
+    set.unselected = std::erase_if(set.tensors, left_out) + std::erase_if(set.refused, left_out);
+  }
+  for (Finding& finding : found.findings) {
+    if (finding.location.tensor.empty() || selects(weights, finding.location.tensor))
+      pass_on(std::move(finding), weights, findings);
+  }
+  // A dense model that cannot be fused goes through as it is, and so does one whose experts were
+  // all excluded.
+  if (!unfused.empty() && set.quantized &&
+      (!options_.include.empty() ||
+       std::ranges::any_of(set.tensors, is_split_expert, &OutputTensor::name))) {
+    for (Finding& finding : unfused) pass_on_expert_fault(std::move(finding), weights, findings);
+  }
+  return set;
+}
+
+void ModelLoader::note_used_pairs(const WeightSet& weights) {
   for (size_t i = 0; i < pair_used_.size(); ++i) {
     for (const StoredTensor* tensor : weights.tensors) {
       if (is_fp8(tensor->dtype) && options_.formats.pairs[i].scale_of(tensor->name))
         pair_used_[i] = true;
     }
   }
-
-  const auto unselected = [&](const std::string& name) {
-    return !selection_.selects(name, weights.qualified(name));
-  };
-  if (!options_.include.empty() || !options_.exclude.empty()) {
-    const auto left_out = [&](const auto& tensor) { return unselected(tensor.name); };
-    set.unselected = std::erase_if(set.tensors, left_out) + std::erase_if(set.refused, left_out);
-  }
-  for (Finding& finding : found.findings) {
-    if (finding.code == Code::unsupported && finding.location.tensor.empty())
-      saw_everything_ = false;
-    if (finding.location.tensor.empty() || !unselected(finding.location.tensor))
-      pass_on(std::move(finding), weights);
-  }
-  if (weights.extent == WeightSet::Extent::damaged) saw_everything_ = false;
-  return set;
 }
 
-void ModelLoader::pass_on(Finding finding, const WeightSet& weights) {
-  const bool missing_sibling = finding.code == Code::missing_scale ||
-                               finding.code == Code::missing_part ||
-                               finding.code == Code::orphan_scale;
-  // In a damaged set this only repeats what the damage says.
-  if (missing_sibling && weights.extent == WeightSet::Extent::damaged && findings_.failed()) return;
-  const bool excused = missing_sibling && weights.extent == WeightSet::Extent::lone_shard &&
-                       findings_.policy().validating();
-  findings_.add(std::move(finding), excused ? Severity::warning : Severity::error);
+bool ModelLoader::selects(const WeightSet& weights, const std::string& name) {
+  return selection_.selects(name, weights.qualified(name));
 }
 
-void ModelLoader::finish() {
+void ModelLoader::finish(Findings& findings) const {
   // A glob may well have been meant for a tensor that could not be read.
   if (!saw_everything_) return;
-  selection_.report_unused(findings_);
+  renamer_.report_unused(findings);
+  selection_.report_unused(findings);
   for (size_t i = 0; i < pair_used_.size(); ++i) {
     if (pair_used_[i]) continue;
-    findings_.add(Code::no_match, {},
-                  "--scale {} matches no FP8 tensor; 'unquant inspect --tensors' lists them",
-                  quote(options_.formats.pairs[i].weight));
+    findings.add(Code::no_match, {},
+                 "--scale {} matches no FP8 tensor; 'unquant inspect --tensors' lists them",
+                 quote(options_.formats.pairs[i].weight));
   }
 }
 

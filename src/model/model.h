@@ -6,6 +6,8 @@
 
 #include "checkpoint/checkpoint.h"
 #include "formats/recognize.h"
+#include "model/embeddings.h"
+#include "model/renaming.h"
 #include "model/selection.h"
 
 namespace unquant {
@@ -13,11 +15,15 @@ namespace unquant {
 struct ModelOptions {
   SourceOptions source;
   FormatOptions formats;
+  std::vector<RenameRule> renames;
   std::vector<std::string> include;
   std::vector<std::string> exclude;
 };
 
-/// One weight set, recognised and selected.
+/// Every KEY=VALUE that --assume takes.
+const Names& known_assumptions();
+
+/// One weight set: recognised, renamed, fused, checked and selected, in that order.
 struct ModelSet {
   const WeightSet* weights = nullptr;
   std::unique_ptr<const Description> description;
@@ -26,10 +32,12 @@ struct ModelSet {
   std::vector<const StoredTensor*> dropped;
   u64 unselected = 0;
 
-  // These hold for the whole set, so that selecting a tensor never changes its type.
+  // These hold for the whole set, whatever is selected.
   bool quantized = false;
   bool prefers_f16 = false;
   bool self_describing = false;
+  bool had_split_experts = false;  ///< As stored, under names that its architecture does not load.
+  Embeddings embeddings;
 };
 
 struct Model {
@@ -40,19 +48,24 @@ struct Model {
 /// Opens one or more sources with the same options.
 class ModelLoader {
  public:
-  ModelLoader(const ModelOptions& options, Findings& findings);
+  explicit ModelLoader(const ModelOptions& options);
 
-  std::unique_ptr<Model> load(const Path& source);
+  std::unique_ptr<Model> load(const Path& source, Findings& findings);
 
-  /// Call it after the last `load`: reports the globs and pairs that never matched.
-  void finish();
+  /// The same for a model that others are compared with, which is not renamed.
+  std::unique_ptr<Model> load_reference(const Path& source, Findings& findings);
+
+  /// Call it after the last `load`: reports the globs, rules and pairs that never matched.
+  void finish(Findings& findings) const;
 
  private:
-  ModelSet load_set(const WeightSet& weights);
-  void pass_on(Finding finding, const WeightSet& weights);
+  std::unique_ptr<Model> load_with(Renamer& renamer, const Path& source, Findings& findings);
+  ModelSet load_set(const WeightSet& weights, Renamer& renamer, Findings& findings);
+  void note_used_pairs(const WeightSet& weights);
+  bool selects(const WeightSet& weights, const std::string& name);
 
   ModelOptions options_;
-  Findings& findings_;
+  Renamer renamer_;
   Selection selection_;
   std::vector<bool> pair_used_;
   bool saw_everything_ = true;

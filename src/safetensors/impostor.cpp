@@ -28,7 +28,7 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
 
   if (start.starts_with(byte_order_mark)) start.remove_prefix(byte_order_mark.size());
   start.remove_prefix(std::min(start.find_first_not_of(json_space), start.size()));
-  if (start.starts_with("version https://git-lfs")) {
+  if (is_lfs_pointer(start)) {
     return "this is a Git LFS pointer, not the weights; run 'git lfs pull'";
   }
   if (start.starts_with('<')) {

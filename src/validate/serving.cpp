@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "formats/descriptors.h"
+#include "model/numbered_name.h"
 #include "recipe/grids.h"
 #include "validate/exemptions.h"
 
@@ -29,8 +30,32 @@ std::optional<std::string_view> layer_of_activation_scale(std::string_view name)
   return std::nullopt;
 }
 
-bool is_quantized_matrix(const OutputTensor& tensor) {
-  return tensor.quantized() && tensor.shape.size() >= 2;
+/// A matrix under the name that servers load it by, though it may since have been fused.
+struct StoredLayer {
+  std::string_view name;
+  const StoredTensor* codes;
+  bool quantized;
+
+  std::string weight() const {
+    return std::string(name) + (codes->name.starts_with(std::string(name) + '.') ? ".weight" : "");
+  }
+  Location location() const { return {codes->file->path(), weight()}; }
+};
+
+void for_each_layer(const ModelSet& set, const auto& visit) {
+  for (const OutputTensor& tensor : set.tensors) {
+    for (const Segment& segment : tensor.segments) {
+      const StoredTensor& codes = segment.recipe.codes();
+      const bool quantized = segment.recipe.quantized();
+      if (quantized ? tensor.shape.size() < 2
+                    : codes.rank() != 2 || !codes.name.ends_with(".weight"))
+        continue;
+      std::string_view name = layer_of(tensor.name);
+      if (set.had_split_experts && (tensor.segments.size() > 1 || !codes.name.starts_with(name)))
+        name = std::string_view(codes.name).substr(0, codes.name.rfind('.'));
+      visit(StoredLayer{name, &codes, quantized});
+    }
+  }
 }
 
 void check_activation_scales_exist(const ModelSet& set, Findings& findings) {
@@ -45,16 +70,14 @@ void check_activation_scales_exist(const ModelSet& set, Findings& findings) {
   for (const std::string& name : weights.unavailable) note(name);
   if (rule == ActivationScales::all_or_none && scaled.empty()) return;
 
-  for (const OutputTensor& tensor : set.tensors) {
-    if (!is_quantized_matrix(tensor)) continue;
-    const std::string_view layer = layer_of(tensor.name);
-    const bool embedding = contains(layer, "embed") || last_component(layer) == "wte";
-    if (embedding || scaled.contains(layer)) continue;
-    findings.add(Code::missing_activation_scale, tensor.location(),
+  for_each_layer(set, [&](const StoredLayer& layer) {
+    if (!layer.quantized || scaled.contains(layer.name)) return;
+    if (contains(layer.name, "embed") || last_component(layer.name) == "wte") return;
+    findings.add(Code::missing_activation_scale, layer.location(),
                  "{} has no activation scale, though the config says that those are static, so "
                  "servers fail or use an unset one; calibrate again with data that reaches it",
-                 quote(tensor.name));
-  }
+                 quote(layer.weight()));
+  });
 }
 
 /// The last two components of a module that are not numbers: what layers of one kind share.
@@ -63,35 +86,40 @@ std::string kind_of_layer(std::string_view module) {
   std::erase_if(words, is_digits);
   std::string kind;
   for (const std::string_view word : std::span(words).last(std::min<size_t>(words.size(), 2)))
-    kind.append(word) += '.';
+    kind.append(".").append(word);
   return kind;
 }
 
 /// Loaders build every linear layer quantized unless the config exempts it.
 void check_dense_layers_are_listed(const ModelSet& set, Findings& findings) {
   if (!set.description->quantizes_every_linear) return;
-  std::vector<std::pair<const OutputTensor*, std::string>> dense;
+  std::vector<std::pair<StoredLayer, std::string>> dense;
   std::unordered_set<std::string> unseen_kinds;
-  for (const OutputTensor& tensor : set.tensors) {
-    if (tensor.quantized() || tensor.shape.size() != 2 || !tensor.name.ends_with(".weight"))
-      continue;
-    unseen_kinds.insert(dense.emplace_back(&tensor, kind_of_layer(layer_of(tensor.name))).second);
-  }
+  for_each_layer(set, [&](const StoredLayer& layer) {
+    if (!layer.quantized)
+      unseen_kinds.insert(dense.emplace_back(layer, kind_of_layer(layer.name)).second);
+  });
   // Heads, embeddings and routers have no quantized kin, which spares them.
-  for (auto tensor = set.tensors.begin(); tensor != set.tensors.end() && !unseen_kinds.empty();
-       ++tensor) {
-    if (is_quantized_matrix(*tensor)) unseen_kinds.erase(kind_of_layer(layer_of(tensor->name)));
-  }
+  for_each_layer(set, [&](const StoredLayer& layer) {
+    const auto ends_alike = [&](const std::string& kind) {
+      return is_digits(last_component(layer.name)) ||
+             ends_with_components(kind, last_component(layer.name));
+    };
+    // Working out the kind of every layer would be slow.
+    if (layer.quantized &&
+        (unseen_kinds.size() > 16 || std::ranges::any_of(unseen_kinds, ends_alike)))
+      unseen_kinds.erase(kind_of_layer(layer.name));
+  });
   std::erase_if(dense, [&](const auto& entry) { return unseen_kinds.contains(entry.second); });
   if (dense.empty()) return;
 
   const Exemptions exemptions(*set.description);
-  for (const auto& [tensor, kind] : dense) {
-    if (exemptions.covers(layer_of(tensor->name))) continue;
-    findings.add(Code::unlisted_dense_layer, tensor->location(),
+  for (const auto& [layer, kind] : dense) {
+    if (exemptions.covers(layer.name)) continue;
+    findings.add(Code::unlisted_dense_layer, layer.location(),
                  "{} is dense, but the config does not exempt it, so loaders read it as codes; add "
                  "its module to the config's list of ignored layers",
-                 quote(tensor->name));
+                 quote(layer.weight()));
   }
 }
 
@@ -163,9 +191,8 @@ void check_serving(const ModelSet& set, Findings& findings) {
 
 void scan_activation_scales(const ModelSet& set, Findings& findings) {
   std::unordered_set<std::string_view> selected;
-  if (set.unselected > 0) {
-    for (const OutputTensor& tensor : set.tensors) selected.insert(layer_of(tensor.name));
-  }
+  if (set.unselected > 0)
+    for_each_layer(set, [&](const StoredLayer& layer) { selected.insert(layer.name); });
   for (const StoredTensor* tensor : set.dropped) {
     const auto layer = layer_of_activation_scale(tensor->name);
     if (!layer || !(is_dense_float(tensor->dtype) || is_fp8(tensor->dtype))) continue;

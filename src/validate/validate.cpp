@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "validate/deep_scan.h"
+#include "validate/reference.h"
+#include "validate/release_files.h"
+#include "validate/release_weights.h"
 #include "validate/serving.h"
 
 namespace unquant {
@@ -25,7 +28,8 @@ void check_lm_head(const WeightSet& weights, Findings& findings) {
     const std::string dotted = "." + tensor->name;
     const auto has_any = [&](Words parts) { return contains_any(dotted, parts); };
     return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
-           (has_any({".embed_out.", ".output_layer.", ".proj_out.", ".head."}) &&
+           (has_any(
+                {".embed_out.", ".output_layer.", ".output_projection.", ".proj_out.", ".head."}) &&
             !has_any({"vision", "visual", "audio"}));
   });
   if (!generates || has_head) return;
@@ -35,32 +39,51 @@ void check_lm_head(const WeightSet& weights, Findings& findings) {
       "save the head, or tie the embeddings");
 }
 
+void check_model(const Model& model, const Path& source, const ValidateOptions& options,
+                 Findings& findings) {
+  for (const ModelSet& set : model.sets) {
+    check_lm_head(*set.weights, findings);
+    check_serving(set, findings);
+    if (options.deep) scan_activation_scales(set, findings);
+    if (options.release) check_release_weights(set, findings);
+  }
+  if (options.release && model.checkpoint.store->is_folder(source))
+    check_release_files(model, findings);
+}
+
+void count_files(const Checkpoint& checkpoint, ValidateReport& report) {
+  for (const WeightSet& weights : checkpoint.sets) {
+    report.files += weights.shards.size();
+    report.tensors += weights.own_count;
+    for (const Shard& shard : weights.shards) report.bytes += shard.file->size();
+  }
+}
+
 }  // namespace
 
 void validate(const ValidateOptions& options, Findings& findings, Progress& progress,
               ValidateReport& report) {
-  ModelLoader loader(options.model, findings);
+  ModelLoader loader(options.model);
+  const auto reference =
+      options.reference ? open_reference(*options.reference, loader, findings) : nullptr;
   for (const Path& source : options.sources) {
+    Findings own(findings.policy());
     try {
-      const auto model = loader.load(source);
-      for (const WeightSet& weights : model->checkpoint.sets) {
-        check_lm_head(weights, findings);
-        report.files += weights.shards.size();
-        report.tensors += weights.own_count;
-        for (const Shard& shard : weights.shards) report.bytes += shard.file->size();
-      }
-      for (const ModelSet& set : model->sets) {
-        check_serving(set, findings);
-        if (options.deep) scan_activation_scales(set, findings);
-      }
-      if (options.deep) report.engine = scan_data(*model, options, findings, progress);
+      const auto model = loader.load(source, own);
+      count_files(model->checkpoint, report);
+      check_model(*model, source, options, own);
+      if (reference) check_against(*model, *reference, own);
+      if (options.deep) report.engine = scan_data(*model, options, own, progress);
       model->checkpoint.check_unchanged();
     } catch (const Error& error) {
-      if (error.finding().code == Code::interrupted) throw;
-      findings.add(error.finding());
+      own.add(error.finding());
     }
+    report.verdicts.push_back(
+        {source.string(), !own.failed(), own.count(Severity::error), own.count(Severity::warning)});
+    for (const Finding& finding : own.all()) findings.add(finding, finding.severity);
+    if (std::ranges::count(own.all(), Code::interrupted, &Finding::code) > 0) return;
   }
-  loader.finish();
+  loader.finish(findings);
 }
 
 }  // namespace unquant

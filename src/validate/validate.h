@@ -12,9 +12,19 @@ struct ValidateOptions {
   TypeOptions types;  ///< With a type, `deep` also looks for what would overflow it.
   Resources resources;
   bool deep = false;
+  bool release = false;
+  std::optional<Path> reference;
 };
 
 struct ValidateReport {
+  struct Verdict {
+    std::string source;
+    bool ok = false;
+    u64 errors = 0;
+    u64 warnings = 0;
+  };
+
+  std::vector<Verdict> verdicts;
   u64 files = 0;
   u64 tensors = 0;
   u64 bytes = 0;

@@ -64,7 +64,7 @@ class Leftovers(ProgramTest):
     def test_what_is_no_weight_is_never_copied(self):
         codes = filled("U8", [4, 4], 1)
         for name, extra in {
-            "b.up_proj": {"b.up_proj": filled("I32", [4, 4], 1)},
+            "b.weight_codes": {"b.weight_codes": codes},
             "b.table": {"b.table": codes, "b.table_novel_scale": ONE},
             "a.hadamard_matrix": {"a.hadamard_matrix": ONE},
             "spinquant_r1": {"spinquant_r1": ONE},

@@ -145,7 +145,7 @@ void check_checkpoint(FuzzedDataProvider& input) {
   options.formats = mutator.options();
 
   Findings findings;
-  const auto model = ModelLoader(options, findings).load("/m");
+  const auto model = ModelLoader(options).load("/m", findings);
   for (const ModelSet& set : model->sets) check_set(set, !findings.failed());
 }
 

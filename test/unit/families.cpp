@@ -18,7 +18,7 @@ struct Loaded {
     options.source.store = std::make_shared<MemoryStore>(std::map<Path, std::string>{
         {"/m/model.safetensors", shard_of(tensors)},
         {"/m/config.json", fmt::format(R"({{"quantization_config": {}}})", quantization)}});
-    model = ModelLoader(options, findings).load("/m");
+    model = ModelLoader(options).load("/m", findings);
   }
 
   const ModelSet& set() const { return model->sets.at(0); }

@@ -60,6 +60,13 @@ FlagGroup selection_flags() {
           }};
 }
 
+FlagGroup naming_flags(std::string_view help) {
+  return {"Names",
+          {{"rename", "FROM=TO", help,
+            [](Settings& s, Text v) { s.options.model.renames.push_back(read_rename_rule(v)); },
+            repeatable}}};
+}
+
 void set_config(Settings& settings, Text value) {
   SourceOptions& source = settings.options.model.source;
   source.no_config = lowercase(value) == "none";
@@ -67,8 +74,7 @@ void set_config(Settings& settings, Text value) {
 }
 
 FlagGroup recognition_flags() {
-  static const std::string assumptions =
-      fmt::format("{}", fmt::join(vocabulary().assumptions, "|"));
+  static const std::string assumptions = fmt::format("{}", fmt::join(known_assumptions(), "|"));
   return {
       "Recognition",
       {
@@ -133,7 +139,9 @@ CommandDefinition convert_command() {
       "convert",
       "Write a checkpoint as dense FP16, BF16 or FP32",
       {{"SOURCE", source_help}, {"DEST", "A folder, or one file if it ends in .safetensors"}},
-      with_common_flags({type_flags(), output_flags()}),
+      with_common_flags(
+          {type_flags(), output_flags(),
+           naming_flags("Rename dense tensors; each * of TO gives back one of FROM")}),
       {{"A folder that loads as it stands; after any stop, run it again to continue",
         "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},
        {"One file", "unquant convert flux1-dev-fp8.safetensors flux1-dev.safetensors --dtype fp16"},
@@ -147,8 +155,11 @@ CommandDefinition validate_command() {
       {
           {"deep", "", "Also stream all the data, decoded",
            [](Settings& s, Text) { s.deep = true; }},
-          {"release", "", "--deep, and fail on every warning that would break a user",
+          {"release", "", "The gate before publishing: --deep, and all that would break a user",
            [](Settings& s, Text) { s.deep = s.release = true; }},
+          {"against", "REFERENCE",
+           "Compare names and shapes with a checkpoint that is known to be good",
+           [](Settings& s, Text v) { s.reference = v; }},
           {"strict", "", "Fail on warnings too", [](Settings& s, Text) { s.policy.strict = true; }},
           dtype_flag("With --deep, warn of values that would overflow this type"),
       }};
@@ -195,7 +206,8 @@ CommandDefinition diff_command() {
           "diff",
           "Compare the weights of two checkpoints, however they are stored",
           {{"A", source_help}, {"B", "The same; errors are relative to this one"}},
-          with_common_flags({matching}),
+          with_common_flags(
+              {matching, naming_flags("Rename the tensors of A first, as convert would")}),
           {{"Prove a conversion faithful", "unquant diff DeepSeek-V3 DeepSeek-V3-bf16"},
            {"See which tensors a quantization hurt most", "unquant diff my-model-gptq my-model"}}};
 }

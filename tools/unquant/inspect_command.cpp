@@ -55,6 +55,7 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
 std::string folded_table(const InspectedSet& inspected, bool verbose) {
   const ModelSet& set = *inspected.set;
   std::vector<Foldable> items;
+  items.reserve(set.tensors.size() + set.refused.size());
   for (const OutputTensor& tensor : set.tensors) {
     items.push_back({tensor.name, shape_text(tensor.shape) + tensor.main_recipe().format +
                                       tensor.first_codes().type_text()});

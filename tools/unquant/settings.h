@@ -18,6 +18,7 @@ struct Settings {
   std::vector<std::string> paths;  ///< The positional arguments, in order.
   ConvertOptions options;          ///< The other commands use its `model`, `types` and `resources`.
   Tolerance tolerance;
+  std::optional<Path> reference;
   bool deep = false;
   bool release = false;
   bool list_tensors = false;

@@ -16,8 +16,9 @@ class ValidateRun final : public CommandRun {
   void run(Progress& progress) override {
     const ConvertOptions& given = settings_.options;
     const std::vector<Path> sources(settings_.paths.begin(), settings_.paths.end());
-    validate({sources, given.model, given.types, given.resources, settings_.deep}, findings_,
-             progress, report_);
+    validate({sources, given.model, given.types, given.resources, settings_.deep, settings_.release,
+              settings_.reference},
+             findings_, progress, report_);
   }
 
   std::string report(double seconds) const override {
@@ -30,9 +31,10 @@ class ValidateRun final : public CommandRun {
         static_cast<u64>(std::ranges::count(findings_.all(), true, &Finding::allowed));
     return findings_by_file(findings_, settings_.quiet ? failing : Severity::note,
                             settings_.verbose) +
+           verdict_lines() +
            fmt::format("{}: {}, {}{} in {} ({}, {}; {}).\n", findings_.failed() ? "FAILED" : "OK",
-                       count_of(count(Severity::error), "error"),
-                       count_of(count(Severity::warning), "warning"),
+                       count_of(findings_.count(Severity::error), "error"),
+                       count_of(findings_.count(Severity::warning), "warning"),
                        allowed > 0 ? fmt::format(", {} allowed", allowed) : "",
                        count_of(report_.files, "shard"), count_of(report_.tensors, "tensor"),
                        human_bytes(report_.bytes),
@@ -40,20 +42,31 @@ class ValidateRun final : public CommandRun {
   }
 
   void write_json(JsonWriter& json) const override {
-    json.field("errors", count(Severity::error));
-    json.field("warnings", count(Severity::warning));
+    json.field("errors", findings_.count(Severity::error));
+    json.field("warnings", findings_.count(Severity::warning));
     json.field("deep", settings_.deep);
     json.field("shards", report_.files);
     json.field("tensors", report_.tensors);
     json.field("bytes", report_.bytes);
+    json.key("sources").objects(report_.verdicts, [&](const ValidateReport::Verdict& verdict) {
+      json.field("source", verdict.source);
+      json.field("ok", verdict.ok);
+      json.field("errors", verdict.errors);
+      json.field("warnings", verdict.warnings);
+    });
     write_engine(json, report_.engine);
   }
 
  private:
-  u64 count(Severity severity) const {
-    return static_cast<u64>(std::ranges::count_if(findings_.all(), [&](const Finding& finding) {
-      return finding.severity == severity && !finding.allowed;
-    }));
+  /// One source needs no line of its own.
+  std::string verdict_lines() const {
+    std::string lines;
+    if (report_.verdicts.size() < 2) return lines;
+    for (const auto& [source, ok, errors, warnings] : report_.verdicts) {
+      lines += fmt::format("{:<6}  {}: {}, {}\n", ok ? "ok" : "failed", printable(source),
+                           count_of(errors, "error"), count_of(warnings, "warning"));
+    }
+    return lines;
   }
 
   ValidateReport report_;

@@ -93,6 +93,18 @@ ScalePair read_scale_pair(std::string_view text) {
   return pair;
 }
 
+RenameRule read_rename_rule(std::string_view text) {
+  const auto sides = split(text, '=');
+  if (sides.size() != 2 || sides[0].empty() || sides[1].empty() ||
+      std::ranges::count(sides[0], '*') != std::ranges::count(sides[1], '*'))
+    refuse(text, "FROM=TO, with as many * on each side");
+  // The name goes into a header, which must be UTF-8.
+  for (std::string_view rest = text; !rest.empty(); rest.remove_prefix(utf8_length(rest))) {
+    if (utf8_length(rest) == 0) refuse(text, "valid UTF-8");
+  }
+  return {std::string(sides[0]), std::string(sides[1])};
+}
+
 Share read_share(std::string_view text) {
   const auto part = two_counts(text, '/');
   if (!part || part->first >= part->second) refuse(text, "I/N with I from 0 to N-1, such as 0/8");
@@ -115,8 +127,8 @@ void read_device(std::string_view text, Resources& resources) {
 
 void read_assumption(std::string_view text, FormatOptions& formats) {
   const std::string choice = lowercase(text);
-  if (!is_among(choice, vocabulary().assumptions))
-    refuse(text, fmt::format("one of {}", fmt::join(vocabulary().assumptions, ", ")));
+  if (!is_among(choice, known_assumptions()))
+    refuse(text, fmt::format("one of {}", fmt::join(known_assumptions(), ", ")));
   const auto sides = split(choice, '=');
   formats.assumptions[std::string(sides[0])] = sides[1];
 }

@@ -14,6 +14,7 @@ OnOverflow read_on_overflow(std::string_view text);
 Code read_code(std::string_view text);
 BlockSize read_block_size(std::string_view text);
 ScalePair read_scale_pair(std::string_view text);
+RenameRule read_rename_rule(std::string_view text);
 Share read_share(std::string_view text);
 void read_device(std::string_view text, Resources& resources);
 void read_assumption(std::string_view text, FormatOptions& formats);

@@ -1,0 +1,56 @@
+// What a model's config says of its sizes, in the words that most architectures share.
+#pragma once
+
+#include <functional>
+
+#include "core/json.h"
+#include "core/text.h"
+
+namespace unquant {
+
+class Dimensions {
+ public:
+  /// A positive integer, and the key that holds it.
+  struct Count {
+    std::string_view key;
+    u64 value;
+  };
+  using Counts = std::vector<Count>;
+  using KeyTest = std::function<bool(std::string_view)>;
+
+  explicit Dimensions(const Json& config);
+
+  const Json& top;
+  const Json& text;  ///< `text_config`, or else the top.
+
+  static Counts counts_in(const Json& level, Words keys);
+  Counts counts_anywhere(const KeyTest& test) const;
+
+  /// Whether a key at any level that passes `test` is set.
+  bool has_anywhere(const KeyTest& test) const;
+
+  /// The members of all levels, except those that describe the quantization.
+  std::span<const Json::Member* const> members() const { return members_; }
+
+  bool flag(std::string_view key) const { return top[key].otherwise(text[key]).boolean() == true; }
+  Counts widths() const;
+
+  /// Empty if layers differ in their experts, so that no one number holds.
+  Counts expert_counts() const;
+
+ private:
+  void gather(const Json& level);
+
+  std::vector<const Json::Member*> members_;
+};
+
+bool is_width_key(std::string_view key);
+bool has_value(const Dimensions::Counts& counts, u64 value);
+
+/// "num_layers is 3 and n_layer is 4"
+std::string counts_text(const Dimensions::Counts& counts);
+
+/// Whether a name belongs to a tower or a draft head, which has sizes of its own.
+bool is_side_name(std::string_view name);
+
+}  // namespace unquant

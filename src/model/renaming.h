@@ -1,0 +1,42 @@
+// --rename FROM=TO
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/finding.h"
+
+namespace unquant {
+
+/// Both sides have the same number of stars. Each takes as little text as it can, from the left.
+struct RenameRule {
+  std::string from;
+  std::string to;
+
+  /// Nothing unless `from` matches the whole of `name`.
+  std::optional<std::string> apply(std::string_view name) const;
+};
+
+/// Applies rules in order, each to the result of the last, and remembers which have matched.
+class Renamer {
+ public:
+  explicit Renamer(std::vector<RenameRule> rules)
+      : rules_(std::move(rules)), used_(rules_.size()) {}
+
+  bool empty() const { return rules_.empty(); }
+
+  /// Renames a tensor.
+  void rename(std::string& name);
+
+  /// The same for a mention of a name, which does not count as a match.
+  std::string renamed(std::string name) const;
+
+  void report_unused(Findings& findings) const;
+
+ private:
+  std::vector<RenameRule> rules_;
+  std::vector<bool> used_;
+};
+
+}  // namespace unquant
