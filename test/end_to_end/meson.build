@@ -3,6 +3,7 @@ foreach topic : [
   'command_line',
   'convert',
   'dialects',
+  'experts',
   'folders',
   'formats',
   'headers',
@@ -11,6 +12,7 @@ foreach topic : [
   'reports',
   'selection',
   'serving',
+  'whole_models',
 ]
   test(
     topic,

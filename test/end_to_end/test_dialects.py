@@ -64,7 +64,6 @@ class Leftovers(ProgramTest):
     def test_what_is_no_weight_is_never_copied(self):
         codes = filled("U8", [4, 4], 1)
         for name, extra in {
-            "b.weight_codes": {"b.weight_codes": codes},
             "b.table": {"b.table": codes, "b.table_novel_scale": ONE},
             "a.hadamard_matrix": {"a.hadamard_matrix": ONE},
             "spinquant_r1": {"spinquant_r1": ONE},
@@ -76,6 +75,12 @@ class Leftovers(ProgramTest):
                 source = self.folder(checkpoint(scaled() | extra))
                 outcome = self.refuse(source, "unsupported", "--allow", "unsupported")
                 self.assertIn(name, outcome.finding("unsupported"))
+
+    def test_codes_that_lost_their_scale(self):
+        self.refuse(
+            self.folder(checkpoint(scaled() | {"b.up_proj": filled("U8", [4, 4], 1)})),
+            "missing-part",
+        )
 
     def test_tables_stay_and_quantizer_state_goes(self):
         stays = {"router.tid2eid": filled("I32", [4, 4], 1), "altup.correct_output_scale": ONE}

@@ -105,7 +105,7 @@ UNSUPPORTED = {
         scales=filled("F16", [64, 8]),
         qzeros=filled("I32", [64, 1], 1),
     ),
-    "two global scales": checkpoint(
+    "two different global scales": checkpoint(
         {
             "experts.gate_up_proj": filled("U8", [3, 4, 8], 1),
             "experts.gate_up_proj_weight_scale": fp8([3, 4, 1]),
@@ -162,16 +162,6 @@ class Refusals(ProgramTest):
                 self.unquant("validate", source, warning="foreign-names")
                 dest = self.convert(source, "--allow", "foreign-names", "--dtype", "fp32")
                 self.assertEqual(list(load(dest).values()), list(layout.dense.values()))
-
-    def test_experts_stored_one_by_one_where_the_model_fuses_them(self):
-        for expert in ("mlp.experts.0.up_proj", "mlp.experts.gate_up_projs.0"):
-            for tensors in (scaled(expert), scaled() | {f"{expert}.weight": ONE}):
-                for config in (
-                    {"model_type": "gpt_oss"},
-                    {"text_config": {"model_type": "llama4"}},
-                ):
-                    self.refuse(self.folder(checkpoint(tensors, config)), "foreign-names")
-                self.convert(self.folder(checkpoint(tensors, {"model_type": "qwen3_moe"})))
 
     def test_an_mx_grid_that_may_be_tiled(self):
         self.refuse(self.folder(comfy_file(WHOLE_TILES, other="mxfp8")), "ambiguous-layout")

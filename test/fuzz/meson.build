@@ -3,7 +3,7 @@ if not get_option('fuzzers')
   subdir_done()
 endif
 
-foreach target : ['header', 'index', 'config', 'recognition']
+foreach target : ['header', 'index', 'config', 'recognition', 'whole_model']
   executable(
     target,
     target + '.cpp',

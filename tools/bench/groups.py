@@ -98,6 +98,13 @@ def variants(bench: Bench) -> Iterator[Row]:
             yield beside_floor(job, bench.rounds, **options)
 
 
+def experts(bench: Bench) -> Iterator[Row]:
+    """Fusing block FP8 experts, on tmpfs"""
+    for title, model_type in (("Stacked", "gemma4"), ("Stacked and transposed", "llama4")):
+        with bench.job(workloads.split_experts(title, model_type)) as job:
+            yield beside_floor(job, bench.rounds)
+
+
 def memory(bench: Bench) -> Iterator[Row]:
     """Peak memory with one large tensor"""
     for title, stored_as, rows, columns in (
@@ -208,5 +215,5 @@ def kernels(_: Bench) -> Iterator[Row]:
 
 GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
     group.__name__: group
-    for group in (floor, peers, disk, variants, memory, headers, deep, non_finite, kernels)
+    for group in (floor, peers, disk, variants, experts, memory, headers, deep, non_finite, kernels)
 }

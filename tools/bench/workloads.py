@@ -75,6 +75,13 @@ def many_experts(count: int, rows: int, columns: int) -> tuple[Matrix, ...]:
     return tuple(Matrix(name, rows, columns) for name in names)
 
 
+def split_experts(title: str, model_type: str) -> Workload:
+    """Four layers of block FP8 experts, which `convert` stacks."""
+    prefixes = (f"model.layers.{i}.mlp.experts.{e}" for i in range(4) for e in range(4))
+    matrices = tuple(matrix for prefix in prefixes for matrix in mlp(prefix, 7168, 2048))
+    return Workload(title, replace(checkpoints.FP8, model_type=model_type), matrices)
+
+
 def one_matrix(title: str, stored_as: Format, rows: int, columns: int) -> Workload:
     return Workload(title, stored_as, (Matrix("model.layers.0.mlp.up_proj", rows, columns),))
 

@@ -426,6 +426,11 @@ std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tens
   return std::nullopt;
 }
 
+/// llm-compressor saves an empty list of stand-ins for pruned experts beside those that it stacks.
+bool is_run_time_extra(const Scope& /*scope*/, const StoredTensor& tensor) {
+  return tensor.bytes == 0 && tensor.name.ends_with(".experts.novices");
+}
+
 }  // namespace
 
 Family family() {
@@ -458,6 +463,7 @@ Family family() {
       .recognize = recognize_integers,
       .amend = amend_fp8,
       .owner_of = owner_of,
+      .is_run_time_extra = is_run_time_extra,
   };
 }
 
