@@ -35,17 +35,21 @@ def vary(tensors):
         tensor *= (0.5 * torch.randn(tensor.shape[-1])).exp()
 
 
+def tiny_tokenizer():
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2"
+    )
+
+
 def save_tiny_model(folder, dtype=BF16, config=None):
     """A random model with a tokenizer, as a folder, since most producers start from one."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config or LlamaConfig(**SIZES))
     vary(model.parameters())
     model.to(dtype).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2"
-    ).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
     return folder
 
 
