@@ -10,12 +10,13 @@ namespace {
 
 u32 hash_of(std::string_view name) { return static_cast<u32>(std::hash<std::string_view>()(name)); }
 
-/// Twelve bits, if `name` is long enough.
+/// Twelve bits for the last bytes of `name`, if it is long enough to fill a `Word`.
+template <class Word>
 std::optional<size_t> hash_of_ending(std::string_view name) {
-  u64 ending = 0;
+  Word ending = 0;
   if (name.size() < sizeof(ending)) return std::nullopt;
   std::memcpy(&ending, &name[name.size() - sizeof(ending)], sizeof(ending));
-  return ending * 0x9E37'79B9'7F4A'7C15 >> 52;
+  return u64{ending} * 0x9E37'79B9'7F4A'7C15 >> 52;
 }
 
 }  // namespace
@@ -35,7 +36,9 @@ std::pair<size_t, bool> NameTable::insert(std::string_view name) {
   Slot& slot = slots_[probe(name, hash)];
   if (slot.entry != 0) return {slot.entry - 1, false};
   names_.push_back(name);
-  if (const auto ending = hash_of_ending(name)) endings_[*ending] = true;
+  for (const auto ending : {hash_of_ending<u32>(name), hash_of_ending<u64>(name)}) {
+    if (ending) endings_[*ending] = true;
+  }
   slot = {hash, static_cast<u32>(size())};
   return {size() - 1, true};
 }
@@ -47,7 +50,9 @@ std::optional<size_t> NameTable::find(std::string_view name) const {
 
 std::optional<size_t> NameTable::find(std::string_view stem, std::string_view ending) const {
   if (ending.empty()) return find(stem);
-  if (const auto hash = hash_of_ending(ending); hash && !endings_[*hash]) return std::nullopt;
+  for (const auto hash : {hash_of_ending<u32>(ending), hash_of_ending<u64>(ending)}) {
+    if (hash && !endings_[*hash]) return std::nullopt;
+  }
   thread_local std::string name;
   return find(name.assign(stem).append(ending));
 }

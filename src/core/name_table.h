@@ -37,7 +37,7 @@ class NameTable {
 
   std::vector<Slot> slots_;
   std::vector<std::string_view> names_;
-  std::bitset<4096> endings_;  // A hash of each name's last eight bytes.
+  std::bitset<4096> endings_;  // Hashes of each name's last four and last eight bytes.
 };
 
 }  // namespace unquant

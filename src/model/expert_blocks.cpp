@@ -45,8 +45,9 @@ class BlockFinder {
     if (!name) return;
     if (!name->projection || (name->bias && !layout_.biases))
       homeless_.try_emplace(name->block, &tensor);
-    if (!name->projection) return;
+    if (!layout_.is_split(tensor.name)) return;
     Expert& expert = result_.blocks[name->block][name->expert];
+    if (!name->projection) return;
     auto& slot =
         (name->bias ? expert.biases : expert.matrices)[static_cast<size_t>(*name->projection)];
     if (slot) refuse_twins(*slot, tensor);

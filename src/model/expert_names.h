@@ -23,10 +23,4 @@ struct ExpertName {
 
 std::optional<ExpertName> parse_expert_name(std::string_view name);
 
-/// Whether it is an expert's matrix or bias, under one of the names above.
-inline bool is_split_expert(std::string_view name) {
-  const auto parsed = parse_expert_name(name);
-  return parsed && parsed->projection;
-}
-
 }  // namespace unquant

@@ -78,7 +78,7 @@ std::optional<ExpertName> ExpertLayout::parse(std::string_view name) const {
 
 bool ExpertLayout::is_split(std::string_view name) const {
   const auto parsed = parse(name);
-  return parsed && parsed->projection;
+  return parsed && (parsed->projection || form != Form::one_by_one);
 }
 
 const ExpertLayout* find_expert_layout(const Description& about) {

@@ -41,7 +41,7 @@ struct ExpertLayout {
   /// Nothing unless `name` is an expert's tensor in a block that this row is for.
   std::optional<ExpertName> parse(std::string_view name) const;
 
-  /// Whether it is such an expert's matrix or bias, under a quantizer's name for it.
+  /// Whether it is such a tensor, and under a name that the architecture does not load.
   bool is_split(std::string_view name) const;
 };
 

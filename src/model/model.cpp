@@ -25,6 +25,8 @@ void rename_all(Recognition& found, Renamer& renamer) {
   std::ranges::move(find_name_clashes(found.tensors), std::back_inserter(found.findings));
 }
 
+bool is_of_expert(const OutputTensor& tensor) { return parse_expert_name(tensor.name).has_value(); }
+
 /// Returns why the experts keep their stored names, if they do.
 std::vector<Finding> settle_experts(Recognition& found, const Description& about,
                                     const FormatOptions& options, const Policy& policy) {
@@ -48,7 +50,7 @@ void check_against_config(const Recognition& found, const ModelSet& set, const R
   for (const StoredTensor* tensor : found.dropped) {
     // Those of experts that have since been fused would bring their old names back.
     if (tensor->name.ends_with(".bias") &&
-        !(set.had_split_experts && is_split_expert(tensor->name)))
+        !(set.had_split_experts && parse_expert_name(tensor->name)))
       biases.push_back(renamer.renamed(tensor->name));
   }
   // Converting does not make such a model worse, so it goes on.
@@ -157,8 +159,7 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findi
   // A dense model that cannot be fused goes through as it is, and so does one whose experts were
   // all excluded.
   if (!unfused.empty() && set.quantized &&
-      (!options_.include.empty() ||
-       std::ranges::any_of(set.tensors, is_split_expert, &OutputTensor::name))) {
+      (!options_.include.empty() || std::ranges::any_of(set.tensors, is_of_expert))) {
     for (Finding& finding : unfused) pass_on_expert_fault(std::move(finding), weights, findings);
   }
   return set;

@@ -197,6 +197,7 @@ class Faults(ProgramTest):
             ("foreign-names", STORED | {f"{one}.bias": ONE}, {}),
             ("foreign-names", STORED | {f"{B}.experts.4.norm.weight": ONE}, {}),
             ("foreign-names", STORED, {"model_type": "ergo"}),
+            ("foreign-names", {k.replace("_proj", ""): v for k, v in STORED.items()}, {}),
         ):
             with self.subTest(code=code, tensors=len(stored)):
                 source = self.folder(checkpoint(stored, config("llama4") | settings))
