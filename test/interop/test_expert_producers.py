@@ -83,10 +83,11 @@ WITH_LLM_COMPRESSOR = """
     mistral_large4 mixtral openai_privacy_filter phimoe qwen3_vl_moe step3p7 zaya
 """.split()
 
-# auto-round takes seconds for each model, so it gets one or two of each layout.
+# auto-round takes seconds for each model, so it gets one or two of each layout. It runs Muse
+# Spark's experts without their norm, so its logits for that model are no reference.
 WITH_AUTO_ROUND = """
     aria_text deepseek_v4 gemma4_text gpt_oss granitemoe inkling2_text minimax_m3_vl mixtral
-    muse_spark openai_privacy_filter qwen3_vl_moe step3p7
+    openai_privacy_filter qwen3_vl_moe step3p7
 """.split()
 
 
