@@ -121,6 +121,11 @@ bool Json::has_nested_objects() const {
   return is_array() && contains(std::get<Array>(value_)->text, "{");
 }
 
+bool Json::operator==(const Json& other) const {
+  if (!is_array() || !other.is_array()) return value_ == other.value_;
+  return std::get<Array>(value_)->text == std::get<Array>(other.value_)->text;
+}
+
 std::string Json::text() const {
   constexpr size_t longest = 60;
   if (const auto* array = std::get_if<Array>(&value_)) {

@@ -54,6 +54,9 @@ class Json {
   /// Of a member: how many come before it in the file.
   size_t position() const { return position_; }
 
+  /// Arrays are equal if they are spelled alike.
+  bool operator==(const Json& other) const;
+
   /// For a message: "'abc'", "1.5", "[1,2]". Long values are cut short.
   std::string text() const;
 

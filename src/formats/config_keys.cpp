@@ -89,7 +89,8 @@ class KeyReviewer {
   void visit_member(const std::string& key, const Json& value) {
     static const KeyVocabulary known;
     const KeyClass kind = known.class_of(key);
-    if (kind == KeyClass::harmless) return;
+    // `lm_head` is a flag to one producer, and a module with its own settings to another.
+    if (kind == KeyClass::harmless && !is_module(key)) return;
     if (kind == KeyClass::refused || !known.accepts(key, value)) {
       report(review_.refused, Code::unsupported,
              fmt::format("{} is {}, which is not supported, so the weights cannot be decoded", key,

@@ -34,7 +34,8 @@ void check_experts(std::span<const OutputTensor> tensors, const Outline& outline
   const auto counts = dimensions.expert_counts();
   if (counts.empty()) return;
   // Experts that compute nothing come on top of the count, and need not have all tensors.
-  const bool has_idle = dimensions.has_anywhere([](auto key) { return key == "zero_expert_num"; });
+  const bool has_idle =
+      !dimensions.counts_anywhere([](auto key) { return key == "zero_expert_num"; }).empty();
   const auto check_count = [&](std::string_view name, u64 found) {
     const auto explains = [&](const auto& count) {
       return found == count.value || (has_idle && found > count.value);
@@ -119,7 +120,7 @@ std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
                                          const Embeddings& embeddings, const Config& config) {
   Outline outline;
   for (const OutputTensor& tensor : tensors) outline.add(tensor.name, tensor.shape.size());
-  for (const std::string& name : dropped_biases) outline.add(name, 1);
+  for (const std::string& name : dropped_biases) outline.excuse(name);
   outline.finish();
 
   const Dimensions dimensions(config.model);

@@ -8,7 +8,7 @@
 
 namespace unquant {
 
-/// `dropped_biases` are zero, and count as present.
+/// `dropped_biases` were zero, so no layer needs their like.
 std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
                                          std::span<const std::string> dropped_biases,
                                          const Embeddings& embeddings, const Config& config);

@@ -5,6 +5,14 @@
 #include <algorithm>
 
 namespace unquant {
+namespace {
+
+bool counts_experts(std::string_view key) {
+  return is_one_of(key,
+                   {"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"});
+}
+
+}  // namespace
 
 Dimensions::Dimensions(const Json& config)
     : top(config), text(config["text_config"].is_object() ? config["text_config"] : config) {
@@ -37,9 +45,8 @@ Dimensions::Counts Dimensions::counts_anywhere(const KeyTest& test) const {
 }
 
 bool Dimensions::has_anywhere(const KeyTest& test) const {
-  return std::ranges::any_of(members_, [&](const Json::Member* member) {
-    return member->second.is_set() && test(member->first);
-  });
+  return std::ranges::any_of(members_,
+                             [&](const Json::Member* member) { return test(member->first); });
 }
 
 Dimensions::Counts Dimensions::widths() const {
@@ -51,15 +58,18 @@ Dimensions::Counts Dimensions::widths() const {
 }
 
 Dimensions::Counts Dimensions::expert_counts() const {
-  const auto counts_experts = [](std::string_view key) {
-    return is_one_of(key,
-                     {"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"});
-  };
   const bool varies = std::ranges::any_of(members_, [&](const Json::Member* member) {
     return member->second.is_array() &&
            (counts_experts(member->first) || member->first == "moe_intermediate_size");
   });
   return varies ? Counts() : counts_anywhere(counts_experts);
+}
+
+Dimensions::Counts Dimensions::text_expert_counts() const {
+  const Counts all = expert_counts();
+  Counts own = all;
+  std::erase_if(own, [&](const Count& count) { return text[count.key].count() != count.value; });
+  return own.empty() ? all : own;
 }
 
 bool is_width_key(std::string_view key) {

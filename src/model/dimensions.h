@@ -26,7 +26,6 @@ class Dimensions {
   static Counts counts_in(const Json& level, Words keys);
   Counts counts_anywhere(const KeyTest& test) const;
 
-  /// Whether a key at any level that passes `test` is set.
   bool has_anywhere(const KeyTest& test) const;
 
   /// The members of all levels, except those that describe the quantization.
@@ -37,6 +36,9 @@ class Dimensions {
 
   /// Empty if layers differ in their experts, so that no one number holds.
   Counts expert_counts() const;
+
+  /// The text level's alone, if it has any.
+  Counts text_expert_counts() const;
 
  private:
   void gather(const Json& level);

@@ -12,7 +12,9 @@ constexpr std::array<std::string_view, 3> projection_modules{"gate_proj", "up_pr
 class BlockFinder {
  public:
   BlockFinder(const ExpertLayout& layout, const Description& about)
-      : layout_(layout), about_(about), counts_(Dimensions(about.config.model).expert_counts()) {}
+      : layout_(layout),
+        about_(about),
+        counts_(Dimensions(about.config.model).text_expert_counts()) {}
 
   ExpertBlocks run(const Recognition& found) {
     for (const auto* list : {&found.tensors, &found.borrowed}) {
@@ -78,7 +80,7 @@ class BlockFinder {
     if (layout_.form != one_by_one) check_count(block, experts);
 
     sizes_.reset();
-    first_part_ = {};
+
     for (auto& [number, expert] : experts) {
       if (layout_.biases) restore_biases(expert);
       check_expert(block, number, expert, false);
@@ -116,7 +118,7 @@ class BlockFinder {
           std::string(module_of(expert.matrices[i]->first_codes().name)) + "bias";
       const StoredTensor* stored = about_.weights.find(name);
       if (stored && about_.weights.is_of_model(*stored))
-        expert.biases[i] = &result_.restored_biases.emplace_back(*stored);
+        expert.biases[i] = &result_.restored.try_emplace(stored, *stored).first->second;
     }
   }
 
@@ -149,11 +151,10 @@ class BlockFinder {
     if (part.shape != wanted)
       fail(Code::bad_layout, part.location(), "{} is {}, where the other experts call for {}",
            quote(part.name), shape_text(part.shape), shape_text(wanted));
-    if (layout_.form != ExpertLayout::Form::one_by_one) check_type(part, is_down, bias);
+    if (layout_.form != ExpertLayout::Form::one_by_one) check_type(part);
   }
 
-  /// A stack has one type, and its parts may have to be transposed.
-  void check_type(const OutputTensor& part, bool is_down, bool bias) {
+  void check_type(const OutputTensor& part) const {
     const Recipe& recipe = part.main_recipe();
     if (part.quantized()) {
       const bool splits_bytes = recipe.rows == 1 && part.shape.back() * recipe.coding.bits % 8 != 0;
@@ -163,11 +164,8 @@ class BlockFinder {
       return;
     }
     const DType type = part.stored_dtype();
-    const OutputTensor*& first = first_part_[is_down][bias];
-    if (!first) first = &part;
-    if (!is_dense_float(type) || type == DType::F64 || type != first->stored_dtype())
-      fail(Code::bad_layout, part.location(),
-           "{} is {}, and dense experts must be all F16, all BF16 or all F32 to be stacked",
+    if (!is_dense_float(type) || type == DType::F64)
+      fail(Code::bad_layout, part.location(), "{} is {}, and only F16, BF16 and F32 can be stacked",
            quote(part.name), dtype_name(type));
   }
 
@@ -182,9 +180,7 @@ class BlockFinder {
   ExpertBlocks result_;
   std::map<std::string_view, const OutputTensor*> homeless_;  // By block.
 
-  // Of the block that is being checked.
-  std::optional<Sizes> sizes_;
-  std::array<std::array<const OutputTensor*, 2>, 2> first_part_{};  // The dense ones.
+  std::optional<Sizes> sizes_;  // Of the block that is being checked.
 };
 
 }  // namespace

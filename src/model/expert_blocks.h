@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <deque>
 #include <map>
 
 #include "formats/recognize.h"
@@ -22,11 +21,11 @@ struct Expert {
 };
 
 struct ExpertBlocks {
-  /// By block, then number. These point into the `Recognition`, or into `restored_biases`.
+  /// By block, then number. These point into the `Recognition`, or into `restored`.
   std::map<std::string_view, std::map<u64, Expert>> blocks;
 
   /// Biases that recognition dropped because they are zero, but that the stacks need.
-  std::deque<OutputTensor> restored_biases;
+  std::map<const StoredTensor*, OutputTensor> restored;
 
   /// Why the experts cannot be written in the layout; empty if they can.
   std::vector<Finding> faults;

@@ -128,10 +128,10 @@ class Fuser {
     }
     Shape shape = layers.front().shape;
     shape.insert(shape.begin(), layers.size());
-    // A stack stands where its first matrix stood, and so does its bias.
-    const Expert& first = experts.begin()->second;
-    const StoredTensor* anchor =
-        !bias ? &layers.front().first_codes() : &first.find(Projection::down, false)->first_codes();
+    // A stack stands where its first part stood. A restored bias stood nowhere.
+    const StoredTensor* anchor = &layers.front().first_codes();
+    if (found_.restored.contains(anchor))
+      anchor = &experts.begin()->second.find(Projection::down, false)->first_codes();
     made_.emplace(anchor,
                   concatenate(std::move(layers), name_of(block, 0, part, bias), std::move(shape)));
   }
@@ -201,10 +201,9 @@ std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
   for (Finding& finding : found.findings)
     finding.location.tensor = fuser.new_name(finding.location.tensor);
   for (RefusedWeight& weight : found.refused) weight.name = fuser.new_name(weight.name);
-  std::unordered_set<const StoredTensor*> restored;
-  for (const OutputTensor& bias : blocks.restored_biases) restored.insert(&bias.first_codes());
+
   std::erase_if(found.dropped,
-                [&](const StoredTensor* tensor) { return restored.contains(tensor); });
+                [&](const StoredTensor* tensor) { return blocks.restored.contains(tensor); });
   found.tensors = std::move(fused);
   return {};
 }

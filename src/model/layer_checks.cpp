@@ -171,7 +171,7 @@ class LayerChecker {
   bool are_configured_alike(u64 a, u64 b, u64 count) const {
     return std::ranges::all_of(dimensions_.members(), [&](const Json::Member* member) {
       const auto items = member->second.items();
-      return items.size() < count || items[a].text() == items[b].text();
+      return items.size() < count || items[a] == items[b];
     });
   }
 

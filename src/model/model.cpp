@@ -56,8 +56,13 @@ void check_against_config(const Recognition& found, const ModelSet& set, const R
   // Converting does not make such a model worse, so it goes on.
   const Severity most = findings.policy().validating() ? Severity::error : Severity::warning;
   for (Finding& finding :
-       find_contradictions(found.tensors, biases, set.embeddings, weights.config))
-    findings.add(std::move(finding), most);
+       find_contradictions(found.tensors, biases, set.embeddings, weights.config)) {
+    // Under names that the model does not load, it is beside the point how many experts there are.
+    const bool of_experts =
+        finding.code == Code::expert_count || finding.code == Code::missing_expert;
+    if (!of_experts || !has_split_experts(found, *set.description))
+      findings.add(std::move(finding), most);
+  }
 }
 
 void pass_on(Finding finding, const WeightSet& weights, Findings& findings) {
@@ -143,7 +148,7 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findi
   if (set.had_split_experts)
     unfused = settle_experts(found, *set.description, options_.formats, findings.policy());
   set.embeddings = Embeddings(found.tensors);
-  if (unfused.empty()) check_against_config(found, set, renamer, findings);
+  if (unfused.empty() || !set.quantized) check_against_config(found, set, renamer, findings);
 
   set.tensors = std::move(found.tensors);
   set.refused = std::move(found.refused);

@@ -33,9 +33,13 @@ u32 Outline::place_of(const Member& member) {
   return entry->second;
 }
 
-void Outline::add(std::string_view name, size_t rank) {
+void Outline::excuse(std::string_view name) {
+  if (const auto place = enter(name, 1)) excused_.insert(*place);
+}
+
+std::optional<u32> Outline::enter(std::string_view name, size_t rank) {
   const auto first = split_at_number(name);
-  if (!first) return;
+  if (!first) return std::nullopt;
   auto expert = first;
   while (expert && !expert->before.ends_with(".experts"))
     expert = split_at_next_number(name, *expert);
@@ -49,6 +53,7 @@ void Outline::add(std::string_view name, size_t rank) {
   if (expert) last_expert_.in(experts, *expert).push_back(place);
   if (first->before == last_layer_.list || holds_layers(first->before))
     last_layer_.in(stacks, *first).push_back(place);
+  return place;
 }
 
 void Outline::finish() {
@@ -57,6 +62,7 @@ void Outline::finish() {
       for (auto& [number, places] : list) {
         std::ranges::sort(places);
         places.erase(std::unique(places.begin(), places.end()), places.end());
+        std::erase_if(places, [&](u32 place) { return excused_.contains(place); });
       }
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -30,7 +31,10 @@ class Outline {
   std::map<std::string_view, List> stacks;   ///< Of layers, by what precedes their numbers.
   std::map<std::string_view, List> experts;  ///< Likewise.
 
-  void add(std::string_view name, size_t rank);
+  void add(std::string_view name, size_t rank) { enter(name, rank); }
+
+  /// Leaves tensors like this one out of every layer and expert.
+  void excuse(std::string_view name);
 
   /// Call it after the last `add`.
   void finish();
@@ -53,9 +57,12 @@ class Outline {
     std::vector<u32>& in(std::map<std::string_view, List>& lists, const NumberedName& name);
   };
 
+  /// Adds the name, and returns its place if it has a number.
+  std::optional<u32> enter(std::string_view name, size_t rank);
   u32 place_of(const Member& member);
 
   std::unordered_map<Key, u32, KeyHash> places_;
+  std::set<u32> excused_;
   LastEntry last_layer_;
   LastEntry last_expert_;
 };

@@ -43,6 +43,12 @@ const Recipe& OutputTensor::main_recipe() const {
   return segments.front().recipe;
 }
 
+DType OutputTensor::stored_dtype() const {
+  const DType type = main_recipe().codes().dtype;
+  const auto has_it = [&](const Segment& segment) { return segment.recipe.codes().dtype == type; };
+  return quantized() || std::ranges::all_of(segments, has_it) ? type : DType::F32;
+}
+
 bool OutputTensor::can_be_copied_as(DType dtype) const {
   return std::ranges::all_of(segments, [&](const Segment& segment) {
     const Recipe& recipe = segment.recipe;

@@ -51,7 +51,9 @@ struct OutputTensor {
   /// The first quantized segment's recipe, or else the first one. It stands for all in reports.
   const Recipe& main_recipe() const;
   bool quantized() const { return main_recipe().quantized(); }
-  DType stored_dtype() const { return main_recipe().codes().dtype; }
+
+  /// F32 for dense floats of several types, since that holds them all.
+  DType stored_dtype() const;
 
   /// Whether the stored bytes, unchanged, are its values in `dtype`.
   bool can_be_copied_as(DType dtype) const;

@@ -37,7 +37,10 @@ Exemptions::Exemptions(const Description& about) {
         const bool is_expression = text.starts_with("re:");
         if (is_expression) text.remove_prefix(text.starts_with("re:^") ? 4 : 3);
         as_written_.add(text, is_expression);
-        unwrapped_.add(unwrapped(text), is_expression);
+        // In the expression "model.*head", the dot is not the wrapper's.
+        const std::string_view rest = unwrapped(text);
+        const bool cuts_a_repeat = is_expression && rest.find_first_of("*+?{") == 0;
+        unwrapped_.add(cuts_a_repeat ? text : rest, is_expression);
       }
     }
   }

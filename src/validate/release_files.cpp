@@ -125,7 +125,7 @@ class FolderChecker {
       return lies_in(set.weights->folder / "", folder);
     };
     const auto is_weights = [](const std::string& name) {
-      return parse_weights_name(name) || is_foreign_weights(name);
+      return parse_weights_name(name) || (is_foreign_weights(name) && name != "training_args.bin");
     };
     return std::ranges::any_of(store_.list(full(folder)), is_weights) ||
            std::ranges::any_of(model_.sets, is_inside);

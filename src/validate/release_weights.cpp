@@ -56,7 +56,7 @@ void check_tied_values(const ModelSet& set, Findings& findings) {
 
 void check_release_weights(const ModelSet& set, Findings& findings) {
   check_tied_values(set, findings);
-  if (set.quantized || set.description->declared || !set.had_split_experts) return;
+  if (set.quantized || !set.refused.empty() || !set.had_split_experts) return;
   findings.add(
       Code::foreign_names, set.description->location(),
       "the experts are stored under names that a {} model does not load, so it gets random "

@@ -58,6 +58,13 @@ void for_each_layer(const ModelSet& set, const auto& visit) {
   }
 }
 
+bool is_embedding(std::string_view layer) {
+  if (last_component(layer).starts_with("shard_")) layer = layer.substr(0, layer.rfind('.'));
+  if (is_digits(last_component(layer))) layer = layer.substr(0, layer.rfind('.'));
+  const std::string_view last = last_component(layer);
+  return contains(last, "embed") || is_one_of(last, {"wte", "wpe", "shared"});
+}
+
 void check_activation_scales_exist(const ModelSet& set, Findings& findings) {
   const ActivationScales rule = set.description->activation_scales;
   const WeightSet& weights = *set.weights;
@@ -72,7 +79,7 @@ void check_activation_scales_exist(const ModelSet& set, Findings& findings) {
 
   for_each_layer(set, [&](const StoredLayer& layer) {
     if (!layer.quantized || scaled.contains(layer.name)) return;
-    if (contains(layer.name, "embed") || last_component(layer.name) == "wte") return;
+    if (is_embedding(layer.name)) return;
     findings.add(Code::missing_activation_scale, layer.location(),
                  "{} has no activation scale, though the config says that those are static, so "
                  "servers fail or use an unset one; calibrate again with data that reaches it",

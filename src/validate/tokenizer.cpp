@@ -7,6 +7,7 @@ namespace {
 
 bool is_vocabulary_file(const Path& file) {
   const std::string name = file.filename().string();
+  if (file.has_parent_path() && file.parent_path() != "tokenizer") return false;
   return is_one_of(name, {"tokenizer.json", "tekken.json"}) || name.starts_with("vocab") ||
          contains(name, ".model") || ends_with_any(name, {".spm", ".tiktoken"});
 }

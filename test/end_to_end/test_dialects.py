@@ -41,12 +41,17 @@ class ConfigKeys(ProgramTest):
             "kv_cache_rotation": {"kv_cache_rotation": 1},
             "nibble_order": {"dynamic": {"x": {"nibble_order": "high"}}},
             "spinquant_config": {"spinquant_config": {"r1": True}},
+            "weight_scale_semantics": {"dynamic": {"x": {"weight_scale_semantics": "inverse"}}},
             "sideways": {"weight_scale_semantics": "sideways"},
             "W4A8_AWQ": {"quant_algo": "W4A8_AWQ"},
         }.items():
             with self.subTest(key):
                 outcome = self.refuse(self.source(**settings), "unsupported")
                 self.assertIn(key, outcome.finding("unsupported"))
+
+    def test_a_module_is_looked_into_though_its_name_is_a_harmless_key(self):
+        config = quantized_by("fp8", lm_head={"hadamard": True})
+        self.refuse(self.folder(checkpoint(scaled("lm_head"), config)), "unsupported")
 
     def test_innocent_words_imply_no_layout(self):
         self.convert(self.source(transformer_quantile=1), warning="unknown-option")
@@ -65,6 +70,7 @@ class Leftovers(ProgramTest):
         codes = filled("U8", [4, 4], 1)
         for name, extra in {
             "b.table": {"b.table": codes, "b.table_novel_scale": ONE},
+            "b.codes_weight": {"b.codes_weight": filled("I16", [4, 4], 1)},
             "a.hadamard_matrix": {"a.hadamard_matrix": ONE},
             "spinquant_r1": {"spinquant_r1": ONE},
             "shared_input_rotation_0": {"shared_input_rotation_0": ONE},

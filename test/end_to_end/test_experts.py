@@ -155,6 +155,13 @@ class Fusing(ProgramTest):
         found = load(self.convert(source))
         self.assertEqual(found["b.experts.gate_up_proj_bias"], filled("F16", [1, 128], 0))
 
+    def test_dense_parts_of_several_types_lose_nothing(self):
+        stored = {}
+        for e, (dtype, value) in enumerate((("BF16", 2.0**100), ("F16", 1 + 2.0**-10))):
+            stored |= {f"b.experts.{e}.{k}.weight": filled(dtype, [1, 1], value) for k in SHAPES}
+        found = load(self.convert(self.folder(checkpoint(stored, {"model_type": "zaya"}))))
+        self.assertEqual(found["b.experts.down_proj"], array([[[2.0**100]], [[1 + 2.0**-10]]]))
+
     def test_shares_and_single_shards_add_up_to_the_whole(self):
         names = list(STORED)
         files = sharded(*({name: STORED[name] for name in names[i::3]} for i in range(3)))

@@ -32,6 +32,7 @@ class Serving(ProgramTest):
             (scaled(), quantized_by("fp8", activation_scheme="static"), True),
             (scaled(), quantized_by("fp8", activation_scheme="dynamic"), False),
             (scaled("embed_tokens"), quantized_by("fp8", activation_scheme="static"), False),
+            (scaled("shared"), quantized_by("fp8", activation_scheme="static"), False),
             (some, quantized_by("modelopt", quant_algo="FP8"), True),
             (scaled(), quantized_by("modelopt", quant_algo="FP8"), False),
         ):
@@ -48,6 +49,7 @@ class Serving(ProgramTest):
             "re:(": True,
             r"re:layers\.1": True,
             "model.language_model.layers.1.self_attn.qkv_proj": True,
+            "re:model.*lm_head": False,
             "layers.2": False,
             "re:self_attn": False,
             "re:(.*)*(.*)*x$": False,

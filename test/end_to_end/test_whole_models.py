@@ -2,6 +2,7 @@
 
 import shlex
 
+from end_to_end import layouts
 from end_to_end.samples import ONE, checkpoint
 from support.folders import INDEX, sharded
 from support.program import ProgramTest
@@ -70,7 +71,9 @@ class Contradictions(ProgramTest):
             (
                 release(),
                 release(without("0.input_layernorm")),
-                release(without("2.self_attn.k_proj"), layer_types=["a", "a", "b", "a"]),
+                release(
+                    without("2.self_attn.k_proj"), layer_types=[{"a": i == 2} for i in range(4)]
+                ),
                 release(without("3.self_attn.k_proj"), num_kv_shared_layers=1),
                 release(MODEL | draft),
                 release(num_hidden_layers=3, num_nextn_predict_layers=1),
@@ -82,6 +85,13 @@ class Contradictions(ProgramTest):
         ):
             with self.subTest(number):
                 self.unquant("validate", "--release", "--strict", self.folder(files))
+
+    def test_a_dropped_bias_is_asked_of_no_other_layer(self):
+        parts, dense, settings = layouts.gptq(4)
+        stored = {"layers.1.attn.weight": dense["p.weight"]}
+        for i in (0, 2, 3):
+            stored |= {f"layers.{i}.attn{name[1:]}": part for name, part in parts.items()}
+        self.unquant("validate", self.folder(checkpoint(stored, CONFIG | settings)))
 
     def test_a_selection_is_no_contradiction(self):
         self.convert(self.folder(release()), "--strict", "--exclude", "*.layers.1.*")

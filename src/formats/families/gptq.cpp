@@ -54,6 +54,11 @@ std::string auto_round_refusal(const Description& about) {
 
 /// These tools write AWQ too, with the same keys, and their oldest configs name no method.
 std::string refusal(const Description& about) {
+  for (const auto& [pattern, overrides] : about.setting("dynamic").members()) {
+    if (overrides["weight_scale_semantics"].is_set() && !about.reciprocal_scales)
+      return "weight_scale_semantics for only some layers";
+  }
+
   if (!is_one_of(about.method, {"", "gptq", "awq", "auto-round", "auto_round"})) return {};
   for (const std::string& format :
        {stated_word(about.setting("checkpoint_format"), "checkpoint_format"),

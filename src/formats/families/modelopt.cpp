@@ -32,9 +32,9 @@ void describe(Description& about, Findings& /*findings*/) {
     about.activation_scales = ActivationScales::all_or_none;
 
   const auto add_group = [&](const Json& layer) {
-    const bool fp4 = contains(
+    const bool fp4 = contains_any(
         lowercase(layer["quant_algo"].string()) + lowercase(layer["moe_quant_algo"].string()),
-        "nvfp4");
+        {"nvfp4", "mixed_precision"});
     if (fp4 && layer["group_size"].count()) about.fp4_groups.insert(*layer["group_size"].count());
   };
   for (const auto& [settings, file] : about.settings()) {

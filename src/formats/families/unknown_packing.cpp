@@ -72,6 +72,11 @@ void recognize(Weight& weight) {
   if (narrow && quantized &&
       contains_any(last_component(codes.name), {"weight", "proj", "packed"})) {
     weight.begin(codes.name);
+    const DType type = codes.dtype;
+    const bool known = type == DType::U8 || type == DType::I8 || (type == DType::U32 && module);
+    if (!known)
+      weight.refuse(Code::unsupported, "no known format has codes of {} under this name",
+                    codes.type_text());
     weight.refuse(Code::missing_part, "it is packed as {}, but has no scale; is a shard missing?",
                   codes.type_text());
   }
