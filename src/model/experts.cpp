@@ -11,23 +11,15 @@ namespace {
 
 using Experts = std::map<u64, Expert>;
 
-/// The major and minor numbers.
-std::optional<std::pair<u64, u64>> version_of(const Json& value) {
-  const auto numbers = split(value.string(), '.');
-  if (numbers.size() < 2 || !parse_count(numbers[0]) || !parse_count(numbers[1]))
-    return std::nullopt;
-  return std::pair(*parse_count(numbers[0]), *parse_count(numbers[1]));
-}
-
 /// Where the rows of gate and up take turns, quantizers cut that matrix in two ways under the same
 /// names. Returns whether this one took its even and odd rows, rather than its halves.
 std::optional<bool> was_cut_by_parity(const Description& about, const FormatOptions& options) {
   if (const auto assumed = options.assumed("gate-up"); !assumed.empty()) return assumed == "split";
-  const auto transformers = version_of(about.config.model["transformers_version"]);
-  if (transformers && transformers->first < 5) return true;
-  const auto auto_round = version_of(about.setting("autoround_version"));
-  if (auto_round && *auto_round <= std::pair<u64, u64>(0, 16)) return false;
-  return std::nullopt;
+  // The halves came with transformers 5. A quantizer's own version settles nothing: auto-round
+  // 0.16.1 has code for both ways.
+  const auto major =
+      parse_count(split(about.config.model["transformers_version"].string(), '.')[0]);
+  return major && *major < 5 ? std::optional(true) : std::nullopt;
 }
 
 bool has_separate_gates(const ExpertBlocks& found) {
@@ -188,8 +180,9 @@ std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
     return {make_finding(
         Code::ambiguous_layout, about.location(),
         "quantizers cut this model's gate_up_proj in two ways under the same names; pass --assume "
-        "gate-up=split if llm-compressor 0.14 or later wrote it, or --assume gate-up=halves for "
-        "llm-compressor 0.12 and 0.13 or auto-round 0.16")};
+        "gate-up=split if llm-compressor 0.14 or later or auto-round 0.16.1 wrote it, or --assume "
+        "gate-up=halves for llm-compressor 0.12 and 0.13; 'unquant diff' with the original model "
+        "shows a wrong choice")};
   }
 
   Fuser fuser(layout, blocks, *by_parity);

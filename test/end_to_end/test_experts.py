@@ -104,10 +104,7 @@ class Fusing(ProgramTest):
 
     def test_gpt_oss_is_cut_in_two_ways(self):
         stored, values = split_experts(biases=True)
-        for way, settings in (
-            ("split", {"transformers_version": "4.57.1"}),
-            ("halves", quantized_by("fp8", autoround_version="0.16.1")),
-        ):
+        for way in ("halves", "split"):
             matrices, biases = (
                 joined(values[f"gate_proj{end}"], values[f"up_proj{end}"], way == "split")
                 for end in ("", "_bias")
@@ -118,9 +115,11 @@ class Fusing(ProgramTest):
                 f"{B}.experts.down_proj": turned(values["down_proj"]),
                 f"{B}.experts.down_proj_bias": values["down_proj_bias"],
             }
-            self.check(stored, config("gpt_oss", **settings), expected)
             self.check(stored, config("gpt_oss"), expected, "--assume", f"gate-up={way}")
-        source = self.folder(checkpoint(stored, config("gpt_oss")))
+        self.check(stored, config("gpt_oss", transformers_version="4.57.1"), expected)
+        source = self.folder(
+            checkpoint(stored, config("gpt_oss") | quantized_by("fp8", autoround_version="0.16.1"))
+        )
         self.refuse(source, "ambiguous-layout")
         self.unquant("validate", "--deep", source, warning="ambiguous-layout")
 
