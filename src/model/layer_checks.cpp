@@ -39,8 +39,11 @@ class LayerChecker {
       if (!dimensions_.widths().empty()) check(layer_counts(text), candidates);
     } else {
       if (top["encoder_config"].is_null()) {
-        check(layer_counts(text, {"encoder_layers", "num_encoder_layers"}),
-              main_stacks([](auto prefix) {
+        Counts counts = layer_counts(text, {"encoder_layers", "num_encoder_layers"});
+        // The encoder may be a vision model under a plain name.
+        if (!counts.empty())
+          std::ranges::copy(layer_counts(top["vision_config"]), std::back_inserter(counts));
+        check(counts, main_stacks([](auto prefix) {
                 return contains(prefix, "encoder") && !contains(prefix, "decoder");
               }));
       }

@@ -43,11 +43,18 @@ ViewList views_of(const Model& model, const TypeOptions& options) {
   return views;
 }
 
+/// Gemma 4 stores these, and they are infinite where nothing is clipped.
+bool is_clipping_bound(const OutputTensor& tensor) {
+  return tensor.units() == 1 && is_one_of(last_component(tensor.name),
+                                          {"input_min", "input_max", "output_min", "output_max"});
+}
+
 void report_anomalies(const View& view, const Anomalies& seen, std::optional<DType> wanted,
                       Findings& findings) {
   const OutputTensor& tensor = *view.tensor;
   if (seen.zero_scales > 0) findings.add(zero_scale_finding(tensor));
-  if (seen.nans + seen.infinities > 0) findings.add(non_finite_finding(tensor, seen));
+  if (seen.nans > 0 || (seen.infinities > 0 && !is_clipping_bound(tensor)))
+    findings.add(non_finite_finding(tensor, seen));
   if (seen.f32_overflows > 0 && tensor.quantized()) {
     findings.add(overflow_finding(tensor, DType::F32));
   } else if (seen.overflows > 0 && view.output.dtype == wanted) {

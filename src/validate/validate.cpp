@@ -28,8 +28,8 @@ void check_lm_head(const WeightSet& weights, Findings& findings) {
     const std::string dotted = "." + tensor->name;
     const auto has_any = [&](Words parts) { return contains_any(dotted, parts); };
     return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
-           (has_any(
-                {".embed_out.", ".output_layer.", ".output_projection.", ".proj_out.", ".head."}) &&
+           (has_any({".embed_out.", ".output_layer.", ".output_projection.", ".log_softmax.",
+                     ".proj_out.", ".head."}) &&
             !has_any({"vision", "visual", "audio"}));
   });
   if (!generates || has_head) return;

@@ -81,6 +81,7 @@ class Contradictions(ProgramTest):
                 release(MODEL | {"model.embed_tokens.weight": filled("F32", [8, 2])}),
                 release(without("experts.2."), moe_intermediate_size=[1, 2]),
                 release(num_hidden_layers="4"),
+                release(MODEL | {"audio.input_max": filled("F32", [], float("inf"))}),
             )
         ):
             with self.subTest(number):

@@ -91,12 +91,16 @@ WITH_AUTO_ROUND = """
 """.split()
 
 
+def assumptions(model_type):
+    """What the message of `ambiguous-layout` advises for the pinned producers."""
+    return ["--assume", "gate-up=split"] if model_type == "gpt_oss" else []
+
+
 @mark.parametrize("model_type", WITH_LLM_COMPRESSOR)
 def test_llm_compressor(tmp_path, model_type):
-    options = ["--assume", "gate-up=split"] if model_type == "gpt_oss" else []
-    check(tmp_path, model_type, with_llm_compressor, *options)
+    check(tmp_path, model_type, with_llm_compressor, *assumptions(model_type))
 
 
 @mark.parametrize("model_type", WITH_AUTO_ROUND)
 def test_auto_round(tmp_path, model_type):
-    check(tmp_path, model_type, with_auto_round)
+    check(tmp_path, model_type, with_auto_round, *assumptions(model_type))
