@@ -52,7 +52,14 @@ void Publisher::evict_rivals(const WorkName& ours, std::span<const WorkName> oth
       }
       if (prey == work_.path_of(rival) && !find_existing(plan_).empty()) return;
     }
-    try_rename(prey, work_.path_of(ours) / ("evicted-" + unique_text()));
+    try {
+      try_rename(prey, work_.path_of(ours) / ("evicted-" + unique_text()));
+    } catch (const Error&) {
+      // If two runs evict each other at the same instant, the loser's folder is by then inside its
+      // prey, and the kernel refuses to close that loop.
+      if (name_exists(work_.path_of(ours))) throw;
+      return;
+    }
   }
 }
 
