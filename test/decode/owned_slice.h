@@ -47,6 +47,10 @@ struct OwnedSlice {
   /// The slice with each array where `place`, given its bytes, says that it has put them.
   Slice placed(const auto& place) const {
     Slice slice = layout;
+    // A test that states no geometry means one row of scales, and all the words that it gave.
+    if (slice.grid_pitch == 0) slice.grid_pitch = scales.size();
+    if (slice.word_rows == 0 && !row_addresses.empty())
+      slice.word_rows = (codes.size() - code_padding) / slice.pitch;
     const auto put = [&]<class T>(const T*& pointer, const std::vector<T>& array) {
       const std::span bytes(reinterpret_cast<const u8*>(array.data()), array.size() * sizeof(T));
       pointer = array.empty() ? nullptr : reinterpret_cast<const T*>(place(bytes));

@@ -170,6 +170,8 @@ TEST_CASE("the reference finds each code's cell") {
   SECTION("through the rows' addresses") {
     slice.layout.coding.packing = Packing::down_columns;
     slice.layout.pitch = 16;
+    slice.layout.word_rows = 1;
+    slice.layout.groups = 2;
     slice.rows = 2;
     slice.row_addresses = {{0, 1, 8, 8}, {0, 0, 0, 8}};
     CHECK(floats_of(slice) == std::vector<float>{100, 500, 900, 13000, 0, 4, 8, 120});
