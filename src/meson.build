@@ -1,3 +1,5 @@
+library_needs = [threads, fmt, highway, pcre2, simdjson]
+
 # Each folder includes only those above it.
 library_sources = files(
   'core/buffer.cpp',
@@ -17,10 +19,13 @@ library_sources = files(
   'io/files.cpp',
   'io/input.cpp',
   'io/mapping.cpp',
+  'io/medium.cpp',
   'io/output_file.cpp',
   'io/store.cpp',
   'io/system.cpp',
-
+)
+subdir('remote')
+library_sources += files(
   'safetensors/header.cpp',
   'safetensors/header_writer.cpp',
   'safetensors/impostor.cpp',
@@ -82,15 +87,9 @@ library_sources += files(
 
   'plan/fingerprint.cpp',
   'plan/plan.cpp',
-
-  'destination/decision.cpp',
-  'destination/delivery.cpp',
-  'destination/fill.cpp',
-  'destination/guards.cpp',
-  'destination/publishing.cpp',
-  'destination/state.cpp',
-  'destination/work_folder.cpp',
-
+)
+subdir('destination')
+library_sources += files(
   'convert/convert.cpp',
 
   'validate/deep_scan.cpp',
@@ -110,7 +109,6 @@ library_sources += files(
 )
 
 source_root = include_directories('.')
-library_needs = [threads, fmt, highway, pcre2, simdjson]
 
 # Highway includes this file once for each instruction set, so no unity build can merge it.
 simd_kernels = static_library(

@@ -10,7 +10,7 @@
 namespace unquant {
 
 struct SourceOptions {
-  IoMethod io = IoMethod::read;
+  IoMethod io = IoMethod::automatic;
   std::shared_ptr<const Store> store;  ///< If not this machine's file systems.
   QuantizerFiles quantizer_files;
   u64 threads = 1;

@@ -5,6 +5,7 @@
 #include "checkpoint/file_names.h"
 #include "checkpoint/work_names.h"
 #include "core/text.h"
+#include "io/locator.h"
 
 namespace unquant {
 namespace {
@@ -45,7 +46,7 @@ class Scanner {
   }
 
  private:
-  Path full(const Path& relative) const { return (root_ / relative).lexically_normal(); }
+  Path full(const Path& relative) const { return tidy(root_ / relative); }
 
   bool is_destination(const FileInfo& file) const {
     return destination_ && file.same_inode(*destination_);

@@ -107,6 +107,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(dest_in_the_way,    "dest-in-the-way",    usage,       error,   error)     \
   X(dest_is_source,     "dest-is-source",     usage,       error,   error)     \
   X(not_found,          "not-found",          environment, error,   error)     \
+  X(no_access,          "no-access",          environment, error,   error)     \
+  X(network_error,      "network-error",      environment, error,   error)     \
   X(io_error,           "io-error",           environment, error,   error)     \
   X(disk_full,          "disk-full",          environment, error,   error)     \
   X(low_space,          "low-space",          environment, error,   error)     \

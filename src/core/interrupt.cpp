@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <utility>
 
 #include "core/finding.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 std::atomic<int> received{0};
 std::atomic<bool> released{false};
+thread_local const std::atomic<bool>* cancelled = nullptr;
 
 void note_signal(int signal) {
   const bool insists = received.exchange(signal) == SIGINT && signal == SIGINT;
@@ -35,8 +37,13 @@ void release_stop_signals() { released = true; }
 
 int stop_signal() { return received.load(std::memory_order_relaxed); }
 
+CancelScope::CancelScope(const std::atomic<bool>& flag) : outer_(std::exchange(cancelled, &flag)) {}
+
+CancelScope::~CancelScope() { cancelled = outer_; }
+
 void check_interrupt() {
   if (const int signal = stop_signal()) fail(Code::interrupted, {}, "stopped by signal {}", signal);
+  if (cancelled && cancelled->load(std::memory_order_relaxed)) throw Cancelled{};
 }
 
 }  // namespace unquant

@@ -59,13 +59,10 @@ class Filler::Target {
 
 class Filler::WrittenTarget final : public Target {
  public:
-  WrittenTarget(const WorkFolder& work, size_t file)
-      : work_(work),
-        position_(file),
-        scratch_(work.scratch_path(file)),
-        file_(scratch_, work.sync()) {}
+  WrittenTarget(const Workplace& work, size_t file)
+      : work_(work), position_(file), scratch_(work.claim(file)), file_(scratch_, work.sync()) {}
   ~WrittenTarget() override {
-    if (!committed_) remove_quietly(scratch_);
+    if (!committed_) work_.abandon(scratch_, position_);
   }
 
   void put(u64 offset, std::span<const u8> bytes) override { file_.write(offset, bytes); }
@@ -77,7 +74,7 @@ class Filler::WrittenTarget final : public Target {
   }
 
  private:
-  const WorkFolder& work_;
+  const Workplace& work_;
   size_t position_;
   Path scratch_;
   OutputFile file_;
@@ -107,7 +104,7 @@ class Filler::ComparedTarget final : public Target {
   std::unique_ptr<Input> file_;
 };
 
-void Filler::write(std::span<const size_t> files, const WorkFolder& work) {
+void Filler::write(std::span<const size_t> files, const Workplace& work) {
   fill(files, [&](size_t file) { return std::make_unique<WrittenTarget>(work, file); });
   for (const size_t file : files) bytes_written_ += plan_.files[file].size;
 }

@@ -1,7 +1,8 @@
 // Producing the bytes of planned files: into the work folder, or against files that exist.
 #pragma once
 
-#include "destination/work_folder.h"
+#include "destination/workplace.h"
+#include "plan/plan.h"
 #include "stream/anomalies.h"
 #include "stream/engine.h"
 
@@ -17,7 +18,7 @@ class Filler {
 
   /// Writes and commits `files`, which are positions in the plan. What is unfinished when it throws
   /// is removed.
-  void write(std::span<const size_t> files, const WorkFolder& work);
+  void write(std::span<const size_t> files, const Workplace& work);
 
   /// Whether DEST holds exactly these files. Nothing if it changed meanwhile.
   std::optional<bool> matches_destination(std::span<const size_t> files);

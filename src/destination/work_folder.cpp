@@ -87,7 +87,7 @@ FinishedFiles WorkFolder::finished_in(const WorkName& folder, const Tags& relaxe
   return found;
 }
 
-Path WorkFolder::scratch_path(size_t file) const {
+Path WorkFolder::claim(size_t file) const {
   return path() / fmt::format("{}.{}-{}-{:08x}{}", file, process_space(boot_), getpid(),
                               std::random_device()(), scratch_suffix);
 }

@@ -9,14 +9,12 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "checkpoint/work_names.h"
+#include "destination/workplace.h"
 #include "plan/plan.h"
 
 namespace unquant {
-
-using Tags = std::set<std::string, std::less<>>;
 
 struct FinishedFile {
   std::string name;
@@ -35,7 +33,7 @@ std::string tags_text(const Tags& tags);
 /// The tags in "NAME+a+b".
 Tags tags_in(std::string_view name);
 
-class WorkFolder {
+class WorkFolder final : public Workplace {
  public:
   /// `relaxed` are the checks that this run relaxes.
   WorkFolder(const Plan& plan, std::string fingerprint, Tags relaxed, bool sync);
@@ -43,7 +41,7 @@ class WorkFolder {
   const WorkName& name() const { return name_; }
   Path path() const { return path_of(name_); }
   Path path_of(const WorkName& name) const { return plan_.folder / name.text(); }
-  bool sync() const { return sync_; }
+  bool sync() const override { return sync_; }
 
   /// Whether this run would write the same bytes as one that needed these checks relaxed.
   bool accepts(const Tags& relaxed) const;
@@ -56,11 +54,14 @@ class WorkFolder {
   /// The finished files of this plan in `folder` that needed at most `relaxed`.
   FinishedFiles finished_in(const WorkName& folder, const Tags& relaxed) const;
 
-  Path scratch_path(size_t file) const;
+  /// A scratch file.
+  Path claim(size_t file) const override;
 
   /// Gives a closed scratch file its finished name. Throws `not_found` if another run has moved the
   /// folder.
-  void commit(const Path& scratch, size_t file, const Tags& relaxed) const;
+  void commit(const Path& scratch, size_t file, const Tags& relaxed) const override;
+
+  void abandon(const Path& scratch, size_t /*file*/) const override { remove_quietly(scratch); }
 
   /// Removes scratch files whose writers are dead or whose work another run has finished.
   void remove_stale_scratch() const;

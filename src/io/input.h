@@ -6,10 +6,11 @@
 #include <string>
 
 #include "io/files.h"
+#include "io/medium.h"
 
 namespace unquant {
 
-enum class IoMethod : u8 { read, mmap, direct };
+enum class IoMethod : u8 { automatic, read, mmap, direct };
 
 /// `count` runs of `length` bytes that start `stride` bytes apart.
 struct Stripes {
@@ -39,6 +40,11 @@ class Input {
     read({offset, out.size(), out.size(), 1}, out.data());
   }
   std::string read_text(u64 offset, u64 length) const;
+
+  virtual Medium medium() const { return Medium::memory; }
+
+  /// A hint that these few bytes will be read soon, perhaps in pieces. It may fetch them now.
+  virtual void keep(u64 /*offset*/, u64 /*length*/) const {}
 
   /// A hint that these bytes will not be read again.
   virtual void release(u64 offset, u64 length) const = 0;

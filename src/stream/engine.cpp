@@ -17,9 +17,6 @@ constexpr u64 least_memory_per_reader = 64 * KiB;
 // Smaller inputs stay cached for the next command; larger ones would only evict other things.
 constexpr u64 cached_input_bytes = 4 * GiB;
 
-/// Ends a worker quietly, after another has failed.
-struct Cancelled {};
-
 ReadLimits cpu_limits(u64 memory) {
   return {.slice_bytes = memory / 8 * 5,
           .parameter_bytes = memory / 8,

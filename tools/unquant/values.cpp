@@ -57,7 +57,7 @@ IoMethod read_io_method(std::string_view text) {
   if (name == "mmap") return IoMethod::mmap;
   if (name == "direct") return IoMethod::direct;
   if (!is_one_of(name, {"auto", "read"})) refuse(text, "one of auto, read, mmap, direct");
-  return IoMethod::read;
+  return name == "read" ? IoMethod::read : IoMethod::automatic;
 }
 
 OnOverflow read_on_overflow(std::string_view text) {

@@ -1,0 +1,32 @@
+#include "io/medium.h"
+
+#include <sys/vfs.h>
+
+#include "io/files.h"
+
+namespace unquant {
+
+Medium medium_of(const Path& path) {
+  struct statfs status {};
+  for (Path at = path; retry([&] { return statfs(at.c_str(), &status); }) != 0;
+       at = folder_of(at)) {
+    if (at == folder_of(at)) return Medium::disk;
+  }
+  switch (static_cast<u32>(status.f_type)) {
+    case 0x0102'1994:  // tmpfs
+    case 0x8584'58F6:  // ramfs
+      return Medium::memory;
+    case 0x0000'6969:  // NFS
+    case 0x0000'517B:  // SMB
+    case 0xFE53'4D42:  // SMB2
+    case 0xFF53'4D42:  // CIFS
+    case 0x0BD0'0BD0:  // Lustre
+    case 0x00C3'6400:  // Ceph
+    case 0x4750'4653:  // GPFS
+      return Medium::network;
+    case 0x6573'5546: return Medium::mount;
+    default: return Medium::disk;
+  }
+}
+
+}  // namespace unquant

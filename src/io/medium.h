@@ -1,0 +1,24 @@
+// What kind of storage a file is on, which decides how it is best read and written.
+#pragma once
+
+#include "core/integers.h"
+#include "io/system.h"
+
+namespace unquant {
+
+/// In order of distance.
+enum class Medium : u8 {
+  memory,   ///< tmpfs, or a disk's file that is in the page cache.
+  disk,     ///< This machine's own.
+  network,  ///< NFS, SMB and cluster file systems.
+  mount,    ///< FUSE, which is how object stores are mounted.
+  web,
+};
+
+/// Whether a read costs a round trip, so that many large ones must be under way at once.
+constexpr bool is_far(Medium medium) { return medium >= Medium::network; }
+
+/// That of the file system which holds `path`, or its nearest parent that exists.
+Medium medium_of(const Path& path);
+
+}  // namespace unquant
