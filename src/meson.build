@@ -16,11 +16,14 @@ library_sources = files(
   'core/shape.cpp',
   'core/text.cpp',
 
+  'io/batch.cpp',
   'io/files.cpp',
+  'io/gathered_file.cpp',
   'io/input.cpp',
   'io/mapping.cpp',
   'io/medium.cpp',
   'io/output_file.cpp',
+  'io/page_cache.cpp',
   'io/store.cpp',
   'io/system.cpp',
 )
@@ -78,6 +81,9 @@ library_sources += files(
   'model/selection.cpp',
 
   'stream/anomalies.cpp',
+  'stream/batch_plan.cpp',
+  'stream/batch_stream.cpp',
+  'stream/budget.cpp',
   'stream/engine.cpp',
   'stream/resources.cpp',
   'stream/row_reader.cpp',

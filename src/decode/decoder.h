@@ -23,6 +23,9 @@ class Decoder {
   /// How many rectangles may be submitted and not yet collected.
   virtual size_t depth() const = 0;
 
+  /// Whether a slice may point outside its arena, at memory that lasts until it is collected.
+  virtual bool reads_in_place() const { return false; }
+
   /// Memory for the next slice. Call it only when there is room to submit.
   virtual Arena& next_arena(u64 bytes) = 0;
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/interrupt.h"
-#include "io/output_file.h"
+#include "io/gathered_file.h"
 
 namespace unquant {
 namespace {
@@ -19,6 +19,30 @@ std::string_view overflow_tag(OnOverflow choice) {
 }
 
 constexpr u64 copy_bytes = 256 * KiB;
+constexpr u64 far_copy_bytes = 4 * MiB;
+
+/// Enough writes under way that a disk never waits for the next.
+constexpr u64 direct_writers = 4;
+
+/// Below this mean size of a tensor, the writes would cost more than gathering their bytes.
+constexpr u64 small_tensor_bytes = 64 * KiB;
+
+Writing choose_writing(const Plan& plan, std::span<const size_t> files, Medium medium,
+                       const ConvertOptions& options) {
+  u64 bytes = 0;
+  u64 tensors = 0;
+  for (const size_t file : files) {
+    bytes += plan.files[file].size;
+    tensors += plan.files[file].tensors.size();
+  }
+  // What need not be synced is written sooner to the page cache.
+  const IoMethod method = options.model.source.io;
+  const bool direct = method == IoMethod::direct || (method == IoMethod::automatic && options.sync);
+  if (medium == Medium::disk && direct && bytes >= files.size() * least_direct_bytes)
+    return Writing::direct;
+  if (medium == Medium::mount || bytes < tensors * small_tensor_bytes) return Writing::gathered;
+  return Writing::anywhere;
+}
 
 Finding out_of_range_finding(const View& view, const Anomalies& seen) {
   return make_finding(Code::out_of_range, view.tensor->location(),
@@ -59,25 +83,41 @@ class Filler::Target {
 
 class Filler::WrittenTarget final : public Target {
  public:
-  WrittenTarget(const Workplace& work, size_t file)
-      : work_(work), position_(file), scratch_(work.claim(file)), file_(scratch_, work.sync()) {}
+  WrittenTarget(const Workplace& work, size_t file, Medium medium)
+      : work_(work), position_(file), path_(work.claim(file)) {
+    file_.emplace(path_, medium, work.sync());
+  }
   ~WrittenTarget() override {
-    if (!committed_) work_.abandon(scratch_, position_);
+    gathered_.reset();
+    file_.reset();  // An object store deletes no file that is open.
+    if (!committed_) work_.abandon(path_, position_);
   }
 
-  void put(u64 offset, std::span<const u8> bytes) override { file_.write(offset, bytes); }
+  void gather(u64 size, BlockPool& pool, Medium medium, bool direct) {
+    if (direct) file_->go_direct(size);
+    gathered_.emplace(*file_, size, pool,
+                      direct                    ? direct_writers
+                      : medium == Medium::mount ? 1
+                                                : 0);
+  }
+
+  void put(u64 offset, std::span<const u8> bytes) override {
+    gathered_ ? gathered_->put(offset, bytes) : file_->write(offset, bytes);
+  }
 
   void finish(const Tags& relaxed) override {
-    file_.finish();
-    work_.commit(scratch_, position_, relaxed);
+    if (gathered_) gathered_->flush();
+    file_->finish();
+    work_.commit(path_, position_, relaxed);
     committed_ = true;
   }
 
  private:
   const Workplace& work_;
   size_t position_;
-  Path scratch_;
-  OutputFile file_;
+  Path path_;
+  std::optional<OutputFile> file_;
+  std::optional<GatheredFile> gathered_;
   bool committed_ = false;
 };
 
@@ -105,13 +145,22 @@ class Filler::ComparedTarget final : public Target {
 };
 
 void Filler::write(std::span<const size_t> files, const Workplace& work) {
-  fill(files, [&](size_t file) { return std::make_unique<WrittenTarget>(work, file); });
+  const Medium medium = medium_of(plan_.folder);
+  const Writing writing = choose_writing(plan_, files, medium, options_);
+  fill(files, writing, [&](size_t file, BlockPool* pool) {
+    auto target = std::make_unique<WrittenTarget>(work, file, medium);
+    const u64 size = plan_.files[file].size;
+    const bool direct = writing == Writing::direct &&
+                        std::min(size, engine_->budget().block_bytes) >= least_direct_bytes;
+    if (pool) target->gather(size, *pool, medium, direct);
+    return target;
+  });
   for (const size_t file : files) bytes_written_ += plan_.files[file].size;
 }
 
 std::optional<bool> Filler::matches_destination(std::span<const size_t> files) {
   try {
-    fill(files, [&](size_t file) {
+    fill(files, Writing::anywhere, [&](size_t file, BlockPool* /*pool*/) {
       return std::make_unique<ComparedTarget>(plan_.folder / plan_.files[file].name);
     });
     return true;
@@ -125,14 +174,16 @@ std::optional<bool> Filler::matches_destination(std::span<const size_t> files) {
   }
 }
 
-void Filler::fill(std::span<const size_t> files, const Opener& open) {
+void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& open) {
   struct OpenShard {
     size_t file = 0;
     std::mutex mutex;
     std::unique_ptr<Target> target;  // Open only from its first chunk to its last.
+    std::exception_ptr failure;      // To open it.
     u64 missing = 0;
     Tags relaxed;
   };
+  std::optional<BlockPool> pool;  // Outlives the shards.
   std::deque<OpenShard> shards;
   std::vector<ViewList> lists;
   std::vector<size_t> others;
@@ -147,10 +198,15 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     lists.push_back(file.tensors);
   }
 
-  const Workload workload(lists);
+  Workload workload(lists);
+  workload.writing = writing;
   if (!engine_) engine_.emplace(options_.resources, workload, findings_);
-  for (const size_t position : others) fill_without_tensors(plan_.files[position], *open(position));
+  engine_->budget_for(workload);
+  for (const size_t position : others)
+    fill_without_tensors(plan_.files[position], *open(position, nullptr));
   if (lists.empty()) return;
+  const Budget& budget = engine_->budget();
+  if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);
   progress_.done = 0;
   progress_.total = workload.dense_bytes;
 
@@ -161,10 +217,16 @@ void Filler::fill(std::span<const size_t> files, const Opener& open) {
     OpenShard& shard = shards[chunk.task.list];
     const PlannedFile& file = plan_.files[shard.file];
     std::unique_lock lock(shard.mutex);
+    // A second try at opening would claim the file anew.
+    if (shard.failure) std::rethrow_exception(shard.failure);
     if (!shard.target) {
-      auto target = open(shard.file);
-      target->put(0, bytes_of(file.text));
-      shard.target = std::move(target);
+      try {
+        shard.target = open(shard.file, pool ? &*pool : nullptr);
+        shard.target->put(0, bytes_of(file.text));
+      } catch (...) {
+        shard.failure = std::current_exception();
+        throw;
+      }
     }
     lock.unlock();
 
@@ -191,7 +253,8 @@ void Filler::fill_without_tensors(const PlannedFile& file, Target& target) {
   std::vector<u8> piece;
   for (u64 done = 0; file.original && done < file.size; done += piece.size()) {
     check_interrupt();
-    piece.resize(std::min(copy_bytes, file.size - done));
+    piece.resize(
+        std::min(is_far(file.original->medium()) ? far_copy_bytes : copy_bytes, file.size - done));
     file.original->read(done, piece);
     target.put(done, piece);
   }

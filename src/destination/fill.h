@@ -2,6 +2,7 @@
 #pragma once
 
 #include "destination/workplace.h"
+#include "io/gathered_file.h"
 #include "plan/plan.h"
 #include "stream/anomalies.h"
 #include "stream/engine.h"
@@ -31,9 +32,9 @@ class Filler {
   class Target;
   class WrittenTarget;
   class ComparedTarget;
-  using Opener = std::function<std::unique_ptr<Target>(size_t file)>;
+  using Opener = std::function<std::unique_ptr<Target>(size_t file, BlockPool* pool)>;
 
-  void fill(std::span<const size_t> files, const Opener& open);
+  void fill(std::span<const size_t> files, Writing writing, const Opener& open);
   void fill_without_tensors(const PlannedFile& file, Target& target);
   void check(const Chunk& chunk) const;
   void report(const AnomalyLog& log);

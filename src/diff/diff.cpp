@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/interrupt.h"
 #include "model/pairing.h"
 #include "stream/anomalies.h"
 
@@ -38,7 +39,9 @@ class Cursor {
   /// How many values are at hand, after reading more if there were none.
   u64 fill() {
     if (rest_.empty()) {
-      const Chunk chunk = reader_.next([&] { return std::exchange(task_, std::nullopt); }).value();
+      const Chunk chunk =
+          reader_.next([&](bool /*may_wait*/) { return std::exchange(task_, std::nullopt); })
+              .value();
       if (chunk.anomalies.f32_overflows > 0)
         throw Error(overflow_finding(*view_.tensor, DType::F32));
       if (chunk.anomalies.zero_scales > 0 && !policy_.allows(Code::zero_scale))
@@ -82,26 +85,25 @@ class Differ {
   }
 
   void compare_values(Progress& progress) {
-    Engine engine(options_.resources, Workload(sides_), findings_, 2);
     const auto side_a = std::span(sides_).first(1);
-    progress.total = Workload(side_a).dense_bytes;
-    TaskQueue queue(side_a, [&](const Task& start) {
-      return std::max(engine.limits().task_end(start.view, start.begin),
-                      engine.limits().task_end(sides_[1][start.item], start.begin));
-    });
+    const auto side_b = std::span(sides_).last(1);
+    const Workload workload(side_a, side_b);
+    Engine engine(options_.resources, workload, findings_);
+    progress.total = workload.dense_bytes;
+    TaskQueue queue(side_a, side_b, engine.budget());
 
     std::mutex mutex;
     AnomalyLog log;
     engine.run_workers(queue, [&] {
       Cursor a(engine, findings_.policy(), log);
       Cursor b(engine, findings_.policy(), log);
-      TaskQueue::Assignment assigned;
-      while (const std::optional<Task> task = queue.next(assigned)) {
+      TaskQueue::Claim claim;
+      while (const std::optional<Task> task = queue.next(claim)) {
         a.start(*task);
-        b.start({sides_[1][task->item], task->begin, task->end, 1, task->item});
+        b.start(queue.twin_of(*task, claim));
         Distance distance;
         for (u64 left = task->end - task->begin, count = 0; left > 0; left -= count) {
-          engine.check_running();
+          check_interrupt();
           count = std::min(a.fill(), b.fill());
           distance += compare(a.take(count), b.take(count), count, options_.tolerance);
           progress.done.fetch_add(count * dtype_width(task->view.output.dtype),

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <list>
 #include <mutex>
@@ -11,6 +12,7 @@
 #include "core/buffer.h"
 #include "core/finding.h"
 #include "io/mapping.h"
+#include "io/page_cache.h"
 
 namespace unquant {
 namespace {
@@ -20,28 +22,35 @@ using SharedDescriptor = std::shared_ptr<const Descriptor>;
 /// Keeps the most recently used descriptors open.
 class DescriptorPool {
  public:
-  SharedDescriptor find(const Input* owner) {
+  struct Key {
+    const Input* owner;
+    bool direct;
+
+    bool operator==(const Key&) const = default;
+  };
+
+  SharedDescriptor find(const Key& key) {
     const std::lock_guard lock(mutex_);
-    const auto found = std::ranges::find(entries_, owner, &Entry::owner);
+    const auto found = std::ranges::find(entries_, key, &Entry::key);
     if (found == entries_.end()) return nullptr;
     entries_.splice(entries_.begin(), entries_, found);
     return found->descriptor;
   }
 
-  void insert(const Input* owner, SharedDescriptor descriptor) {
+  void insert(const Key& key, SharedDescriptor descriptor) {
     const std::lock_guard lock(mutex_);
-    entries_.push_front({owner, std::move(descriptor)});
+    entries_.push_front({key, std::move(descriptor)});
     if (entries_.size() > capacity) entries_.pop_back();
   }
 
   void erase(const Input* owner) {
     const std::lock_guard lock(mutex_);
-    entries_.remove_if([&](const Entry& entry) { return entry.owner == owner; });
+    entries_.remove_if([&](const Entry& entry) { return entry.key.owner == owner; });
   }
 
  private:
   struct Entry {
-    const Input* owner;
+    Key key;
     SharedDescriptor descriptor;
   };
 
@@ -73,10 +82,6 @@ void for_each_window(const Stripes& stripes, u64 most, u8* out, const auto& visi
   }
 }
 
-u64 span_of(const Stripes& stripes) {
-  return (stripes.count - 1) * stripes.stride + stripes.length;
-}
-
 class LocalFile final : public Input {
  public:
   LocalFile(const Path& path, const FileInfo& info, IoMethod method)
@@ -84,18 +89,22 @@ class LocalFile final : public Input {
   ~LocalFile() override { pool.erase(this); }
 
   void read(const Stripes& wanted, u8* out) const override {
-    if (wanted.length == 0 || wanted.count == 0) return;
-    const u64 total = wanted.length * wanted.count;
+    const u64 total = wanted.bytes();
+    if (total == 0) return;
     const Stripes stripes =
-        span_of(wanted) == total ? Stripes{wanted.offset, total, total, 1} : wanted;
-    const SharedDescriptor file = descriptor();
+        wanted.span() == total ? Stripes{wanted.offset, total, total, 1} : wanted;
+    if (stripes.count == 1) {
+      if (const u64 done = read_sectors(stripes.offset, {out, total}); done > 0)
+        return Input::read(stripes.offset + done, {out + done, total - done});
+    }
+    const SharedDescriptor file = descriptor(method_ == IoMethod::direct);
+    if (!file) fail(Code::io_error, {path()}, "its file system has no direct I/O; use --io read");
 
     if (method_ == IoMethod::mmap) {
       for_each_window(stripes, mapped_window, out, [&](const Stripes& window, u8* to) {
         if (!copy_through_mapping(*file, path(), window, to)) fail_read_ended();
       });
-    } else if (method_ == IoMethod::direct ||
-               (stripes.count > 1 && stripes.stride - stripes.length <= cheap_gap)) {
+    } else if (method_ == IoMethod::direct || reads_through_gaps(stripes)) {
       for_each_window(stripes, bounce_window, out,
                       [&](const Stripes& window, u8* to) { read_and_gather(*file, window, to); });
     } else {
@@ -106,9 +115,20 @@ class LocalFile final : public Input {
     }
   }
 
+  Medium medium() const override {
+    const std::lock_guard lock(mutex_);
+    if (!medium_) {
+      const Medium medium = medium_of(path());
+      const bool cached = medium == Medium::disk && method_ != IoMethod::direct &&
+                          (size() < least_direct_bytes || is_cached(*descriptor(false), size()));
+      medium_ = cached ? Medium::memory : medium;
+    }
+    return *medium_;
+  }
+
   void release(u64 offset, u64 length) const override {
-    posix_fadvise(descriptor()->number(), static_cast<off_t>(offset), static_cast<off_t>(length),
-                  POSIX_FADV_DONTNEED);
+    posix_fadvise(descriptor(false)->number(), static_cast<off_t>(offset),
+                  static_cast<off_t>(length), POSIX_FADV_DONTNEED);
   }
 
   void check_unchanged() const override {
@@ -120,23 +140,43 @@ class LocalFile final : public Input {
   static constexpr u64 cheap_gap = 2 * KiB;
   static constexpr u64 bounce_window = 512 * KiB;  // Stays in the second-level cache.
   static constexpr u64 mapped_window = 2 * MiB;    // Mapped pages count as resident.
-  static constexpr u64 sector = 4 * KiB;  // The largest that direct I/O asks to be aligned to.
 
-  SharedDescriptor descriptor() const {
-    if (SharedDescriptor open = pool.find(this)) return open;
-    const bool direct = method_ == IoMethod::direct;
+  /// Null if it is to be `direct`, and the file system refuses that.
+  SharedDescriptor descriptor(bool direct) const {
+    if (SharedDescriptor open = pool.find({this, direct})) return open;
     Descriptor file = Descriptor::open(path(), O_RDONLY | (direct ? O_DIRECT : 0));
     if (!file.valid()) {
       if (errno == ENOENT) fail_changed();
-      if (errno == EINVAL && direct) {
-        fail(Code::io_error, {path()}, "its file system has no direct I/O; use --io read");
-      }
+      if (errno == EINVAL && direct) return nullptr;
       fail_errno("open it", path());
     }
     if (describe_open_file(file, path()) != info()) fail_changed();
     auto shared = std::make_shared<const Descriptor>(std::move(file));
-    pool.insert(this, shared);
+    pool.insert({this, direct}, shared);
     return shared;
+  }
+
+  bool reads_through_gaps(const Stripes& stripes) const {
+    const u64 gap = stripes.stride - stripes.length;
+    return stripes.count > 1 && (gap <= cheap_gap || (gap < bounce_window && is_far(medium())));
+  }
+
+  /// Reads past the page cache if that suits. Returns how many bytes, which may be none; whatever
+  /// kept it from reading more is met again by a plain read.
+  u64 read_sectors(u64 offset, std::span<u8> out) const {
+    const bool aligned = (offset | reinterpret_cast<uintptr_t>(out.data())) % sector_bytes == 0;
+    if (!aligned || out.size() < least_direct_bytes || direct_refused_) return 0;
+    if (method_ != IoMethod::direct && (method_ != IoMethod::automatic || medium() != Medium::disk))
+      return 0;
+    const SharedDescriptor file = descriptor(true);
+    const ssize_t got = !file ? -1 : retry([&] {
+      return pread(file->number(), out.data(), round_down(out.size(), sector_bytes),
+                   static_cast<off_t>(offset));
+    });
+    if (got >= 0) return static_cast<u64>(got);
+    if (file && errno != EINVAL) fail_errno("read it", path());
+    direct_refused_ = true;
+    return 0;
   }
 
   void read_at_least(const Descriptor& file, u64 offset, std::span<u8> out, u64 needed) const {
@@ -148,16 +188,17 @@ class LocalFile final : public Input {
       if (got < 0) fail_errno("read it", path());
       if (got == 0) fail_read_ended();
       done += static_cast<u64>(got);
-      if (method_ == IoMethod::direct && done < needed && done % sector != 0) fail_read_ended();
+      if (method_ == IoMethod::direct && done < needed && done % sector_bytes != 0)
+        fail_read_ended();
     }
   }
 
   /// Reads whole sectors, gaps included, then picks the stripes out.
   void read_and_gather(const Descriptor& file, const Stripes& window, u8* out) const {
     thread_local Buffer bounce;
-    const u64 skip = window.offset % sector;
-    const u64 needed = skip + span_of(window);
-    const u64 size = round_up(needed, sector);
+    const u64 skip = window.offset % sector_bytes;
+    const u64 needed = skip + window.span();
+    const u64 size = round_up(needed, sector_bytes);
     read_at_least(file, window.offset - skip, {bounce.reserve(size), size}, needed);
     for (u64 i = 0; i < window.count; ++i) {
       std::memcpy(out + i * window.length, bounce.data() + skip + i * window.stride, window.length);
@@ -175,6 +216,9 @@ class LocalFile final : public Input {
   }
 
   IoMethod method_;
+  mutable std::mutex mutex_;
+  mutable std::optional<Medium> medium_;
+  mutable std::atomic<bool> direct_refused_{false};
 };
 
 }  // namespace

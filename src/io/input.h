@@ -10,6 +10,7 @@
 
 namespace unquant {
 
+/// `automatic` reads directly where that is faster: in bulk, from a disk, what is not cached.
 enum class IoMethod : u8 { automatic, read, mmap, direct };
 
 /// `count` runs of `length` bytes that start `stride` bytes apart.
@@ -18,6 +19,11 @@ struct Stripes {
   u64 length;
   u64 stride;
   u64 count;
+
+  u64 bytes() const { return length * count; }
+
+  /// From the first byte to the last, gaps included.
+  u64 span() const { return count == 0 ? 0 : (count - 1) * stride + length; }
 };
 
 /// Safe to use from any thread. Reads are whole, or throw `Error`.

@@ -51,7 +51,7 @@ bool copy_through_mapping(const Descriptor& file, const Path& path, const Stripe
   std::call_once(once, catch_bus_errors);
 
   const u64 skip = stripes.offset % page_size();
-  const u64 size = skip + (stripes.count - 1) * stripes.stride + stripes.length;
+  const u64 size = skip + stripes.span();
   void* mapping = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.number(),
                        static_cast<off_t>(stripes.offset - skip));
   if (mapping == MAP_FAILED) fail_errno("map it (--io read may work)", path);

@@ -18,6 +18,12 @@ enum class Medium : u8 {
 /// Whether a read costs a round trip, so that many large ones must be under way at once.
 constexpr bool is_far(Medium medium) { return medium >= Medium::network; }
 
+/// The largest that direct I/O asks offsets, lengths and addresses to be multiples of.
+inline constexpr u64 sector_bytes = 4 * KiB;
+
+/// Smaller transfers go through the page cache, which merges them.
+inline constexpr u64 least_direct_bytes = 256 * KiB;
+
 /// That of the file system which holds `path`, or its nearest parent that exists.
 Medium medium_of(const Path& path);
 

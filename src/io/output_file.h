@@ -4,8 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "core/integers.h"
-#include "io/system.h"
+#include "io/medium.h"
 
 namespace unquant {
 
@@ -17,7 +16,11 @@ inline std::span<const u8> bytes_of(std::string_view text) {
 class OutputFile {
  public:
   /// `durable` makes `finish` sync the data.
-  OutputFile(Path path, bool durable);
+  OutputFile(Path path, Medium medium, bool durable);
+
+  /// Reserves the file's space, and bypasses the page cache from now on, as far as the file system
+  /// allows either. Every write but one that comes last, alone, must then be of whole sectors.
+  void go_direct(u64 size);
 
   void write(u64 offset, std::span<const u8> bytes);
 
@@ -25,12 +28,16 @@ class OutputFile {
   void finish();
 
  private:
+  void write_all(u64 offset, std::span<const u8> bytes);
+  void set_direct(bool direct);
   void write_behind();
   [[noreturn]] void fail_late() const;
 
   Path path_;
+  Medium medium_;
   bool durable_;
   Descriptor file_;
+  std::atomic<bool> direct_{false};
   std::atomic<u64> written_{0};
 };
 

@@ -86,6 +86,11 @@ ByteRange code_bytes(const Recipe& recipe, u64 matrix, Interval rows, const Rect
   return window_of(codes, 0, 0, recipe.pitch, rows, {begin, begin + length});
 }
 
+ByteRange plain_bytes(const StoredTensor& tensor, Interval units) {
+  const u64 width = dtype_width(tensor.dtype);
+  return window_of(tensor, 0, 1, tensor.bytes, {0, 1}, {units.begin * width, units.end * width});
+}
+
 u64 field_position(const Coding& coding, u64 row) {
   if (coding.packing != Packing::whole_words) return row * coding.bits;
   const u64 per_word = 32 / coding.bits;

@@ -34,6 +34,9 @@ Rect stored_scale_cells(const Recipe& recipe, Rect cells);
 /// The codes of an aligned rectangle's columns, in `rows` of `code_rows_of`.
 ByteRange code_bytes(const Recipe& recipe, u64 matrix, Interval rows, const Rect& rect);
 
+/// `units` of a tensor that is copied as it is.
+ByteRange plain_bytes(const StoredTensor& tensor, Interval units);
+
 /// Where the field of grid row `row` starts in a column of a `Layout::packed_columns` grid.
 u64 field_position(const Coding& coding, u64 row);
 

@@ -14,6 +14,8 @@ class GridReader {
   GridReader(const Recipe& recipe, u64 matrix, RangeReader& reader)
       : recipe_(recipe), matrix_(matrix), reader_(reader) {}
 
+  u64 matrix() const { return matrix_; }
+
   /// `cells` of a grid, row after row.
   void read(const Parameter& grid, const Rect& cells, std::span<float> out);
 

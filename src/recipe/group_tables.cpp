@@ -1,5 +1,7 @@
 #include "recipe/group_tables.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 
 namespace unquant {
@@ -34,23 +36,6 @@ std::vector<RowAddress> permuted_addresses(GridReader& reader, const Parameter& 
     if (k >= rows.begin && k < rows.end) addresses[k - rows.begin] = packed[position];
   }
   return addresses;
-}
-
-}  // namespace
-
-std::vector<u32> read_groups(GridReader& reader, const Parameter& table, u64 groups,
-                             Interval range) {
-  const std::vector<i64> values = reader.read_integers(table, range.begin, range.size());
-  std::vector<u32> checked(values.size());
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (values[i] < 0 || static_cast<u64>(values[i]) >= groups) {
-      fail(Code::bad_group_table, table.tensor->location(),
-           "{} puts input {} in group {}, but there are only {}; the file is damaged",
-           quote(table.tensor->name), range.begin + i, values[i], count_of(groups, "group"));
-    }
-    checked[i] = static_cast<u32>(values[i]);
-  }
-  return checked;
 }
 
 std::vector<PackedGroup> read_packed_groups(GridReader& reader, const Recipe& recipe) {
@@ -94,6 +79,44 @@ std::vector<RowAddress> read_row_addresses(GridReader& reader, const Recipe& rec
     addresses[row - rows.begin] = address_of(0, row, recipe.coding.bits, group);
   }
   return addresses;
+}
+
+}  // namespace
+
+std::vector<u32> read_groups(GridReader& reader, const Parameter& table, u64 groups,
+                             Interval range) {
+  const std::vector<i64> values = reader.read_integers(table, range.begin, range.size());
+  std::vector<u32> checked(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i] < 0 || static_cast<u64>(values[i]) >= groups) {
+      fail(Code::bad_group_table, table.tensor->location(),
+           "{} puts input {} in group {}, but there are only {}; the file is damaged",
+           quote(table.tensor->name), range.begin + i, values[i], count_of(groups, "group"));
+    }
+    checked[i] = static_cast<u32>(values[i]);
+  }
+  return checked;
+}
+
+void RowMap::update(GridReader& reader, const Recipe& recipe, Interval rows) {
+  const std::tuple wanted{&recipe, reader.matrix(), rows.begin, rows.end};
+  if (known_ == wanted) return;
+  known_ = {};
+  packed_groups = read_packed_groups(reader, recipe);
+  addresses = read_row_addresses(reader, recipe, packed_groups, rows);
+  word_rows = groups = {UINT64_MAX, 0};
+  for (const RowAddress& address : addresses) {
+    const u64 words = address.shift + address.bits > 32 ? 2 : 1;
+    word_rows = {std::min<u64>(word_rows.begin, address.word_row),
+                 std::max(word_rows.end, address.word_row + words)};
+    groups = {std::min<u64>(groups.begin, address.group),
+              std::max<u64>(groups.end, address.group + 1)};
+  }
+  for (RowAddress& address : addresses) {
+    address.word_row -= static_cast<u32>(word_rows.begin);
+    address.group -= static_cast<u32>(groups.begin);
+  }
+  known_ = wanted;
 }
 
 }  // namespace unquant

@@ -2,6 +2,8 @@
 // with these, so every entry is checked; a bad one throws `Error`.
 #pragma once
 
+#include <tuple>
+
 #include "recipe/grids.h"
 
 namespace unquant {
@@ -17,11 +19,19 @@ struct PackedGroup {
   u64 rows;
 };
 
-/// Empty unless the recipe has `Role::group_widths`.
-std::vector<PackedGroup> read_packed_groups(GridReader& reader, const Recipe& recipe);
+/// For `Packing::down_columns`: where some rows of a matrix lie. All strips of the matrix need the
+/// same, so a worker keeps it from one to the next.
+class RowMap {
+ public:
+  void update(GridReader& reader, const Recipe& recipe, Interval rows);
 
-/// For `Packing::down_columns`: where each of `rows` lies in the whole matrix.
-std::vector<RowAddress> read_row_addresses(GridReader& reader, const Recipe& recipe,
-                                           std::span<const PackedGroup> groups, Interval rows);
+  std::vector<PackedGroup> packed_groups;  ///< Empty unless the recipe has `Role::group_widths`.
+  std::vector<RowAddress> addresses;       ///< Counted from the starts of these two:
+  Interval word_rows;                      ///< The rows of words in use.
+  Interval groups;                         ///< The grid rows in use.
+
+ private:
+  std::tuple<const Recipe*, u64, u64, u64> known_{};
+};
 
 }  // namespace unquant

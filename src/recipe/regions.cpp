@@ -31,7 +31,7 @@ Region first_region(const Recipe& recipe, u64 begin, u64 end, u64 limit) {
   return {begin / width / height, recipe.transposed ? rect.transposed() : rect};
 }
 
-u64 footprint(const Recipe& recipe, const Rect& rect) {
+u64 footprint(const Recipe& recipe, const Rect& rect, Codes codes) {
   const bool word_rows = recipe.coding.packing == Packing::down_columns;
   const bool mapped_columns = recipe.has(Role::column_groups);
   const u64 columns = std::min(rect.columns + packing_period(recipe.coding) - 1, recipe.columns);
@@ -39,6 +39,7 @@ u64 footprint(const Recipe& recipe, const Rect& rect) {
   u64 bytes = word_rows ? (ceil_div(rows * recipe.coding.bits, 32) + 1) * 4 * columns
                         : rows * packed_bytes(recipe.coding, columns);
   if (recipe.word_bytes != 4) bytes *= 2;
+  if (codes == Codes::in_place) bytes = 0;
   if (const Parameter* scales = recipe.find(Role::scale)) {
     const u64 grid_rows = word_rows ? scales->rows : (rows - 1) / recipe.block_rows + 1;
     const u64 grid_columns =
@@ -49,16 +50,16 @@ u64 footprint(const Recipe& recipe, const Rect& rect) {
     // Groups that are mapped may lie anywhere, but a part of a row seldom touches them all.
     bytes += std::min(grid_rows, rows) * std::min(grid_columns, columns) * per_cell;
   }
-  // A table's entry as stored, as a 64-bit integer, checked, and in the arena.
-  constexpr u64 per_table_entry = 48;
+  // A table's entry as a 64-bit integer, checked, and as the kernels take it.
+  constexpr u64 per_table_entry = 32;
   if (word_rows || recipe.has(Role::row_divisor)) bytes += rows * per_table_entry;
   if (mapped_columns || recipe.has_column_factors()) bytes += columns * per_table_entry;
   return bytes;
 }
 
-Region fitting_region(const Recipe& recipe, u64 begin, u64 end, u64 budget) {
+Region fitting_region(const Recipe& recipe, u64 begin, u64 end, u64 budget, Codes codes) {
   const auto fits = [&](u64 limit) {
-    return footprint(recipe, first_region(recipe, begin, end, limit).rect) <= budget;
+    return footprint(recipe, first_region(recipe, begin, end, limit).rect, codes) <= budget;
   };
   // A permuted row needs all its tables however little of it is wanted.
   u64 low =

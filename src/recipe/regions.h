@@ -14,12 +14,15 @@ struct Region {
 /// The first region of units [begin, end), with at most `limit` of them.
 Region first_region(const Recipe& recipe, u64 begin, u64 end, u64 limit);
 
+/// Whether a slice has its own copy of its codes, or points at them in a batch.
+enum class Codes : u8 { copied, in_place };
+
 /// An estimate of the memory that loading `rect` takes, temporaries included.
-u64 footprint(const Recipe& recipe, const Rect& rect);
+u64 footprint(const Recipe& recipe, const Rect& rect, Codes codes);
 
 /// The largest first region of [begin, end) whose footprint is within `budget`, or else the
 /// smallest.
-Region fitting_region(const Recipe& recipe, u64 begin, u64 end, u64 budget);
+Region fitting_region(const Recipe& recipe, u64 begin, u64 end, u64 budget, Codes codes);
 
 inline u64 dense_row_length(const Recipe& recipe) {
   return recipe.transposed ? recipe.rows : recipe.columns;

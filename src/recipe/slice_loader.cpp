@@ -5,7 +5,6 @@
 
 #include "core/text.h"
 #include "decode/floats.h"
-#include "recipe/group_tables.h"
 
 namespace unquant {
 namespace {
@@ -15,9 +14,11 @@ constexpr u64 codebook_size = 16;
 class SliceLoader {
  public:
   SliceLoader(const std::string& name, const Recipe& recipe, const Region& region,
-              RangeReader& reader)
+              RangeReader& reader, RowMap& row_map)
       : name_(name),
         recipe_(recipe),
+        reader_(reader),
+        row_map_(row_map),
         grids_(recipe, region.matrix, reader),
         matrix_(region.matrix),
         rect_(aligned_to_packing(recipe, region.rect)),
@@ -31,46 +32,43 @@ class SliceLoader {
     if (recipe_.coding.packing == Packing::down_columns) map_rows();
     if (const Parameter* table = recipe_.find(Role::column_groups)) map_columns(*table);
 
+    const ByteRange codes = code_bytes(recipe_, matrix_, code_rows_, rect_);
+    if (leaves_codes_in_place(recipe_, reader_, decoder)) point_at(reader_.find(codes));
+
     arena_ = &decoder.next_arena(arena_bytes());
-    slice_.row_addresses = copy_in(addresses_);
-    slice_.column_groups = copy_in(column_groups_);
+    slice_.row_addresses = slice_.codes ? addresses_.data() : copy_in(addresses_);
+    slice_.column_groups = copy_in<u32>(column_groups_);
     if (recipe_.has(Role::scale)) load_grids();
     load_factors();
-    load_codes();
+    if (!slice_.codes) load_codes(codes);
     return {slice_, rect_.row, rect_.column, zero_scales_};
   }
 
  private:
+  void point_at(const Window& codes) {
+    if (!codes.data) return;
+    slice_.codes = codes.data;
+    slice_.pitch = codes.pitch;
+  }
+
   u64 arena_bytes() const {
     const u64 grids = 1 + (recipe_.has_zero_points() ? 1 : 0) + (recipe_.has(Role::bias) ? 1 : 0);
     const u64 floats = grids * cells_.size() + codebook_size +
                        (recipe_.has_column_factors() ? rect_.columns : 0) +
                        (recipe_.has(Role::row_divisor) ? rect_.rows : 0);
-    return code_rows_.size() * slice_.pitch + code_padding + floats * sizeof(float) +
-           addresses_.size() * sizeof(RowAddress) + column_groups_.size() * sizeof(u32) +
-           Arena::slack;
+    const u64 copies = code_rows_.size() * slice_.pitch + code_padding + addresses_.size_bytes();
+    return (slice_.codes ? 0 : copies) + floats * sizeof(float) +
+           column_groups_.size() * sizeof(u32) + Arena::slack;
   }
 
-  /// Narrows the words and the grid rows to those in use, and counts the addresses from there.
+  /// Narrows the words and the grid rows to those in use.
   void map_rows() {
-    packed_groups_ = read_packed_groups(grids_, recipe_);
-    addresses_ =
-        read_row_addresses(grids_, recipe_, packed_groups_, {rect_.row, rect_.row + rect_.rows});
-    code_rows_ = {UINT64_MAX, 0};
-    Interval groups{UINT64_MAX, 0};
-    for (const RowAddress& address : addresses_) {
-      const u64 words = address.shift + address.bits > 32 ? 2 : 1;
-      code_rows_ = {std::min<u64>(code_rows_.begin, address.word_row),
-                    std::max(code_rows_.end, address.word_row + words)};
-      groups = {std::min<u64>(groups.begin, address.group),
-                std::max<u64>(groups.end, address.group + 1)};
-    }
-    for (RowAddress& address : addresses_) {
-      address.word_row -= static_cast<u32>(code_rows_.begin);
-      address.group -= static_cast<u32>(groups.begin);
-    }
-    cells_.row = groups.begin;
-    slice_.groups = cells_.rows = groups.size();
+    row_map_.update(grids_, recipe_, {rect_.row, rect_.row + rect_.rows});
+    addresses_ = row_map_.addresses;
+    packed_groups_ = row_map_.packed_groups;
+    code_rows_ = row_map_.word_rows;
+    cells_.row = row_map_.groups.begin;
+    slice_.groups = cells_.rows = row_map_.groups.size();
     slice_.word_rows = code_rows_.size();
   }
 
@@ -84,7 +82,7 @@ class SliceLoader {
   }
 
   template <class T>
-  const T* copy_in(const std::vector<T>& values) {
+  const T* copy_in(std::span<const T> values) {
     if (values.empty()) return nullptr;
     const std::span<T> copy = arena_->allocate<T>(values.size());
     std::ranges::copy(values, copy.begin());
@@ -163,20 +161,19 @@ class SliceLoader {
            grids_.read_matrix_value(*recipe_.find(Role::matrix_factor_divisor));
   }
 
-  void load_codes() {
+  void load_codes(const ByteRange& range) {
     const u64 bytes = code_rows_.size() * slice_.pitch;
     u8* codes = arena_->allocate<u8>(bytes + code_padding).data();
     std::memset(codes + bytes, 0, code_padding);
     slice_.codes = codes;
-    const Stripes stripes = code_bytes(recipe_, matrix_, code_rows_, rect_).stripes;
-    if (recipe_.word_bytes != 4) return load_other_words(stripes, codes);
-    recipe_.codes().file->read(stripes, codes);
+    if (recipe_.word_bytes != 4) return load_other_words(range, codes);
+    reader_.copy(range, codes);
   }
 
   /// Each column's stream is the same whatever the word size, so its bytes only need regrouping.
-  void load_other_words(const Stripes& stripes, u8* codes) const {
-    std::vector<u8> words(stripes.count * stripes.length);
-    recipe_.codes().file->read(stripes, words.data());
+  void load_other_words(const ByteRange& range, u8* codes) const {
+    const Stripes& stripes = range.stripes;
+    const std::span<const u8> words = reader_.read(range);
     const u64 word = recipe_.word_bytes;
     const u64 first = 4 * code_rows_.begin / word;
     for (u64 byte = 4 * code_rows_.begin; byte < 4 * code_rows_.end; ++byte) {
@@ -225,13 +222,15 @@ class SliceLoader {
 
   const std::string& name_;
   const Recipe& recipe_;
+  RangeReader& reader_;
+  RowMap& row_map_;
   GridReader grids_;
   u64 matrix_;
   Rect rect_;
   Interval code_rows_;
   Rect cells_;
-  std::vector<PackedGroup> packed_groups_;
-  std::vector<RowAddress> addresses_;
+  std::span<const PackedGroup> packed_groups_;
+  std::span<const RowAddress> addresses_;
   std::vector<u32> column_groups_;
   Arena* arena_ = nullptr;
   Slice slice_;
@@ -240,12 +239,14 @@ class SliceLoader {
 
 }  // namespace
 
+bool leaves_codes_in_place(const Recipe& recipe, const RangeReader& reader,
+                           const Decoder& decoder) {
+  return decoder.reads_in_place() && reader.has_batch() && recipe.word_bytes == 4;
+}
+
 LoadedSlice load_slice(const std::string& name, const Recipe& recipe, const Region& region,
-                       RangeReader& reader, Decoder& decoder) {
-  thread_local std::vector<ByteRange> ranges;
-  list_byte_ranges(recipe, region, ranges);
-  reader.expect(std::span(ranges).subspan(1));  // The codes go straight into the arena.
-  return SliceLoader(name, recipe, region, reader).load(decoder);
+                       RangeReader& reader, RowMap& rows, Decoder& decoder) {
+  return SliceLoader(name, recipe, region, reader, rows).load(decoder);
 }
 
 }  // namespace unquant

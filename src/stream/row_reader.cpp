@@ -24,16 +24,15 @@ std::optional<Chunk> RowReader::next(const TaskSource& source) {
   try {
     while (pending_.size() < reader.depth()) {
       if (task_.begin == task_.end) {
-        const std::optional<Task> task = source();
+        const std::optional<Task> task = source(pending_.empty());
         if (!task) break;
         task_ = *task;
         band_end_ = task_.begin;
       }
       if (task_.begin == band_end_) start_band();
-      if (band_.segments.size() > 1) {
-        if (!pending_.empty()) break;
-        return weave_chunk();
-      }
+      const bool woven = band_.segments.size() > 1;
+      if ((woven || task_.view.verbatim) && !pending_.empty()) break;
+      if (woven) return weave_chunk();
       if (task_.view.verbatim) {
         const std::span<const u8> bytes = reader.copy();
         return Chunk{take(bytes.size() / dtype_width(task_.view.output.dtype)), bytes, {}};
@@ -61,7 +60,7 @@ void RowReader::start_band() {
     if (i == feeds_.size()) feeds_.push_back({SegmentReader(make_decoder_(), limits_)});
     const Segment& segment = band_.segments[i];
     feeds_[i].ready = {};
-    feeds_[i].reader.start(task_.view, segment,
+    feeds_[i].reader.start(task_, segment,
                            {segment.count_before(task_.begin), segment.count_before(band_end_)});
   }
 }

@@ -11,14 +11,15 @@ namespace unquant {
 
 class RowReader {
  public:
-  using TaskSource = std::function<std::optional<Task>()>;
+  /// While chunks are pending it may not wait, since other workers may be waiting for those.
+  using TaskSource = std::function<std::optional<Task>(bool may_wait)>;
   using DecoderMaker = std::function<std::unique_ptr<Decoder>()>;
 
   RowReader(DecoderMaker make_decoder, const ReadLimits& limits);
 
   /// The next chunk, valid until the next call; nothing once `source` and all work have run out.
-  /// The chunks of one task come in order. After an `Error` the task is abandoned, and the reader
-  /// can go on with the next.
+  /// Chunks come in the order of their tasks. After an `Error` the task is abandoned, and the
+  /// reader can go on with the next.
   std::optional<Chunk> next(const TaskSource& source);
 
   /// The task that was being read when `next` threw.

@@ -4,8 +4,9 @@
 
 namespace unquant {
 
-void SegmentReader::start(const View& view, const Segment& segment, Interval range) {
-  view_ = view;
+void SegmentReader::start(const Task& task, const Segment& segment, Interval range) {
+  view_ = task.view;
+  stored_.use(task.batch);
   recipe_ = &segment.recipe;
   range_ = {segment.first + range.begin, segment.first + range.end};
   slice_end_ = range_.begin;
@@ -23,43 +24,18 @@ SegmentReader::Submitted SegmentReader::submit() {
 }
 
 std::span<const u8> SegmentReader::copy() {
-  const StoredTensor& stored = recipe_->codes();
-  const u64 width = dtype_width(stored.dtype);
-  const u64 offset = range_.begin * width;
-  const u64 size = std::min(range_.size(), limits_.chunk_units(view_, *recipe_)) * width;
-  const std::span<u8> bytes(copied_.reserve(size), size);
-  stored.file->read(stored.offset + offset, bytes);
-  range_.begin += size / width;
-  if (!has_more()) drop_behind(offset, size);
-  return bytes;
+  const u64 begin = range_.begin;
+  range_.begin += std::min(range_.size(), limits_.chunk_units(view_, *recipe_));
+  return stored_.read(plain_bytes(recipe_->codes(), {begin, range_.begin}));
 }
 
 void SegmentReader::load_next_slice() {
   const Recipe& recipe = *recipe_;
-  const Region region = limits_.slice_region(view_, recipe, range_);
-  loaded_ = load_slice(view_.tensor->name, recipe, region, parameters_, *decoder_);
+  const Codes codes =
+      leaves_codes_in_place(recipe, stored_, *decoder_) ? Codes::in_place : Codes::copied;
+  const Region region = limits_.slice_region(view_, recipe, range_, codes);
+  loaded_ = load_slice(view_.tensor->name, recipe, region, stored_, rows_, *decoder_);
   slice_end_ = range_.begin + region.rect.size();
-
-  if (!limits_.drop_cache) return;
-  // A strip takes a little of every page of its matrix, so those pages go only with the last strip.
-  const u64 unit = recipe.transposed ? recipe.rows * recipe.columns : 1;
-  const auto offset_of = [&](u64 position) {
-    const double share =
-        static_cast<double>(round_down(position, unit)) / static_cast<double>(recipe.units());
-    return static_cast<u64>(share * static_cast<double>(recipe.codes().bytes));
-  };
-  drop_behind(offset_of(range_.begin), offset_of(slice_end_) - offset_of(range_.begin));
-  if (slice_end_ < recipe.units()) return;
-  for (const StoredTensor* part : std::span(recipe.parts).subspan(1))
-    part->file->release(part->offset, std::max<u64>(part->bytes, 1));
-}
-
-void SegmentReader::drop_behind(u64 offset, u64 length) const {
-  if (!limits_.drop_cache || length == 0) return;
-  // The kernel keeps a large page that is only partly in the range, so ranges overlap.
-  const u64 overlap = std::min(offset, 8 * MiB);
-  const StoredTensor& stored = recipe_->codes();
-  stored.file->release(stored.offset + offset - overlap, length + overlap);
 }
 
 }  // namespace unquant

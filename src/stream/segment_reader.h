@@ -9,10 +9,10 @@ namespace unquant {
 class SegmentReader {
  public:
   SegmentReader(std::unique_ptr<Decoder> decoder, const ReadLimits& limits)
-      : decoder_(std::move(decoder)), limits_(limits), parameters_(limits.parameter_bytes) {}
+      : decoder_(std::move(decoder)), limits_(limits) {}
 
   /// Takes up `range` of a segment's own units. Chunks that were submitted can still be collected.
-  void start(const View& view, const Segment& segment, Interval range);
+  void start(const Task& task, const Segment& segment, Interval range);
   bool has_more() const { return range_.begin < range_.end; }
 
   /// How many chunks may be submitted and not yet collected.
@@ -32,17 +32,16 @@ class SegmentReader {
 
  private:
   void load_next_slice();
-  void drop_behind(u64 offset, u64 length) const;
 
   std::unique_ptr<Decoder> decoder_;
   ReadLimits limits_;
-  RangeReader parameters_;
+  RangeReader stored_;
+  RowMap rows_;
   View view_;
   const Recipe* recipe_ = nullptr;
   Interval range_;  // What is left, in the recipe's units.
   LoadedSlice loaded_;
   u64 slice_end_ = 0;
-  Buffer copied_;
 };
 
 }  // namespace unquant

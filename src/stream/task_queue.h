@@ -1,50 +1,70 @@
+// Handing out tasks, each with the stored bytes that it needs.
+//
+// Work flows in lanes. A lane goes through one list at a time, in order, and has memory of its own
+// for batches. Workers keep to their lane while it has work, because writers to one file queue on
+// its lock. Where reads are slow, more threads do nothing but read ahead.
 #pragma once
 
-#include <functional>
-#include <mutex>
-#include <optional>
-#include <vector>
+#include <array>
+#include <atomic>
+#include <deque>
+#include <thread>
 
-#include "stream/view.h"
+#include "stream/batch_stream.h"
 
 namespace unquant {
 
-/// Hands out tasks, cutting them as they are asked for. Workers keep to lists of their own for as
-/// long as there are enough, because writers to one file queue on its lock.
 class TaskQueue {
  public:
-  /// The list that a worker takes its tasks from.
-  using Assignment = std::optional<size_t>;
-  using Cutter = std::function<u64(const Task& start)>;
+  /// What one worker has taken: a stretch of one list, and a share in the batches that hold it.
+  class Claim {
+    friend TaskQueue;
+    std::optional<size_t> lane_;
+    size_t list_ = 0;
+    Position next_;
+    Position end_;
+    std::array<BatchStream::Entry*, 2> entries_{};
+  };
 
-  /// `task_end` says where a task should end.
-  TaskQueue(std::span<const ViewList> lists, Cutter task_end);
+  /// `twins`, if any, are a second side: lists of the same shapes, which are read in step.
+  TaskQueue(std::span<const ViewList> lists, std::span<const ViewList> twins, const Budget& budget);
+  TaskQueue(const TaskQueue&) = delete;
+  TaskQueue& operator=(const TaskQueue&) = delete;
+  ~TaskQueue() { close(); }
 
-  std::optional<Task> next(Assignment& assigned);
+  /// Ends the worker's last task, whose batch may then go. Nothing at the end, or if it would have
+  /// to wait for other workers and may not. Throws if the task's bytes cannot be read.
+  std::optional<Task> next(Claim& claim, bool may_wait = true);
+
+  /// The same range of the second side.
+  Task twin_of(const Task& task, const Claim& claim) const;
 
   /// No more tasks are handed out.
   void close();
+  const std::atomic<bool>& closed() const { return closed_; }
 
  private:
-  struct Cursor {
-    size_t item = 0;
-    u64 position = 0;
-    size_t workers = 0;
+  struct Lane {
+    std::deque<BatchStream> sides;
+    Position next;
+    u64 workers = 0;
   };
 
-  /// Bounds the open files, and the work that a crash loses.
-  static constexpr size_t most_open_lists = 16;
+  bool renew(Claim& claim, bool may_wait);
+  bool choose_lane(Claim& claim);
+  bool try_to_claim(Claim& claim);
+  Position end_of_claim(size_t list, Position begin, Position limit) const;
+  void read_ahead();
 
-  bool has_work(size_t list);
-  Assignment assign();
+  std::vector<std::span<const ViewList>> sides_;
+  const Budget budget_;
+  std::array<size_t, 2> unopened_{};
 
-  std::span<const ViewList> lists_;
-  Cutter task_end_;
   std::mutex mutex_;
-  std::vector<Cursor> cursors_;
-  std::vector<size_t> open_;
-  size_t unopened_ = 0;
-  bool closed_ = false;
+  std::condition_variable changed_;
+  std::deque<Lane> lanes_;
+  std::atomic<bool> closed_{false};
+  std::vector<std::jthread> readers_;
 };
 
 }  // namespace unquant

@@ -1,6 +1,7 @@
 // What is to be read, and in what portions.
 #pragma once
 
+#include "io/batch.h"
 #include "recipe/byte_ranges.h"
 #include "tensor/output_tensor.h"
 
@@ -18,13 +19,26 @@ struct View {
 /// Tensors that belong together, such as those of one output file.
 using ViewList = std::vector<View>;
 
-/// The range of a view that one worker takes at a time.
+/// A place in a list. The end of one view is always given as the start of the next.
+struct Position {
+  size_t item = 0;
+  u64 unit = 0;
+
+  auto operator<=>(const Position&) const = default;
+};
+
+inline Position position_in(const ViewList& list, size_t item, u64 unit) {
+  return unit < list[item].tensor->units() ? Position{item, unit} : Position{item + 1, 0};
+}
+
+/// A range of a view, for one worker.
 struct Task {
   View view;
   u64 begin = 0;  ///< In the tensor's units.
   u64 end = 0;
   size_t list = 0;  ///< For the caller: which view of which list this is.
   size_t item = 0;
+  const Batch* batch = nullptr;  ///< Its stored bytes. Without them, it reads its files.
 };
 
 /// The output of one kernel call, small enough to be used while it is still in cache.
@@ -36,19 +50,16 @@ struct Chunk {
 
 /// How one reader divides its memory.
 struct ReadLimits {
-  u64 slice_bytes = 0;        ///< For codes and their F32 parameters.
-  u64 parameter_bytes = 0;    ///< For stored parameters that are kept from slice to slice.
+  u64 slice_bytes = 0;        ///< For F32 parameters, and for codes that must be copied.
   u64 chunk_bytes = 0;        ///< For output, at most.
   u64 ideal_chunk_bytes = 0;  ///< For output, as suits the processor.
-  u64 task_units = 0;         ///< For tensors whose rows are read in order.
   u64 chunk_rows = 0;         ///< If not 0, overrides all of these.
-  bool drop_cache = false;    ///< Evicts what has been read from the page cache.
 
-  /// Where a task that starts at `begin` should end.
-  u64 task_end(const View& view, u64 begin) const;
+  /// A good place to cut a view, at most about `units` after `begin`, and within one matrix.
+  u64 cut(const View& view, u64 begin, u64 units) const;
 
   /// The first slice of `range`, in the units of one of the view's recipes.
-  Region slice_region(const View& view, const Recipe& recipe, Interval range) const;
+  Region slice_region(const View& view, const Recipe& recipe, Interval range, Codes codes) const;
 
   u64 chunk_units(const View& view, const Recipe& recipe) const;
 };

@@ -57,12 +57,12 @@ TEST_CASE_METHOD(Blocks, "a recipe says which bytes a region needs") {
   CHECK(stored.reads.empty());
 }
 
-TEST_CASE_METHOD(Blocks, "neighbouring parameters come in one read, and are kept") {
-  ReadLimits limits = limits_for(MiB);
-  limits.task_units = columns;
+TEST_CASE_METHOD(Blocks, "neighbouring parts come in one read, however small the tasks") {
+  Budget limits = limits_for(MiB);
+  limits.fetch.claim_units = columns;
   read_floats({"w", {rows, columns}, recipe}, limits);
-  REQUIRE(stored.reads.size() == 1 + rows);
-  CHECK(stored.reads[0].length == stored["scales"].bytes + stored["global"].bytes);
+  REQUIRE(stored.reads.size() == 1);
+  CHECK(stored.reads[0].bytes() == OutputTensor("w", {rows, columns}, recipe).stored_bytes());
 }
 
 TEST_CASE_METHOD(Blocks, "a recipe that would read outside its tensors is a bug") {

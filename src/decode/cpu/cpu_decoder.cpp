@@ -95,6 +95,7 @@ class Redo {
 class CpuDecoder final : public Decoder {
  public:
   size_t depth() const override { return 1; }
+  bool reads_in_place() const override { return true; }
 
   Arena& next_arena(u64 bytes) override {
     arena_.reset(bytes);

@@ -1,0 +1,78 @@
+// Writing a file front to back in whole blocks, from pieces that arrive nearly in order.
+//
+// Direct I/O takes only whole sectors, an object store takes only the next byte, and a write for
+// each small tensor would cost more than decoding it.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "core/buffer.h"
+#include "io/output_file.h"
+
+namespace unquant {
+
+/// The blocks of all files that are being gathered.
+class BlockPool {
+ public:
+  /// `block_bytes` is a whole number of sectors.
+  BlockPool(u64 block_bytes, u64 blocks);
+
+ private:
+  friend class GatheredFile;
+
+  u64 block_bytes_;
+  Buffer memory_;
+  std::vector<u8*> free_;
+  std::mutex mutex_;  // Guards the files too.
+  std::condition_variable changed_;
+};
+
+/// A file takes its blocks in order, so whoever holds its earliest missing byte never waits for a
+/// later one. A thread must therefore put its own pieces in order.
+class GatheredFile {
+ public:
+  /// `writers` threads write full blocks, so that nobody waits for the device. With none, whoever
+  /// fills a block writes it. With at most one, each write ends before the next begins.
+  GatheredFile(OutputFile& file, u64 size, BlockPool& pool, u64 writers);
+  GatheredFile(const GatheredFile&) = delete;
+  GatheredFile& operator=(const GatheredFile&) = delete;
+  ~GatheredFile();
+
+  /// Waits if the piece is too far ahead. Throws the failure of any earlier write.
+  void put(u64 offset, std::span<const u8> bytes);
+
+  /// After the last `put`: writes the last block, once all others are written.
+  void flush();
+
+ private:
+  struct Block {
+    u8* bytes;
+    u64 missing;
+  };
+
+  using Lock = std::unique_lock<std::mutex>;
+
+  Block& block_at(u64 index, Lock& lock);
+  bool can_write() const;
+  void write_next(Lock& lock);
+  void write_until_closed();
+
+  OutputFile& file_;
+  const u64 size_;
+  BlockPool& pool_;
+  const u64 last_;  // The index of the last block.
+
+  std::deque<Block> blocks_;  // Those that have been taken, from `next_` on.
+  u64 next_ = 0;              // The first block whose write has not begun.
+  u64 writing_ = 0;
+  bool closed_ = false;
+  std::exception_ptr failure_;
+  std::vector<std::jthread> writers_;
+};
+
+}  // namespace unquant

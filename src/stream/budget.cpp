@@ -1,0 +1,173 @@
+#include "stream/budget.h"
+
+#include <algorithm>
+
+#include "stream/batch_plan.h"
+
+namespace unquant {
+namespace {
+
+constexpr u64 least_memory_per_reader = 64 * KiB;
+
+/// Bounds the open files, and the work that a crash loses.
+constexpr u64 most_lanes = 16;
+
+// Smaller inputs stay cached for the next command; larger ones would only evict other things.
+constexpr u64 cached_input_bytes = 4 * GiB;
+
+/// What one reader may use, and how much that comes to.
+struct Share {
+  ReadLimits limits;
+  u64 bytes;
+};
+
+Share cpu_share(u64 slice_bytes, u64 chunk_bytes) {
+  // A chunk of the ideal size is written while it is still in the second-level cache.
+  return {{slice_bytes, chunk_bytes, 256 * KiB}, slice_bytes + chunk_bytes};
+}
+
+/// A GPU decoder holds two of everything, each with up to a quarter to spare.
+Share gpu_share(u64 memory) {
+  // A chunk of the ideal size dwarfs the cost of a launch.
+  return {{memory / 8, memory / 8, 4 * MiB}, memory / 8 * 5};
+}
+
+FetchLimits pace_for(Medium source) {
+  switch (source) {
+    case Medium::memory: return {.batch_bytes = MiB, .read_bytes = 2 * MiB};
+    case Medium::disk:
+      return {.batch_bytes = 4 * MiB, .read_bytes = 4 * MiB, .readers = 2, .ahead_bytes = 16 * MiB};
+    default:
+      return {
+          .batch_bytes = 4 * MiB, .read_bytes = 4 * MiB, .readers = 16, .ahead_bytes = far_memory};
+  }
+}
+
+class Divider {
+ public:
+  Divider(const Resources& resources, u64 threads, const Workload& workload, bool gpu)
+      : workload_(workload), gpu_(gpu), readers_per_thread_(workload.sides * workload.widest_band) {
+    memory_ = resources.max_memory > 0 ? resources.max_memory : threads * default_memory_per_thread;
+    budget_.threads =
+        std::clamp<u64>(memory_ / readers_per_thread_ / least_memory_per_reader, 1, threads);
+    memory_ = std::max(memory_, readers_per_thread_ * least_memory_per_reader);
+    if (resources.max_memory == 0 && is_far(workload.source))
+      extra_ = std::max(far_memory, matrices());
+    budget_.fetch = pace_for(workload.source);
+  }
+
+  Budget divide() {
+    FetchLimits& fetch = budget_.fetch;
+    const bool one_is_enough =
+        workload_.source == Medium::web || workload_.writing == Writing::direct;
+    fetch.lanes = one_is_enough
+                      ? 1
+                      : std::clamp<u64>(workload_.lists, 1, std::min(budget_.threads, most_lanes));
+    set_blocks();
+    const Share share = choose_share();
+    budget_.read = share.limits;
+
+    const u64 lane = lane_bytes(share);
+    const bool whole = matrices() < lane - lane / 16 * (workload_.sides - 1);
+    for (u64 side = 0; side < workload_.sides; ++side) {
+      const u64 bytes = whole
+                            ? workload_.largest_matrix[side] + (lane - matrices()) / workload_.sides
+                            : lane / workload_.sides;
+      // Batches round up to sectors, so even a tiny job needs some room.
+      fetch.lane_bytes[side] = std::min(bytes, 4 * workload_.stored_bytes + MiB);
+    }
+    const u64 workers = ceil_div(budget_.threads, fetch.lanes);
+    const u64 at_once = std::max(workers, fetch.readers / fetch.lanes) + 1;
+    fetch.batch_bytes =
+        std::clamp(lane / workload_.sides / at_once, 2 * sector_bytes, fetch.batch_bytes);
+    fetch.read_bytes = std::clamp(lane / at_once, least_direct_bytes, fetch.read_bytes);
+    fetch.claim_units = claim_units();
+    fetch.drop_cache = workload_.stored_bytes > cached_input_bytes;
+    return budget_;
+  }
+
+ private:
+  u64 readers() const { return budget_.threads * readers_per_thread_; }
+  u64 matrices() const { return workload_.largest_matrix[0] + workload_.largest_matrix[1]; }
+  u64 write_bytes() const { return budget_.blocks * budget_.block_bytes; }
+
+  u64 lane_bytes(const Share& share) const {
+    const u64 taken = std::min(memory_, write_bytes() + readers() * share.bytes);
+    return (memory_ - taken + extra_) / budget_.fetch.lanes;
+  }
+
+  /// More blocks than lanes, since each lane may hold one that is only partly filled.
+  void set_blocks() {
+    if (workload_.writing == Writing::anywhere) return;
+    const u64 ideal = workload_.writing == Writing::direct ? 2 * MiB : 256 * KiB;
+    const u64 least = 2 * budget_.fetch.lanes + 2;
+    budget_.block_bytes =
+        std::clamp(round_down(memory_ / 4 / least, sector_bytes), sector_bytes, ideal);
+    budget_.blocks = std::max(least, std::min(memory_ / 4, GiB) / budget_.block_bytes);
+  }
+
+  /// Tries to leave each lane room for a whole transposed matrix: with less for the workers, and
+  /// then with fewer lanes. Passes over what is cached cost less than giving up a lane does.
+  Share choose_share() {
+    const u64 each = memory_ / readers();
+    const Share usual = gpu_ ? gpu_share(each) : cpu_share(each / 8, each / 8);
+    const Share lean = cpu_share(each / 32, each / 128 * 7);
+    const bool may_be_lean = !gpu_ && 64 * workload_.longest_strip <= lean.limits.slice_bytes;
+    for (u64& lanes = budget_.fetch.lanes;; --lanes) {
+      if (matrices() < lane_bytes(usual)) return usual;
+      if (may_be_lean && matrices() < lane_bytes(lean)) return lean;
+      if (lanes == 1 || workload_.source == Medium::memory) return usual;
+    }
+  }
+
+  /// Enough claims for all workers even in a small job, and no more in hand than blocks can take.
+  u64 claim_units() const {
+    u64 units = std::min(4 * MiB, workload_.dense_bytes / 8 / budget_.threads);
+    if (write_bytes() > 0) units = std::min(units, write_bytes() / 4 / budget_.threads);
+    return std::max(units, 4 * KiB);
+  }
+
+  const Workload& workload_;
+  bool gpu_;
+  u64 readers_per_thread_;
+  u64 memory_ = 0;
+  u64 extra_ = 0;  // For batches alone.
+  Budget budget_;
+};
+
+void add_view(Workload& workload, size_t side, const View& view) {
+  if (side == 0) workload.dense_bytes += view.bytes();
+  if (!view.verbatim) workload.decoded_bytes += view.bytes();
+  workload.stored_bytes += view.tensor->stored_bytes();
+  const std::vector<Segment>& segments = view.tensor->segments;
+  for (auto first = segments.begin(), next = first; next != segments.end();) {
+    const Segment& segment = *next++;
+    const Recipe& recipe = segment.recipe;
+    workload.source = std::max(workload.source, recipe.codes().file->medium());
+    if (recipe.transposed) workload.longest_strip = std::max(workload.longest_strip, recipe.rows);
+    if (!segment.ends_band) continue;
+    const Band band{{std::exchange(first, next), next}};
+    workload.widest_band = std::max<u64>(workload.widest_band, band.segments.size());
+    workload.largest_matrix[side] =
+        std::max(workload.largest_matrix[side], whole_matrix_bytes(band));
+  }
+}
+
+}  // namespace
+
+Workload::Workload(std::span<const ViewList> views, std::span<const ViewList> twins)
+    : lists(views.size()), sides(twins.empty() ? 1 : 2) {
+  for (size_t side = 0; side < sides; ++side) {
+    for (const ViewList& list : side == 0 ? views : twins) {
+      for (const View& view : list) add_view(*this, side, view);
+    }
+  }
+}
+
+Budget divide_memory(const Resources& resources, u64 threads, const Workload& workload, bool gpu) {
+  Budget budget = Divider(resources, threads, workload, gpu).divide();
+  budget.read.chunk_rows = resources.chunk_rows;
+  return budget;
+}
+
+}  // namespace unquant
