@@ -116,10 +116,11 @@ library_sources += files(
 
 source_root = include_directories('.')
 
-# Highway includes this file once for each instruction set, so no unity build can merge it.
+# Highway includes these files once for each instruction set, so no unity build can merge them.
 simd_kernels = static_library(
   'simd_kernels',
   'decode/cpu/simd.cpp',
+  'diff/vector_comparison.cpp',
   include_directories: source_root,
   dependencies: library_needs,
   override_options: ['unity=off'],

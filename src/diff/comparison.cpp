@@ -1,12 +1,11 @@
 #include "diff/comparison.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 
-#include "decode/cpu/cpu_decoder.h"
 #include "decode/floats.h"
+#include "diff/vector_comparison.h"
 
 namespace unquant {
 namespace {
@@ -34,6 +33,8 @@ long double whole_at(const Side& side, u64 i) {
 
 double value_at(const Side& side, u64 i) {
   if (side.dtype == DType::F32) return load_unaligned<float>(side.values + 4 * i);
+  if (side.dtype == DType::F16) return f16_value(load_unaligned<u16>(side.values + 2 * i));
+  if (side.dtype == DType::BF16) return bf16_value(load_unaligned<u16>(side.values + 2 * i));
   if (side.dtype == DType::F64) return load_unaligned<double>(side.values + 8 * i);
   return static_cast<double>(whole_at(side, i));
 }
@@ -53,58 +54,13 @@ Distance compare_singly(const Side& a, const Side& b, u64 count, const Tolerance
         std::abs(floats ? x - y : static_cast<double>(whole_at(a, i) - whole_at(b, i)));
     bool match = error <= tolerance.absolute + tolerance.relative * std::abs(y);
     if (!match && floats && !tolerance.exact)
-      match = rounded_to(b.precision, x) == y || rounded_to(a.precision, y) == x;
+      match = rounded_to(b.dtype, x) == y || rounded_to(a.dtype, y) == x;
     sum += {match ? 0U : 1U, error, error * error, x * x, y * y, x * y};
   }
   return sum;
 }
 
-constexpr u64 block = 1024;
-using Block = std::array<float, block>;
-
-/// Returns false if a value is not finite in `dtype`.
-bool round_block(const float* values, DType dtype, Block& out) {
-  if (dtype == DType::F32) return !cast_floats(dtype, values, block, dtype, out.data()).any();
-  std::array<u16, block> narrow;
-  if (cast_floats(DType::F32, values, block, dtype, narrow.data()).any()) return false;
-  cast_floats(dtype, narrow.data(), block, DType::F32, out.data());
-  return true;
-}
-
-/// The usual case, in loops that the compiler vectorises: one block of finite F32 values.
-std::optional<Distance> compare_block(const Side& a, const Side& b, const Tolerance& tolerance) {
-  const auto* x = reinterpret_cast<const float*>(a.values);
-  const auto* y = reinterpret_cast<const float*>(b.values);
-  Block x_rounded;
-  Block y_rounded;
-  if (!round_block(x, tolerance.exact ? DType::F32 : b.precision, x_rounded) ||
-      !round_block(y, tolerance.exact ? DType::F32 : a.precision, y_rounded)) {
-    return std::nullopt;
-  }
-  u32 differing = 0;
-  for (u64 i = 0; i < block; ++i) {
-    differing += static_cast<u32>(x[i] != y[i]) & static_cast<u32>(x_rounded[i] != y[i]) &
-                 static_cast<u32>(y_rounded[i] != x[i]);
-  }
-  if (differing > 0 && (tolerance.absolute > 0 || tolerance.relative > 0)) return std::nullopt;
-
-  constexpr u64 ways = 4;
-  std::array<double, ways> largest{}, errors{}, xx{}, yy{};
-  for (u64 i = 0; i < block; i += ways) {
-    for (u64 way = 0; way < ways; ++way) {
-      const double p = x[i + way];
-      const double q = y[i + way];
-      largest[way] = std::max(largest[way], std::abs(p - q));
-      errors[way] += (p - q) * (p - q);
-      xx[way] += p * p;
-      yy[way] += q * q;
-    }
-  }
-  Distance sum{.differing = differing};
-  for (u64 way = 0; way < ways; ++way)
-    sum += {0, largest[way], errors[way], xx[way], yy[way], (xx[way] + yy[way] - errors[way]) / 2};
-  return sum;
-}
+bool suits_vectors(DType dtype) { return is_dense_float(dtype) && dtype != DType::F64; }
 
 }  // namespace
 
@@ -131,7 +87,8 @@ bool comparable(DType a, DType b) {
   return a == b || (is_number(a) && is_number(b) && is_dense_float(a) == is_dense_float(b));
 }
 
-Distance compare(const Side& a, const Side& b, u64 count, const Tolerance& tolerance) {
+Distance compare(const Side& a, const Side& b, u64 count, const Tolerance& tolerance,
+                 std::string_view isa) {
   Distance sum;
   const u64 width = dtype_width(a.dtype);
   if (!is_number(a.dtype)) {
@@ -139,12 +96,16 @@ Distance compare(const Side& a, const Side& b, u64 count, const Tolerance& toler
       sum.differing += std::memcmp(a.values + i * width, b.values + i * width, width) != 0 ? 1 : 0;
     return sum;
   }
-  for (u64 done = 0; done < count; done += block) {
-    const Side x{a.values + done * width, a.dtype, a.precision};
-    const Side y{b.values + done * dtype_width(b.dtype), b.dtype, b.precision};
-    const bool usual = a.dtype == DType::F32 && b.dtype == DType::F32 && count - done >= block;
-    const auto quick = usual ? compare_block(x, y, tolerance) : std::nullopt;
-    sum += quick ? *quick : compare_singly(x, y, std::min(block, count - done), tolerance);
+  const VectorComparison quickly =
+      suits_vectors(a.dtype) && suits_vectors(b.dtype) ? vector_comparison(isa) : nullptr;
+  for (u64 done = 0, size = 0; done < count; done += size) {
+    const Side x{a.values + done * width, a.dtype};
+    const Side y{b.values + done * dtype_width(b.dtype), b.dtype};
+    const u64 steps = round_down(std::min(comparison_block, count - done), comparison_step);
+    size = steps > 0 ? steps : count - done;
+    Distance part;
+    const bool settled = quickly && steps > 0 && quickly(x, y, size, tolerance, part);
+    sum += settled ? part : compare_singly(x, y, size, tolerance);
   }
   return sum;
 }

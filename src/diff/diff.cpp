@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/interrupt.h"
+#include "decode/cpu/cpu_decoder.h"
 #include "model/pairing.h"
 #include "stream/anomalies.h"
 
@@ -16,8 +17,7 @@ DType precision_of(const OutputTensor& tensor) {
 
 View view_of(const OutputTensor& tensor) {
   const DType type = precision_of(tensor);
-  const bool widened = tensor.quantized() || type == DType::F16 || type == DType::BF16;
-  return {&tensor, {widened ? DType::F32 : type}, !widened && tensor.can_be_copied_as(type)};
+  return {&tensor, {type}, tensor.can_be_copied_as(type)};
 }
 
 std::string type_text(const OutputTensor& tensor) {
@@ -53,7 +53,7 @@ class Cursor {
   }
 
   Side take(u64 count) {
-    const Side side{rest_.data(), view_.output.dtype, precision_of(*view_.tensor)};
+    const Side side{rest_.data(), view_.output.dtype};
     rest_ = rest_.subspan(count * dtype_width(view_.output.dtype));
     return side;
   }
@@ -105,7 +105,7 @@ class Differ {
         for (u64 left = task->end - task->begin, count = 0; left > 0; left -= count) {
           check_interrupt();
           count = std::min(a.fill(), b.fill());
-          distance += compare(a.take(count), b.take(count), count, options_.tolerance);
+          distance += compare(a.take(count), b.take(count), count, options_.tolerance, simd_name());
           progress.done.fetch_add(count * dtype_width(task->view.output.dtype),
                                   std::memory_order_relaxed);
         }

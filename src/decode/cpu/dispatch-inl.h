@@ -9,7 +9,7 @@
 #endif
 
 #include "decode/cpu/lookup-inl.h"
-#include "decode/cpu/rows-inl.h"
+#include "decode/cpu/staged-inl.h"
 
 #if UNQUANT_TARGET_HAS_KERNELS
 HWY_BEFORE_NAMESPACE();
@@ -44,11 +44,11 @@ bool decode_e4m3(const Slice& slice, const Rect& rect, typename Out::Bits* out, 
   return decode_runs<E4m3Reader, Out>(slice, rect, out, pitch);
 }
 
-/// Null for the codings that have no vector form.
+/// Null for codes that are packed down columns.
 template <class Out>
 Kernel<Out> run_kernel_for(const Coding& coding) {
-  if (coding.packing == Packing::whole_words || coding.packing == Packing::down_columns)
-    return nullptr;
+  if (coding.packing == Packing::down_columns) return nullptr;
+  if (coding.packing == Packing::whole_words) return decode_runs<IntegerReader<WordFields>, Out>;
   switch (coding.element) {
     case Element::f64: return decode_runs<F64Reader, Out>;
     case Element::f32: return decode_runs<F32Reader, Out>;
@@ -57,6 +57,7 @@ Kernel<Out> run_kernel_for(const Coding& coding) {
     case Element::e4m3: return decode_e4m3<Out>;
     case Element::e4m3fnuz: return decode_runs<E4m3fnuzReader, Out>;
     case Element::e5m2: return decode_runs<E5m2Reader, Out>;
+    case Element::e5m2fnuz: return decode_runs<E5m2fnuzReader, Out>;
     case Element::e2m1: return decode_e2m1<Out>;
     case Element::table: return decode_runs<TableReader, Out>;
     case Element::signed_byte: return decode_runs<IntegerReader<SignedBytes>, Out>;
@@ -77,59 +78,10 @@ inline Slice unscaled(const Coding& coding, const void* codes, u64 pitch, const 
           .scales = &one};
 }
 
-/// Applies the grids and factors to `count` values of a row, in loops that the compiler vectorises.
-inline void apply_parameters(const Slice& slice, u64 row, u64 column, u64 count,
-                             float* HWY_RESTRICT values) {
-  const u64 first_cell = first_cell_of(slice, row);
-  if (slice.column_groups) {
-    const u32* groups = slice.column_groups + column;
-    for (u64 i = 0; i < count; ++i)
-      values[i] = apply_cell(slice, first_cell + groups[i], values[i]);
-  } else if (slice.block_columns == 1) {
-    const u64 cell = first_cell + column;
-    for (u64 i = 0; i < count; ++i) values[i] = apply_cell(slice, cell + i, values[i]);
-  } else {
-    u64 group = group_of_column(slice, column);
-    for (u64 i = 0; i < count; ++group) {
-      const u64 stop =
-          std::min((group + 1) * slice.block_columns - slice.column_phase - column, count);
-      for (; i < stop; ++i) values[i] = apply_cell(slice, first_cell + group, values[i]);
-    }
-  }
-  if (!slice.column_factors && !slice.row_divisors) return;
-  for (u64 i = 0; i < count; ++i) values[i] = apply_factors(slice, row, column + i, values[i]);
-}
-
-/// Everything else, in three passes over a few floats: unpack, scale, round.
+/// The kernel that applies a slice's grids as it unpacks; null if there is none.
 template <class Out>
-bool decode_staged(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
-  constexpr u64 most = 512;
-  HWY_ALIGN float values[most];
-  const Kernel<F32> unpack = run_kernel_for<F32>(slice.coding);
-  const Slice codes = unscaled(slice.coding, slice.codes, slice.pitch, slice.table);
-  const Slice staged = unscaled(Coding{}, values, 0, nullptr);
-
-  bool finite = true;
-  for (u64 r = 0; r < rect.rows; ++r) {
-    for (u64 done = 0; done < rect.columns; done += most) {
-      const Rect part{rect.row + r, rect.column + done, 1, std::min(most, rect.columns - done)};
-      if (unpack) {
-        finite &= unpack(codes, part, reinterpret_cast<u32*>(values), 0);
-      } else {
-        for (u64 i = 0; i < part.columns; ++i)
-          values[i] = code_value(slice, part.row, part.column + i);
-      }
-      apply_parameters(slice, part.row, part.column, part.columns, values);
-      finite &=
-          decode_runs<F32Reader, Out>(staged, {0, 0, 1, part.columns}, out + r * pitch + done, 0);
-    }
-  }
-  return finite;
-}
-
-template <class Out>
-Kernel<Out> kernel_for(const Slice& slice) {
-  if (slice.column_groups || slice.column_factors || slice.row_divisors) return decode_staged<Out>;
+Kernel<Out> fused_kernel_for(const Slice& slice) {
+  if (slice.column_groups) return nullptr;
   if (slice.zeros && !slice.biases && slice.block_columns == 1) {
     if (slice.coding.packing == Packing::down_columns) return decode_word_rows<Out>;
     if (slice.coding.packing == Packing::interleaved && slice.coding.offset == 0)
@@ -138,9 +90,52 @@ Kernel<Out> kernel_for(const Slice& slice) {
   const Element element = slice.coding.element;
   const bool integers = element == Element::integer || element == Element::signed_byte;
   const bool whole_steps = slice.block_columns % step == 0 && slice.column_phase % step == 0;
-  const Kernel<Out> runs = run_kernel_for<Out>(slice.coding);
-  return runs && whole_steps && (integers || (!slice.zeros && !slice.biases)) ? runs
-                                                                              : decode_staged<Out>;
+  if (!whole_steps || (!integers && (slice.zeros || slice.biases))) return nullptr;
+  return run_kernel_for<Out>(slice.coding);
+}
+
+/// Fills a stage with the values of its codes, before any grid.
+inline bool unpack_stage(const Slice& slice, Stage& stage) {
+  const Rect& rect = stage.rect;
+  if (const Kernel<F32> unpack = run_kernel_for<F32>(slice.coding)) {
+    return unpack(unscaled(slice.coding, slice.codes, slice.pitch, slice.table), rect,
+                  reinterpret_cast<u32*>(stage.values), stage_columns);
+  }
+  for (u64 r = 0; r < rect.rows; ++r) {
+    for (u64 c = 0; c < rect.columns; ++c)
+      stage.values[r][c] = code_value(slice, rect.row + r, rect.column + c);
+  }
+  return true;
+}
+
+/// Everything that no kernel does in one pass.
+template <class Out>
+bool decode_staged(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  const Kernel<F32> fused = fused_kernel_for<F32>(slice);
+  thread_local Stage stage{};
+  MappedGrids mapped;
+  bool finite = true;
+  for (u64 r = 0; r < rect.rows; r += stage_rows) {
+    const u64 rows = std::min(stage_rows, rect.rows - r);
+    if (slice.column_groups) mapped.enter(slice, rect.row + r, rows);
+    for (u64 c = 0; c < rect.columns; c += stage_columns) {
+      stage.rect = {rect.row + r, rect.column + c, rows, std::min(stage_columns, rect.columns - c)};
+      if (fused) {
+        finite &= fused(slice, stage.rect, reinterpret_cast<u32*>(stage.values), stage_columns);
+      } else {
+        finite &= unpack_stage(slice, stage);
+        slice.column_groups ? mapped.apply(slice, stage) : apply_grids(slice, stage);
+      }
+      finite &= finish_stage<Out>(slice, stage, out + r * pitch + c, pitch);
+    }
+  }
+  return finite;
+}
+
+template <class Out>
+Kernel<Out> kernel_for(const Slice& slice) {
+  const Kernel<Out> fused = fused_kernel_for<Out>(slice);
+  return fused && !slice.column_factors && !slice.row_divisors ? fused : decode_staged<Out>;
 }
 
 /// Any rectangle: `kernel` takes the whole steps, and the ragged edges go one by one.

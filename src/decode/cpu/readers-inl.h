@@ -105,6 +105,27 @@ struct E4m3fnuzReader : Scaling<128> {
   }
 };
 
+/// E5M2FNUZ has half the value of the same E5M2 code, no infinities, and 0x80 as its NaN.
+struct E5m2fnuzReader : Scaling<> {
+  Shorts nearest;
+
+  HWY_INLINE explicit E5m2fnuzReader(const Slice&) : nearest(hn::Set(shorts, 1)) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) {
+    const auto bytes = hn::LoadU(hn::Rebind<u8, decltype(shorts)>(), row + column);
+    const Shorts bits = hn::ShiftLeft<8>(hn::PromoteTo(shorts, bytes));
+    const Shorts sign = hn::Set(shorts, 0x8000);
+    nearest = hn::Min(nearest, hn::Xor(bits, sign));
+    // Halving lowers an F16's exponent, or, once the result is subnormal, shifts its bits.
+    const Shorts magnitude = hn::AndNot(sign, bits);
+    const Shorts half =
+        hn::Max(hn::SaturatedSub(magnitude, hn::Set(shorts, 0x400)), hn::ShiftRight<1>(magnitude));
+    return widen_f16(hn::OrAnd(half, bits, sign)) * scale;
+  }
+  HWY_INLINE bool saw_nan() const {
+    return !hn::AllFalse(shorts, hn::Eq(nearest, hn::Zero(shorts)));
+  }
+};
+
 struct E4m3Reader : Scaling<256> {
   Shorts peak;
 
@@ -182,6 +203,52 @@ class Fields {
  private:
   u32 bits_;
   Words shifts_;
+  Words mask_;
+};
+
+/// Spreads fields over lanes where each word holds a whole number of them.
+class WordFields {
+ public:
+  HWY_INLINE explicit WordFields(const Coding& coding)
+      : per_word_(32 / coding.bits),
+        reciprocal_(UINT64_MAX / per_word_ + 1),
+        places_(places_for(coding.bits)),
+        mask_(hn::Set(words, (1U << coding.bits) - 1)) {}
+
+  HWY_INLINE Words at(const u8* row, u64 column, u64 half) const {
+    const u64 first = column + half * lanes;
+    const auto word = static_cast<u64>(static_cast<__uint128_t>(first) * reciprocal_ >> 64);
+    const u64 field = first - word * per_word_;
+    const auto four_words = hn::LoadDup128(hn::Repartition<u8, FloatTag>(), row + 4 * word);
+    const Words spread =
+        hn::TableLookupBytes(four_words, hn::LoadU(words, places_.bytes.data() + field));
+    return hn::And(hn::Shr(spread, hn::LoadU(words, places_.shifts.data() + field)), mask_);
+  }
+
+ private:
+  /// For each field, counted from the start of a word: its word's bytes, and its place there.
+  struct Places {
+    std::array<u32, 40> bytes;
+    std::array<u32, 40> shifts;
+  };
+
+  static const Places& places_for(u32 bits) {
+    static constexpr auto all = [] {
+      std::array<Places, 9> table{};
+      for (u32 width = 1; width < table.size(); ++width) {
+        for (u32 field = 0; field < table[width].bytes.size(); ++field) {
+          table[width].bytes[field] = 0x0302'0100 + field / (32 / width) * 0x0404'0404;
+          table[width].shifts[field] = field % (32 / width) * width;
+        }
+      }
+      return table;
+    }();
+    return all[bits];
+  }
+
+  u64 per_word_;
+  u64 reciprocal_;  // A division for each vector would take longer than all the rest.
+  const Places& places_;
   Words mask_;
 };
 
