@@ -7,6 +7,7 @@
 #include "checkpoint/lone_file.h"
 #include "checkpoint/set_files.h"
 #include "core/text.h"
+#include "io/locator.h"
 
 namespace unquant {
 namespace {
@@ -22,10 +23,10 @@ class Opener {
 
   Checkpoint open(const Path& source) {
     const auto file = store_->find(source);
-    if (!file) fail(Code::not_found, {source.string()}, "no such file or folder");
+    if (!file) store_->fail_missing(source);
     checkpoint_.root = file->is_folder() ? source : folder_of(source);
     // Paths are tidied by their spelling, which is only sound with no ".." after a link.
-    if (store_->find(checkpoint_.root.lexically_normal()) != store_->find(checkpoint_.root)) {
+    if (store_->find(tidy(checkpoint_.root)) != store_->find(checkpoint_.root)) {
       checkpoint_.root = store_->resolve(checkpoint_.root);
     }
 
@@ -42,7 +43,7 @@ class Opener {
   }
 
  private:
-  Path full(const Path& relative) const { return (checkpoint_.root / relative).lexically_normal(); }
+  Path full(const Path& relative) const { return tidy(checkpoint_.root / relative); }
 
   std::vector<FolderScan::Weights> scan() {
     FolderScan scan = scan_folder(*store_, checkpoint_.root, options_.destination,

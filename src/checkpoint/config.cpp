@@ -12,6 +12,7 @@ Json read_object(const Store& store, const Path& path, Config& config, Findings&
     if (json.is_object()) return json;
     findings.add(Code::bad_config, {path.string()}, "a config must be a JSON object");
   } catch (const Error& error) {
+    rethrow_if_fatal(error);
     findings.add(error.finding());
   }
   return {};

@@ -6,6 +6,7 @@
 #include "checkpoint/file_names.h"
 #include "checkpoint/set_files.h"
 #include "core/text.h"
+#include "io/locator.h"
 
 namespace unquant {
 namespace {
@@ -18,7 +19,7 @@ std::optional<Index> find_index(const Store& store, const Path& folder, const st
     const auto parts = parse_weights_name(name);
     if (!parts || !parts->is_index || name.starts_with('.')) continue;
     Findings faults;
-    std::optional<Index> index = read_index(store, (folder / name).lexically_normal(), faults);
+    std::optional<Index> index = read_index(store, tidy(folder / name), faults);
     const bool lists_it = index && std::ranges::count(index->shards, own_name) > 0;
     if (lists_it || (own.count > 0 && parts->stem == own.stem && parts->variant == own.variant)) {
       for (const Finding& fault : faults.all()) findings.add(fault);
@@ -32,13 +33,18 @@ std::optional<Index> find_index(const Store& store, const Path& folder, const st
 /// and missed if a part is needed from it.
 std::map<size_t, Shard> open_sound_neighbours(const Store& store, const Index& index,
                                               const Path& folder, const std::string& own_name) {
-  std::map<size_t, Shard> neighbours;
+  std::vector<size_t> positions;
+  std::vector<Path> paths;
   for (size_t i = 0; i < index.shards.size(); ++i) {
-    const Path path = (folder / index.shards[i]).lexically_normal();
+    Path path = tidy(folder / index.shards[i]);
     if (index.shards[i] == own_name || !store.is_file(path)) continue;
-    Findings faults;
-    Shard shard = open_shard(store, path, faults);
-    if (!faults.failed()) neighbours.emplace(i, std::move(shard));
+    positions.push_back(i);
+    paths.push_back(std::move(path));
+  }
+  std::vector<ShardWithFaults> opened = open_shards_apart(store, paths, 1, Policy{});
+  std::map<size_t, Shard> neighbours;
+  for (size_t i = 0; i < opened.size(); ++i) {
+    if (opened[i].is_sound) neighbours.emplace(positions[i], std::move(opened[i].shard));
   }
   return neighbours;
 }

@@ -8,6 +8,7 @@
 
 #include "checkpoint/file_names.h"
 #include "core/text.h"
+#include "io/locator.h"
 
 namespace unquant {
 namespace {
@@ -81,9 +82,7 @@ class Sorter {
   }
 
  private:
-  std::string path(const std::string& name) const {
-    return (folder_ / name).lexically_normal().string();
-  }
+  std::string path(const std::string& name) const { return tidy(folder_ / name).string(); }
 
   bool is_outranked(const std::string& name) const {
     return best_rank_ && kind_rank(name) > *best_rank_;
@@ -226,6 +225,7 @@ std::optional<Index> read_index(const Store& store, const Path& path, Findings& 
   try {
     return parse_index(store.read_text(path), path.string(), findings);
   } catch (const Error& error) {
+    rethrow_if_fatal(error);
     findings.add(error.finding());
     return std::nullopt;
   }
@@ -243,7 +243,7 @@ SetFiles files_of_index(const Store& store, Index index, const Path& folder, Fin
       continue;
     }
     set.complete = false;
-    findings.add(Code::missing_shard, {(folder / shard).lexically_normal().string()},
+    findings.add(Code::missing_shard, {tidy(folder / shard).string()},
                  "{} lists this shard, but it is missing; the download may be incomplete",
                  index_file);
   }

@@ -1,10 +1,9 @@
 #include "checkpoint/shard.h"
 
 #include <algorithm>
-#include <deque>
-#include <future>
 
 #include "core/interrupt.h"
+#include "core/parallel.h"
 
 namespace unquant {
 namespace {
@@ -22,27 +21,35 @@ Shard open_shard(const Store& store, const Path& path, Findings& findings) {
   return shard;
 }
 
+std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<const Path> paths,
+                                               u64 threads, const Policy& policy) {
+  std::vector<ShardWithFaults> opened(paths.size());
+  bool any_far = false;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    check_interrupt();
+    opened[i].shard.file = store.open(paths[i], Store::Content::weights);
+    any_far = any_far || is_far(opened[i].shard.file->medium());
+  }
+  const u64 readers =
+      any_far ? far_readers
+              : std::min<u64>({threads, paths.size() / least_shards_per_reader, most_readers});
+  for_each_in_parallel(paths.size(), readers, [&](u64 i) {
+    check_interrupt();
+    Findings faults(policy);
+    opened[i].shard.header = read_header(*opened[i].shard.file, faults);
+    opened[i].faults = faults.all();
+    opened[i].is_sound = !faults.failed();
+  });
+  return opened;
+}
+
 std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings) {
-  const u64 readers = std::clamp<u64>(
-      std::min<u64>(threads, paths.size() / least_shards_per_reader), 1, most_readers);
-  std::vector<Shard> shards(paths.size());
-  const auto open_share = [&](u64 reader, Findings& found) {
-    for (u64 i = paths.size() * reader / readers; i < paths.size() * (reader + 1) / readers; ++i)
-      shards[i] = open_shard(store, paths[i], found);
-  };
-
-  std::deque<Findings> found_by_helper;
-  std::vector<std::future<void>> helpers;
-  for (u64 reader = 1; reader < readers; ++reader) {
-    Findings& found = found_by_helper.emplace_back(findings.policy());
-    helpers.push_back(std::async(open_share, reader, std::ref(found)));
-  }
-  open_share(0, findings);
-  for (size_t i = 0; i < helpers.size(); ++i) {
-    helpers[i].wait();
-    for (const Finding& finding : found_by_helper[i].all()) findings.add(finding);
-    helpers[i].get();
+  std::vector<Shard> shards;
+  shards.reserve(paths.size());
+  for (ShardWithFaults& opened : open_shards_apart(store, paths, threads, findings.policy())) {
+    for (Finding& fault : opened.faults) findings.add(std::move(fault));
+    shards.push_back(std::move(opened.shard));
   }
   return shards;
 }

@@ -15,9 +15,19 @@ struct Shard {
   Header header;
 };
 
+struct ShardWithFaults {
+  Shard shard;
+  std::vector<Finding> faults;
+  bool is_sound = false;
+};
+
 Shard open_shard(const Store& store, const Path& path, Findings& findings);
 
-/// Uses up to `threads` threads, but reports and throws as one would.
+/// Reads the headers on up to `threads` threads, or on many if the files are far.
+std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<const Path> paths,
+                                               u64 threads, const Policy& policy);
+
+/// The same, with the faults reported in the order of `paths`.
 std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings);
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "core/text.h"
+#include "io/locator.h"
 
 namespace unquant {
 namespace {
@@ -36,7 +37,7 @@ class IndexedGathering {
     std::unordered_map<std::string_view, const Shard*> by_path;
     for (const Shard& shard : set.shards) by_path.emplace(shard.file->path(), &shard);
     for (const std::string& name : index.shards) {
-      shards_.push_back(by_path[(folder / name).lexically_normal().string()]);
+      shards_.push_back(by_path[tidy(folder / name).string()]);
     }
   }
 

@@ -35,6 +35,12 @@ int status_of(const Finding& finding, const Policy& policy) {
 
 }  // namespace
 
+void rethrow_if_fatal(const Error& error) {
+  const Finding& finding = error.finding();
+  if (finding.fatal || is_any(finding.code, {Code::interrupted, Code::source_changed}))
+    throw Error(finding);
+}
+
 bool Policy::allows(Code code) const {
   if (!allowed.contains(code)) return false;
   if (severity(code) != Severity::error) return true;
@@ -75,6 +81,10 @@ void Findings::add(Finding finding, Severity at_most) {
                     (at_most == Severity::warning && policy_.allowed.contains(finding.code));
   if (finding.allowed) at_most = std::min(at_most, Severity::warning);
   finding.severity = std::min(policy_.severity(finding.code), at_most);
+  if (finding.fatal) {
+    finding.allowed = false;
+    finding.severity = Severity::error;
+  }
 
   const int status = status_of(finding, policy_);
   // `validate --strict` fails on warnings but still calls them that.

@@ -25,6 +25,7 @@ struct Finding {
   std::string message;  ///< Names the tensor but not the file, which reports put in front.
   Severity severity = Severity::error;
   bool allowed = false;  ///< Accepted with --allow.
+  bool fatal = false;    ///< The source cannot be read on, so this is an error under any policy.
 };
 
 template <class... Args>
@@ -43,6 +44,10 @@ class Error : public std::exception {
  private:
   Finding finding_;
 };
+
+/// For code that catches an `Error` to report it as the fault of one file and go on. Throws it
+/// again if it is no such thing: a signal came, or the source is out of reach or has changed.
+void rethrow_if_fatal(const Error& error);
 
 template <class... Args>
 [[noreturn]] void fail(Code code, Location location, fmt::format_string<Args...> message,

@@ -32,12 +32,10 @@ Json read_json(const StoredTensor& tensor) {
 }
 
 bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<const u8>)>& test) {
-  // Multiples of 24 bytes hold whole elements of any type, and whole runs of 3-bit fields.
-  constexpr u64 first_size = u64{24} * 32;
-  constexpr u64 later_size = 24 * (16 * KiB);
+  constexpr u64 later_size = 512 * first_piece_bytes;
   std::vector<u8> piece;
   for (u64 done = 0; done < tensor.bytes; done += piece.size()) {
-    piece.resize(std::min(done == 0 ? first_size : later_size, tensor.bytes - done));
+    piece.resize(std::min(done == 0 ? first_piece_bytes : later_size, tensor.bytes - done));
     tensor.file->read(tensor.offset + done, piece);
     if (!test(piece)) return false;
   }

@@ -16,6 +16,9 @@ std::vector<i64> read_integers(const StoredTensor& tensor);
 /// A U8 tensor that holds JSON text.
 Json read_json(const StoredTensor& tensor);
 
+/// Multiples of 24 bytes hold whole elements of any type, and whole runs of 3-bit fields.
+inline constexpr u64 first_piece_bytes = u64{24} * 32;
+
 /// Whether `test` holds for every piece of a tensor's bytes. It reads little if it fails early.
 bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<const u8>)>& test);
 

@@ -82,6 +82,9 @@ struct Family {
   /// What it is in the description that rules out decoding the set, if anything does.
   std::string (*refusal)(const Description&) = nullptr;
 
+  /// How much of a tensor's start its functions below will read, if any. It is only a hint.
+  u64 (*bytes_inspected)(const Description&, const StoredTensor&) = nullptr;
+
   /// Adds what it says of one module.
   void (*describe_layer)(const Scope&, std::string_view module, LayerSpec&) = nullptr;
 

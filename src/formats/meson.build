@@ -33,6 +33,7 @@ library_sources += files(
   'descriptors.cpp',
   'family.cpp',
   'leftovers.cpp',
+  'prefetch.cpp',
   'recognize.cpp',
   'weight.cpp',
   'weight_names.cpp',

@@ -7,6 +7,7 @@
 #include "core/interrupt.h"
 #include "formats/config_keys.h"
 #include "formats/leftovers.h"
+#include "formats/prefetch.h"
 #include "recipe/byte_ranges.h"
 
 namespace unquant {
@@ -28,6 +29,16 @@ std::optional<Finding> find_refusal(const Description& about) {
   if (reason.empty()) return std::nullopt;
   return make_finding(Code::unsupported, about.location(),
                       "{} is not supported, so the weights cannot be decoded", reason);
+}
+
+void prefetch_descriptors(const Description& about) {
+  prefetch(about.weights, [&](const StoredTensor& tensor) {
+    u64 bytes = 0;
+    for (const Family& family : families()) {
+      if (family.bytes_inspected) bytes = std::max(bytes, family.bytes_inspected(about, tensor));
+    }
+    return bytes;
+  });
 }
 
 class Recognizer {
@@ -249,6 +260,7 @@ Recognition recognize(const Description& about, const FormatOptions& options) {
   const std::optional<Finding> refusal = find_refusal(about);
   if (refusal) refusals.insert(refusals.begin(), *refusal);
 
+  if (!refusal && options.detect) prefetch_descriptors(about);
   Recognition result = Recognizer(about, options).run(refusal ? refusals : std::vector<Finding>());
   // The keys of a config that describes no weight say nothing.
   if (std::ranges::count(result.findings, Code::stale_config, &Finding::code) > 0) return result;

@@ -47,6 +47,10 @@ class LocalStore final : public Store {
 
 }  // namespace
 
+void Store::fail_missing(const Path& path) const {
+  fail(Code::not_found, {path.string()}, "no such file or folder");
+}
+
 std::string Store::read_text(const Path& path) const {
   const auto input = open(path, Content::other);
   if (input->size() > max_text_file_bytes) {

@@ -34,6 +34,9 @@ class Store {
   /// Throws `Error` unless `path` is a file.
   virtual std::unique_ptr<Input> open(const Path& path, Content content) const = 0;
 
+  /// Throws the `Error` for a path that `find` did not find, with the reason if there is one.
+  [[noreturn]] virtual void fail_missing(const Path& path) const;
+
   bool is_file(const Path& path) const { return find(path).value_or(FileInfo{}).is_file(); }
   bool is_folder(const Path& path) const { return find(path).value_or(FileInfo{}).is_folder(); }
 

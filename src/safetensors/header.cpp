@@ -302,6 +302,7 @@ Header read_header(const Input& file, Findings& findings) {
   try {
     return HeaderParser(file, findings).parse();
   } catch (const Error& error) {
+    rethrow_if_fatal(error);
     findings.add(error.finding());
     return {};
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/file_names.h"
+#include "io/locator.h"
 #include "safetensors/impostor.h"
 #include "validate/tokenizer.h"
 
@@ -35,7 +36,7 @@ class FolderChecker {
   }
 
  private:
-  Path full(const Path& name) const { return (model_.checkpoint.root / name).lexically_normal(); }
+  Path full(const Path& name) const { return tidy(model_.checkpoint.root / name); }
 
   /// A file of the root. Null if it is absent or does not parse.
   const Json& document(const std::string& name) { return documents_[name]; }
@@ -63,6 +64,7 @@ class FolderChecker {
       check_code(json["auto_map"], file);
       if (!file.has_parent_path() && name != "vocab.json") documents_[name] = std::move(json);
     } catch (const Error& error) {
+      rethrow_if_fatal(error);
       findings_.add(error.finding());
     }
   }

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "formats/descriptors.h"
+#include "formats/prefetch.h"
 #include "model/numbered_name.h"
 #include "recipe/grids.h"
 #include "validate/exemptions.h"
@@ -200,6 +201,9 @@ void scan_activation_scales(const ModelSet& set, Findings& findings) {
   std::unordered_set<std::string_view> selected;
   if (set.unselected > 0)
     for_each_layer(set, [&](const StoredLayer& layer) { selected.insert(layer.name); });
+  prefetch(*set.weights, [](const StoredTensor& tensor) {
+    return layer_of_activation_scale(tensor.name) ? first_piece_bytes : 0;
+  });
   for (const StoredTensor* tensor : set.dropped) {
     const auto layer = layer_of_activation_scale(tensor->name);
     if (!layer || !(is_dense_float(tensor->dtype) || is_fp8(tensor->dtype))) continue;

@@ -9,13 +9,13 @@ conda_prefix=$root/build/conda
 
 # Left free, the solver pairs the newest fmt with a spdlog too old to compile against it.
 conda_packages=(
-  cxx-compiler meson ninja pkg-config catch2 cli11 fmt libhwy pcre2 simdjson 'spdlog>=1.14'
+  cxx-compiler meson ninja pkg-config catch2 cli11 fmt libcurl libhwy pcre2 simdjson 'spdlog>=1.14'
 )
 
 # PKG_CONFIG_NAME:APT_PACKAGE. Only the tests need the last.
 needed_libraries=(
   CLI11:libcli11-dev fmt:libfmt-dev libhwy:libhwy-dev simdjson:libsimdjson-dev spdlog:libspdlog-dev
-  libpcre2-8:libpcre2-dev catch2:catch2
+  libcurl:libcurl4-openssl-dev libpcre2-8:libpcre2-dev catch2:catch2
 )
 
 # Prints the apt packages that would supply what the system lacks.
@@ -46,14 +46,14 @@ create_conda_environment() {
     "$installer" create --quiet --yes --prefix "$conda_prefix" \
       --override-channels --channel conda-forge "${conda_packages[@]}" >&2 ||
       die "$installer could not make the environment"
-    touch "$conda_prefix/.complete"
+    echo "${conda_packages[*]}" >"$conda_prefix/.complete"
     return
   done
   die "the conda-forge route needs micromamba, mamba or conda on PATH; none of them needs root"
 }
 
 use_conda() {
-  [[ -f $conda_prefix/.complete ]] || create_conda_environment
+  grep -qsxF "${conda_packages[*]}" "$conda_prefix/.complete" || create_conda_environment
   export PATH=$conda_prefix/bin:$PATH CXX=$conda_prefix/bin/g++
   export PKG_CONFIG_LIBDIR=$conda_prefix/lib/pkgconfig:$conda_prefix/share/pkgconfig
   export UNQUANT_DEPS=conda

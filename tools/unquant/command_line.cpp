@@ -7,6 +7,8 @@
 #include "decode/cuda/runtime.h"
 #include "definitions.h"
 #include "manuals.h"
+#include "remote/url.h"
+#include "urls.h"
 #include "values.h"
 
 namespace unquant::cli {
@@ -61,7 +63,7 @@ void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings&
     try {
       for (const std::string& value : values) flag.apply(settings, unshielded(value));
     } catch (const std::invalid_argument& problem) {
-      fail(Code::usage, {}, "--{}: {}", flag.name, problem.what());
+      fail(Code::usage, {}, "--{}: {}", flag.name, remote::without_url_secrets(problem.what()));
     }
     return true;
   };
@@ -119,7 +121,7 @@ void apply_environment(std::span<char*> arguments, Settings& settings) {
 
 [[noreturn]] void refuse_usage(std::string_view problem, Command chosen) {
   const auto command = std::ranges::find(commands(), chosen, &CommandDefinition::command);
-  fail(Code::usage, {}, "{}; see 'unquant {}--help'", problem,
+  fail(Code::usage, {}, "{}; see 'unquant {}--help'", remote::without_url_secrets(problem),
        command == commands().end() ? "" : fmt::format("{} ", command->name));
 }
 
@@ -158,6 +160,7 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   if (std::ranges::count(settings.paths, "") > 0)
     refuse_usage("a path is empty; is a shell variable unset?", settings.command);
   apply_environment(arguments, settings);
+  admit_urls(settings);
   settings.options.model.source.threads = settings.options.resources.usable_threads();
   return std::nullopt;
 }

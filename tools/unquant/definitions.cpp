@@ -131,7 +131,8 @@ std::vector<FlagGroup> with_common_flags(std::vector<FlagGroup> groups) {
   return groups;
 }
 
-constexpr std::string_view source_help = "A .safetensors file, an index .json, or a folder";
+constexpr std::string_view source_help =
+    "A .safetensors file, an index .json, a folder, hf://OWNER/NAME[@REV][/PATH], or a URL";
 
 CommandDefinition convert_command() {
   return {
@@ -144,6 +145,8 @@ CommandDefinition convert_command() {
            naming_flags("Rename dense tensors; each * of TO gives back one of FROM")}),
       {{"A folder that loads as it stands; after any stop, run it again to continue",
         "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},
+       {"Straight from the Hub, with no copy of the source on disk",
+        "unquant convert hf://openai/gpt-oss-20b gpt-oss-20b-bf16"},
        {"One file", "unquant convert flux1-dev-fp8.safetensors flux1-dev.safetensors --dtype fp16"},
        {"How much room it will take", "unquant convert gpt-oss-120b out --dry-run"},
        {"One of eight cluster jobs", "unquant convert DeepSeek-V3 out --part 3/8"}}};
@@ -187,6 +190,8 @@ CommandDefinition inspect_command() {
           {{"SOURCE", source_help}},
           with_common_flags({lists, type_flags()}),
           {{"An overview, with repeated layers folded", "unquant inspect DeepSeek-V3"},
+           {"The same of a repository on the Hub, without downloading it",
+            "unquant inspect hf://deepseek-ai/DeepSeek-V3"},
            {"Where one layer's parts are",
             "unquant inspect DeepSeek-V3 --modules --include 'model.layers.0.*'"}}};
 }

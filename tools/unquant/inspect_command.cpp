@@ -4,6 +4,8 @@
 #include "inspect/inspect.h"
 #include "terminal.h"
 
+#include "io/locator.h"
+
 namespace unquant::cli {
 namespace {
 
@@ -35,7 +37,7 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
     bytes += shard.file->size();
   }
   Table table("ll");
-  table.add({"checkpoint", (root / weights.folder).lexically_normal().string() +
+  table.add({"checkpoint", tidy(root / weights.folder).string() +
                                (weights.variant.empty() ? "" : ", variant " + weights.variant)});
   if (const auto type = weights.config.model["model_type"].string(); !type.empty())
     table.add({"model type", std::string(type)});

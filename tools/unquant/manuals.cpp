@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "definitions.h"
+#include "remote/url.h"
 
 namespace unquant::cli {
 namespace {
@@ -83,7 +84,7 @@ The checkpoint is invalid, incomplete or unsupported, or diff found a difference
 .IP 2
 Wrong usage, or DEST is in the way.
 .IP 3
-The environment failed: a missing path, permissions, the disk or the GPU.
+The environment failed: a missing path, permissions, the disk, the network or the GPU.
 .IP 128+n
 Stopped by signal n.
 .SH ENVIRONMENT
@@ -93,6 +94,19 @@ The default of \-\-io.
 Forces avx512, avx2, neon or scalar.
 .IP UNQUANT_GPU_THRESHOLD
 The decoded bytes for each thread from which \-\-device auto tries a GPU.
+.IP HF_TOKEN
+The token for private and gated repositories; else the file HF_TOKEN_PATH, else HF_HOME/token.
+It is sent only to the endpoint.
+.IP HF_ENDPOINT
+The Hub, or a mirror of it, that hf:// names.
+.IP "HF_HOME, HF_HUB_CACHE"
+Where the Hub's client keeps its cache. Files in it are used, and it is never written.
+.IP HF_HUB_OFFLINE
+If 1, no request is made, and a repository is what the cache has of it.
+.IP HF_HUB_DOWNLOAD_TIMEOUT
+The seconds of silence after which a request is tried again (default 30).
+.IP "SSL_CERT_FILE, SSL_CERT_DIR"
+The certificate authorities to trust.
 .IP NO_COLOR
 Turns colour off.
 )";
@@ -175,7 +189,8 @@ std::string generate_manual(std::string_view kind) {
   if (kind == "man") return man_page();
   if (kind == "bash") return bash_completions();
   if (kind == "zsh") return zsh_completions();
-  fail(Code::usage, {}, "{} is not one of man, bash, zsh", quote(kind));
+  fail(Code::usage, {}, "{} is not one of man, bash, zsh",
+       quote(remote::without_url_secrets(kind)));
 }
 
 }  // namespace unquant::cli

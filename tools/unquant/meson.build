@@ -17,6 +17,7 @@ program_sources = files(
   'manuals.cpp',
   'progress_display.cpp',
   'terminal.cpp',
+  'urls.cpp',
   'validate_command.cpp',
   'values.cpp',
 )

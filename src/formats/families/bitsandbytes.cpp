@@ -125,6 +125,11 @@ std::optional<std::string> owner_of(const Scope& /*scope*/, const StoredTensor& 
                                                  : std::nullopt;
 }
 
+u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
+  const std::string_view part = last_component(tensor.name);
+  return part.starts_with("bitsandbytes__") || part == "weight_format" ? 4 * KiB : 0;
+}
+
 }  // namespace
 
 Family family() {
@@ -140,6 +145,7 @@ Family family() {
       .parts = {"SCB"},
       .part_suffixes = {".nested_absmax", ".nested_quant_map", ".quant_map",
                         ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4"},
+      .bytes_inspected = bytes_inspected,
       .recognize = recognize,
       .owner_of = owner_of,
   };

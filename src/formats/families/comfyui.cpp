@@ -149,6 +149,11 @@ bool is_placeholder(const Scope& scope, const StoredTensor& part) {
   });
 }
 
+u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
+  const bool may_be_placeholder = tensor.name.ends_with(".scale_weight") && tensor.elements() == 1;
+  return may_be_placeholder || tensor.name.ends_with(".comfy_quant") ? 4 * KiB : 0;
+}
+
 }  // namespace
 
 Family family() {
@@ -160,6 +165,7 @@ Family family() {
       .run_time_extras = {"comfy_quant"},
       .assumptions = {"nvfp4=comfy"},
       .describe = describe,
+      .bytes_inspected = bytes_inspected,
       .describe_layer = describe_layer,
       .recognize = refuse_other_formats,
       .amend = trim_padding,

@@ -431,6 +431,11 @@ bool is_run_time_extra(const Scope& /*scope*/, const StoredTensor& tensor) {
   return tensor.bytes == 0 && tensor.name.ends_with(".experts.novices");
 }
 
+u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
+  if (tensor.name.ends_with("_shape") && is_integer(tensor.dtype)) return 16 * KiB;
+  return tensor.name.ends_with("_g_idx") ? first_piece_bytes : 0;
+}
+
 }  // namespace
 
 Family family() {
@@ -460,6 +465,7 @@ Family family() {
       .run_time_extras = {"weight_shape"},
       .describe = describe,
       .refusal = refusal,
+      .bytes_inspected = bytes_inspected,
       .recognize = recognize_integers,
       .amend = amend_fp8,
       .owner_of = owner_of,

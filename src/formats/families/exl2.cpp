@@ -161,6 +161,11 @@ std::string_view why_foreign(const Description& about) {
   return renamed ? "EXL2 renames or splits this architecture's layers" : "";
 }
 
+u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
+  const bool is_norm = ends_with_any(tensor.name, {".q_norm.weight", ".k_norm.weight"});
+  return is_norm && tensor.rank() == 2 ? 64 * KiB : 0;
+}
+
 }  // namespace
 
 Family family() {
@@ -172,6 +177,7 @@ Family family() {
       .codes = {"q_weight"},
       .parts = {"q_invperm", "q_groups", "q_scale_max"},
       .self_describing = true,
+      .bytes_inspected = bytes_inspected,
       .recognize = recognize,
       .owner_of = owner_of,
       .why_foreign = why_foreign,

@@ -233,6 +233,14 @@ std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tens
   return is_part ? std::optional(module + "weight") : std::nullopt;
 }
 
+u64 bytes_inspected(const Description& about, const StoredTensor& tensor) {
+  const std::string_view part = last_component(tensor.name);
+  if (about.method == "awq" || !is_one_of(part, {"g_idx", "qzeros", "bias"})) return 0;
+  if (part != "bias") return first_piece_bytes;
+  // One that is all zeros is read to its end.
+  return about.weights.find(fmt::format("{}qweight", module_of(tensor.name))) ? 256 * KiB : 0;
+}
+
 }  // namespace
 
 Family family() {
@@ -276,6 +284,7 @@ Family family() {
       .assumptions = {"gptq=v1", "gptq=v2"},
       .describe = describe,
       .refusal = refusal,
+      .bytes_inspected = bytes_inspected,
       .recognize = recognize,
       .owner_of = owner_of,
   };

@@ -1,0 +1,17 @@
+// Recognition and some checks look into thousands of small tensors, one after another. Where each
+// read costs a round trip, they are fetched beforehand, many at a time.
+#pragma once
+
+#include <functional>
+
+#include "checkpoint/weight_set.h"
+
+namespace unquant {
+
+/// How much of a tensor's start will be read, if any. It may be more than the tensor has.
+using BytesWanted = std::function<u64(const StoredTensor&)>;
+
+/// Does nothing for files that are near.
+void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted);
+
+}  // namespace unquant

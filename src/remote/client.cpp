@@ -1,0 +1,144 @@
+#include "remote/client.h"
+
+#include <algorithm>
+#include <array>
+#include <thread>
+
+#include "core/interrupt.h"
+#include "core/text.h"
+
+namespace unquant::remote {
+namespace {
+
+constexpr size_t most_redirects = 20;
+constexpr std::array<u64, 5> seconds_before_retry{1, 2, 4, 8, 8};
+constexpr u64 longest_wait_seconds = u64{24} * 60 * 60;
+
+/// The Hub's largest answer, a page of a listing, has about 1 MB.
+constexpr u64 longest_answer = 64 * MiB;
+
+class AnswerReceiver final : public Receiver {
+ public:
+  explicit AnswerReceiver(const Request& request) : request_(request) {}
+
+  void begin(const Response& /*response*/) override {}
+
+  bool take(std::string_view bytes) override {
+    if (text_.append(bytes).size() <= longest_answer) return true;
+    give_up(Code::network_error, request_.subject,
+            "the answer of {} about {} is over the limit of 64 MiB", request_.url.authority,
+            request_.subject.name);
+  }
+
+  std::string release() { return std::move(text_); }
+
+ private:
+  const Request& request_;
+  std::string text_;
+};
+
+}  // namespace
+
+/// A connection, borrowed for one exchange.
+class Client::Lease {
+ public:
+  explicit Lease(Client& client) : client_(client) {
+    std::unique_lock lock(client_.mutex_);
+    while (client_.lent_ == most_connections) {
+      check_interrupt();
+      client_.returned_.wait_for(lock, poll_interval);
+    }
+    if (client_.idle_.empty()) {
+      client_.idle_.reserve(most_connections);  // So that returning one cannot fail.
+      connection_ = std::make_unique<Connection>(client_.environment_);
+    } else {
+      connection_ = std::move(client_.idle_.back());
+      client_.idle_.pop_back();
+    }
+    ++client_.lent_;
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    const std::lock_guard lock(client_.mutex_);
+    client_.idle_.push_back(std::move(connection_));
+    --client_.lent_;
+    client_.returned_.notify_one();
+  }
+
+  Connection* operator->() const { return connection_.get(); }
+
+ private:
+  Client& client_;
+  std::unique_ptr<Connection> connection_;
+};
+
+Response Client::send(const Request& request, Receiver& receiver) {
+  const Subject& subject = request.subject;
+  Url url = request.url;
+  for (size_t redirects = 0; redirects <= most_redirects; ++redirects) {
+    std::vector<std::string> headers{"Accept-Encoding: identity"};
+    if (!request.range.empty()) headers.push_back("Range: bytes=" + request.range);
+    if (subject.revision && !environment_.token.empty() &&
+        url.origin() == environment_.endpoint.origin())
+      headers.push_back("Authorization: Bearer " + environment_.token);
+
+    Response response = Lease(*this)->exchange(request.method, url, headers, receiver);
+    if (!response.is_redirect()) return response;
+    url = follow_safely(subject, url, std::string(response.header("location")));
+    if (request.method == Method::head && url.origin() != response.url.origin()) {
+      response.url = std::move(url);
+      response.fault.clear();
+      return response;
+    }
+  }
+  give_up(Code::network_error, subject, "{} sends {} through more than {} redirects", url.authority,
+          subject.name, most_redirects);
+}
+
+Response Client::ask(const Request& request) {
+  for (size_t retries = 0;;) {
+    AnswerReceiver receiver(request);
+    Response response = send(request, receiver);
+    if (response.has_content()) response.body = receiver.release();
+    if (!response.is_worth_retrying()) return response;
+    back_off(request.subject, response, retries);
+  }
+}
+
+void Client::back_off(const Subject& subject, const Response& failure, size_t& retries) {
+  using Clock = std::chrono::steady_clock;
+  if (retries == seconds_before_retry.size()) {
+    give_up(Code::network_error, subject, "cannot get {} from {} in {} attempts: {}", subject.name,
+            failure.url.authority, retries + 1, failure.outcome());
+  }
+  const u64 asked = std::min(failure.wait_asked(), longest_wait_seconds);
+  const u64 seconds = std::max(seconds_before_retry[retries++], asked);
+  const Clock::time_point end = Clock::now() + std::chrono::seconds(seconds);
+  if (asked > 0) {
+    // Every connection is told the same, which is said once.
+    const std::lock_guard lock(mutex_);
+    if (end > announced_until_) {
+      announced_until_ = end + std::chrono::seconds(1);
+      listeners_.waiting(fmt::format("Waiting {} s, as {} asks ({}{}).", seconds,
+                                     failure.url.authority, failure.outcome(),
+                                     failure.status == 429 ? ", a rate limit" : ""));
+    }
+  }
+  while (Clock::now() < end) {
+    check_interrupt();
+    std::this_thread::sleep_until(std::min(end, Clock::now() + poll_interval));
+  }
+}
+
+Url follow_safely(const Subject& subject, const Url& from, const std::string& reference) {
+  std::optional<Url> to = from.follow(reference);
+  if (to && (to->scheme == "https" || (to->scheme == "http" && from.scheme == "http")))
+    return std::move(*to);
+  give_up(
+      Code::network_error, subject, "{} answers for {} with a redirect {}, which is not followed",
+      from.authority, subject.name,
+      to ? fmt::format("from {} to {}", from.scheme, to->scheme) : "to a URL that is not valid");
+}
+
+}  // namespace unquant::remote

@@ -1,0 +1,84 @@
+#include "remote/environment.h"
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+
+#include "core/finding.h"
+#include "core/text.h"
+#include "remote/response.h"
+
+namespace unquant::remote {
+namespace {
+
+/// An empty variable counts as unset.
+std::string variable(const char* name, const std::string& otherwise = {}) {
+  const char* value = std::getenv(name);
+  const std::string_view text = trimmed(value ? value : "");
+  return text.empty() ? otherwise : std::string(text);
+}
+
+/// No shell has expanded the "~" of a value that was in quotes, or in a container's settings.
+Path path_variable(const char* name, const Path& otherwise) {
+  const std::string value = variable(name, otherwise);
+  return value == "~" || value.starts_with("~/") ? variable("HOME", "~") + value.substr(1) : value;
+}
+
+Url read_endpoint() {
+  std::optional<Url> url = Url::parse(variable("HF_ENDPOINT", "https://huggingface.co"));
+  if (!url || !url->is_http() || !url->query.empty())
+    fail(Code::usage, {}, "HF_ENDPOINT must be an https:// or http:// URL with no query");
+  return std::move(*url);
+}
+
+void read_token(const Path& home, Environment& environment) {
+  environment.token_source = "HF_TOKEN";
+  environment.token = variable("HF_TOKEN");
+  if (environment.token.empty()) {
+    const Path path = path_variable("HF_TOKEN_PATH", home / "token");
+    std::string text;
+    std::ifstream file(path);
+    std::getline(file, text, '\0');
+    constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+    if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
+    environment.token = trimmed(text);
+    environment.token_source = "the file " + path.string();
+    if (!variable("HF_TOKEN_PATH").empty()) environment.token_source += " (HF_TOKEN_PATH)";
+  }
+  // A line break would end the header that carries it.
+  if (std::ranges::any_of(environment.token, [](unsigned char c) { return c < ' ' || c > '~'; })) {
+    fail(Code::usage, {}, "the token in {} has a line break or another character that no token has",
+         environment.token_source);
+  }
+}
+
+Seconds read_patience(Seconds otherwise) {
+  const std::string text = variable("HF_HUB_DOWNLOAD_TIMEOUT");
+  if (text.empty()) return otherwise;
+  char* end = nullptr;
+  const double seconds = std::strtod(text.c_str(), &end);
+  if (*end != '\0' || !std::isfinite(seconds) || seconds <= 0) {
+    fail(Code::usage, {}, "HF_HUB_DOWNLOAD_TIMEOUT must be a number of seconds above 0, not {}",
+         quote(text));
+  }
+  return Seconds(seconds);
+}
+
+}  // namespace
+
+Environment read_environment() {
+  const Path home =
+      path_variable("HF_HOME", path_variable("XDG_CACHE_HOME", "~/.cache") / "huggingface");
+  Environment environment;
+  environment.endpoint = read_endpoint();
+  read_token(home, environment);
+  environment.cache = path_variable("HF_HUB_CACHE", home / "hub");
+  environment.offline =
+      is_one_of(lowercase(variable("HF_HUB_OFFLINE")), {"1", "on", "yes", "true"});
+  environment.patience = read_patience(environment.patience);
+  environment.certificate_file = variable("SSL_CERT_FILE");
+  environment.certificate_folder = variable("SSL_CERT_DIR");
+  return environment;
+}
+
+}  // namespace unquant::remote

@@ -1,0 +1,203 @@
+#include "remote/remote_file.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "core/interrupt.h"
+#include "remote/refusals.h"
+
+namespace unquant::remote {
+namespace {
+
+/// The first read of a file takes this much, which is most headers and configs whole.
+constexpr u64 head_bytes = 64 * KiB;
+
+/// The heads of further files are not kept, so that memory does not grow with the shards.
+constexpr u64 most_heads = 512;
+std::atomic<u64> heads_kept{0};
+
+constexpr u64 longest_range = 16 * MiB;
+
+/// A signed URL that is refused has probably expired. If two new ones are too, that is not why.
+constexpr u64 most_renewals_in_vain = 2;
+
+std::unique_lock<std::timed_mutex> lock_interruptibly(std::timed_mutex& mutex) {
+  // ThreadSanitizer does not know the call that waits by the steady clock.
+  while (!mutex.try_lock_until(std::chrono::system_clock::now() + poll_interval)) check_interrupt();
+  return {mutex, std::adopt_lock};
+}
+
+class RemoteInput final : public Input {
+ public:
+  RemoteInput(std::shared_ptr<RemoteFile> file, const std::string& name, const FileInfo& info)
+      : Input(name, info), file_(std::move(file)) {}
+
+  void read(const Stripes& stripes, u8* out) const override {
+    const auto [offset, length, stride, count] = stripes;
+    if (length == 0 || count == 0) return;
+    if (count == 1 || stride == length) return file_->read(offset, {out, length * count});
+
+    // A gap costs less to fetch than a round trip to skip it.
+    const u64 per_window = std::max<u64>(window_bytes / std::max(stride, length), 1);
+    std::vector<u8> window;
+    for (u64 done = 0; done < count; done += per_window) {
+      const u64 taken = std::min(per_window, count - done);
+      if (taken == 1) {
+        file_->read(offset + done * stride, {out + done * length, length});
+        continue;
+      }
+      window.resize((taken - 1) * stride + length);
+      file_->read(offset + done * stride, window);
+      for (u64 i = 0; i < taken; ++i)
+        std::memcpy(out + (done + i) * length, &window[i * stride], length);
+    }
+  }
+
+  Medium medium() const override { return Medium::web; }
+  void keep(u64 offset, u64 length) const override { file_->keep(offset, length); }
+  void release(u64 /*offset*/, u64 /*length*/) const override {}
+  void check_unchanged() const override { file_->check_unchanged(); }
+
+ private:
+  static constexpr u64 window_bytes = 4 * MiB;
+
+  std::shared_ptr<RemoteFile> file_;
+};
+
+}  // namespace
+
+RemoteFile::RemoteFile(Client& client, Subject subject, Url url, u64 size)
+    : client_(client),
+      subject_(std::move(subject)),
+      url_(std::move(url)),
+      version_(FileVersion{size}) {}
+
+RemoteFile::RemoteFile(Client& client, Subject subject, Url url)
+    : client_(client), subject_(std::move(subject)), url_(std::move(url)), head_claimed_(true) {
+  std::vector<u8> head(head_bytes);
+  u64 received = 0;
+  for (size_t retries = 0; !version_;) received = fetch_some(0, head, retries);
+  head.resize(std::min(head_bytes, version().size));
+  fetch(received, std::span(head).subspan(received));
+  kept_.emplace(0, std::move(head));
+}
+
+void RemoteFile::read(u64 offset, std::span<u8> out) {
+  if (offset + out.size() <= head_bytes && claim_room_for_head())
+    keep(0, std::min(head_bytes, version().size));
+  const u64 copied = copy_kept(offset, out);
+  fetch(offset + copied, out.subspan(copied));
+}
+
+void RemoteFile::keep(u64 offset, u64 length) {
+  std::vector<u8> bytes(length);
+  const u64 copied = copy_kept(offset, bytes);
+  if (copied == length) return;
+  fetch(offset + copied, std::span(bytes).subspan(copied));
+  const std::lock_guard lock(mutex_);
+  kept_[offset] = std::move(bytes);
+}
+
+void RemoteFile::check_unchanged() const {
+  const std::lock_guard lock(mutex_);
+  if (loss_) throw Error(*loss_);
+}
+
+bool RemoteFile::claim_room_for_head() {
+  const std::lock_guard lock(mutex_);
+  return !std::exchange(head_claimed_, true) && heads_kept++ < most_heads;
+}
+
+/// Returns how much of the start of `out` it has filled.
+u64 RemoteFile::copy_kept(u64 offset, std::span<u8> out) const {
+  const std::lock_guard lock(mutex_);
+  const auto after = kept_.upper_bound(offset);
+  if (after == kept_.begin()) return 0;
+  const auto& [start, bytes] = *std::prev(after);
+  if (offset - start >= bytes.size()) return 0;
+  const u64 count = std::min<u64>(out.size(), bytes.size() - (offset - start));
+  std::copy_n(&bytes[offset - start], count, out.begin());
+  return count;
+}
+
+void RemoteFile::fetch(u64 offset, std::span<u8> out) {
+  try {
+    size_t retries = 0;
+    for (u64 done = 0; done < out.size();) {
+      const u64 length = std::min<u64>(out.size() - done, longest_range);
+      done += fetch_some(offset + done, out.subspan(done, length), retries);
+    }
+  } catch (const Error& error) {
+    const Code code = error.finding().code;
+    const std::lock_guard lock(mutex_);
+    if (code == Code::source_changed || code == Code::not_found) loss_ = error.finding();
+    throw;
+  }
+}
+
+/// One attempt. Returns how many bytes it got, when it is time for the next.
+u64 RemoteFile::fetch_some(u64 offset, std::span<u8> out, size_t& retries) {
+  const Whereabouts place = locate();
+  RangeReceiver receiver(subject_, version_, offset, out);
+  const Request request{subject_, place.url, Method::get, receiver.range()};
+  Response response = client_.send(request, receiver);
+  const u64 received = receiver.finish(response);
+  if (received > 0) {
+    retries = 0;
+    note_served(place, response.url);
+  }
+  const bool is_empty = version_ && version_->size == 0;
+  if (received == out.size() || is_empty || (received > 0 && response.succeeded())) return received;
+
+  if (response.succeeded()) response.fault = "its answers are empty";
+  if (response.is_worth_retrying()) {
+    client_.back_off(subject_, response, retries);
+  } else if ((response.status == 401 || response.status == 403) && is_signed(response.url)) {
+    if (!renew(place)) fail_signature_refused(request, response, client_.environment());
+  } else {
+    fail_refused(request, response, client_.environment());
+  }
+  return received;
+}
+
+RemoteFile::Whereabouts RemoteFile::locate() {
+  const auto lock = lock_interruptibly(locating_);
+  if (!served_at_ && subject_.revision) {
+    const Request request{subject_, url_, Method::head};
+    Response response = client_.ask(request);
+    if (!response.succeeded() && !response.is_redirect())
+      fail_refused(request, response, client_.environment());
+    served_at_ = std::move(response.url);
+  }
+  return {served_at_.value_or(url_), generation_};
+}
+
+/// Later reads skip the redirects that led there.
+void RemoteFile::note_served(const Whereabouts& asked, const Url& by) {
+  const auto lock = lock_interruptibly(locating_);
+  renewals_in_vain_ = 0;
+  if (asked.generation == generation_) served_at_ = by;
+}
+
+/// Whether another attempt is worth making. Many reads are refused at once, and count as one.
+bool RemoteFile::renew(const Whereabouts& refused) {
+  const auto lock = lock_interruptibly(locating_);
+  if (refused.generation != generation_) return true;
+  if (renewals_in_vain_ == most_renewals_in_vain) return false;
+  ++renewals_in_vain_;
+  ++generation_;
+  served_at_.reset();
+  return true;
+}
+
+bool RemoteFile::is_signed(const Url& url) const {
+  return subject_.revision ? url.origin() != url_.origin() : url.text != url_.text;
+}
+
+std::unique_ptr<Input> open_remote_input(std::shared_ptr<RemoteFile> file, const std::string& name,
+                                         const FileInfo& info) {
+  return std::make_unique<RemoteInput>(std::move(file), name, info);
+}
+
+}  // namespace unquant::remote

@@ -1,0 +1,64 @@
+// A file on a web server, read by ranges. It reads nothing ahead: its callers decide what to fetch,
+// and from how many threads.
+#pragma once
+
+#include "io/input.h"
+#include "remote/range_receiver.h"
+
+namespace unquant::remote {
+
+class RemoteFile {
+ public:
+  /// A file of the Hub, whose size is listed. Nothing is asked until it is read.
+  RemoteFile(Client& client, Subject subject, Url url, u64 size);
+
+  /// Any other, whose start is fetched at once to learn its version.
+  RemoteFile(Client& client, Subject subject, Url url);
+
+  FileVersion version() const { return version_.value_or(FileVersion{}); }
+
+  void read(u64 offset, std::span<u8> out);
+
+  /// Fetches these bytes now, and serves later reads of them from memory.
+  void keep(u64 offset, u64 length);
+
+  /// Every answer is checked, so this asks nothing. It throws what any read has found.
+  void check_unchanged() const;
+
+ private:
+  /// Where the bytes are served, which for a large file of the Hub is a URL that expires.
+  struct Whereabouts {
+    Url url;
+    u64 generation = 0;  ///< How many before it were refused.
+  };
+
+  bool claim_room_for_head();
+  u64 copy_kept(u64 offset, std::span<u8> out) const;
+  void fetch(u64 offset, std::span<u8> out);
+  u64 fetch_some(u64 offset, std::span<u8> out, size_t& retries);
+
+  Whereabouts locate();
+  void note_served(const Whereabouts& asked, const Url& by);
+  bool renew(const Whereabouts& refused);
+  bool is_signed(const Url& url) const;
+
+  Client& client_;
+  const Subject subject_;
+  const Url url_;
+  std::optional<FileVersion> version_;  // Set for good by the constructor.
+
+  std::timed_mutex locating_;  // Held while the Hub is asked, so that it is asked once.
+  std::optional<Url> served_at_;
+  u64 generation_ = 0;
+  u64 renewals_in_vain_ = 0;
+
+  mutable std::mutex mutex_;
+  std::map<u64, std::vector<u8>> kept_;  // By offset.
+  bool head_claimed_ = false;
+  std::optional<Finding> loss_;  // That the file is gone, or is another.
+};
+
+std::unique_ptr<Input> open_remote_input(std::shared_ptr<RemoteFile> file, const std::string& name,
+                                         const FileInfo& info);
+
+}  // namespace unquant::remote

@@ -1,0 +1,191 @@
+#include "remote/trees.h"
+
+#include <atomic>
+#include <random>
+
+#include "core/hash.h"
+#include "remote/hub_api.h"
+#include "remote/hub_cache.h"
+#include "remote/refusals.h"
+#include "remote/remote_file.h"
+
+namespace unquant::remote {
+namespace {
+
+/// With an identity that no local file has, and no other remote one.
+FileInfo new_remote_info(FileInfo::Kind kind, u64 size = 0) {
+  static std::atomic<u64> made{0};
+  return {.kind = kind, .device = UINT64_MAX, .inode = ++made, .size = size};
+}
+
+i64 as_time(std::string_view content_id) {
+  Hash hash;
+  hash.add(content_id);
+  return static_cast<i64>(hash.value());
+}
+
+class ListedRepository final : public Tree {
+ public:
+  ListedRepository(Client& client, const Revision& revision, const std::string& commit,
+                   Listing listing)
+      : client_(client),
+        revision_(revision),
+        cached_(client.environment().cache, revision, commit),
+        listing_(std::move(listing)) {
+    folders_[""].info = new_remote_info(FileInfo::Kind::folder);
+    for (const auto& [path, file] : listing_) add_to_folder(path);
+  }
+
+  std::optional<FileInfo> find(const std::string& path) override {
+    if (const auto folder = folders_.find(path); folder != folders_.end())
+      return folder->second.info;
+    return listing_.contains(path) ? std::optional(file_at(path).info) : std::nullopt;
+  }
+
+  std::vector<std::string> list(const std::string& folder) override {
+    const auto found = folders_.find(folder);
+    if (found == folders_.end()) return {};
+    return {found->second.names.begin(), found->second.names.end()};
+  }
+
+  std::unique_ptr<Input> open(const std::string& path, const std::string& name,
+                              const FileInfo& info) override {
+    File& file = file_at(path);
+    if (file.is_cached) return cached_.open(path, name, info);
+    if (!file.remote) {
+      file.remote = std::make_shared<RemoteFile>(
+          client_, Subject{name, revision_, path},
+          file_url(client_.environment().endpoint, revision_, cached_.commit(), path), info.size);
+    }
+    return open_remote_input(file.remote, name, info);
+  }
+
+ private:
+  struct Folder {
+    FileInfo info;
+    std::set<std::string> names;
+  };
+
+  struct File {
+    FileInfo info;
+    bool is_cached = false;
+    std::shared_ptr<RemoteFile> remote;  // Shared by its inputs, so that it is resolved once.
+  };
+
+  void add_to_folder(Path path) {
+    for (bool is_new = true; is_new; path = path.parent_path()) {
+      Folder& folder = folders_[path.parent_path().string()];
+      is_new = !folder.info.is_folder();
+      if (is_new) folder.info = new_remote_info(FileInfo::Kind::folder);
+      folder.names.insert(path.filename().string());
+    }
+  }
+
+  File& file_at(const std::string& path) {
+    File& file = files_[path];
+    if (file.info.is_file()) return file;
+    const ListedFile& listed = listing_.at(path);
+    const FileInfo copy = cached_copy(path);
+    file.is_cached = copy.is_file() && copy.size == listed.size;
+    // A copy keeps its own identity, by which a DEST that would replace it is refused.
+    file.info = file.is_cached ? copy : new_remote_info(FileInfo::Kind::file, listed.size);
+    file.info.modified_ns = as_time(listed.content_id);
+    return file;
+  }
+
+  FileInfo cached_copy(const std::string& path) const {
+    try {
+      return cached_.find(path).value_or(FileInfo{});
+    } catch (const Error&) {
+      return {};  // The cache may be another user's, and is not needed.
+    }
+  }
+
+  Client& client_;
+  Revision revision_;
+  Snapshot cached_;
+  Listing listing_;
+  std::map<std::string, Folder> folders_;
+  std::map<std::string, File> files_;  // Those that were asked for.
+};
+
+class OfflineRepository final : public Tree {
+ public:
+  explicit OfflineRepository(Snapshot snapshot) : snapshot_(std::move(snapshot)) {}
+
+  std::optional<FileInfo> find(const std::string& path) override {
+    std::optional<FileInfo> info = snapshot_.find(path);
+    if (const auto id = snapshot_.content_id(path); info && id) info->modified_ns = as_time(*id);
+    return info;
+  }
+
+  std::vector<std::string> list(const std::string& folder) override {
+    return snapshot_.list(folder);
+  }
+
+  std::unique_ptr<Input> open(const std::string& path, const std::string& name,
+                              const FileInfo& info) override {
+    return snapshot_.open(path, name, info);
+  }
+
+ private:
+  Snapshot snapshot_;
+};
+
+class SingleFile final : public Tree {
+ public:
+  SingleFile(Client& client, const std::string& name, const Url& url)
+      : file_(std::make_shared<RemoteFile>(client, Subject{name}, url)) {
+    const FileVersion version = file_->version();
+    std::string id = version.etag.empty() ? version.last_modified : version.etag;
+    if (id.empty()) {  // Then no other run can be known to have read the same bytes.
+      std::random_device random;
+      id = fmt::format("{} {}", random(), random());
+    }
+    info_ = new_remote_info(FileInfo::Kind::file, version.size);
+    // Many servers make a tag from the time and the size, which two files can share.
+    info_.modified_ns = as_time(fmt::format("{} {}", url.path, id));
+  }
+
+  std::optional<FileInfo> find(const std::string& path) override {
+    return path.empty() ? std::optional(info_) : std::nullopt;
+  }
+
+  std::vector<std::string> list(const std::string& /*folder*/) override { return {}; }
+
+  std::unique_ptr<Input> open(const std::string& /*path*/, const std::string& name,
+                              const FileInfo& info) override {
+    return open_remote_input(file_, name, info);
+  }
+
+ private:
+  std::shared_ptr<RemoteFile> file_;
+  FileInfo info_;
+};
+
+}  // namespace
+
+std::unique_ptr<Tree> open_repository(Client& client, const std::string& name,
+                                      const Revision& revision) {
+  const Subject subject{name, revision};
+  const auto announce = [&](const std::string& commit) {
+    client.listeners().pinned(fmt::format("Reading {} at commit {}.", revision.repository, commit));
+  };
+  if (client.environment().offline) {
+    auto snapshot = Snapshot::find_offline(client.environment().cache, revision);
+    if (!snapshot) fail_offline(subject);
+    announce(snapshot->commit());
+    return std::make_unique<OfflineRepository>(std::move(*snapshot));
+  }
+  const std::string commit = pin_commit(client, subject, revision);
+  announce(commit);
+  return std::make_unique<ListedRepository>(client, revision, commit,
+                                            list_files(client, subject, revision, commit));
+}
+
+std::unique_ptr<Tree> open_single_file(Client& client, const std::string& name, const Url& url) {
+  if (client.environment().offline) fail_offline({name});
+  return std::make_unique<SingleFile>(client, name, url);
+}
+
+}  // namespace unquant::remote

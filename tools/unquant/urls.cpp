@@ -1,0 +1,41 @@
+#include "urls.h"
+
+#include "io/locator.h"
+#include "log.h"
+#include "remote/remote_store.h"
+
+namespace unquant::cli {
+namespace {
+
+remote::Listeners log_listeners(Command command) {
+  const auto note = [](std::string_view line) { log_line(Severity::note, line); };
+  remote::Listeners listeners{log_detail, note};
+  // The log of a conversion is the only record of which commit it was made from.
+  if (command == Command::convert) listeners.pinned = note;
+  return listeners;
+}
+
+}  // namespace
+
+void admit_urls(Settings& settings) {
+  if (settings.command == Command::convert && is_url(settings.paths[1])) {
+    fail(Code::usage, {},
+         "DEST cannot be a URL; give a folder, which may be on a bucket's mount, and upload that");
+  }
+  SourceOptions& source = settings.options.model.source;
+  std::shared_ptr<remote::RemoteStore> store;
+  const auto admit = [&](auto& path) {
+    if (!is_url(path)) return;
+    if (!store) {
+      source.store = store = std::make_shared<remote::RemoteStore>(
+          open_local_store(source.io), remote::read_environment(), log_listeners(settings.command));
+    }
+    path = store->admit(path);
+  };
+  for (std::string& path : settings.paths) admit(path);
+  for (Path& path : source.scales_from) admit(path);
+  if (source.config) admit(*source.config);
+  if (settings.reference) admit(*settings.reference);
+}
+
+}  // namespace unquant::cli
