@@ -11,7 +11,7 @@ namespace {
 /// Below this size, a file may be sent whole for every range.
 constexpr u64 small_file_bytes = 16 * MiB;
 
-/// What shows that `now` is not `before`; empty if nothing does.
+/// Why `now` cannot be taken for `before`; empty if it can.
 std::string difference(const FileVersion& before, const FileVersion& now) {
   if (before.size != now.size) {
     return fmt::format("its size went from {} to {} bytes", with_commas(before.size),
@@ -19,8 +19,8 @@ std::string difference(const FileVersion& before, const FileVersion& now) {
   }
   if (!before.etag.empty() && !now.etag.empty())
     return before.etag == now.etag ? "" : "it has another ETag";
-  const bool dated = !before.last_modified.empty() && !now.last_modified.empty();
-  return dated && before.last_modified != now.last_modified ? "it has another Last-Modified" : "";
+  if (before.last_modified.empty()) return before.etag.empty() ? "" : "it has lost its ETag";
+  return before.last_modified == now.last_modified ? "" : "it has another Last-Modified";
 }
 
 [[noreturn]] void fail_other_version(const Subject& subject, std::string_view evidence) {

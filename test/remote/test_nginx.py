@@ -8,9 +8,9 @@ import time
 
 from remote.hub_test import SOURCE, TINY, TOKEN, HubTest, one_file
 from support.folders import write_files
-from support.program import PATIENCE
+from support.program import PATIENCE, ROOT
 
-NGINX = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
+NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin:{ROOT}/build/nginx/usr/sbin")
 NAME = "model.safetensors"
 CONFIG = """
 daemon off;
@@ -51,7 +51,7 @@ class Nginx(HubTest):
     def setUp(self):
         super().setUp()
         if not NGINX or not shutil.which("openssl"):
-            self.skipTest("needs nginx and openssl, which tools/test installs where there is apt")
+            self.skipTest("needs nginx and openssl, which tools/test provides where there is apt")
         self.use_hub(mirror=True)
         place = self.folder({f"files/{NAME}": one_file(), "trusted/none": ""})
         self.files, self.certificates = place / "files", place / "trusted"

@@ -84,13 +84,22 @@ class Ranges(HubTest):
                 self.assert_fails(url, "source-changed", NAME, header)
                 self.unquant("validate", url, "--deep", status=3, error="source-changed")
 
+    def test_a_content_id_that_goes_missing(self):
+        def untag(request, reply):
+            if is_data(request):
+                del reply.headers["ETag"]
+
+        self.hub.script = untag
+        self.assert_fails(self.sources[1], "source-changed", NAME, "ETag")
+        self.assert_converts_as(SOURCE, self.local)
+
     def test_a_change_is_not_taken_for_one_of_dest(self):
         dest = self.convert(self.sources[1])
         self.hub.script = lambda r, reply: reply.headers.update(ETag=str(is_data(r)))
         self.unquant("convert", self.sources[1], dest, status=3, error="source-changed")
 
     def test_an_empty_file(self):
-        self.assert_fails(self.hub.put("empty.safetensors", b""), "truncated", status=1)
+        self.assert_fails(self.hub.put("empty.safetensors", b""), "not-safetensors", status=1)
 
 
 class Continuing(HubTest):

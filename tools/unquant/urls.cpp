@@ -3,12 +3,16 @@
 #include "io/locator.h"
 #include "log.h"
 #include "remote/remote_store.h"
+#include "terminal.h"
 
 namespace unquant::cli {
 namespace {
 
 remote::Listeners log_listeners(Command command) {
-  const auto note = [](std::string_view line) { log_line(Severity::note, line); };
+  const auto note = [](std::string_view line) {
+    // On a terminal it takes the place of the progress bar, which is then drawn below it.
+    log_line(Severity::note, fmt::format("{}{}", is_terminal(stderr) ? "\r\x1b[K" : "", line));
+  };
   remote::Listeners listeners{log_detail, note};
   // The log of a conversion is the only record of which commit it was made from.
   if (command == Command::convert) listeners.pinned = note;
