@@ -44,9 +44,9 @@ void RangeReceiver::begin(const Response& response) {
   if (response.status == 206) {
     const auto range = parse_content_range(response.header("content-range"));
     if (!range) fail_range_ignored("its Content-Range is missing, or gives no total size");
-    check_version(response, range->total);
     if (range->first != offset_)
       fail_range_ignored(fmt::format("it sends from byte {}, not {}", range->first, offset_));
+    check_version(response, range->total);
     position_ = offset_;
     end_ = std::min(end_, range->last + 1);
     return;
@@ -71,7 +71,7 @@ bool RangeReceiver::take(std::string_view bytes) {
 u64 RangeReceiver::finish(const Response& response) {
   if (response.status == 416) {  // The range starts past the end.
     if (version_) fail_other_version(subject_, "it has become shorter");
-    check_version(response, 0);
+    if (is_one_of(response.header("content-range"), {"", "bytes */0"})) check_version(response, 0);
     return 0;
   }
   if (measuring_ && !response.succeeded()) return 0;

@@ -60,7 +60,8 @@ u64 Response::wait_asked() const {
 
 std::optional<std::string> Response::next_page() const {
   // A URL may have commas and semicolons in it, but no angle brackets.
-  for (const std::string_view link : split(header("link"), '<')) {
+  const std::vector<std::string_view> pieces = split(header("link"), '<');
+  for (const std::string_view link : std::span(pieces).subspan(1)) {
     const size_t end = link.find('>');
     if (end == std::string_view::npos) continue;
     const std::string relations = lowercase(parameter(link.substr(end), "rel"));

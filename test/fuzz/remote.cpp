@@ -19,6 +19,7 @@ void check_address(const std::string& text) {
   const auto* hub = std::get_if<HubAddress>(&address);
   if (!hub) return require(std::get<Url>(address).is_http(), "a plain URL is HTTP");
 
+  if (hub->revision.name == "refs") return;  // With the path "pr/1", it reads as a pull request.
   const Address again = parse_address(hub->root + "/" + hub->path, endpoint());
   require(std::get<HubAddress>(again).revision == hub->revision, "a name keeps its revision");
   require(std::get<HubAddress>(again).path == hub->path, "a name keeps its path");

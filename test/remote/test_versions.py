@@ -3,7 +3,7 @@
 import gzip
 
 from remote.hub_test import HEAD, SOURCE, HubTest, is_data, many_shards, one_file
-from support.folders import contents, shard_name
+from support.folders import contents
 from support.hub import Reply, refusal
 
 NAME = "model.safetensors"
@@ -103,23 +103,20 @@ class Ranges(HubTest):
 
 
 class Continuing(HubTest):
-    def stop_early(self, source, is_late, script=lambda request, reply: None):
-        """Returns a DEST in which some shards are finished."""
+    def fetched(self):
+        return {request.file for request in self.hub.requests if is_data(request)}
 
-        def refuse_late(request, reply):
-            if is_data(request) and is_late(request):
-                # Others may be read ahead, and the first shard must have time to be finished.
-                self.hub.latency = 0.5
-                return refusal(400)
-            return script(request, reply)
-
+    def stop_early(self):
+        """Returns a DEST in which one shard is finished and a run has failed, and its source."""
         dest = self.vacant()
-        self.hub.script = refuse_late
-        self.unquant("convert", source, dest, *SMALL_SHARDS, status=3, error="network-error")
+        self.unquant("convert", SOURCE, dest, *SMALL_SHARDS, "--part=0/3")
+        (used,) = self.fetched()
+        self.hub.script = lambda request, _: refusal(400) if is_data(request) else None
+        self.unquant("convert", SOURCE, dest, *SMALL_SHARDS, status=3, error="network-error")
         self.assertEqual(list(dest.glob("[!.]*")), [])
-        self.hub.script, self.hub.latency = script, 0
+        self.hub.script = lambda *_: None
         self.hub.requests.clear()
-        return dest
+        return dest, used
 
     def finish(self, source, dest, local):
         """Returns whether any shard was reused."""
@@ -127,19 +124,16 @@ class Continuing(HubTest):
         self.assertTrue(contents(dest) == contents(self.convert(local, *SMALL_SHARDS)))
         return report["shards_reused"] > 0
 
-    def stop_at_last_shard(self):
-        return self.stop_early(SOURCE, lambda request: request.file == shard_name(3, 3))
-
     def test_finished_shards_are_not_fetched_again(self):
         local = self.publish(many_shards(3))
-        dest = self.stop_at_last_shard()
+        dest, used = self.stop_early()
         self.publish(many_shards(3) | {".gitattributes": "another commit of the same bytes"})
         self.assertTrue(self.finish(SOURCE, dest, local))
-        self.assertNotIn(shard_name(1, 3), {r.file for r in self.hub.requests if is_data(r)})
+        self.assertNotIn(used, self.fetched())
 
     def test_they_are_not_used_after_a_push_of_the_same_sizes(self):
         self.publish(many_shards(3))
-        dest = self.stop_at_last_shard()
+        dest, _ = self.stop_early()
         self.assertFalse(self.finish(SOURCE, dest, self.publish(many_shards(3, seed=9))))
 
     def test_a_plain_url_by_its_content_id_and_not_its_query(self):
