@@ -1,5 +1,8 @@
 library_needs = [threads, fmt, highway, pcre2, simdjson]
 
+# Highway includes these files once for each instruction set, so no unity build can merge them.
+simd_sources = files('diff/vector_comparison.cpp')
+
 # Each folder includes only those above it.
 library_sources = files(
   'core/buffer.cpp',
@@ -12,6 +15,7 @@ library_sources = files(
   'core/json_text.cpp',
   'core/json_writer.cpp',
   'core/name_table.cpp',
+  'core/parallel.cpp',
   'core/regex.cpp',
   'core/shape.cpp',
   'core/text.cpp',
@@ -33,7 +37,9 @@ library_sources += files(
   'safetensors/header_writer.cpp',
   'safetensors/impostor.cpp',
   'safetensors/index.cpp',
-
+)
+subdir('gguf')
+library_sources += files(
   'checkpoint/checkpoint.cpp',
   'checkpoint/config.cpp',
   'checkpoint/config_edit.cpp',
@@ -44,14 +50,9 @@ library_sources += files(
   'checkpoint/shard.cpp',
   'checkpoint/weight_set.cpp',
   'checkpoint/work_names.cpp',
-
-  'decode/cpu/cpu_decoder.cpp',
-  'decode/cuda/cuda_decoder.cpp',
-  'decode/cuda/gpu.cpp',
-  'decode/preconditions.cpp',
-  'decode/reference/reference.cpp',
-  'decode/samples.cpp',
-
+)
+subdir('decode')
+library_sources += files(
   'recipe/byte_ranges.cpp',
   'recipe/grids.cpp',
   'recipe/group_tables.cpp',
@@ -79,7 +80,9 @@ library_sources += files(
   'model/pairing.cpp',
   'model/renaming.cpp',
   'model/selection.cpp',
-
+)
+subdir('adapter')
+library_sources += files(
   'stream/anomalies.cpp',
   'stream/batch_plan.cpp',
   'stream/batch_stream.cpp',
@@ -113,14 +116,13 @@ library_sources += files(
   'diff/comparison.cpp',
   'diff/diff.cpp',
 )
+subdir('quantize')
 
 source_root = include_directories('.')
 
-# Highway includes these files once for each instruction set, so no unity build can merge them.
 simd_kernels = static_library(
   'simd_kernels',
-  'decode/cpu/simd.cpp',
-  'diff/vector_comparison.cpp',
+  simd_sources,
   include_directories: source_root,
   dependencies: library_needs,
   override_options: ['unity=off'],

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -17,6 +18,7 @@ struct SourceOptions {
   std::optional<Path> config;  ///< Replaces the config files beside the weights.
   bool no_config = false;
   std::vector<Path> scales_from;
+  std::optional<Path> like;         ///< The original model's folder, for a GGUF source.
   std::optional<Path> destination;  ///< Not part of the source, even if it lies inside.
 };
 
@@ -27,6 +29,10 @@ struct Checkpoint {
   std::vector<Path> side_files;   ///< Relative to the root.
   std::vector<Path> left_behind;  ///< Likewise.
   std::vector<Path> inputs;       ///< Every file of the source, used or not.
+
+  /// Side files that are read from another place than `root`, and those whose text is replaced.
+  std::map<Path, Path> moved_side_files;
+  std::map<Path, std::string> edited_side_files;
 
   /// The config of a lone file, which comes along unless DEST already has one.
   std::optional<Path> optional_config;

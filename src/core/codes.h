@@ -36,6 +36,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(missing_format,     "missing-format",     header,      warning, warning)   \
   X(large_header,       "large-header",       header,      warning, warning)   \
   X(no_safetensors,     "no-safetensors",     header,      error,   error)     \
+  X(not_gguf,           "not-gguf",           header,      error,   error)     \
+  X(bad_gguf,           "bad-gguf",           header,      error,   error)     \
   X(missing_shard,      "missing-shard",      files,       error,   error)     \
   X(missing_tensor,     "missing-tensor",     files,       error,   error)     \
   X(bad_index,          "bad-index",          files,       error,   error)     \
@@ -71,6 +73,11 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(missing_part,       "missing-part",       layout,      error,   error)     \
   X(bad_layout,         "bad-layout",         layout,      error,   error)     \
   X(name_clash,         "name-clash",         layout,      error,   error)     \
+  X(like_mismatch,      "like-mismatch",      layout,      error,   error)     \
+  X(bad_adapter,        "bad-adapter",        layout,      error,   error)     \
+  X(not_in_dense,       "not-in-dense",       layout,      error,   error)     \
+  X(not_in_reference,   "not-in-reference",   layout,      error,   error)     \
+  X(copied_scales,      "copied-scales",      layout,      warning, warning)   \
   X(unscaled_fp8,       "unscaled-fp8",       layout,      warning, warning)   \
   X(stale_config,       "stale-config",       layout,      warning, error)     \
   X(missing_lm_head,    "missing-lm-head",    layout,      note,    warning)   \
@@ -98,6 +105,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(narrowed_f32,       "narrowed-f32",       data,        note,    note)      \
   X(zero_matrix,        "zero-matrix",        data,        warning, warning)   \
   X(zero_tail,          "zero-tail",          data,        warning, warning)   \
+  X(update_lost,        "update-lost",        data,        warning, warning)   \
   X(one_sided,          "one-sided",          difference,  error,   error)     \
   X(shape_differs,      "shape-differs",      difference,  error,   error)     \
   X(values_differ,      "values-differ",      difference,  error,   error)     \

@@ -35,6 +35,7 @@ enum class Packing : u8 {
   interleaved,   ///< Nibbles; each word holds columns 0, 2, 4, 6, 1, 3, 5, 7.
   whole_words,   ///< As many fields as fit in each 32-bit word, with its top bits unused.
   down_columns,  ///< A stream down each column of 32-bit words; see `RowAddress`.
+  blocks,        ///< Blocks along the row, each with its own scales; `bits` is a block's size.
 };
 
 struct Coding {
@@ -42,6 +43,8 @@ struct Coding {
   Packing packing = Packing::stream;
   u32 bits = 32;
   i32 offset = 0;
+  u32 block_type = 0;    ///< For `Packing::blocks`: ggml's number for their layout,
+  u32 block_values = 0;  ///< and how many values each holds.
 };
 
 /// Where one row's codes lie under `Packing::down_columns`, and which grid row they use.
@@ -95,6 +98,11 @@ struct Slice {
   const float* column_factors = nullptr;
   const float* row_divisors = nullptr;
 };
+
+/// Whether the CUDA kernels can decode it. The CPU decodes the others, under any --device.
+constexpr bool has_gpu_kernel(const Slice& slice) {
+  return slice.coding.packing != Packing::blocks;
+}
 
 /// Calls `visit` on each of a slice's pointers.
 void for_each_array(Slice& slice, const auto& visit) {
@@ -150,6 +158,7 @@ constexpr Coding coding_of(DType dtype) {
 /// The fewest codes after which a row's packing starts afresh on a word boundary.
 constexpr u64 packing_period(const Coding& coding) {
   if (coding.packing == Packing::down_columns) return 1;
+  if (coding.packing == Packing::blocks) return coding.block_values;
   return coding.packing == Packing::whole_words ? 32 / coding.bits : 32;
 }
 
@@ -158,6 +167,7 @@ constexpr u64 packed_bytes(const Coding& coding, u64 columns) {
   switch (coding.packing) {
     case Packing::down_columns: return 4 * columns;
     case Packing::whole_words: return 4 * ceil_div(columns, 32 / coding.bits);
+    case Packing::blocks: return ceil_div(columns, coding.block_values) * (coding.bits / 8);
     case Packing::interleaved: return 4 * ceil_div(columns, 8);
     default: return ceil_div(columns * coding.bits, 8);
   }

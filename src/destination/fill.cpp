@@ -56,9 +56,9 @@ void check_sources(const PlannedFile& file) {
   std::set<const Input*> sources;
   if (file.original) sources.insert(file.original.get());
   for (const View& view : file.tensors) {
-    for (const Segment& segment : view.tensor->segments) {
-      for (const StoredTensor* part : segment.recipe.parts) sources.insert(part->file);
-    }
+    for_each_field(*view.tensor, [&]<class Value>(const char* /*name*/, const Value& value) {
+      if constexpr (std::is_same_v<Value, StoredTensor>) sources.insert(value.file);
+    });
   }
   for (const Input* source : sources) source->check_unchanged();
 }

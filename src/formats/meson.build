@@ -1,6 +1,7 @@
 # The table of families: each is families/NAME.cpp. Recognisers run in this order, which matters
 # where two could claim one tensor.
 families = [
+  'gguf',  # It takes every tensor of its container, to which no other rule applies.
   'unsupported',
 
   # Producers that write several formats. They say what they know before any format looks.

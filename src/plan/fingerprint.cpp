@@ -14,6 +14,7 @@ class PlanHash : public Hash {
     add(tensor.name);
     add(tensor.offset);
     add(tensor.file->size());
+    add(static_cast<u64>(tensor.file->info().modified_ns));
   }
   void add(const Input& file) {
     add(Path(file.path()).filename().string());
@@ -21,13 +22,6 @@ class PlanHash : public Hash {
     add(static_cast<u64>(file.info().modified_ns));
   }
 };
-
-void add_segment(PlanHash& hash, const Segment& segment) {
-  for_each_field(segment.recipe, [&](const char* /*name*/, const auto& value) { hash.add(value); });
-  for (const u64 number :
-       {segment.first, segment.count, segment.offset, segment.run, segment.stride})
-    hash.add(number);
-}
 
 void add_shards(PlanHash& hash, const std::vector<Shard>& shards) {
   for (const Shard& shard : shards) {
@@ -55,7 +49,8 @@ std::string fingerprint(const Plan& plan, const Checkpoint& source) {
     hash.add(file.text);
     if (file.original) hash.add(*file.original);
     for (const View& view : file.tensors) {
-      for (const Segment& segment : view.tensor->segments) add_segment(hash, segment);
+      for_each_field(*view.tensor,
+                     [&](const char* /*name*/, const auto& value) { hash.add(value); });
     }
   }
   return fmt::format("{:0{}x}", hash.value(), fingerprint_digits);

@@ -16,6 +16,7 @@ struct Share {
 struct ConvertOptions {
   Path source;
   Path destination;
+  std::vector<Path> adapters;  ///< Merged in this order.
   ModelOptions model;
   TypeOptions types;
   Resources resources;

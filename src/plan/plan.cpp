@@ -258,10 +258,14 @@ class Planner {
   }
 
   void add_side_file(const Path& name, const Findings& findings) {
-    const Path path = model_.checkpoint.root / name;
+    const Checkpoint& source = model_.checkpoint;
+    const auto moved = source.moved_side_files.find(name);
+    const auto edited = source.edited_side_files.find(name);
+    const Path path = moved == source.moved_side_files.end() ? source.root / name : moved->second;
     const std::string base = name.filename().string();
     if (is_config_file(base) && (has_weights_in(name.parent_path()) || !name.has_parent_path())) {
-      const std::string text = store().read_text(path);
+      const std::string text =
+          edited == source.edited_side_files.end() ? store().read_text(path) : edited->second;
       try {
         const JsonDocument valid(text, JsonSyntax::python, path.string(), Code::bad_config);
       } catch (const Error&) {

@@ -135,6 +135,7 @@ void for_each_field(const Recipe& recipe, const auto& visit) {
     number("packing", value.packing);
     number("bits", value.bits);
     number("offset", value.offset);
+    number("block_type", value.block_type);
   };
   visit("codes", recipe.codes());
   coding(recipe.coding);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/text.h"
+#include "decode/blocks/blocks.h"
 #include "decode/floats.h"
 
 namespace unquant {
@@ -41,6 +42,7 @@ class SliceLoader {
     if (recipe_.has(Role::scale)) load_grids();
     load_factors();
     if (!slice_.codes) load_codes(codes);
+    if (recipe_.coding.packing == Packing::blocks) check_blocks();
     return {slice_, rect_.row, rect_.column, zero_scales_};
   }
 
@@ -182,6 +184,14 @@ class SliceLoader {
       for (u64 c = 0; c < rect_.columns; ++c)
         to[4 * c] = row < stripes.count ? words[row * stripes.length + c * word + byte % word] : 0;
     }
+  }
+
+  void check_blocks() const {
+    const auto bad = find_bad_block_scale(slice_, {0, 0, rect_.rows, rect_.columns});
+    if (!bad) return;
+    fail(Code::bad_scale, {recipe_.codes().file->path(), name_},
+         "{} has a block whose scale is {}; the file may be damaged", quote(name_),
+         is_nan(*bad) ? "NaN" : fmt::format("{}", *bad));
   }
 
   // These two look at the bits without branching, so that the compiler can vectorise them.

@@ -1,7 +1,6 @@
 library_needs += dependency('libcurl', version: '>=7.87', include_type: 'system')
 
 library_sources += files(
-  '../core/parallel.cpp',
   'address.cpp',
   'client.cpp',
   'connection.cpp',

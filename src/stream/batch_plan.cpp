@@ -20,10 +20,11 @@ bool is_transposed(const Band& band) {
                              [](const Segment& segment) { return segment.recipe.transposed; });
 }
 
-Extent extent_of(const ByteRange& range) {
+/// `in_order` says that the range is of whole rows, so that what lies between them is padding, or
+/// rows that come next.
+Extent extent_of(const ByteRange& range, bool in_order) {
   Stripes stripes = range.stripes;
-  // Rows that are only padded are read as one run.
-  if (stripes.count > 1 && stripes.stride - stripes.length <= stripes.length / 32)
+  if (stripes.count > 1 && stripes.stride - stripes.length <= stripes.length / (in_order ? 1 : 32))
     stripes = {stripes.offset, stripes.span(), stripes.span(), 1};
   const bool at_right_edge =
       stripes.count <= 1 ||
@@ -38,13 +39,14 @@ void add_extents(const View& view, const Band& band, Interval units, std::vector
     const u64 end = segment.first + segment.count_before(units.end);
     u64 at = segment.first + segment.count_before(units.begin);
     if (view.verbatim) {
-      extents.push_back(extent_of(plain_bytes(segment.recipe.codes(), {at, end})));
+      extents.push_back(extent_of(plain_bytes(segment.recipe.codes(), {at, end}), true));
       continue;
     }
     while (at < end) {
       const Region region = first_region(segment.recipe, at, end, UINT64_MAX);
       list_byte_ranges(segment.recipe, region, ranges);
-      std::ranges::transform(ranges, std::back_inserter(extents), extent_of);
+      for (const ByteRange& range : ranges)
+        extents.push_back(extent_of(range, !segment.recipe.transposed));
       at += region.rect.size();
     }
   }

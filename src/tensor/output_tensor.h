@@ -66,4 +66,14 @@ struct OutputTensor {
   u64 stored_bytes() const;
 };
 
+/// Calls `visit(name, value)` for everything that decides a tensor's values, as for a recipe.
+void for_each_field(const OutputTensor& tensor, const auto& visit) {
+  for (const Segment& segment : tensor.segments) {
+    for_each_field(segment.recipe, visit);
+    for (const u64 number :
+         {segment.first, segment.count, segment.offset, segment.run, segment.stride})
+      visit("segment", number);
+  }
+}
+
 }  // namespace unquant

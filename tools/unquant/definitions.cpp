@@ -50,6 +50,12 @@ FlagGroup output_flags() {
       }};
 }
 
+FlagGroup adapter_flags() {
+  return {"Adapters",
+          {{"adapter", "PATH", "Merge a PEFT LoRA adapter: its folder, or its weights file",
+            [](Settings& s, Text v) { s.options.adapters.emplace_back(v); }, repeatable}}};
+}
+
 FlagGroup selection_flags() {
   return {"Selection",
           {
@@ -79,6 +85,9 @@ FlagGroup recognition_flags() {
       "Recognition",
       {
           {"config", "FILE", "The config that describes the weights, or none", set_config},
+          {"like", "ORIGINAL",
+           "For a GGUF language model: the folder with its config and tokenizer",
+           [](Settings& s, Text v) { s.options.model.source.like = v; }},
           {"block-size", "RxC", "FP8 block size (default: the config's, else 128x128)",
            [](Settings& s, Text v) { s.options.model.formats.block_size = read_block_size(v); }},
           {"scale", "WEIGHT=SCALE", "Pair an FP8 weight with its scale; one * on both sides",
@@ -106,7 +115,7 @@ FlagGroup resource_flags() {
               {"chunk-rows", "N", "Force the dense rows in a chunk, over that bound",
                [](Settings& s, Text v) { s.options.resources.chunk_rows = read_count(v); }},
               {"io", "auto|read|mmap|direct",
-               "How to read (default: UNQUANT_IO, else auto, which is read)",
+               "How to read (default: UNQUANT_IO, else auto: direct where that is faster)",
                [](Settings& s, Text v) { s.options.model.source.io = read_io_method(v); }},
               {"device", "auto|cpu|cuda", "Where to decode; cuda:N picks a GPU",
                [](Settings& s, Text v) { read_device(v, s.options.resources); }},
@@ -141,7 +150,7 @@ CommandDefinition convert_command() {
       "Write a checkpoint as dense FP16, BF16 or FP32",
       {{"SOURCE", source_help}, {"DEST", "A folder, or one file if it ends in .safetensors"}},
       with_common_flags(
-          {type_flags(), output_flags(),
+          {type_flags(), output_flags(), adapter_flags(),
            naming_flags("Rename dense tensors; each * of TO gives back one of FROM")}),
       {{"A folder that loads as it stands; after any stop, run it again to continue",
         "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},

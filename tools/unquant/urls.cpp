@@ -38,6 +38,8 @@ void admit_urls(Settings& settings) {
   };
   for (std::string& path : settings.paths) admit(path);
   for (Path& path : source.scales_from) admit(path);
+  for (Path& path : settings.options.adapters) admit(path);
+  if (source.like) admit(*source.like);
   if (source.config) admit(*source.config);
   if (settings.reference) admit(*settings.reference);
 }

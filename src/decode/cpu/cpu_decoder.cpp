@@ -6,6 +6,7 @@
 
 #include "core/finding.h"
 #include "core/text.h"
+#include "decode/blocks/blocks.h"
 #include "decode/cpu/simd.h"
 #include "decode/reference/reference.h"
 
@@ -121,6 +122,7 @@ class CpuDecoder final : public Decoder {
 std::string_view simd_name() { return active_target() ? active_target()->name : no_simd; }
 
 Anomalies decode_on_cpu(const Slice& slice, const Rect& rect, const Output& output, void* out) {
+  if (slice.coding.packing == Packing::blocks) return decode_blocks(slice, rect, output, out);
   const SimdTarget* target = active_target();
   if (!target) return decode_reference(slice, rect, output, out);
   if (target->decode(slice, rect, output.dtype, out)) return {};

@@ -49,7 +49,8 @@ class CudaDecoder final : public Decoder {
   }
 
   void submit(const Slice& slice, const Rect& rect, const Output& output) override {
-    assert(submitted_ - collected_ < depth() && meets_preconditions(slice, rect));
+    assert(submitted_ - collected_ < depth());
+    assert(!has_gpu_kernel(slice) || meets_preconditions(slice, rect));
     Slot& next = slot(submitted_);
     next.slice = slice;
     next.rect = rect;
@@ -63,7 +64,7 @@ class CudaDecoder final : public Decoder {
       next.host.reserve(with_headroom(next.bytes) + flag_room);
       pin(next.pin, next.host.data(), next.host.capacity());
     }
-    if (!gpu_.given_up()) guard([&] { enqueue(next, size); });
+    if (!gpu_.given_up() && has_gpu_kernel(slice)) guard([&] { enqueue(next, size); });
     ++submitted_;
   }
 
