@@ -162,6 +162,8 @@ class Scanner {
 
   void report_work(const Path& relative) {
     if (!findings_.policy().validating()) return;
+    // A mount that refuses to delete keeps the work folder of a finished conversion.
+    if (last_round(store_.list(root_ / relative)).ended) return;
     findings_.add(Code::unfinished_work, {full(relative).string()},
                   "a conversion into this folder has not finished; run it again, or remove this");
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/text.h"
+
 namespace unquant {
 namespace {
 
@@ -41,6 +43,23 @@ std::optional<WorkName> parse_work_name(std::string_view name) {
   }
   if (parsed.fingerprint.size() != fingerprint_digits || parsed.text() != name) return std::nullopt;
   return parsed;
+}
+
+std::optional<Round> round_of(std::string_view name) {
+  const size_t dot = name.find('.');
+  if (!name.starts_with('r') || dot == std::string_view::npos) return std::nullopt;
+  const auto number = parse_count(name.substr(1, dot - 1));
+  if (!number) return std::nullopt;
+  return Round{*number, is_one_of(name.substr(dot + 1), {"finished", "abandoned"})};
+}
+
+Round last_round(std::span<const std::string> names) {
+  Round last;
+  for (const std::string& name : names) {
+    const Round round = round_of(name).value_or(Round{});
+    if (std::pair(round.number, round.ended) > std::pair(last.number, last.ended)) last = round;
+  }
+  return last;
 }
 
 }  // namespace unquant

@@ -2,9 +2,15 @@
 //
 //   [.FILE].unquant-FINGERPRINT                 being filled
 //   [.FILE].unquant-FINGERPRINT.ATTEMPT.STAGE   being published or removed
+//
+// On a mount no folder is renamed, so the stage is told by the names inside. destination/marker.h
+// explains them. Each starts with a round, and the last round may have ended:
+//
+//   rROUND.finished, rROUND.abandoned
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -30,5 +36,16 @@ struct WorkName {
 std::optional<WorkName> parse_work_name(std::string_view name);
 
 inline bool is_work_folder_name(std::string_view name) { return parse_work_name(name).has_value(); }
+
+struct Round {
+  u64 number = 0;
+  bool ended = false;  ///< What it has left in the work folder means nothing any more.
+};
+
+/// The round of a name in a work folder, and whether that name ends it.
+std::optional<Round> round_of(std::string_view name);
+
+/// The highest round among the names in a work folder.
+Round last_round(std::span<const std::string> names);
 
 }  // namespace unquant

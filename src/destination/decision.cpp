@@ -24,27 +24,6 @@ bool is_in_place(const PlannedFile& file, const Sizes& sizes) {
   return found != sizes.end() && found->second == file.size;
 }
 
-Existing assess_existing(const Plan& plan, const DestinationState& state, const Sizes& sizes,
-                         const RunMemory& memory) {
-  if (state.existing.empty()) return Existing::none;
-  if (memory.verdict && memory.verdict->files == state.existing)
-    return memory.verdict->same ? Existing::same_bytes : Existing::different;
-  const bool alike =
-      sizes.size() == plan.files.size() &&
-      std::ranges::all_of(plan.files, [&](const auto& file) { return is_in_place(file, sizes); });
-  return alike ? Existing::same_sizes : Existing::different;
-}
-
-Work assess_work(const Plan& plan, std::span<const size_t> share, const FinishedFiles& finished) {
-  const auto is_finished = [&](size_t file) { return finished.contains(file); };
-  if (!std::ranges::all_of(share, is_finished)) return finished.empty() ? Work::empty : Work::begun;
-  if (finished.size() == plan.files.size()) return Work::done;
-  for (size_t shard = 0; shard < plan.shard_count(); ++shard) {
-    if (!is_finished(shard)) return Work::share_done;
-  }
-  return Work::shards_done;
-}
-
 Publishing assess_publication(const Plan& plan, const Publication& publication,
                               const Sizes& sizes) {
   const FinishedFiles& waiting = publication.waiting;
@@ -71,6 +50,28 @@ Step decide_while_clearing(const Situation& now) {
 }
 
 }  // namespace
+
+Existing assess_existing(const Plan& plan, const std::vector<ExistingFile>& existing,
+                         const std::optional<Verdict>& verdict) {
+  if (existing.empty()) return Existing::none;
+  if (verdict && verdict->files == existing)
+    return verdict->same ? Existing::same_bytes : Existing::different;
+  const Sizes sizes = sizes_of(existing);
+  const bool alike =
+      sizes.size() == plan.files.size() &&
+      std::ranges::all_of(plan.files, [&](const auto& file) { return is_in_place(file, sizes); });
+  return alike ? Existing::same_sizes : Existing::different;
+}
+
+Work assess_work(const Plan& plan, std::span<const size_t> share, const FinishedFiles& finished) {
+  const auto is_finished = [&](size_t file) { return finished.contains(file); };
+  if (!std::ranges::all_of(share, is_finished)) return finished.empty() ? Work::empty : Work::begun;
+  if (finished.size() == plan.files.size()) return Work::done;
+  for (size_t shard = 0; shard < plan.shard_count(); ++shard) {
+    if (!is_finished(shard)) return Work::share_done;
+  }
+  return Work::shards_done;
+}
 
 Step decide(const Situation& now) {
   switch (now.publishing) {
@@ -99,7 +100,7 @@ Situation assess(const Plan& plan, std::span<const size_t> share, bool overwrite
                  const DestinationState& state, const RunMemory& memory) {
   const Sizes sizes = sizes_of(state.existing);
   return {
-      .existing = assess_existing(plan, state, sizes, memory),
+      .existing = assess_existing(plan, state.existing, memory.verdict),
       .work = assess_work(plan, share, state.finished),
       .publishing = state.publication ? assess_publication(plan, *state.publication, sizes)
                                       : Publishing::none,

@@ -61,15 +61,22 @@ enum class Step : u8 {
 
 Step decide(const Situation& situation);
 
+/// The result of comparing these files with the plan. It is void once they change.
+struct Verdict {
+  std::vector<ExistingFile> files;
+  bool same = false;
+};
+
 /// What a run knows beyond what it can see.
 struct RunMemory {
-  struct Verdict {
-    std::vector<ExistingFile> files;
-    bool same = false;
-  };
-  std::optional<Verdict> verdict;  ///< Of the last comparison; void once those files change.
-  bool moved_files = false;        ///< It has taken part in moving files into DEST.
+  std::optional<Verdict> verdict;
+  bool moved_files = false;  ///< It has taken part in moving files into DEST.
 };
+
+Situation::Existing assess_existing(const Plan& plan, const std::vector<ExistingFile>& existing,
+                                    const std::optional<Verdict>& verdict);
+Situation::Work assess_work(const Plan& plan, std::span<const size_t> share,
+                            const FinishedFiles& finished);
 
 /// `share` are the positions in the plan of the shards that this run is to write.
 Situation assess(const Plan& plan, std::span<const size_t> share, bool overwrite,

@@ -1,12 +1,11 @@
 #include "destination/delivery.h"
 
-#include <numeric>
-
 #include "core/interrupt.h"
-#include "destination/decision.h"
-#include "destination/fill.h"
+#include "destination/delivery_base.h"
 #include "destination/guards.h"
+#include "destination/mount_delivery.h"
 #include "destination/publishing.h"
+#include "io/medium.h"
 #include "plan/fingerprint.h"
 
 namespace unquant {
@@ -20,24 +19,10 @@ WorkFolder work_folder_for(const Plan& plan, const Checkpoint& source,
   return {plan, fingerprint(plan, source), relaxed_checks(options, policy), options.sync};
 }
 
-[[noreturn]] void fail_restless(const Plan& plan) {
-  fail(Code::io_error, {plan.folder.string()},
-       "its files keep changing or vanishing; is another program working in it?");
-}
-
-class Delivery {
+/// To a file system on which a folder can be renamed.
+class Delivery : DeliveryBase {
  public:
-  Delivery(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
-           Findings& findings, Progress& progress, DeliveryReport& report)
-      : plan_(plan),
-        source_(source),
-        options_(options),
-        findings_(findings),
-        report_(report),
-        work_(work_folder_for(plan, source, options, findings.policy())),
-        publisher_(plan, work_),
-        filler_(plan, options, findings, progress),
-        share_(share_of(plan, options.share.value_or(Share{}))) {}
+  explicit Delivery(const DeliveryJob& job) : DeliveryBase(job), publisher_(plan_, work_) {}
 
   void run() {
     try {
@@ -79,10 +64,10 @@ class Delivery {
     switch (step) {
       case Step::finish: finish(); return false;
       case Step::refuse: refuse_existing(plan_, state_.existing);
-      case Step::compare: compare(); break;
-      case Step::write_shards: write(unfinished(share_)); break;
+      case Step::compare: memory_.verdict = compare(state_.existing); break;
+      case Step::write_shards: write(unfinished(share_, state_.finished)); break;
       case Step::leave_to_others: work_.remove_if_unused(); return false;
-      case Step::write_rest: write(unfinished(files_from(0))); break;
+      case Step::write_rest: write(unfinished(files_from(plan_, 0), state_.finished)); break;
       case Step::announce:
         source_.check_unchanged();
         announced_ = publisher_.announce(state_.finished);
@@ -108,48 +93,19 @@ class Delivery {
     if (step == Step::withdraw && !state_.existing.empty() && !options_.overwrite)
       refuse_existing(plan_, state_.existing);
     warn_of_other_work();
-    check_space();
+    check_space(state_.finished, state_.publication.has_value());
     return false;
   }
 
   const WorkName& attempt() const { return state_.publication->folder; }
-
-  std::vector<size_t> files_from(size_t first) const {
-    std::vector<size_t> files(plan_.files.size() - first);
-    std::iota(files.begin(), files.end(), first);
-    return files;
-  }
-
-  std::vector<size_t> unfinished(std::vector<size_t> files) const {
-    std::erase_if(files, [&](size_t file) { return state_.finished.contains(file); });
-    return files;
-  }
-
-  void compare() {
-    // With --overwrite, a job whose own share is right must still write it if another is not: the
-    // new checkpoint is published whole.
-    std::vector<size_t> files = options_.overwrite ? share_of(plan_, {}) : share_;
-    for (const size_t file : files_from(plan_.shard_count())) files.push_back(file);
-    if (const std::optional<bool> same = filler_.matches_destination(files))
-      memory_.verdict = {state_.existing, *same};
-  }
 
   /// Once, before the first byte is written.
   void take_stock() {
     if (std::exchange(took_stock_, true)) return;
     warn_of_other_work();
     work_.remove_stale_scratch();
-    report_.shards_reused = share_.size() - unfinished(share_).size();
-    for (const auto& [file, finished] : state_.finished) {
-      if (finished.relaxed.empty()) continue;
-      // A strict run uses such a shard only if that very finding is allowed.
-      findings_.add(
-          make_finding(Code::relaxed_shard, {(plan_.folder / plan_.files[file].name).string()},
-                       "an earlier run finished this shard, and met overflow, a zero scale or "
-                       "values that are not finite in it"),
-          findings_.policy().strict ? Severity::note : Severity::warning);
-    }
-    check_space();
+    report_reused(state_.finished);
+    check_space(state_.finished, state_.publication.has_value());
   }
 
   /// `including_attempts` is for a run that will not publish, and so will not evict them.
@@ -158,29 +114,9 @@ class Delivery {
       if (other.file != work_.name().file) continue;
       const bool now = options_.overwrite && !options_.dry_run &&
                        (including_attempts || !other.is_publication());
-      if (other.stage != WorkName::Stage::discarded) {
-        findings_.add(Code::other_work, {work_.path_of(other).string()},
-                      "unfinished work of other options or sources is not used, and {}",
-                      now ? "has been removed" : "will be removed after publishing");
-      }
+      warn_of(other, now);
       if (now) publisher_.discard(other);
     }
-  }
-
-  void check_space() {
-    for (const auto& files : {share_, files_from(plan_.shard_count())}) {
-      for (const size_t file : unfinished(files))
-        report_.bytes_needed += state_.publication ? 0 : plan_.files[file].size;
-    }
-    report_.bytes_free = free_space(plan_.folder);
-    if (!report_.bytes_free || report_.bytes_needed <= *report_.bytes_free) return;
-
-    Finding finding =
-        make_finding(Code::low_space, {plan_.folder.string()},
-                     "{} are needed, but only {} are free; make room, or pass --allow low-space",
-                     human_bytes(report_.bytes_needed), human_bytes(*report_.bytes_free));
-    if (!findings_.policy().allows(Code::low_space)) throw Error(std::move(finding));
-    findings_.add(std::move(finding));
   }
 
   void write(const std::vector<size_t>& files) {
@@ -189,13 +125,13 @@ class Delivery {
       filler_.write(files, work_);
     } catch (const Error& error) {
       // Another run has moved or removed the work folder. The next look will show why.
-      if (error.finding().code != Code::not_found) throw;
+      if (error.finding().code != Code::not_found || !is_about_destination(error)) throw;
     }
   }
 
   void end_attempt(const Situation& situation) {
     if (situation.publishing == Situation::Publishing::moved) {
-      publisher_.sync_folders();
+      work_.sync_folders();
       memory_.moved_files = true;
       // An attempt left by another run, perhaps long ago, is not trusted until DEST is compared.
       if (attempt().attempt == announced_) memory_.verdict = {state_.existing, true};
@@ -221,26 +157,13 @@ class Delivery {
   }
 
   void record_outcome() {
-    report_.bytes_written = filler_.bytes_written();
-    report_.engine = filler_.engine_report();
-    if (report_.published || state_.publication) {
-      report_.shards_missing = 0;
-      return;
-    }
-    state_.finished = work_.finished();
-    report_.shards_missing = unfinished(share_of(plan_, {})).size();
+    report_writing();
+    const bool complete = report_.published || state_.publication;
+    report_.shards_missing =
+        complete ? 0 : unfinished(share_of(plan_, {}), work_.finished()).size();
   }
 
-  const Plan& plan_;
-  const Checkpoint& source_;
-  const ConvertOptions& options_;
-  Findings& findings_;
-  DeliveryReport& report_;
-  WorkFolder work_;
   Publisher publisher_;
-  Filler filler_;
-  const std::vector<size_t> share_;
-
   DestinationState state_;
   RunMemory memory_;
   std::optional<std::string> announced_;
@@ -251,7 +174,10 @@ class Delivery {
 
 void check_destination(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
                        const Policy& policy) {
-  const auto state = observe(plan, work_folder_for(plan, source, options, policy));
+  const WorkFolder work = work_folder_for(plan, source, options, policy);
+  if (medium_of(plan.folder) == Medium::mount)
+    return check_mounted_destination(plan, source, work, options.overwrite);
+  const auto state = observe(plan, work);
   if (!state) fail_restless(plan);
   refuse_irreplaceable(plan, state->existing, source);
   if (decide(assess(plan, {}, options.overwrite, *state, {})) == Step::refuse)
@@ -260,7 +186,10 @@ void check_destination(const Plan& plan, const Checkpoint& source, const Convert
 
 void deliver(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
              Findings& findings, Progress& progress, DeliveryReport& report) {
-  Delivery(plan, source, options, findings, progress, report).run();
+  WorkFolder work = work_folder_for(plan, source, options, findings.policy());
+  const DeliveryJob job{plan, source, options, work, findings, progress, report};
+  if (medium_of(plan.folder) == Medium::mount) return deliver_to_mount(job);
+  Delivery(job).run();
 }
 
 }  // namespace unquant

@@ -14,6 +14,13 @@ void refuse_unless_folder(const Path& path) {
                        : "it is a link that leads nowhere");
 }
 
+/// On a mount, a hard link or a second mount point has another resolved path. The inode number may
+/// still show it, though alone it proves nothing there.
+bool is_same_file(const FileInfo& a, const FileInfo& b) {
+  return a.same_inode(b) || (a.device == b.device && a.inode == b.inode && a.size == b.size &&
+                             a.modified_ns == b.modified_ns);
+}
+
 }  // namespace
 
 void refuse_bad_destination(const Path& source, const Path& destination) {
@@ -21,7 +28,7 @@ void refuse_bad_destination(const Path& source, const Path& destination) {
   // Resolved by spelling where it does not exist yet: "in/new/.." will turn out to be "in".
   const auto to =
       find_file(std::filesystem::weakly_canonical(std::filesystem::absolute(destination)));
-  if (from && to && from->same_inode(*to)) {
+  if (from && to && is_same_file(*from, *to)) {
     fail(Code::dest_is_source, {destination.string()},
          "DEST is the source itself, which is never modified; choose another");
   }
@@ -51,20 +58,27 @@ void refuse_member_of_source(const Path& destination, const Model& source) {
 
 void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existing,
                           const Checkpoint& source) {
-  std::map<std::pair<u64, u64>, const Path*> inputs;
+  // By each number that can show two files to be one.
+  std::multimap<u64, std::pair<FileInfo, const Path*>> inputs;
   if (!existing.empty()) {
     for (const Path& path : source.inputs) {
-      if (const auto file = source.store->find(path))
-        inputs.emplace(std::pair(file->device, file->inode), &path);
+      const auto file = source.store->find(path);
+      if (!file) continue;
+      inputs.insert({file->inode, {*file, &path}});
+      if (file->resolved_path != 0) inputs.insert({file->resolved_path, {*file, &path}});
     }
   }
   for (const auto& [name, file] : existing) {
     if (!file) continue;
     const Location location{(plan.folder / name).string()};
-    if (const auto input = inputs.find({file->device, file->inode}); input != inputs.end()) {
-      fail(Code::dest_is_source, location,
-           "it would be replaced, but it is the input {}; choose another DEST",
-           input->second->string());
+    for (const u64 number : {file->inode, file->resolved_path}) {
+      if (number == 0) continue;
+      for (auto [input, end] = inputs.equal_range(number); input != end; ++input) {
+        const auto& [info, path] = input->second;
+        if (!is_same_file(info, *file)) continue;
+        fail(Code::dest_is_source, location,
+             "it would be replaced, but it is the input {}; choose another DEST", path->string());
+      }
     }
     if (!file->is_file())
       fail(Code::dest_in_the_way, location, "it is in the way, and only files are ever replaced");
@@ -90,6 +104,11 @@ void refuse_existing(const Plan& plan, std::span<const ExistingFile> existing) {
        "it already has {}, and is not what this command would write; --overwrite replaces just "
        "those",
        first_few(names));
+}
+
+void fail_restless(const Plan& plan) {
+  fail(Code::io_error, {plan.folder.string()},
+       "its files keep changing or vanishing; is another program working in it?");
 }
 
 }  // namespace unquant

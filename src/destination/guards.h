@@ -19,4 +19,7 @@ void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existi
 /// Says that DEST is in the way, and that --overwrite helps.
 [[noreturn]] void refuse_existing(const Plan& plan, std::span<const ExistingFile> existing);
 
+/// Gives up on a DEST that never stays as it was seen.
+[[noreturn]] void fail_restless(const Plan& plan);
+
 }  // namespace unquant

@@ -71,7 +71,7 @@ void Publisher::clear(const WorkName& ours, std::span<const ExistingFile> existi
 }
 
 void Publisher::commit(const WorkName& ours) const {
-  sync_folders();
+  work_.sync_folders();
   try_rename(work_.path_of(ours), work_.path_of(at_stage(ours, Stage::publishing)));
 }
 
@@ -81,7 +81,7 @@ void Publisher::move_in(const Publication& publication) const {
   for (const auto& [position, finished] : publication.waiting) {
     const PlannedFile& file = plan_.files[position];
     // After a power cut, an index or a config must not be there without the shards.
-    if (file.role >= FileRole::index && !std::exchange(data_synced, true)) sync_folders();
+    if (file.role >= FileRole::index && !std::exchange(data_synced, true)) work_.sync_folders();
     const Path target = plan_.folder / file.name;
     make_folders(folder_of(target), created);
     if (!try_rename(work_.path_of(publication.folder) / finished.name, target)) return;
@@ -95,12 +95,6 @@ void Publisher::discard(const WorkName& folder) const {
     if (!try_rename(work_.path_of(folder), work_.path_of(doomed))) return;
   }
   remove_quietly(work_.path_of(doomed));
-}
-
-void Publisher::sync_folders() const {
-  if (!work_.sync()) return;
-  sync_path(plan_.folder);
-  for (const Path& folder : plan_.subfolders()) sync_path(folder);
 }
 
 }  // namespace unquant

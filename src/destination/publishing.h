@@ -42,9 +42,6 @@ class Publisher {
   /// Removes any work folder. It is renamed first, so that no run sees half of it.
   void discard(const WorkName& folder) const;
 
-  /// Makes the entries of DEST and its subfolders durable.
-  void sync_folders() const;
-
  private:
   const Plan& plan_;
   const WorkFolder& work_;

@@ -18,12 +18,8 @@ int removal_order(const ExistingFile& file) {
   return parts ? (parts->is_index ? 2 : 3) : 4;
 }
 
-/// A conversion into a folder and one into a file of that folder can want the same name.
 bool competes(const WorkName& ours, const WorkName& other) {
-  if (ours.file == other.file) return true;
-  if (!other.is_publication() || !(ours.file.empty() || other.file.empty())) return false;
-  const auto name = parse_weights_name(ours.file + other.file);
-  return name && is_standard_stem(name->stem);
+  return ours.file == other.file || (other.is_publication() && may_collide(ours, other));
 }
 
 DestinationState look(const Plan& plan, const WorkFolder& work) {
@@ -50,6 +46,15 @@ DestinationState look(const Plan& plan, const WorkFolder& work) {
 }
 
 }  // namespace
+
+bool is_entry_point(const ExistingFile& file) { return removal_order(file) <= 2; }
+
+bool may_collide(const WorkName& a, const WorkName& b) {
+  if (a.file == b.file) return true;
+  if (!a.file.empty() && !b.file.empty()) return false;
+  const auto name = parse_weights_name(a.file + b.file);
+  return name && is_standard_stem(name->stem);
+}
 
 std::vector<ExistingFile> find_existing(const Plan& plan) {
   std::set<Path> names;

@@ -14,6 +14,13 @@ struct ExistingFile {
   bool operator==(const ExistingFile&) const = default;
 };
 
+/// Whether a loader starts from it, as from a config or an index.
+bool is_entry_point(const ExistingFile& file);
+
+/// Whether two conversions can want the same name. One into a folder and one into a file of that
+/// folder can.
+bool may_collide(const WorkName& a, const WorkName& b);
+
 /// An attempt, by any run, to publish this plan.
 struct Publication {
   WorkName folder;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <numeric>
 #include <random>
 
 #include "core/text.h"
@@ -40,6 +41,17 @@ bool is_dead(u64 process) {
 
 }  // namespace
 
+std::vector<size_t> unfinished(std::vector<size_t> files, const FinishedFiles& finished) {
+  std::erase_if(files, [&](size_t file) { return finished.contains(file); });
+  return files;
+}
+
+std::vector<size_t> files_from(const Plan& plan, size_t first) {
+  std::vector<size_t> files(plan.files.size() - first);
+  std::iota(files.begin(), files.end(), first);
+  return files;
+}
+
 std::string tags_text(const Tags& tags) {
   std::string text;
   for (const std::string& tag : tags) text.append("+").append(tag);
@@ -65,10 +77,42 @@ bool WorkFolder::accepts(const Tags& relaxed) const {
   return std::ranges::includes(relaxed_, relaxed);
 }
 
-void WorkFolder::create() {
+Tags WorkFolder::tags_for(Tags relaxed) const {
+  if (!sync_) relaxed.insert(fmt::format("{}{}", unsynced, boot_));
+  return relaxed;
+}
+
+std::optional<FinishedFile> WorkFolder::usable(const std::string& name, const Tags& relaxed) const {
+  FinishedFile file{name, tags_in(name)};
+  file.synced = file.relaxed.erase(fmt::format("{}{}", unsynced, boot_)) == 0;
+  // The tag of another boot is still among them, and no run accepts that.
+  if (!std::ranges::includes(relaxed, file.relaxed)) return std::nullopt;
+  return file;
+}
+
+std::string WorkFolder::new_writer() const {
+  return fmt::format("{}-{}-{:08x}", process_space(boot_), getpid(), std::random_device()());
+}
+
+bool WorkFolder::has_left(std::string_view writer, const Path& scratch) const {
+  const auto parts = split(writer, '-');
+  const auto process = parts.size() == 3 ? parse_count(parts[1]) : std::nullopt;
+  if (process && parts[0] == process_space(boot_) && is_dead(*process)) return true;
+  const auto file = find_file(scratch);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return file && now - std::chrono::nanoseconds(file->modified_ns) > abandoned_after;
+}
+
+void WorkFolder::create(const Path& folder) {
   const size_t known = created_.size();
-  make_folders(path(), created_);
+  make_folders(folder, created_);
   for (size_t i = known; sync_ && i < created_.size(); ++i) sync_path(folder_of(created_[i]));
+}
+
+void WorkFolder::sync_folders() const {
+  if (!sync_) return;
+  sync_path(plan_.folder);
+  for (const Path& folder : plan_.subfolders()) sync_path(folder);
 }
 
 FinishedFiles WorkFolder::finished_in(const WorkName& folder, const Tags& relaxed) const {
@@ -76,42 +120,32 @@ FinishedFiles WorkFolder::finished_in(const WorkName& folder, const Tags& relaxe
   FinishedFiles found;
   for (const std::string& name : list_folder(path)) {
     const auto file = parse_count(split(name, '+').front());
-    if (!file || *file >= plan_.files.size()) continue;
-    FinishedFile entry{name, tags_in(name)};
-    entry.synced = entry.relaxed.erase(fmt::format("{}{}", unsynced, boot_)) == 0;
-    // The tag of another boot is still among them, and no run accepts that.
-    if (!std::ranges::includes(relaxed, entry.relaxed)) continue;
+    auto entry = usable(name, relaxed);
+    if (!file || *file >= plan_.files.size() || !entry) continue;
     const auto present = find_file(path / name);
-    if (present && present->size == plan_.files[*file].size) found.emplace(*file, std::move(entry));
+    if (present && present->size == plan_.files[*file].size)
+      found.emplace(*file, std::move(*entry));
   }
   return found;
 }
 
 Path WorkFolder::claim(size_t file) const {
-  return path() / fmt::format("{}.{}-{}-{:08x}{}", file, process_space(boot_), getpid(),
-                              std::random_device()(), scratch_suffix);
+  return path() / fmt::format("{}.{}{}", file, new_writer(), scratch_suffix);
 }
 
 void WorkFolder::commit(const Path& scratch, size_t file, const Tags& relaxed) const {
-  std::string name = std::to_string(file) + tags_text(relaxed);
-  if (!sync_) name += fmt::format("+{}{}", unsynced, boot_);
-  if (!try_rename(scratch, path() / name))
+  if (!try_rename(scratch, path() / (std::to_string(file) + tags_text(tags_for(relaxed)))))
     fail(Code::not_found, {scratch.string()}, "another run has moved it");
   if (sync_ && plan_.files[file].role == FileRole::shard) sync_path(path());
 }
 
 void WorkFolder::remove_stale_scratch() const {
   const auto done = finished();
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
   for (const std::string& name : list_folder(path())) {
     const auto parts = split(name, '.');
     if (parts.size() != 3 || !name.ends_with(scratch_suffix)) continue;
-    const auto writer = split(parts[1], '-');
-    const auto process = writer.size() == 3 ? parse_count(writer[1]) : std::nullopt;
-    const auto file = find_file(path() / name);
-    const bool dead = process && writer[0] == process_space(boot_) && is_dead(*process);
-    const bool idle = file && now - std::chrono::nanoseconds(file->modified_ns) > abandoned_after;
-    if (dead || idle || done.contains(parse_count(parts[0]).value_or(SIZE_MAX)))
+    if (has_left(parts[1], path() / name) ||
+        done.contains(parse_count(parts[0]).value_or(SIZE_MAX)))
       remove_quietly(path() / name);
   }
 }

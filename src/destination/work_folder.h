@@ -27,6 +27,12 @@ struct FinishedFile {
 /// By position in the plan.
 using FinishedFiles = std::map<size_t, FinishedFile>;
 
+/// Those of `files` that are not among `finished`.
+std::vector<size_t> unfinished(std::vector<size_t> files, const FinishedFiles& finished);
+
+/// The positions in the plan from `first` on.
+std::vector<size_t> files_from(const Plan& plan, size_t first);
+
 /// "+a+b"
 std::string tags_text(const Tags& tags);
 
@@ -46,7 +52,27 @@ class WorkFolder final : public Workplace {
   /// Whether this run would write the same bytes as one that needed these checks relaxed.
   bool accepts(const Tags& relaxed) const;
 
-  void create();
+  /// The tags for a file that this run has written with `relaxed`.
+  Tags tags_for(Tags relaxed) const;
+
+  /// What the tags in `name` say, unless they forbid this run to use the file.
+  std::optional<FinishedFile> usable(const std::string& name) const {
+    return usable(name, relaxed_);
+  }
+
+  /// HOST-PID-RANDOM
+  std::string new_writer() const;
+
+  /// Whether `writer` will write no more to `scratch`.
+  bool has_left(std::string_view writer, const Path& scratch) const;
+
+  void create() { create(path()); }
+
+  /// Makes any folder, so that `remove_if_unused` knows of it.
+  void create(const Path& folder);
+
+  /// Makes the entries of DEST and its subfolders durable.
+  void sync_folders() const;
 
   /// The finished files that this run may use.
   FinishedFiles finished() const { return finished_in(name_, relaxed_); }
@@ -70,6 +96,8 @@ class WorkFolder final : public Workplace {
   void remove_if_unused();
 
  private:
+  std::optional<FinishedFile> usable(const std::string& name, const Tags& relaxed) const;
+
   const Plan& plan_;
   WorkName name_;
   Tags relaxed_;

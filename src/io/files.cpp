@@ -8,7 +8,11 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <memory>
+#include <mutex>
+
+#include "io/medium.h"
 
 namespace unquant {
 namespace {
@@ -31,6 +35,25 @@ FileInfo from_stat(const struct stat& status) {
   return file;
 }
 
+bool is_on_mount(const Path& path) { return medium_of(path) == Medium::mount; }
+
+/// For a file that is no link. Asking costs a round trip on NFS, so its neighbours share the
+/// answer.
+bool is_on_mount(const Path& file, u64 device) {
+  static std::mutex mutex;
+  static std::map<std::pair<std::string, u64>, bool> folders;
+  const std::lock_guard lock(mutex);
+  const auto [folder, is_new] = folders.try_emplace({file.parent_path().native(), device});
+  if (is_new) folder->second = is_on_mount(file);
+  return folder->second;
+}
+
+u64 hash_of_resolved(const Path& path) {
+  std::error_code error;
+  const Path resolved = std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
+  return std::hash<std::string>()((error ? path : resolved).native()) | 1;
+}
+
 struct CloseFolder {
   void operator()(DIR* folder) const { closedir(folder); }
 };
@@ -39,15 +62,25 @@ struct CloseFolder {
 
 std::optional<FileInfo> find_file(const Path& path) {
   struct stat status {};
-  if (retry([&] { return stat(path.c_str(), &status); }) == 0) return from_stat(status);
-  if (!leads_nowhere(errno)) fail_errno("look at it", path);
-  return std::nullopt;
+  int result = retry([&] { return lstat(path.c_str(), &status); });
+  const bool plain = S_ISREG(status.st_mode);
+  if (S_ISLNK(status.st_mode)) result = retry([&] { return stat(path.c_str(), &status); });
+  if (result != 0) {
+    if (!leads_nowhere(errno)) fail_errno("look at it", path);
+    return std::nullopt;
+  }
+  FileInfo file = from_stat(status);
+  if (plain ? is_on_mount(path, file.device) : is_on_mount(path))
+    file.resolved_path = hash_of_resolved(path);
+  return file;
 }
 
 FileInfo describe_open_file(const Descriptor& file, const Path& path) {
   struct stat status {};
   if (retry([&] { return fstat(file.number(), &status); }) != 0) fail_errno("look at it", path);
-  return from_stat(status);
+  FileInfo info = from_stat(status);
+  info.resolved_path = find_file(path).value_or(FileInfo{}).resolved_path;
+  return info;
 }
 
 bool name_exists(const Path& path) {
@@ -105,6 +138,10 @@ bool try_rename(const Path& from, const Path& to) {
   fail_errno("rename it to " + to.string(), from);
 }
 
+bool try_delete(const Path& path) {
+  return retry([&] { return unlink(path.c_str()); }) == 0 || leads_nowhere(errno);
+}
+
 void remove_quietly(const Path& path) {
   // Another run may be removing the same tree, and an entry that vanishes aborts the walk.
   std::error_code error;
@@ -120,17 +157,14 @@ void remove_if_empty(const Path& folder) {
 
 bool sync_path(const Path& path) {
   const Descriptor file = Descriptor::open(path, O_RDONLY);
-  if (!file.valid()) {
-    if (errno == EACCES) return true;  // We may write in this folder, but not read it.
-    if (leads_nowhere(errno)) return false;
-    fail_errno("open it", path);
-  }
-  // Some file systems cannot sync a folder, and say so with EINVAL.
-  if (retry([&] { return fsync(file.number()); }) != 0 && errno != EINVAL) {
-    if (leads_nowhere(errno)) return false;
-    fail_errno("sync it", path);
-  }
-  return true;
+  if (file.valid() && retry([&] { return fsync(file.number()); }) == 0) return true;
+  const int error = errno;
+  if (leads_nowhere(error)) return false;
+  // We may be allowed to write in a folder but not to read it. Some file systems cannot sync a
+  // folder, and say so with EINVAL. A mount may sync only what is open for writing.
+  if (error == (file.valid() ? EINVAL : EACCES) || is_on_mount(path)) return true;
+  errno = error;
+  fail_errno(file.valid() ? "sync it" : "open it", path);
 }
 
 std::optional<u64> free_space(const Path& path) {
@@ -138,7 +172,9 @@ std::optional<u64> free_space(const Path& path) {
   while (!find_file(existing) && existing != folder_of(existing)) existing = folder_of(existing);
   struct statvfs status {};
   if (statvfs(existing.c_str(), &status) != 0 || status.f_blocks == 0) return std::nullopt;
-  return u64{status.f_bavail} * status.f_frsize;
+  // A bucket has no limit, and claims more bytes than 64 bits can count.
+  u64 bytes = 0;
+  return __builtin_mul_overflow(status.f_bavail, status.f_frsize, &bytes) ? UINT64_MAX : bytes;
 }
 
 std::string first_line(const Path& path) {

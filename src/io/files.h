@@ -18,13 +18,21 @@ struct FileInfo {
   u64 inode = 0;
   u64 size = 0;
   i64 modified_ns = 0;
+  /// On a mount, where inode numbers come and go, a hash of the resolved path. Elsewhere 0.
+  u64 resolved_path = 0;
 
   bool is_file() const { return kind == Kind::file; }
   bool is_folder() const { return kind == Kind::folder; }
+
+  /// Whether both describe one file, perhaps at different times.
   bool same_inode(const FileInfo& other) const {
+    if (resolved_path != 0 || other.resolved_path != 0) return resolved_path == other.resolved_path;
     return device == other.device && inode == other.inode;
   }
-  bool operator==(const FileInfo&) const = default;
+  bool operator==(const FileInfo& other) const {
+    return same_inode(other) && kind == other.kind && size == other.size &&
+           modified_ns == other.modified_ns;
+  }
 };
 
 /// Follows links. Nothing if the path leads nowhere.
@@ -50,6 +58,9 @@ void make_folders(const Path& folder, std::vector<Path>& created);
 
 /// False if `from` or the folder of `to` is gone, or if `to` is a folder with contents.
 bool try_rename(const Path& from, const Path& to);
+
+/// Deletes a file or a link, if it is there. False, with `errno` set, if it stays.
+bool try_delete(const Path& path);
 
 /// Removes a file, or a folder with all in it, as far as it can. Links are not followed.
 void remove_quietly(const Path& path);

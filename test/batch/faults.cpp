@@ -10,7 +10,6 @@
 #undef _FORTIFY_SOURCE
 #undef _FILE_OFFSET_BITS
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -20,7 +19,6 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
-#include <climits>
 #include <csignal>
 #include <cstdarg>
 #include <cstdint>
@@ -28,9 +26,11 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "shim.h"
+
 namespace {
 
-using Line = std::array<char, size_t{2} * PATH_MAX>;
+using namespace shim;
 
 struct Named {
   std::string_view name;
@@ -41,27 +41,6 @@ constexpr std::array<Named, 4> errors{
     {{"ENOSPC", ENOSPC}, {"EDQUOT", EDQUOT}, {"EIO", EIO}, {"EINTR", EINTR}}};
 constexpr std::array<Named, 4> signals{
     {{"SIGKILL", SIGKILL}, {"SIGSTOP", SIGSTOP}, {"SIGINT", SIGINT}, {"SIGTERM", SIGTERM}}};
-
-const char* setting(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
-
-/// `name` as seen from the folder `descriptor`; with no name, the descriptor's own path.
-Line full_path(int descriptor, const char* name) {
-  Line path{};
-  size_t length = 0;
-  if (name[0] != '/') {
-    std::array<char, 32> link{};
-    std::snprintf(link.data(), link.size(), "/proc/self/fd/%d", descriptor);
-    const ssize_t got =
-        readlink(descriptor == AT_FDCWD ? "/proc/self/cwd" : link.data(), path.data(), PATH_MAX);
-    length = got < 0 ? 0 : static_cast<size_t>(got);
-    if (name[0] != '\0') path[length++] = '/';
-  }
-  std::string_view(name).copy(path.data() + length, PATH_MAX - 2);
-  return path;
-}
 
 void write_log(const char* operation, const Line& path) {
   // A raw system call, since open() leads back here.
@@ -95,12 +74,6 @@ Fate next_fate(const char* operation, int descriptor, const char* name = "") {
 
 bool fails(const char* operation, int descriptor, const char* name = "") {
   return next_fate(operation, descriptor, name) == Fate::fail;
-}
-
-/// Calls the definition of `symbol` that this library hides.
-template <class Result = int, class... Args>
-Result real(const char* symbol, Args... args) {
-  return reinterpret_cast<Result (*)(Args...)>(dlsym(RTLD_NEXT, symbol))(args...);
 }
 
 ssize_t transfer(const char* symbol, int file, auto* bytes, size_t size, off_t offset) {

@@ -91,10 +91,12 @@ class JobTest(ProgramTest):
         self.target.mkdir()
         write_files(self.target, self.old)
 
+    def environment(self):
+        return {"LD_PRELOAD": str(FAULTS)}
+
     def start(self, *flags, action="", at=None, report=("--json",)):
         self.log.unlink(missing_ok=True)
-        env = {
-            "LD_PRELOAD": str(FAULTS),
+        env = self.environment() | {
             "FAULT_ROOT": str(self.root),
             "FAULT_LOG": str(self.log),
             "FAULT_ACTION": action,

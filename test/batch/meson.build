@@ -7,6 +7,13 @@ faults = shared_module(
   override_options: ['b_sanitize=none', 'b_lundef=false'],
 )
 
+mounts = shared_module(
+  'mounts',
+  'mounts.cpp',
+  dependencies: cpp.find_library('dl', required: false),
+  override_options: ['b_sanitize=none', 'b_lundef=false'],
+)
+
 python = find_program('python3')
 foreach case : [
   'test_continuing',
@@ -16,10 +23,14 @@ foreach case : [
   'test_faults.IoErrors',
   'test_faults.OtherLayouts',
   'test_faults.Signals',
+  'test_mount_faults',
+  'test_mount_races',
+  'test_mounts',
   'test_races.FreeRunning',
   'test_races.Interleavings',
   'test_races.Overtaking',
   'test_races.Parts',
+  'test_rclone',
   'test_rivals.BothPaused',
   'test_rivals.DryRun',
   'test_rivals.OneKilled',
@@ -32,7 +43,7 @@ foreach case : [
     args: ['-B', '-m', 'unittest', '--verbose', 'batch.' + case],
     workdir: meson.project_source_root() / 'test',
     env: {'UNQUANT': unquant.full_path(), 'UNQUANT_FAULTS': faults.full_path()},
-    depends: [unquant, faults],
+    depends: [unquant, faults, mounts],
     suite: case == 'test_threads' ? ['batch', 'threads'] : ['batch'],
     timeout: 600,
   )

@@ -7,6 +7,7 @@ test(
     'families.cpp',
     'file_names.cpp',
     'json.cpp',
+    'mount_decision.cpp',
     'output_tensor.cpp',
     'recipe.cpp',
     'store.cpp',
