@@ -57,7 +57,7 @@ MountAssessment assess(const Plan& plan, std::span<const size_t> share,
   const Work work = assess_work(plan, share, finished);
 
   const auto is_taken = [&](size_t file) {
-    return state.claimed.contains(file) &&
+    return state.under_way.contains(file) &&
            turns_of(state.turns, file) > turns_of(memory.known_turns, file);
   };
   std::vector<size_t> next;

@@ -147,11 +147,16 @@ void MountFolder::hold(size_t file) const {
 void MountFolder::keep_claim(size_t file) const {
   const std::lock_guard lock(mutex_);
   unused_.erase(file);
+  handed_out_.erase(file);
 }
 
 void MountFolder::release_claims() {
+  const std::set<size_t> not_created = std::exchange(handed_out_, {});
   for (const size_t file : std::exchange(unused_, {})) {
     if (try_delete(path_of(claim_of(file)))) memory_.known_turns[file] = claim_of(file).turn;
+  }
+  for (const size_t file : not_created) {
+    if (name_exists(final_path(file))) lost_a_file_ = true;
   }
 }
 
@@ -176,6 +181,8 @@ Path MountFolder::claim(size_t file) const {
   if (memory_.placing == Placing::by_renaming)
     return path_of({state_.round, MarkerKind::data, file, 0, work_.new_writer()});
   hold(file);
+  const std::lock_guard lock(mutex_);
+  handed_out_.insert(file);
   return final_path(file);
 }
 
@@ -205,6 +212,8 @@ void MountFolder::abandon(const Path& path, size_t file) const {
     if (name_exists(path_of(later))) {
       lost_a_file_ = true;
     } else if (is_announced() && try_delete(path)) {
+      const std::lock_guard lock(mutex_);
+      handed_out_.erase(file);
       return;
     }
   } catch (const Error&) {
@@ -226,17 +235,19 @@ void MountFolder::move_in(size_t file) const {
 }
 
 void MountFolder::remove_stale_data() const {
-  std::set<std::string> closed;
-  std::vector<Marker> data;
+  std::map<std::string, Path> stale;  // By writer.
   for (const std::string& name : state_.markers) {
     const Marker marker = parse_marker(name).value_or(Marker{});
-    if (marker.kind == MarkerKind::staged) closed.insert(marker.writer);
-    if (marker.kind == MarkerKind::data) data.push_back(marker);
+    if (marker.kind == MarkerKind::data && work_.has_left(marker.writer, path_of(marker)))
+      stale.emplace(marker.writer, path_of(marker));
   }
-  for (const Marker& marker : data) {
-    if (!closed.contains(marker.writer) && work_.has_left(marker.writer, path_of(marker)))
-      try_delete(path_of(marker));
+  if (stale.empty()) return;
+  // Listed again, because a writer may have finished its file and left since the last look.
+  for (const std::string& name : list_folder(work_.path())) {
+    const Marker marker = parse_marker(name).value_or(Marker{});
+    if (marker.kind == MarkerKind::staged) stale.erase(marker.writer);
   }
+  for (const auto& [writer, path] : stale) try_delete(path);
 }
 
 void MountFolder::end_round(const Path& folder, const Marker& end) const {

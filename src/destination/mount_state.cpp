@@ -39,24 +39,26 @@ void find_other_work(const Plan& plan, const WorkFolder& work, MountState& state
 
 void find_finished(const Plan& plan, const WorkFolder& work, std::span<const Marker> markers,
                    MountState& state) {
+  state.under_way = state.claimed;
   for (const Marker& marker : markers) {
+    if (!marker.concerns_file()) continue;
     const auto usable = work.usable(marker.text());
-    if (!usable || !marker.concerns_file()) continue;
+
     const PlannedFile& file = plan.files[marker.file];
     const auto is_whole = [&](const Path& path) {
       const auto found = find_file(path);
       return found && found->is_file() && found->size == file.size;
     };
     const bool waits = state.has(marker.data());
-    if (marker.kind == Marker::Kind::staged && waits &&
+    if (marker.kind == Marker::Kind::staged && usable && waits &&
         is_whole(work.path() / marker.data().text())) {
       state.staged.emplace(marker.file, *usable);
     }
     if (marker.kind == Marker::Kind::closed && !waits &&
         marker.turn + 1 == turns_of(state.turns, marker.file) &&
-        state.has({marker.round, Marker::Kind::claim, marker.file, marker.turn}) &&
-        is_whole(plan.folder / file.name)) {
-      state.placed.emplace(marker.file, *usable);
+        state.has({marker.round, Marker::Kind::claim, marker.file, marker.turn})) {
+      state.under_way.erase(marker.file);
+      if (usable && is_whole(plan.folder / file.name)) state.placed.emplace(marker.file, *usable);
     }
   }
   // An index or a config has to be taken down again if a file before it is to be rewritten.

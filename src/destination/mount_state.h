@@ -22,8 +22,9 @@ struct MountState {
   std::set<std::string> markers;  ///< Of that round.
   Turns turns;
   std::set<size_t> claimed;
-  FinishedFiles placed;  ///< Under their final names.
-  FinishedFiles staged;  ///< In the work folder. Each has the name of its marker.
+  std::set<size_t> under_way;  ///< Claimed, and their last turn has not ended.
+  FinishedFiles placed;        ///< Under their final names.
+  FinishedFiles staged;        ///< In the work folder. Each has the name of its marker.
 
   std::vector<WorkName> others;  ///< The work folders of other plans for this DEST.
   std::vector<WorkName> rivals;  ///< Those, alive or dead, that have set about changing it.

@@ -21,14 +21,13 @@ class Sweeps(MountedJobTest):
                 again = Outcome(self.start())
                 if self.kind == NO_DELETE and again.status == 3:
                     self.assertIn("--allow-delete", again.finding("io-error"))
-                    self.assertIn(operation.path, again.finding("io-error") + self.markers())
+                    self.kind = IN_PLACE
+                    self.assert_succeeds(self.start())
+                    self.assert_complete()
+                    self.kind = NO_DELETE
                     continue
                 self.assertEqual(again.status, 0, again)
                 self.assert_complete()
-
-    def markers(self):
-        """Those that were being made for a closed file, which counts as unfinished without."""
-        return " ".join(op.path for op in self.operations if op.path.endswith(".closed"))
 
     def kill(self):
         self.sweep("SIGKILL", self.changes(), [-signal.SIGKILL])

@@ -61,7 +61,8 @@ class Converting(MountedJobTest):
 
     def test_a_run_with_nothing_finished_removes_what_it_made(self):
         def check():
-            self.assert_fails(self.start(action="ENOSPC", at=self.in_shard(0)), 3, "disk-full")
+            first = next(op for op in self.operations if op.name == "pwrite")
+            self.assert_fails(self.start(action="ENOSPC", at=first), 3, "disk-full")
             self.assertEqual(contents(self.target), {})
 
         self.each(RENAMING, IN_PLACE, check=check, dest="deep/er/dense")
@@ -75,6 +76,14 @@ class Converting(MountedJobTest):
             self.assertEqual((self.dest / shard_name(SHARDS, SHARDS)).read_text(), "mine")
 
         self.each(RENAMING, IN_PLACE, NO_DELETE, check=check)
+
+    def test_a_file_that_appears_just_before_ours_is_spared(self):
+        self.mount(IN_PLACE)
+        process = self.pause(self.last("open", "dense/tokenizer.json"))
+        write_files(self.dest, {"tokenizer.json": "mine"})
+        self.assert_fails(self.resume(process), 2, "dest-in-the-way")
+        self.assert_fails(self.start(), 2, "dest-in-the-way")
+        self.assertEqual((self.dest / "tokenizer.json").read_text(), "mine")
 
 
 class Continuing(MountedJobTest):

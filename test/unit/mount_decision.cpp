@@ -94,7 +94,7 @@ TEST_CASE_METHOD(Job, "a job clears the config and its own shard, and the last o
 }
 
 TEST_CASE_METHOD(Job, "a claim is taken over only if it was there when the run came") {
-  state.claimed = {0};
+  state.claimed = state.under_way = {0};
   state.turns = memory.known_turns = {{0, 1}};
   CHECK(assessment().next == std::vector<size_t>{0});
   state.turns[0] = 2;
