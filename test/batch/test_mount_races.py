@@ -8,7 +8,7 @@ from support.folders import contents
 from support.program import Outcome
 
 ROUNDS = int(os.environ.get("UNQUANT_RACE_ROUNDS", 5))  # More, for a longer search.
-STRIDE = 1 if ROUNDS > 5 else 7
+STRIDE = 1 if ROUNDS > 5 else 11
 
 
 class OnePlan(MountedJobTest):

@@ -285,8 +285,9 @@ class ChangingInodes(MountedJobTest):
         before = contents(self.source)
         (self.root / "link").symlink_to(self.source)
         shard = self.root / "link" / shard_name(1, SHARDS)
-        for self.dest in (self.source, self.root / "link", self.source / "x/..", shard):
-            with self.subTest(self.dest):
+        for dest in (self.source, self.root / "link", self.source / "x/..", shard):
+            with self.subTest(dest):
+                self.dest = dest
                 self.assert_fails(self.start("--overwrite"), 2, "dest-is-source")
                 self.assertEqual(contents(self.source), before)
 
