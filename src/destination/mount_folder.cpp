@@ -186,6 +186,10 @@ Path MountFolder::claim(size_t file) const {
   return final_path(file);
 }
 
+void MountFolder::confirm() const {
+  if (memory_.placing == Placing::in_place) require_announced();
+}
+
 void MountFolder::commit(const Path& path, size_t file, const Tags& relaxed) const {
   Marker marker = claim_of(file);
   if (memory_.placing == Placing::by_renaming) {
@@ -206,12 +210,16 @@ void MountFolder::abandon(const Path& path, size_t file) const {
     return;
   }
   try {
-    // The name may by now be another run's.
+    // The name may by now be another run's. But an empty shard, index or config is nobody's
+    // finished work, and a run that was evicted just before creating it must not leave it to the
+    // winner.
+    const auto found = find_file(path);
+    const bool stray = found && found->size == 0 && plan_.files[file].role != FileRole::side_file;
     Marker later = claim_of(file);
     ++later.turn;
     if (name_exists(path_of(later))) {
       lost_a_file_ = true;
-    } else if (is_announced() && try_delete(path)) {
+    } else if ((stray || is_announced()) && try_delete(path)) {
       const std::lock_guard lock(mutex_);
       handed_out_.erase(file);
       return;

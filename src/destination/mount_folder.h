@@ -30,6 +30,7 @@ class MountFolder final : public Workplace {
 
   bool sync() const override { return work_.sync(); }
   Path claim(size_t file) const override;
+  void confirm() const override;
   void commit(const Path& path, size_t file, const Tags& relaxed) const override;
   void abandon(const Path& path, size_t file) const override;
 

@@ -24,6 +24,9 @@ class Workplace {
   /// A path that does not exist yet, at which this run alone is to create the file.
   virtual Path claim(size_t file) const = 0;
 
+  /// The file has been created, and is still empty. Throws if it should not have been after all.
+  virtual void confirm() const {}
+
   /// The file has been written and closed. `relaxed` are the checks that it needed relaxed.
   virtual void commit(const Path& path, size_t file, const Tags& relaxed) const = 0;
 

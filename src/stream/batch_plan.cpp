@@ -79,7 +79,8 @@ BatchPlan plan_batch(const ViewList& list, Position begin, const ReadLimits& lim
   std::vector<Extent> extents;
   Position at = begin;
   u64 bytes = sector_bytes;
-  while (at.item < list.size() && (at == begin || bytes < ideal_bytes) && extents.size() < most_extents) {
+  while (at.item < list.size() && (at == begin || bytes < ideal_bytes) &&
+         extents.size() < most_extents) {
     const View& view = list[at.item];
     u64 end = 0;
     if (view.tensor->units() > 0) {
