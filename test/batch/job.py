@@ -92,12 +92,11 @@ class JobTest(ProgramTest):
         write_files(self.target, self.old)
 
     def environment(self):
-        return {"LD_PRELOAD": str(FAULTS)}
+        return {"LD_PRELOAD": str(FAULTS), "FAULT_ROOT": str(self.root)}
 
     def start(self, *flags, action="", at=None, report=("--json",)):
         self.log.unlink(missing_ok=True)
         env = self.environment() | {
-            "FAULT_ROOT": str(self.root),
             "FAULT_LOG": str(self.log),
             "FAULT_ACTION": action,
             "FAULT_AT": str(at.number if at else 0),

@@ -19,6 +19,8 @@ class MountedJobTest(JobTest):
             return super().environment()
         return {
             "LD_PRELOAD": f"{FAULTS}:{MOUNTS}",
+            # Sources are read ahead on other threads, which would shuffle the numbers.
+            "FAULT_ROOT": str(self.target),
             "MOUNT_ROOT": str(self.root),
             "MOUNT_KIND": self.kind,
         }
@@ -41,23 +43,25 @@ class MountedJobTest(JobTest):
 
     def changes(self):
         """The operations before which the mount is in a new state."""
-        reads = {op.path for op in self.operations if op.name == "pread"}
+        first = next(op for op in self.operations if op.name == "mkdir")
+        written = {op.path for op in self.operations if op.name == "pwrite"}
         return [
             op
-            for op in self.operations
-            if op.path not in reads and op.name not in ("fsync", "sync_file_range")
-            if op.name != "close" or not is_marker(op.path)
+            for op in self.operations[first.number - 1 :]
+            if op.name not in ("open", "fsync", "close")
+            or (op.name == "open" and "/r0." in op.path)
+            or (op.name != "fsync" and op.path in written)
         ]
 
     def in_shard(self, index=2):
         """The last write to a shard, under whichever name."""
         marks = (f"/r0.{index}.", f"/model-{index + 1:05}-")
-        writes = [op for op in self.operations if op.name in ("write", "pwrite")]
+        writes = [op for op in self.operations if op.name == "pwrite"]
         return [op for op in writes if any(mark in op.path for mark in marks)][-1]
 
     def written(self):
         """The files that the last run wrote bytes to."""
-        return {op.path for op in self.logged() if op.name in ("write", "pwrite")}
+        return {op.path for op in self.logged() if op.name == "pwrite"}
 
     def validate(self, **expected):
         return self.unquant("validate", self.dest, env=self.environment(), **expected)
@@ -82,10 +86,6 @@ class MountedJobTest(JobTest):
             ),
             f"a loader would see a mix or a part: {sorted(found)}",
         )
-
-
-def is_marker(path):
-    return ".unquant-" in path and not path.endswith(".data")
 
 
 def without_entries(files):

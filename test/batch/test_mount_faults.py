@@ -44,7 +44,6 @@ class Sweeps(MountedJobTest):
 
     def test_io_error(self):
         def check():
-            failing = [op for op in self.operations if str(self.target) in op.path]
-            self.sweep("EIO", failing[::3], [0, 3])
+            self.sweep("EIO", self.operations[::4], [0, 3])
 
         self.each(RENAMING, IN_PLACE, check=check, overwrite=True)

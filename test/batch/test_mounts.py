@@ -159,7 +159,7 @@ class Continuing(MountedJobTest):
 
     def test_a_file_as_dest_beside_its_source(self):
         self.mount(IN_PLACE, **ONE_FILE)
-        self.source = write_files(self.root / "flat", {"a.safetensors": model(1)[shard_name(1, 3)]})
+        self.source = write_files(self.target, {"a.safetensors": model(1)[shard_name(1, 3)]})
         self.dest = self.source / "dense.safetensors"
         self.assert_succeeds(self.start())
         whole, self.operations = self.dest.read_bytes(), self.logged()

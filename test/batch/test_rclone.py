@@ -35,6 +35,10 @@ class Rclone(JobTest):
             self.skipTest(f"this machine allows no FUSE: {said}")
         self.assertTrue(self.target.is_mount(), said)
 
+    def environment(self):
+        # Only what is written is numbered, since other threads may read ahead.
+        return super().environment() | {"FAULT_ROOT": str(self.target)}
+
     def assert_complete(self):
         super().assert_complete()
         self.assertTrue(contents(self.bucket) == self.new, "the bucket differs from the mount")
