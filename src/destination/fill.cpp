@@ -149,6 +149,7 @@ void Filler::write(std::span<const size_t> files, const Workplace& work) {
   const Writing writing = choose_writing(plan_, files, medium, options_);
   fill(files, writing, [&](size_t file, BlockPool* pool) {
     auto target = std::make_unique<WrittenTarget>(work, file, medium);
+    work.confirm();
     const u64 size = plan_.files[file].size;
     const bool direct = writing == Writing::direct &&
                         std::min(size, engine_->budget().block_bytes) >= least_direct_bytes;

@@ -6,6 +6,7 @@
 #include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
 #include "core/json_document.h"
+#include "io/medium.h"
 #include "safetensors/header_writer.h"
 
 namespace unquant {
@@ -140,7 +141,23 @@ class Planner {
       if (!goes) add_side_file(name, findings);
     }
     const auto& config = model_.checkpoint.optional_config;
-    if (config && !name_exists(plan_.folder / *config)) add_side_file(*config, findings);
+    if (config) add_optional_config(*config, findings);
+  }
+
+  /// One that DEST has already stays, unless it is ours, cut short by a crash on a mount.
+  void add_optional_config(const Path& name, const Findings& findings) {
+    const Path path = plan_.folder / name;
+    if (!name_exists(path)) return add_side_file(name, findings);
+    const auto present = find_file(path);
+    if (!present || !present->is_file() || medium_of(path) != Medium::mount) return;
+    const size_t count = plan_.files.size();
+    add_side_file(name, findings);
+    if (plan_.files.size() == count) return;
+    const std::string& text = plan_.files.back().text;
+    if (present->size >= text.size() ||
+        !text.starts_with(open_input(path, present)->read_text(0, present->size))) {
+      plan_.files.pop_back();
+    }
   }
 
   Path nearest_set_folder(const Path& file) const {

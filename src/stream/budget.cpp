@@ -16,18 +16,18 @@ constexpr u64 most_lanes = 16;
 constexpr u64 cached_input_bytes = 4 * GiB;
 
 /// What one reader may use, and how much that comes to.
-struct Share {
+struct Allotment {
   ReadLimits limits;
   u64 bytes;
 };
 
-Share cpu_share(u64 slice_bytes, u64 chunk_bytes) {
+Allotment cpu_share(u64 slice_bytes, u64 chunk_bytes) {
   // A chunk of the ideal size is written while it is still in the second-level cache.
   return {{slice_bytes, chunk_bytes, 256 * KiB}, slice_bytes + chunk_bytes};
 }
 
 /// A GPU decoder holds two of everything, each with up to a quarter to spare.
-Share gpu_share(u64 memory) {
+Allotment gpu_share(u64 memory) {
   // A chunk of the ideal size dwarfs the cost of a launch.
   return {{memory / 8, memory / 8, 4 * MiB}, memory / 8 * 5};
 }
@@ -64,7 +64,7 @@ class Divider {
                       ? 1
                       : std::clamp<u64>(workload_.lists, 1, std::min(budget_.threads, most_lanes));
     set_blocks();
-    const Share share = choose_share();
+    const Allotment share = choose_share();
     budget_.read = share.limits;
 
     const u64 lane = lane_bytes(share);
@@ -91,7 +91,7 @@ class Divider {
   u64 matrices() const { return workload_.largest_matrix[0] + workload_.largest_matrix[1]; }
   u64 write_bytes() const { return budget_.blocks * budget_.block_bytes; }
 
-  u64 lane_bytes(const Share& share) const {
+  u64 lane_bytes(const Allotment& share) const {
     const u64 taken = std::min(memory_, write_bytes() + readers() * share.bytes);
     return (memory_ - taken + extra_) / budget_.fetch.lanes;
   }
@@ -108,10 +108,10 @@ class Divider {
 
   /// Tries to leave each lane room for a whole transposed matrix: with less for the workers, and
   /// then with fewer lanes. Passes over what is cached cost less than giving up a lane does.
-  Share choose_share() {
+  Allotment choose_share() {
     const u64 each = memory_ / readers();
-    const Share usual = gpu_ ? gpu_share(each) : cpu_share(each / 8, each / 8);
-    const Share lean = cpu_share(each / 32, each / 128 * 7);
+    const Allotment usual = gpu_ ? gpu_share(each) : cpu_share(each / 8, each / 8);
+    const Allotment lean = cpu_share(each / 32, each / 128 * 7);
     const bool may_be_lean = !gpu_ && 64 * workload_.longest_strip <= lean.limits.slice_bytes;
     for (u64& lanes = budget_.fetch.lanes;; --lanes) {
       if (matrices() < lane_bytes(usual)) return usual;

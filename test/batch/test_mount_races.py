@@ -97,6 +97,14 @@ class TwoPlans(MountedJobTest):
 
         self.every_way(check)
 
+    def test_a_run_that_stalled_before_creating_its_file_adds_none_to_the_winners(self):
+        self.mount(IN_PLACE, flags=())
+        slow = self.pause(self.last("open", "dense/model.safetensors"))
+        self.assert_succeeds(self.start("--max-shard-size", "8KiB"))
+        winner = contents(self.target)
+        self.assert_fails(self.resume(slow), 2, "dest-in-the-way")
+        self.assertEqual(contents(self.target), winner)
+
     def test_free_running(self):
         def check():
             for _ in range(ROUNDS // 2):

@@ -171,6 +171,18 @@ class Continuing(MountedJobTest):
                 self.assertEqual(self.dest.read_bytes(), whole)
                 self.dest.unlink()
 
+    def test_a_short_config_of_a_lone_file_is_not_taken_for_the_users(self):
+        weights = model(1)[shard_name(1, SHARDS)]
+        write_files(self.source, {"consolidated.safetensors": weights, "params.json": {"dim": 64}})
+        self.source /= "consolidated.safetensors"
+        self.kind = IN_PLACE
+        self.assert_succeeds(self.start())
+        self.new, self.operations = contents(self.target), self.logged()
+        self.reset()
+        self.crash(self.last("pwrite", "params.json"))
+        self.assert_succeeds(self.start())
+        self.assert_complete()
+
 
 class Overwriting(MountedJobTest):
     def deleted(self):

@@ -2,6 +2,8 @@ test(
   'unit',
   executable(
     'unit',
+    'batches.cpp',
+    'comparison.cpp',
     'config_edit.cpp',
     'decision.cpp',
     'families.cpp',
