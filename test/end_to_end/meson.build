@@ -12,6 +12,7 @@ foreach topic : [
   'reports',
   'selection',
   'serving',
+  'storage',
   'whole_models',
 ]
   test(

@@ -123,6 +123,13 @@ def store_gptq(m: Matrix) -> Iterator[Tensor]:
     yield Tensor(f"{m.name}.g_idx", "I32", (m.columns,), act_order)
 
 
+def store_awq(m: Matrix) -> Iterator[Tensor]:
+    groups = m.columns // GROUP
+    yield Tensor(f"{m.name}.qweight", "I32", (m.columns, m.rows // 8), codes())
+    yield Tensor(f"{m.name}.qzeros", "I32", (groups, m.rows // 8), codes())
+    yield Tensor(f"{m.name}.scales", "F16", (groups, m.rows), floats("F16", 1e-3, 1e-2))
+
+
 def store_exl2(m: Matrix) -> Iterator[Tensor]:
     """A mix of 6, 5, 4 and 3 bits, 4.25 on average."""
     groups = m.columns // GROUP
@@ -186,6 +193,7 @@ GPTQ = Format(
     store_gptq,
     {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True, "sym": False},
 )
+AWQ = Format(store_awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"})
 EXL2 = Format(store_exl2, {"quant_method": "exl2", "bits": 4.25})
 INT4 = Format(
     store_int4, compressed_tensors("pack-quantized", type="int", strategy="group", group_size=32)

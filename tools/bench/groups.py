@@ -4,7 +4,7 @@ import math
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -73,13 +73,6 @@ def peers(bench: Bench) -> Iterator[Row]:
                 "Output": peer.compare(job.output),
                 "runs": {"unquant": ours.times, "peer": theirs.times},
             }
-
-
-def disk(bench: Bench) -> Iterator[Row]:
-    """On disk, from a cold cache, synced"""
-    for workload in (FP8, GPTQ):
-        with bench.job(workload, on_disk=True) as job:
-            yield beside_floor(job, bench.rounds)
 
 
 def variants(bench: Bench) -> Iterator[Row]:
@@ -211,9 +204,3 @@ def kernels(_: Bench) -> Iterator[Row]:
             "memcpy GB/s": float(memcpy),
             "× memcpy time": float(memcpy) / float(rate),
         }
-
-
-GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    group.__name__: group
-    for group in (floor, peers, disk, variants, experts, memory, headers, deep, non_finite, kernels)
-}

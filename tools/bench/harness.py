@@ -1,7 +1,9 @@
 """Runs and times whole processes."""
 
+import math
 import mmap
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -22,6 +24,7 @@ BUILD = Path(os.environ.get("UNQUANT_BUILD_DIR", ROOT / "build"))
 class Run:
     seconds: float
     peak_mib: float
+    cpu_seconds: float = math.nan
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Runs:
         return statistics.median(run.seconds for run in self.runs)
 
     @property
+    def cpu_seconds(self) -> float:
+        return statistics.median(run.cpu_seconds for run in self.runs)
+
+    @property
     def peak_mib(self) -> float:
         return max(run.peak_mib for run in self.runs)
 
@@ -47,15 +54,36 @@ def interleave(rounds: int, *contenders: Callable[[], Run]) -> list[Runs]:
     return [Runs(list(runs)) for runs in zip(*results, strict=True)]
 
 
-def time_process(*command: object) -> Run:
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def time_process(*command: object, env: dict[str, str] | None = None) -> Run:
     # A child of this process would inherit its peak memory; a child of GNU time does not.
     words = [str(word) for word in command]
-    start = time.perf_counter()
-    done = subprocess.run(["/usr/bin/time", "-f", "%M", *words], capture_output=True, text=True)
+    cpu, start = children_cpu_seconds(), time.perf_counter()
+    done = subprocess.run(
+        ["/usr/bin/time", "-f", "%M", *words],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+    )
     seconds = time.perf_counter() - start
     if done.returncode != 0:
         raise RuntimeError(f"{' '.join(words)} failed:\n{done.stdout}{done.stderr}")
-    return Run(seconds, int(done.stderr.split()[-1]) / 1024)
+    return Run(seconds, int(done.stderr.split()[-1]) / 1024, children_cpu_seconds() - cpu)
+
+
+def count_reads(*command: object) -> tuple[int, int]:
+    """The read calls of a process, and their bytes."""
+    with subprocess.Popen([str(word) for word in command], stdout=subprocess.DEVNULL) as process:
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        lines = Path(f"/proc/{process.pid}/io").read_text().splitlines()
+    if process.returncode != 0:
+        raise RuntimeError(f"{command} failed")
+    counts = dict(line.split(": ") for line in lines)
+    return int(counts["syscr"]), int(counts["rchar"])
 
 
 def shards_in(folder: Path) -> list[Path]:
@@ -146,15 +174,20 @@ class Job:
         return run
 
     def copy(self, threads: int = 2) -> Run:
-        """The copy floor of the latest conversion."""
+        """The copy floor of the latest conversion; on a disk, the device floor."""
         self.start_afresh()
         return time_process(
             BUILD / "tools/bench/copy-floor",
             *("--inputs", *shards_in(self.source)),
             *("--folder", self.output, "--sizes", *self.output_sizes),
-            *("--threads", threads),
-            *(["--sync"] if self.on_disk else []),
+            *(("--direct", "--threads", 4) if self.on_disk else ("--threads", threads)),
         )
+
+    def cp(self) -> Run:
+        """Copies the source, which is fewer bytes than a conversion writes, and syncs the copy."""
+        self.start_afresh()
+        script = 'cp -r --reflink=never "$1" "$2" && sync "$2"/*'
+        return time_process("sh", "-c", script, "sh", self.source, self.output)
 
     def validate_deep(self) -> Run:
         return self.bench.unquant("validate", "--deep", "--allow=non-finite", self.source)

@@ -8,14 +8,25 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import groups
 import report
-from groups import GROUPS
+import storage
 from harness import BUILD, ROOT, Bench
 
 WORK = BUILD / "bench"
+
+GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
+    group.__name__: group
+    for group in (
+        *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
+        *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
+        *(groups.non_finite, groups.kernels),
+    )
+}
 
 
 def parse_arguments() -> argparse.Namespace:
