@@ -52,6 +52,20 @@ void read_token(const Path& home, Environment& environment) {
   }
 }
 
+/// The libcurl of a package knows only the place that its own builder had for them.
+std::string system_certificates() {
+  for (const char* bundle : {
+           "/etc/ssl/certs/ca-certificates.crt",                 // Debian, Ubuntu, Arch
+           "/etc/pki/tls/certs/ca-bundle.crt",                   // Red Hat, Amazon Linux
+           "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  // Fedora
+           "/etc/ssl/ca-bundle.pem",                             // SUSE
+           "/etc/ssl/cert.pem",
+       }) {
+    if (std::ifstream(bundle)) return bundle;
+  }
+  return {};
+}
+
 Seconds read_patience(Seconds otherwise) {
   const std::string text = variable("HF_HUB_DOWNLOAD_TIMEOUT");
   if (text.empty()) return otherwise;
@@ -76,7 +90,7 @@ Environment read_environment() {
   environment.offline =
       is_one_of(lowercase(variable("HF_HUB_OFFLINE")), {"1", "on", "yes", "true"});
   environment.patience = read_patience(environment.patience);
-  environment.certificate_file = variable("SSL_CERT_FILE");
+  environment.certificate_file = variable("SSL_CERT_FILE", system_certificates());
   environment.certificate_folder = variable("SSL_CERT_DIR");
   return environment;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "decode/cuda/runtime.h"
 #include "stream/batch_plan.h"
 
 namespace unquant {
@@ -28,8 +29,7 @@ Allotment cpu_share(u64 slice_bytes, u64 chunk_bytes) {
 
 /// A GPU decoder holds two of everything, each with up to a quarter to spare.
 Allotment gpu_share(u64 memory) {
-  // A chunk of the ideal size dwarfs the cost of a launch.
-  return {{memory / 8, memory / 8, 4 * MiB}, memory / 8 * 5};
+  return {{memory / 8, memory / 8, cuda::ideal_chunk_bytes}, memory / 8 * 5};
 }
 
 FetchLimits pace_for(Medium source) {

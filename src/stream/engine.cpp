@@ -12,9 +12,11 @@
 namespace unquant {
 namespace {
 
+/// The decoded bytes for each worker from which `--device auto` takes the GPU. Unless the user has
+/// set that, it never does.
 u64 gpu_threshold() {
   const char* setting = std::getenv("UNQUANT_GPU_THRESHOLD");
-  if (!setting || *setting == '\0') return gpu_worthwhile_bytes;
+  if (!setting || *setting == '\0') return UINT64_MAX;
   const auto size = parse_size(setting);
   if (!size)
     fail(Code::usage, {}, "UNQUANT_GPU_THRESHOLD is {}, not a size such as 8GB", quote(setting));
@@ -45,15 +47,18 @@ void Engine::choose_device(u64 decoded_bytes, Findings& findings) {
     gpu_ = std::make_unique<cuda::Gpu>(cuda::open_runtime(index), automatic, findings);
   } catch (const cuda::Failure& failure) {
     if (!automatic) {
-      fail(Code::device_failed, {}, "cannot use cuda:{}: {}; --device cpu gives the same bytes",
-           index, failure.what());
+      fail(Code::device_failed, {}, "cannot use cuda:{}: {}; use --device cpu", index,
+           failure.what());
     }
     findings.add(Code::device_fallback, {}, "using the CPU: {}", failure.what());
   }
 }
 
 RowReader Engine::make_reader() const {
-  return {[this] { return gpu_ ? gpu_->make_decoder() : make_cpu_decoder(); }, budget_.read};
+  return {[this] {
+            return gpu_ ? gpu_->make_decoder(resources_.least_gpu_values) : make_cpu_decoder();
+          },
+          budget_.read};
 }
 
 void Engine::run_workers(TaskQueue& queue, const std::function<void()>& work) {
@@ -106,7 +111,7 @@ void Engine::stream(std::span<const ViewList> lists,
 EngineReport Engine::report() const {
   if (!gpu_) return {"cpu", std::string(simd_name()), budget_.threads};
   return {fmt::format("cuda:{}{}", resources_.device_index, gpu_->given_up() ? "+cpu" : ""),
-          gpu_->name(), budget_.threads};
+          gpu_->name(), budget_.threads, gpu_->chunks()};
 }
 
 }  // namespace unquant

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "decode/cuda/gpu.h"
@@ -15,6 +16,7 @@ struct EngineReport {
   std::string device = "cpu";  ///< "cpu", "cuda:0", or "cuda:0+cpu" after a failure midway.
   std::string processor;       ///< The GPU's name, or the instruction set.
   u64 threads = 0;
+  std::optional<cuda::ChunkCounts> chunks{};  ///< If a GPU was used.
 };
 
 class Engine {
@@ -48,8 +50,5 @@ class Engine {
   Budget budget_;
   std::unique_ptr<cuda::Gpu> gpu_;
 };
-
-/// Below this many decoded bytes for each worker, `--device auto` does not touch the driver.
-inline constexpr u64 gpu_worthwhile_bytes = 64 * GiB;
 
 }  // namespace unquant

@@ -16,6 +16,9 @@ struct Resources {
   Device device = Device::automatic;
   int device_index = 0;
 
+  /// The CPU decodes a chunk of fewer values in the time that a GPU takes to answer at all.
+  u64 least_gpu_values = 64 * KiB;
+
   /// `threads` or its default, as far as the limit on open files leaves room.
   u64 usable_threads() const;
 };

@@ -25,13 +25,13 @@ std::string first_bytes(const std::vector<T>& values, u64 count) {
   return {reinterpret_cast<const char*>(values.data()), count * sizeof(T)};
 }
 
-std::vector<Tensor> sample_tensors() {
+std::vector<Tensor> sample_tensors(bool nan) {
   std::vector<Tensor> tensors;
   constexpr std::pair<u64, u64> shapes[] = {{520, 392}, {131, 77}, {384, 256}};
   for (const auto& [rows, columns] : shapes) {
     OwnedSlice fp8 = OwnedSlice::sample(kind_named("fp8-block"), rows, columns);
     for (float& scale : fp8.scales) scale = std::fabs(scale);
-    if (rows == 384) fp8.codes[50'000] = 0xFF;  // A NaN, which hands one chunk back to the CPU.
+    if (nan && rows == 384) fp8.codes[50'000] = 0xFF;
     const std::string name = fmt::format("model.layers.{}.mlp.up_proj.weight", tensors.size() / 2);
     tensors.push_back(
         {name, DType::F8_E4M3, {rows, columns}, first_bytes(fp8.codes, rows * columns)});
@@ -76,12 +76,12 @@ size_t hash_of_file(const Path& path) {
 
 }  // namespace
 
-Conversions::Conversions() {
+Conversions::Conversions(bool nan) {
   std::string pattern = fs::temp_directory_path() / "unquant-test-XXXXXX";
   if (!mkdtemp(pattern.data())) throw std::runtime_error("cannot make " + pattern);
   folder_ = pattern;
   fs::create_directory(folder_ / "source");
-  write_file(folder_ / "source/model.safetensors", sample_tensors());
+  write_file(folder_ / "source/model.safetensors", sample_tensors(nan));
   std::ofstream(folder_ / "source/config.json")
       << R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 }
@@ -107,7 +107,8 @@ Outcome Conversions::run(const Path& source, const Resources& resources) const {
     if (finding.severity == Severity::error) throw Error(finding);
   }
 
-  Outcome outcome{report.engine.value().device, {}, {}};
+  const EngineReport& engine = report.engine.value();
+  Outcome outcome{engine.device, engine.chunks.value_or(cuda::ChunkCounts{}), {}, {}};
   for (const Finding& finding : findings.all()) outcome.findings.push_back(finding.code);
   for (const auto& file : fs::directory_iterator(destination())) {
     outcome.file_hashes[file.path().filename()] = hash_of_file(file.path());

@@ -9,6 +9,7 @@ namespace unquant::test {
 
 struct Outcome {
   std::string device;
+  cuda::ChunkCounts chunks;
   std::vector<Code> findings;
   std::map<std::string, size_t> file_hashes;
 };
@@ -16,7 +17,8 @@ struct Outcome {
 /// A temporary folder with a small checkpoint of block FP8 and transposed MXFP4.
 class Conversions {
  public:
-  Conversions();
+  /// With `nan`, one code is a NaN, which hands its chunk back to the CPU.
+  explicit Conversions(bool nan = false);
   Conversions(const Conversions&) = delete;
   Conversions& operator=(const Conversions&) = delete;
   ~Conversions();

@@ -22,8 +22,11 @@ class Choice {
   static void set_threshold(const char* size) { setenv(threshold, size, 1); }
 
   Outcome run(Device device, int index = 0) const {
-    return conversions.run(
-        {.threads = 2, .chunk_rows = 16, .device = device, .device_index = index});
+    return conversions.run({.threads = 2,
+                            .chunk_rows = 16,
+                            .device = device,
+                            .device_index = index,
+                            .least_gpu_values = 0});
   }
 
   /// Whatever the device, the bytes are the CPU's.
@@ -60,7 +63,9 @@ class Choice {
   Outcome on_cpu = run(Device::cpu);
 };
 
-TEST_CASE_METHOD(Choice, "a small job never touches the driver") {
+TEST_CASE_METHOD(Choice, "auto touches the driver only for a job over a threshold that was set") {
+  require_outcome(run(Device::automatic), "cpu", 0);
+  set_threshold("1GB");
   require_outcome(run(Device::automatic), "cpu", 0);
   CHECK(driver.calls.empty());
 }

@@ -23,7 +23,7 @@ void __syncthreads();
 }  // namespace unquant::cuda
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static thread_local
 
 #include "decode/cuda/kernels.cuh"

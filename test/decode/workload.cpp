@@ -28,13 +28,14 @@ Slice put_in(Decoder& decoder, const OwnedSlice& slice, u64 bytes) {
 
 }  // namespace
 
-u64 Workload::wrong_results(Decoder& decoder) const {
+u64 Workload::wrong_results(Decoder& decoder, std::atomic<u64>* not_finite) const {
   std::mt19937_64 random(seed);
   std::deque<Expected> pending;
   u64 wrong = 0;
   const auto collect_down_to = [&](size_t count) {
     for (; pending.size() > count; pending.pop_front()) {
       if (!matches(decoder.collect(), pending.front())) ++wrong;
+      if (not_finite && pending.front().anomalies.any()) ++*not_finite;
     }
   };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "decode/decoder.h"
 
 namespace unquant::test {
@@ -11,8 +13,8 @@ struct Workload {
 
   /// Drives `decoder` as a worker does, keeping it full, with slices of many kinds and sizes, some
   /// in several chunks and some not finite. Returns how many results differ from the reference's.
-  /// Any thread may call it.
-  u64 wrong_results(Decoder& decoder) const;
+  /// Any thread may call it. Adds the results that are not all finite to `not_finite`.
+  u64 wrong_results(Decoder& decoder, std::atomic<u64>* not_finite = nullptr) const;
 };
 
 }  // namespace unquant::test

@@ -1,4 +1,4 @@
-"""Times whole conversions with each --device, and checks that they write the same bytes."""
+"""Times whole conversions on the CPU, on the GPU and by Triton, and compares our two outputs."""
 
 import argparse
 import json
@@ -19,13 +19,12 @@ from typing import NamedTuple
 
 from checkpoints import FORMATS, write_checkpoint
 
-DEVICES = ("cpu", "cuda", "auto")
 CPUS = len(os.sched_getaffinity(0))
 
 
 class Run(NamedTuple):
     seconds: float
-    device: str
+    chunks: dict[str, int]
     checksums: list[int]
 
 
@@ -57,9 +56,19 @@ def convert(program: str, source: Path, device: str, threads: int) -> Run:
     seconds = time.perf_counter() - start
     if result.returncode != 0:
         sys.exit(f"--device {device} exited with {result.returncode}: {result.stderr[-600:]}")
-    run = Run(seconds, str(json.loads(result.stdout).get("device")), checksums(out))
+    run = Run(seconds, json.loads(result.stdout).get("chunks", {}), checksums(out))
     remove(out)
     return run
+
+
+def triton_seconds(source: Path) -> float:
+    out = source.with_name("out")
+    start = time.perf_counter()
+    peer = Path(__file__).with_name("triton_peer.py")
+    subprocess.run([sys.executable, peer, source, out], check=True)
+    seconds = time.perf_counter() - start
+    remove(out)
+    return seconds
 
 
 def roomy_folder(needed: float) -> str:
@@ -83,37 +92,42 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("program", help="the unquant program")
     parser.add_argument("--sizes", type=float, nargs="+", default=[2, 16], help="GB of output")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({2, CPUS}))
-    parser.add_argument("--devices", nargs="+", default=DEVICES)
-    parser.add_argument("--repeats", type=int, default=1, help="runs to take the median of")
-    parser.add_argument("--seconds", type=float, default=130, help="start no row after this long")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of")
+    parser.add_argument("--seconds", type=float, default=400, help="start no row after this long")
     return parser.parse_args()
 
 
 def main() -> int:
     options = parse_arguments()
     deadline = time.monotonic() + options.seconds
-    print(f"Whole-process seconds, and the device used; runs of each: {options.repeats}.\n")
-    print(f"| Format | GB out | In | Threads | {' | '.join(options.devices)} | Same bytes |")
-    print("|---|--:|---|--:|" + "--:|" * len(options.devices) + "---|")
+    print(f"Whole-process seconds; medians of {options.repeats} runs, and Triton's one.\n")
+    print("| Format | GB out | In | Threads | cpu | cuda | Triton | Chunks | Redone | Same bytes |")
+    print("|---|--:|---" + "|--:" * 6 + "|---|")
     status = 0
     for name, size, source in sources(options.sizes):
+        triton = f"{triton_seconds(source):.2f}" if name == "Block FP8" else "-"
         for threads in options.threads:
             if time.monotonic() > deadline:
                 print(f"\nThe remaining rows were left out after {options.seconds:g} s.")
                 return status
             rounds = [
-                [convert(options.program, source, device, threads) for device in options.devices]
+                [convert(options.program, source, device, threads) for device in ("cpu", "cuda")]
                 for _ in range(options.repeats)
             ]
             expected = rounds[0][0].checksums
             same = bool(expected) and all(r.checksums == expected for runs in rounds for r in runs)
-            status |= not same
-            cells = " | ".join(
-                f"{statistics.median(run.seconds for run in runs):.2f} ({runs[0].device})"
+            on_gpu = min(gpu.chunks["on_gpu"] for _, gpu in rounds)
+            redone = max(gpu.chunks["redone"] for _, gpu in rounds)
+            status |= not same or on_gpu == 0 or redone > 0
+            times = " | ".join(
+                f"{statistics.median(run.seconds for run in runs):.2f}"
                 for runs in zip(*rounds, strict=True)
             )
-            row = f"| {name} | {size:g} | {source.parents[1]} | {threads} | {cells} |"
-            print(row, "yes |" if same else "**no** |", flush=True)
+            print(
+                f"| {name} | {size:g} | {source.parents[1]} | {threads} | {times} | {triton} "
+                f"| {on_gpu} | {redone} | {'yes' if same else '**no**'} |",
+                flush=True,
+            )
     return status
 
 

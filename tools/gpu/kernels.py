@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch_decoders import DECODERS, Work
 
-ROWS, COLUMNS = 8192, 16384
+ROWS, COLUMNS = 16384, 8192  # The large launch of kernel-bench.
 TARGET = 0.8
 
 # The kinds that fall to the one-element-a-thread kernel, which has no target.
@@ -36,14 +36,14 @@ class Timing(NamedTuple):
 
 
 def run_bench(program: str) -> dict[str, dict[str, Timing]]:
-    """Timings by kind of slice, then by output type."""
-    result = subprocess.run([program, str(ROWS), str(COLUMNS)], stdout=subprocess.PIPE, text=True)
+    """Timings by kind of slice, then by size and output type, such as "chunk BF16"."""
+    result = subprocess.run([program], stdout=subprocess.PIPE, text=True)
     if result.returncode != 0:
         sys.exit(result.returncode)
     timings: dict[str, dict[str, Timing]] = defaultdict(dict)
     for line in result.stdout.splitlines():
-        kind, output, moved, seconds = line.split()
-        timings[kind][output] = Timing(int(moved), float(seconds))
+        size, kind, output, moved, seconds = line.split()
+        timings[kind][f"{size} {output}"] = Timing(int(moved), float(seconds))
     return timings
 
 
@@ -62,28 +62,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bench", help="the kernel-bench program")
     timings = run_bench(parser.parse_args().bench)
-    copy = timings.pop("copy")["-"].rate
+    copies = timings.pop("copy")
+    copy = copies["large -"].rate
     torch.set_default_device("cuda")
 
     print(
-        f"{ROWS} x {COLUMNS} values a launch. Rates count bytes read and written. "
-        f"A device-to-device copy runs at {copy / 1e9:.0f} GB/s. torch is {torch.__version__}.\n"
+        f"Rates count bytes read and written. A device-to-device copy runs at {copy / 1e9:.0f} "
+        f"GB/s, and in pieces of a chunk's size at {copies['chunk -'].rate / copy:.0%} of that. "
+        f"torch is {torch.__version__}.\n"
     )
-    print("| Slice | GB/s to BF16 | % of copy: BF16 | F16 | F32 | Times eager torch's speed |")
-    print("|---|--:|--:|--:|--:|--:|")
-    fast = {kind: outputs for kind, outputs in timings.items() if kind not in GENERAL}
-    for kind, outputs in fast.items():
-        ours = outputs["BF16"]
-        shares = " | ".join(f"{100 * timing.rate / copy:.0f}" for timing in outputs.values())
+    print(
+        "| Slice | Microseconds a chunk | % of copy: chunk to BF16 | F16 | F32 | large to BF16 "
+        "| Times eager torch's speed |"
+    )
+    print("|---" + "|--:" * 6 + "|")
+    for kind, runs in timings.items():
+        shares = " | ".join(f"{100 * timing.rate / copy:.0f}" for timing in runs.values())
         lead = "-"
         if kind in DECODERS:
-            lead = f"{torch_seconds(DECODERS[kind](ROWS, COLUMNS)) / ours.seconds:.1f}"
-        print(f"| {kind} | {ours.rate / 1e9:.0f} | {shares} | {lead} |")
+            seconds = torch_seconds(DECODERS[kind](ROWS, COLUMNS))
+            lead = f"{seconds / runs['large BF16'].seconds:.1f}"
+        name = f"{kind} (general)" if kind in GENERAL else kind
+        print(f"| {name} | {1e6 * runs['chunk BF16'].seconds:.1f} | {shares} | {lead} |")
 
-    short = [kind for kind, outputs in fast.items() if outputs["BF16"].rate < TARGET * copy]
-    print(f"\nBelow the target of {TARGET:.0%} to BF16: {', '.join(short) or 'none'}.")
-    general = (f"{kind} {timings[kind]['BF16'].rate / 1e9:.0f}" for kind in sorted(GENERAL))
-    print(f"\nThe general kernel, GB/s to BF16: {', '.join(general)}.")
+    for size in ("chunk", "large"):
+        short = [
+            kind
+            for kind, runs in timings.items()
+            if kind not in GENERAL and runs[f"{size} BF16"].rate < TARGET * copy
+        ]
+        print(f"\nBelow the target of {TARGET:.0%}, {size} to BF16: {', '.join(short) or 'none'}.")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ std::string version_text() {
   std::string gpu = "not built in";
   if (const std::string toolkit = cuda::toolkit_version(); !toolkit.empty()) {
     try {
-      gpu = fmt::format("{}, cuda:0 is {}", toolkit, cuda::open_runtime(0)->name());
+      gpu = fmt::format("{}, cuda:0 is {}", toolkit, cuda::device_name(0));
     } catch (const cuda::Failure& failure) {
       gpu = fmt::format("{}, unavailable ({})", toolkit, failure.what());
     }

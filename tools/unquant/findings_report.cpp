@@ -92,8 +92,12 @@ void write_findings(JsonWriter& json, const Findings& findings) {
 }
 
 std::string engine_text(const EngineReport& engine) {
-  return fmt::format("{} ({}), {}", engine.device, engine.processor,
-                     count_of(engine.threads, "thread"));
+  std::string text = fmt::format("{} ({}), {}", engine.device, engine.processor,
+                                 count_of(engine.threads, "thread"));
+  if (!engine.chunks) return text;
+  return fmt::format("{}; {} on the GPU, {} redone on the CPU, {} left to it", text,
+                     count_of(engine.chunks->on_gpu, "chunk"), with_commas(engine.chunks->redone),
+                     with_commas(engine.chunks->left_to_cpu));
 }
 
 void write_engine(JsonWriter& json, const std::optional<EngineReport>& engine) {
@@ -101,6 +105,12 @@ void write_engine(JsonWriter& json, const std::optional<EngineReport>& engine) {
   json.field("device", engine->device);
   json.field("processor", engine->processor);
   json.field("threads", engine->threads);
+  if (!engine->chunks) return;
+  json.key("chunks").object([&] {
+    json.field("on_gpu", engine->chunks->on_gpu);
+    json.field("redone", engine->chunks->redone);
+    json.field("left_to_cpu", engine->chunks->left_to_cpu);
+  });
 }
 
 }  // namespace unquant::cli

@@ -27,8 +27,9 @@ u64 with_headroom(u64 bytes) {
 
 class CudaDecoder final : public Decoder {
  public:
-  explicit CudaDecoder(Gpu& gpu)
+  CudaDecoder(Gpu& gpu, u64 least_values)
       : gpu_(gpu),
+        least_values_(least_values),
         runtime_(gpu.runtime()),
         slots_{Slot(runtime_), Slot(runtime_)},
         inputs_{InputBuffer(runtime_), InputBuffer(runtime_)} {}
@@ -64,7 +65,8 @@ class CudaDecoder final : public Decoder {
       next.host.reserve(with_headroom(next.bytes) + flag_room);
       pin(next.pin, next.host.data(), next.host.capacity());
     }
-    if (!gpu_.given_up() && has_gpu_kernel(slice)) guard([&] { enqueue(next, size); });
+    next.for_gpu = !gpu_.given_up() && has_gpu_kernel(slice) && rect.size() >= least_values_;
+    if (next.for_gpu) guard([&] { enqueue(next, size); });
     ++submitted_;
   }
 
@@ -74,11 +76,15 @@ class CudaDecoder final : public Decoder {
     u8* out = oldest.host.data();
     const bool done =
         oldest.on_gpu && *reinterpret_cast<u32*>(out + flag_offset(oldest.bytes)) == 0;
+    ++(done ? counts_.on_gpu : oldest.for_gpu ? counts_.redone : counts_.left_to_cpu);
     return {{out, oldest.bytes},
             done ? Anomalies{} : decode_on_cpu(oldest.slice, oldest.rect, oldest.output, out)};
   }
 
-  ~CudaDecoder() override { abandon_gpu_work(); }
+  ~CudaDecoder() override {
+    abandon_gpu_work();
+    gpu_.add_chunks(counts_);
+  }
 
  private:
   struct InputBuffer {
@@ -103,7 +109,8 @@ class CudaDecoder final : public Decoder {
     Output output;
     const InputBuffer* input = nullptr;
     u64 bytes = 0;
-    bool on_gpu = false;
+    bool for_gpu = false;
+    bool on_gpu = false;  ///< Queued there, and not abandoned.
   };
 
   Slot& slot(u64 sequence) { return slots_[sequence % slots_.size()]; }
@@ -157,6 +164,8 @@ class CudaDecoder final : public Decoder {
   }
 
   Gpu& gpu_;
+  u64 least_values_;
+  ChunkCounts counts_;
   Runtime& runtime_;
   std::array<Slot, 2> slots_;
   std::array<InputBuffer, 2> inputs_;
@@ -167,6 +176,8 @@ class CudaDecoder final : public Decoder {
 
 }  // namespace
 
-std::unique_ptr<Decoder> Gpu::make_decoder() { return std::make_unique<CudaDecoder>(*this); }
+std::unique_ptr<Decoder> Gpu::make_decoder(u64 least_values) {
+  return std::make_unique<CudaDecoder>(*this, least_values);
+}
 
 }  // namespace unquant::cuda

@@ -54,10 +54,21 @@ Gpu::Gpu(std::unique_ptr<Runtime> runtime, bool may_fall_back, Findings& finding
   run_self_test(*runtime_);
 }
 
+ChunkCounts Gpu::chunks() const {
+  const std::lock_guard lock(mutex_);
+  return chunks_;
+}
+
+void Gpu::add_chunks(const ChunkCounts& counts) {
+  const std::lock_guard lock(mutex_);
+  chunks_.on_gpu += counts.on_gpu;
+  chunks_.redone += counts.redone;
+  chunks_.left_to_cpu += counts.left_to_cpu;
+}
+
 void Gpu::report_failure(const Failure& failure) {
   if (!may_fall_back_) {
-    fail(Code::device_failed, {}, "the GPU failed: {}; --device cpu gives the same bytes",
-         failure.what());
+    fail(Code::device_failed, {}, "the GPU failed: {}; use --device cpu", failure.what());
   }
   if (given_up_.exchange(true)) return;
   findings_.add(Code::device_fallback, {}, "carrying on with the CPU, as the GPU failed: {}",

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "core/finding.h"
@@ -10,6 +11,13 @@
 
 namespace unquant::cuda {
 
+/// Where the chunks of a run on a GPU were decoded.
+struct ChunkCounts {
+  u64 on_gpu = 0;
+  u64 redone = 0;       ///< By the CPU, since the GPU met a value that is not finite, or failed.
+  u64 left_to_cpu = 0;  ///< Too small to be worth the trip, or of a format with no GPU kernel.
+};
+
 /// A GPU that has matched the CPU on a sample through every kernel. The workers share it.
 class Gpu {
  public:
@@ -17,7 +25,12 @@ class Gpu {
   /// `may_fall_back`, and otherwise throw `Error`.
   Gpu(std::unique_ptr<Runtime> runtime, bool may_fall_back, Findings& findings);
 
-  std::unique_ptr<Decoder> make_decoder();
+  /// Chunks of fewer than `least_values` stay on the CPU.
+  std::unique_ptr<Decoder> make_decoder(u64 least_values = 0);
+
+  /// Of the decoders that have ended.
+  ChunkCounts chunks() const;
+  void add_chunks(const ChunkCounts& counts);
 
   const std::string& name() const { return name_; }
   Runtime& runtime() const { return *runtime_; }
@@ -34,6 +47,8 @@ class Gpu {
   Findings& findings_;
   std::atomic<bool> given_up_{false};
   std::atomic<bool> unpinned_{false};
+  mutable std::mutex mutex_;
+  ChunkCounts chunks_;
 };
 
 }  // namespace unquant::cuda

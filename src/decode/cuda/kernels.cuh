@@ -78,48 +78,57 @@ __global__ void __launch_bounds__(block_threads)
   if (!finite) *job.non_finite = 1;
 }
 
-/// The shared memory through which a block transposes. It holds output rows as 16-byte cells, and
-/// permutes each row's cells so that neither writing nor reading meets a bank conflict.
-template <class Out, u32 rows, u32 columns>
+/// What a thread contributes to one output row of a transposed tile.
+using Cell = Pack<u32, 2>;
+
+inline constexpr u32 tile_side = 128;
+inline constexpr u32 cells_across = 16;
+
+template <class Out>
+inline constexpr u32 per_cell = sizeof(Cell) / sizeof(typename Out::Bits);
+
+/// Stored rows in a transposed tile: as many as fill a cache line of an output row.
+template <class Out>
+inline constexpr u32 tile_depth = cells_across* per_cell<Out>;
+
+/// The shared memory through which a block transposes. Each output row's cells are permuted, so
+/// that neither writing nor reading meets a bank conflict. Neighbouring threads write `spread` rows
+/// apart.
+template <u32 spread>
 struct Tile {
-  using Cell = Pack<u32, 4>;
-  static constexpr u32 per_cell = 16 / sizeof(typename Out::Bits);
-  static constexpr u32 cells_across = columns / per_cell;
+  Cell cells[tile_side][cells_across];
 
-  Cell cells[rows][cells_across];
-
-  /// `spread` says how many rows apart neighbouring threads write.
-  template <u32 spread>
   UNQUANT_SHARED Cell& at(u32 row, u32 cell) {
-    return cells[row][cell ^ (row / spread % 8)];
+    return cells[row][cell ^ (row / spread % cells_across)];
   }
 
-  /// Writes the tile to `out`, in which it starts at (`row`, `column`).
-  template <u32 spread>
+  /// Writes the tile to `job.out`, in which it starts at (`row`, `column`).
+  template <class Out>
   UNQUANT_SHARED void write(u32 thread, const Launch& job, u64 row, u64 column) {
+    const u32 cell = thread % cells_across;
+    const u64 c = column + u64{cell} * per_cell<Out>;
+    if (c >= job.rect.rows) return;
     UNQUANT_UNROLL
-    for (u32 done = 0; done < rows * cells_across; done += block_threads) {
-      const u32 r = (done + thread) / cells_across;
-      const u32 cell = (done + thread) % cells_across;
-      const u64 c = column + u64{cell} * per_cell;
-      if (row + r >= job.rect.columns || c >= job.rect.rows) continue;
-      static_cast<Cell*>(job.out)[((row + r) * job.rect.rows + c) / per_cell] = at<spread>(r, cell);
+    for (u32 done = 0; done < tile_side; done += block_threads / cells_across) {
+      const u32 r = done + thread / cells_across;
+      if (row + r >= job.rect.columns) return;
+      static_cast<Cell*>(job.out)[((row + r) * job.rect.rows + c) / per_cell<Out>] = at(r, cell);
     }
   }
 };
 
-inline constexpr u32 tile_side = 128;
+// The four blocks that fill a Turing multiprocessor share its 64 KiB.
+static_assert(sizeof(Tile<1>) <= 16 * KiB);
 
-/// Stored rows in a transposed tile: as many as fill 256 bytes of an output row.
-template <class Out>
-inline constexpr u32 tile_depth = 256 / sizeof(typename Out::Bits);
+/// Keeps the compiler within the registers that let this many transposing blocks run together.
+inline constexpr u32 resident_blocks = 4;
 
 /// One cell of output from the values that one column has in consecutive stored rows.
 template <class Out, class Values>
-UNQUANT_SHARED Pack<u32, 4> round_column(const Values* rows, u32 column, bool& finite) {
-  Pack<u32, 4> cell;
+UNQUANT_SHARED Cell round_column(const Values* rows, u32 column, bool& finite) {
+  Cell cell;
   UNQUANT_UNROLL
-  for (size_t i = 0; i < 16 / sizeof(typename Out::Bits); ++i) {
+  for (size_t i = 0; i < per_cell<Out>; ++i) {
     finite &= fabsf(rows[i].at[column]) < float_of(Out::overflow);
     if constexpr (std::is_same_v<Out, F32>) {
       cell.at[i] = bits_of(rows[i].at[column]);
@@ -130,13 +139,12 @@ UNQUANT_SHARED Pack<u32, 4> round_column(const Values* rows, u32 column, bool& f
   return cell;
 }
 
-/// Each thread takes a vector from as many stored rows as fill a cell, and turns that square over
-/// in its registers.
+/// Each thread takes a vector from as many stored rows as fill a cell, and turns them over in
+/// its registers.
 template <class Reader, class Out>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, resident_blocks)
     decode_transposed(const Launch job, const Tiling tiling) {
-  using Shared = Tile<Out, tile_side, tile_depth<Out>>;
-  __shared__ Shared tile;
+  __shared__ Tile<8> tile;
   const Slice& slice = job.slice;
   const Rect& rect = job.rect;
   const u64 tile_column = u64{blockIdx.x % tiling.tiles_across} * tile_side;
@@ -144,38 +152,36 @@ __global__ void __launch_bounds__(block_threads)
   const u32 vector = threadIdx.x % (tile_side / 8);
   const u32 cell = threadIdx.x / (tile_side / 8);
   const u64 c = tile_column + u64{vector} * 8;
-  const u64 r = tile_row + u64{cell} * Shared::per_cell;
+  const u64 r = tile_row + u64{cell} * per_cell<Out>;
 
   if (r < rect.rows && c < rect.columns) {
-    typename Reader::Raw raw[Shared::per_cell];
+    typename Reader::Raw raw[per_cell<Out>];
     UNQUANT_UNROLL
-    for (u32 i = 0; i < Shared::per_cell; ++i)
+    for (u32 i = 0; i < per_cell<Out>; ++i)
       raw[i] = Reader::fetch(slice, rect.row + r + i, rect.column + c);
-    Vec8 rows[Shared::per_cell];
+    Vec8 rows[per_cell<Out>];
     UNQUANT_UNROLL
-    for (u32 i = 0; i < Shared::per_cell; ++i) {
+    for (u32 i = 0; i < per_cell<Out>; ++i) {
       rows[i] = Reader::unpack(slice, raw[i]);
       apply_grids(slice, cell_at(slice, tiling, rect.row + r + i, rect.column + c), rows[i]);
     }
     bool finite = true;
     UNQUANT_UNROLL
-    for (u32 i = 0; i < 8; ++i)
-      tile.template at<8>(vector * 8 + i, cell) = round_column<Out>(rows, i, finite);
+    for (u32 i = 0; i < 8; ++i) tile.at(vector * 8 + i, cell) = round_column<Out>(rows, i, finite);
     if (!finite) *job.non_finite = 1;
   }
   __syncthreads();
-  tile.template write<8>(threadIdx.x, job, tile_column, tile_row);
+  tile.write<Out>(threadIdx.x, job, tile_column, tile_row);
 }
 
 /// Codes packed down columns. Each thread takes four columns of words, so that a warp reads 512
 /// bytes in a row.
 template <class Out>
-__global__ void __launch_bounds__(block_threads)
+__global__ void __launch_bounds__(block_threads, resident_blocks)
     decode_word_rows(const Launch job, const Tiling tiling) {
-  using Shared = Tile<Out, tile_side, tile_depth<Out>>;
   using Words = Pack<u32, 4>;
   using Quad = Pack<float, 4>;
-  __shared__ Shared tile;
+  __shared__ Tile<4> tile;
   const Slice& slice = job.slice;
   const Rect& rect = job.rect;
   // Blocks that run together share columns, so that the rows that they gather stay in the cache.
@@ -185,12 +191,12 @@ __global__ void __launch_bounds__(block_threads)
   const u64 c = tile_column + u64{quad} * 4;
 
   bool finite = true;
-  for (u32 cell = threadIdx.x / 32; cell < Shared::cells_across; cell += block_threads / 32) {
-    const u64 r = tile_row + u64{cell} * Shared::per_cell;
+  for (u32 cell = threadIdx.x / 32; cell < cells_across; cell += block_threads / 32) {
+    const u64 r = tile_row + u64{cell} * per_cell<Out>;
     if (r >= rect.rows || c >= rect.columns) break;
-    Quad rows[Shared::per_cell];
+    Quad rows[per_cell<Out>];
     UNQUANT_UNROLL
-    for (u32 i = 0; i < Shared::per_cell; ++i) {
+    for (u32 i = 0; i < per_cell<Out>; ++i) {
       const RowAddress address = slice.row_addresses[rect.row + r + i];
       const u8* from = slice.codes + address.word_row * slice.pitch + 4 * (rect.column + c);
       const auto upper = load_aligned<Words>(from);
@@ -208,12 +214,11 @@ __global__ void __launch_bounds__(block_threads)
       }
     }
     UNQUANT_UNROLL
-    for (u32 j = 0; j < 4; ++j)
-      tile.template at<4>(quad * 4 + j, cell) = round_column<Out>(rows, j, finite);
+    for (u32 j = 0; j < 4; ++j) tile.at(quad * 4 + j, cell) = round_column<Out>(rows, j, finite);
   }
   if (!finite) *job.non_finite = 1;
   __syncthreads();
-  tile.template write<4>(threadIdx.x, job, tile_column, tile_row);
+  tile.write<Out>(threadIdx.x, job, tile_column, tile_row);
 }
 
 /// Any slice and any rectangle, one element to a thread.

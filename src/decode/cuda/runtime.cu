@@ -30,11 +30,7 @@ class Device final : public Runtime {
     check(cudaFree(nullptr), "start the GPU");
   }
 
-  std::string name() override {
-    cudaDeviceProp properties{};
-    check(cudaGetDeviceProperties(&properties, index_), "query the GPU");
-    return properties.name;
-  }
+  std::string name() override { return device_name(index_); }
 
   void* allocate(u64 bytes) override {
     select();
@@ -104,9 +100,7 @@ class Device final : public Runtime {
   int index_;
 };
 
-}  // namespace
-
-std::unique_ptr<Runtime> open_runtime(int index) {
+void require_device(int index) {
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "query the NVIDIA driver");
   if (driver == 0) throw Failure("no NVIDIA driver is installed");
@@ -121,7 +115,20 @@ std::unique_ptr<Runtime> open_runtime(int index) {
   if (index >= count) {
     throw Failure("no such device: the driver shows " + std::to_string(count) + " GPU(s)");
   }
+}
+
+}  // namespace
+
+std::unique_ptr<Runtime> open_runtime(int index) {
+  require_device(index);
   return std::make_unique<Device>(index);
+}
+
+std::string device_name(int index) {
+  require_device(index);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "query the GPU");
+  return properties.name;
 }
 
 std::string toolkit_version() { return version_text(CUDART_VERSION); }

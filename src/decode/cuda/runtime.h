@@ -15,6 +15,9 @@ class Failure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The output of one launch, where memory allows. It dwarfs the cost of launching.
+inline constexpr u64 ideal_chunk_bytes = 4 * MiB;
+
 /// One kernel launch; every pointer is a device pointer.
 struct Launch {
   Slice slice;
@@ -54,6 +57,10 @@ class Runtime {
 
 /// Starts the driver. Throws `Failure` if device `index` cannot be used.
 std::unique_ptr<Runtime> open_runtime(int index);
+
+/// Asks the driver without creating a context, which would take seconds and the GPU's memory.
+/// Throws as `open_runtime` does.
+std::string device_name(int index);
 
 /// The toolkit that this program was built with, such as "13.0"; empty if none.
 std::string toolkit_version();
