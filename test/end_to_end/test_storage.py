@@ -59,7 +59,7 @@ def fp8():
 
 
 def small_tensors():
-    tensors = {f"t{i}.weight": noise("F8_E4M3", [16, 100 + i % 7], 0xF7) for i in range(2000)}
+    tensors = {f"t{i}.weight": noise("F8_E4M3", [48, 100 + i % 7], 0xF7) for i in range(2000)}
     return tensors | {f"{name}_scale": filled("F32", [], 2) for name in tensors}, {
         "quant_method": "fp8"
     }
