@@ -1,5 +1,9 @@
 #include "io/gathered_file.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cstring>
 #include <system_error>
@@ -7,6 +11,28 @@
 #include "core/waiting.h"
 
 namespace unquant {
+namespace {
+
+/// For bytes that only a device will read. Ordinary stores would first fetch each line that they
+/// overwrite, which takes longer than decoding it. Arm's processors avoid that by themselves.
+void copy_past_cache(u8* to, std::span<const u8> bytes) {
+  u64 done = 0;
+#ifdef __SSE2__
+  constexpr u64 line = 64;
+  done = std::min<u64>(-reinterpret_cast<uintptr_t>(to) % line, bytes.size());
+  std::memcpy(to, bytes.data(), done);
+  for (; done + line <= bytes.size(); done += line) {
+    for (u64 at = done; at < done + line; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(&bytes[at])));
+    }
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, bytes.data() + done, bytes.size() - done);
+}
+
+}  // namespace
 
 BlockPool::BlockPool(u64 block_bytes, u64 blocks) : block_bytes_(block_bytes) {
   u8* memory = memory_.reserve(block_bytes * blocks);
@@ -40,7 +66,11 @@ void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
     const u64 count = std::min<u64>(bytes.size(), pool_.block_bytes_ - start);
     Block& block = block_at(offset / pool_.block_bytes_, lock);
     lock.unlock();
-    std::memcpy(block.bytes + start, bytes.data(), count);
+    if (file_.is_direct()) {
+      copy_past_cache(block.bytes + start, bytes.first(count));
+    } else {
+      std::memcpy(block.bytes + start, bytes.data(), count);
+    }
     lock.lock();
     offset += count;
     bytes = bytes.subspan(count);

@@ -22,6 +22,8 @@ class OutputFile {
   /// allows either. Every write but one that comes last, alone, must then be of whole sectors.
   void go_direct(u64 size);
 
+  bool is_direct() const { return direct_; }
+
   void write(u64 offset, std::span<const u8> bytes);
 
   /// Closes the file. Only when this returns is the data known to be written.

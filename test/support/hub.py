@@ -154,7 +154,9 @@ class Server(ThreadingHTTPServer):
     def __init__(self, hub):
         super().__init__(("127.0.0.1", 0), Handler)
         self.hub = hub
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if hub.tls:
+            self.socket = hub.tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if hub.tls else 'http'}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
@@ -164,9 +166,9 @@ class Hub:
     A `mirror` serves every file itself. `prefix` is the endpoint's own path.
     """
 
-    def __init__(self, latency=0.0, rate=None, mirror=False, prefix="", page_size=1000):
+    def __init__(self, latency=0.0, rate=None, mirror=False, prefix="", page_size=1000, tls=None):
         self.latency, self.rate, self.mirror = latency, rate, mirror
-        self.prefix, self.page_size = prefix, page_size
+        self.prefix, self.page_size, self.tls = prefix, page_size, tls
         self.script = lambda request, reply: None  # May change the reply, or return another.
         self.requests = []
         self.signature = "signature-1"  # Changing it makes the URLs that were given out expire.

@@ -34,11 +34,9 @@ def install_toolchain() -> None:
         *("meson", "ninja", "patchelf", "pkg-config"),
         *("cli11", "fmt", "libcurl", "libhwy", "pcre2", "simdjson", "spdlog>=1.14"),
     ]
-    system = rattler.GenericVirtualPackage
-    oldest = [
-        system(rattler.PackageName(name), rattler.Version(version), "0")
-        for name, version in (("__glibc", GLIBC), ("__linux", "4.18"), ("__unix", "0"))
-    ]
+    oldest = rattler.VirtualPackage.detect(
+        rattler.VirtualPackageOverrides(libc=rattler.Override.from_string(GLIBC))
+    )
 
     async def install() -> None:
         records = await rattler.solve(["conda-forge"], packages, virtual_packages=oldest)
