@@ -97,6 +97,11 @@ void Findings::add(Finding finding, Severity at_most) {
   if (count <= most_of_one_code) findings_.push_back(std::move(finding));
 }
 
+std::vector<Finding> Findings::from(size_t first) const {
+  const std::lock_guard lock(mutex_);
+  return {findings_.begin() + static_cast<std::ptrdiff_t>(first), findings_.end()};
+}
+
 u64 Findings::count(Severity severity) const {
   return static_cast<u64>(std::ranges::count_if(findings_, [&](const Finding& finding) {
     return finding.severity == severity && !finding.allowed;

@@ -95,6 +95,9 @@ class Findings {
   /// Not to be called while other threads add.
   const std::vector<Finding>& all() const { return findings_; }
 
+  /// A copy of those from position `first` on, while other threads may add.
+  std::vector<Finding> from(size_t first) const;
+
   /// Those that are not allowed. The same holds as for `all`.
   u64 count(Severity severity) const;
 

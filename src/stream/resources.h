@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
+#include <string>
 
 #include "core/integers.h"
 
@@ -25,10 +27,25 @@ struct Resources {
 
 inline constexpr u64 default_memory_per_thread = 32 * MiB;
 
-/// Bytes of dense data, for whoever shows them.
-struct Progress {
-  std::atomic<u64> done{0};
+/// How far a run has come, for whoever shows it. Any thread may use it.
+class Progress {
+ public:
+  std::atomic<u64> done{0};  ///< Bytes of dense data.
   std::atomic<u64> total{0};
+
+  /// The shard that was begun last.
+  std::string shard() const {
+    const std::lock_guard lock(mutex_);
+    return shard_;
+  }
+  void begin_shard(std::string_view name) {
+    const std::lock_guard lock(mutex_);
+    shard_ = name;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::string shard_;
 };
 
 }  // namespace unquant

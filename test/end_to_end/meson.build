@@ -8,6 +8,7 @@ foreach topic : [
   'formats',
   'headers',
   'limits',
+  'manners',
   'recognition',
   'reports',
   'selection',

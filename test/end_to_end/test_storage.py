@@ -87,7 +87,9 @@ class Storage(ProgramTest):
                 stored = (source / "model.safetensors").stat().st_size
                 command = ("convert", source, self.vacant(), "-q", "--threads=2", "--device=cpu")
                 planning = self.reads_of(*command, "--dry-run")
-                calls, size = (a - b for a, b in zip(self.reads_of(*command), planning))
+                calls, size = (
+                    a - b for a, b in zip(self.reads_of(*command), planning, strict=True)
+                )
                 self.assertGreater(size / calls, 256 * 1024)
                 self.assertLess(size, 1.1 * stored)
 

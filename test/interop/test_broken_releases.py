@@ -1,6 +1,7 @@
 """`validate --release` fails a healthy folder once it is damaged, and says what is wrong."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -345,6 +346,43 @@ BROKEN = {
     ),
 }
 
+# What the message tells the user to do about each.
+REMEDIES = {
+    "ambiguous-set": "remove the other",
+    "bad-config": "repair it",
+    "bad-index": "repair it",
+    "bad-side-file": "repair it|git lfs pull",
+    "broken-link": "finish the download",
+    "config-shape": "use the config that belongs",
+    "empty-weight": "gather them",
+    "expert-count": "correct the config",
+    "foreign-names": "unquant convert",
+    "incomplete-layer": "save the model again",
+    "layer-count": "correct the config",
+    "missing-code": "add it",
+    "missing-component": "restore",
+    "missing-config": "add it",
+    "missing-expert": "save the model again",
+    "missing-format": "add format",
+    "missing-index": "restore the index",
+    "missing-layer": "save the model again",
+    "missing-lm-head": "save the head",
+    "missing-shard": "finish the download",
+    "missing-tensor": "restore it",
+    "missing-tokenizer": "save the tokenizer",
+    "no-safetensors": "pass the folder",
+    "non-finite": "check whether",
+    "not-safetensors": "git lfs pull|download",
+    "stale-config": "remove quantization_config",
+    "tied-head": "set that key to false",
+    "token-range": "resize the embedding",
+    "trailing-bytes": "download it again",
+    "truncated": "download it again",
+    "unindexed-tensor": "rebuild the index",
+    "wrapper-prefix": "--rename",
+    "zero-tail": "compare its checksum",
+}
+
 
 @pytest.mark.parametrize("kind", BROKEN)
 def test_broken_folder(tmp_path, healthy, kind):
@@ -359,4 +397,13 @@ def test_broken_folder(tmp_path, healthy, kind):
         for f in findings
         if (f["severity"], f["code"]) == ("error", code)
     ]
-    assert any(cause in line for line in shown), findings
+    assert any(cause in line and re.search(REMEDIES[code], line) for line in shown), findings
+
+
+def test_only_a_reference_shows_the_loss_of_a_tensor_with_no_peers(tmp_path, healthy):
+    folder = shutil.copytree(healthy / "llama", tmp_path / "model")
+    run("validate", folder, "--against", healthy / "llama")
+    without("model.norm.")(folder)
+    run("validate", folder, "--release")
+    findings = run("validate", folder, "--against", healthy / "llama", statuses=(1,))["findings"]
+    assert [(f["code"], f["tensor"]) for f in findings] == [("one-sided", "model.norm.weight")]

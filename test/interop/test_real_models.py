@@ -53,6 +53,15 @@ def test_block_fp8(tmp_path, either_model):
     run("diff", tmp_path / "fp8", out)
 
 
+def test_straight_from_the_hub(tmp_path, gpt2, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
+    out = convert("hf://distilbert/distilgpt2", tmp_path / "out", "--dtype", "bf16")
+    assert_same_bits(out, {name: t.bfloat16() for name, t in read_tensors(gpt2).items()})
+    tokens = prompt(out)
+    assert generate(load_cleanly(out), tokens) == generate(load(gpt2, dtype=torch.bfloat16), tokens)
+    assert not (tmp_path / "empty").exists()
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_f32_cast(tmp_path, gpt2, dtype):
     out = convert(gpt2, tmp_path / "out", "--dtype", dtype)

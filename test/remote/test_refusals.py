@@ -2,7 +2,7 @@
 
 import json
 
-from remote.hub_test import FIRST, REPO, SOURCE, TINY, TOKEN, HubTest
+from remote.hub_test import FIRST, REPO, SOURCE, TINY, TOKEN, HubTest, is_data, one_file
 from support.folders import shard_name
 from support.hub import Reply, as_json, redirect, refusal
 
@@ -36,6 +36,11 @@ class Missing(HubTest):
     def test_a_neighbour_that_cannot_be_fetched_is_not_passed_over(self):
         self.hub.script = lambda r, _: refusal(404) if r.file == shard_name(2, 2) else None
         self.assert_fails(f"{SOURCE}/{FIRST}", "not-found", shard_name(2, 2))
+
+    def test_a_file_that_vanishes_once_its_header_is_read(self):
+        self.publish({"model.safetensors": one_file()})
+        self.hub.script = lambda request, _: refusal(404) if is_data(request) else None
+        self.assert_fails(SOURCE, "not-found", "404")
 
     def test_validate_goes_on_to_the_next_source(self):
         outcome = self.unquant("validate", "hf://owner/other", SOURCE, status=3)

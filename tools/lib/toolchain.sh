@@ -10,6 +10,7 @@ conda_prefix=$root/build/conda
 # Left free, the solver pairs the newest fmt with a spdlog too old to compile against it.
 conda_packages=(
   cxx-compiler meson ninja pkg-config catch2 cli11 fmt libcurl libhwy pcre2 simdjson 'spdlog>=1.14'
+  zlib
 )
 
 # PKG_CONFIG_NAME:APT_PACKAGE. Only the tests need the last.

@@ -8,6 +8,8 @@
 #include "definitions.h"
 #include "manuals.h"
 #include "remote/url.h"
+#include "suggestions.h"
+#include "terminal.h"
 #include "urls.h"
 #include "values.h"
 
@@ -96,14 +98,44 @@ void add_command(CLI::App& program, const CommandDefinition& command, Settings& 
 
 /// Examples are added here because CLI11 would reflow them.
 std::string help_text(const CLI::App& program, Command chosen) {
+  const bool lists_formats = chosen == Command::none || chosen == Command::convert;
+  const auto width = terminal_width(stdout);
+  const std::string text =
+      wrapped(program.help() + "\n" + (lists_formats ? formats_text() + "\n" : ""), width);
   std::vector<Example> firsts;
   for (const CommandDefinition& command : commands()) {
-    if (command.command == chosen) return program.help() + "\n" + examples_text(command.examples);
+    if (command.command == chosen) return text + examples_text(command.examples);
     firsts.push_back(command.examples.front());
   }
-  return program.help() + "\n" + formats_text() + "\n" + examples_text(firsts) +
-         "\nExit status: 0 success; 1 bad, unsupported or differing checkpoint; 2 wrong usage;\n"
-         "3 the environment failed. 'unquant COMMAND --help' lists a command's flags.\n";
+  return text + examples_text(firsts) +
+         wrapped(
+             "\nExit status: 0 success; 1 bad, unsupported or differing checkpoint;\n"
+             "2 wrong usage; 3 the environment failed.\n"
+             "'unquant COMMAND --help' lists a command's flags.\n",
+             width);
+}
+
+std::string unknown_command(const CLI::App& program, std::string_view word) {
+  std::vector<std::string> names;
+  for (const CLI::App* command : program.get_subcommands({})) names.push_back(command->get_name());
+  return fmt::format("there is no command {}{}", quote(word), suggestion(word, names));
+}
+
+/// CLI11 would complain of whatever follows from the mistake, such as a path too many.
+std::optional<std::string> unknown_flag(const CLI::App& program) {
+  const auto chosen = program.get_subcommands();
+  const CLI::App& app = chosen.empty() ? program : *chosen.front();
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) {
+    for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+  }
+  for (const std::string& word : program.remaining(true)) {
+    if (!word.starts_with('-') || word == "--") continue;
+    const std::string flag = unshielded(word).substr(0, word.find('='));
+    if (std::ranges::count(names, flag) > 0) continue;
+    return fmt::format("{} has no flag {}{}", app.get_name(), quote(flag), suggestion(flag, names));
+  }
+  return std::nullopt;
 }
 
 void apply_environment(std::span<char*> arguments, Settings& settings) {
@@ -121,7 +153,8 @@ void apply_environment(std::span<char*> arguments, Settings& settings) {
 
 [[noreturn]] void refuse_usage(std::string_view problem, Command chosen) {
   const auto command = std::ranges::find(commands(), chosen, &CommandDefinition::command);
-  fail(Code::usage, {}, "{}; see 'unquant {}--help'", remote::without_url_secrets(problem),
+  fail(Code::usage, {}, "{}{} 'unquant {}--help'", remote::without_url_secrets(problem),
+       problem.ends_with('?') ? " See" : "; see",
        command == commands().end() ? "" : fmt::format("{} ", command->name));
 }
 
@@ -148,10 +181,10 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   } catch (const CLI::CallForHelp&) {
     return help_text(program, settings.command);
   } catch (const CLI::ParseError& error) {
-    const bool unknown_command = program.get_subcommands().empty() && argc > 1 && argv[1][0] != '-';
-    refuse_usage(
-        unknown_command ? fmt::format("there is no command {}", quote(argv[1])) : error.what(),
-        settings.command);
+    const bool no_command = program.get_subcommands().empty() && argc > 1 && argv[1][0] != '-';
+    refuse_usage(no_command ? unknown_command(program, argv[1])
+                            : unknown_flag(program).value_or(error.what()),
+                 settings.command);
   }
   if (version->count() > 0) return version_text();
   if (!manual.empty()) return generate_manual(manual);

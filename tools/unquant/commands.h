@@ -19,7 +19,10 @@ class CommandRun {
   /// The reports below can be asked for even if this throws.
   virtual void run(Progress& progress) = 0;
 
-  /// Logs the findings, or includes them. Returns what belongs on standard output.
+  /// Whether `report` has the findings, which otherwise go to the log before it.
+  virtual bool reports_findings() const { return false; }
+
+  /// What belongs on standard output.
   virtual std::string report(double seconds) const = 0;
   virtual void write_json(JsonWriter& json) const = 0;
 

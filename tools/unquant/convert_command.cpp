@@ -28,7 +28,6 @@ class ConvertRun final : public CommandRun {
   }
 
   std::string report(double seconds) const override {
-    log_findings(findings_, settings_.verbose);
     if (findings_.failed() && !settings_.options.dry_run) {
       advise_on_continuing();
       return {};

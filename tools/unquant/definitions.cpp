@@ -216,14 +216,18 @@ CommandDefinition diff_command() {
           {"rtol", "X", "See --atol",
            [](Settings& s, Text v) { s.tolerance.relative = read_tolerance(v); }},
       }};
+  const FlagGroup views{
+      "Views",
+      {{"chart", "", "Show the errors by kind of tensor and by layer, not as a list",
+        [](Settings& s, Text) { s.chart = true; }}}};
   return {Command::diff,
           "diff",
           "Compare the weights of two checkpoints, however they are stored",
           {{"A", source_help}, {"B", "The same; errors are relative to this one"}},
           with_common_flags(
-              {matching, naming_flags("Rename the tensors of A first, as convert would")}),
-          {{"Prove a conversion faithful", "unquant diff DeepSeek-V3 DeepSeek-V3-bf16"},
-           {"See which tensors a quantization hurt most", "unquant diff my-model-gptq my-model"}}};
+              {matching, views, naming_flags("Rename the tensors of A first, as convert would")}),
+          {{"Check that a conversion is still whole", "unquant diff DeepSeek-V3 DeepSeek-V3-bf16"},
+           {"See where a quantization hurt most", "unquant diff my-model-gptq my-model --chart"}}};
 }
 
 }  // namespace

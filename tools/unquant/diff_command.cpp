@@ -3,6 +3,7 @@
 
 #include "commands.h"
 #include "diff/diff.h"
+#include "error_chart.h"
 #include "findings_report.h"
 #include "log.h"
 #include "terminal.h"
@@ -21,12 +22,16 @@ class DiffRun final : public CommandRun {
   }
 
   std::string report(double seconds) const override {
-    log_findings(findings_, settings_.verbose);
     if (!report_.compared || (settings_.quiet && !findings_.failed())) return {};
     if (report_.engine)
       log_detail(fmt::format("Compared in {} on {}.", human_duration(seconds),
                              engine_text(*report_.engine)));
-    return names_text() + values_text() + verdict();
+    constexpr size_t width_in_a_file = 120;
+    const std::string values =
+        settings_.chart
+            ? error_chart(report_.tensors, terminal_width(stdout).value_or(width_in_a_file))
+            : values_text();
+    return names_text() + values + verdict();
   }
 
   void write_json(JsonWriter& json) const override {

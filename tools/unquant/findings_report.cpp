@@ -49,15 +49,32 @@ std::string message_text(const Finding& finding) {
                      finding.allowed ? ", allowed" : "");
 }
 
+void log_finding(const Finding& finding) {
+  if (info(finding.code).topic == Topic::difference) return;  // `diff` has a table of these.
+  const std::string file =
+      finding.location.file.empty() ? "" : printable(finding.location.file) + ": ";
+  log_line(finding.severity, fmt::format("{}: {}{}", severity_label(finding.severity, stderr), file,
+                                         message_text(finding)));
+}
+
 }  // namespace
 
-void log_findings(const Findings& findings, bool verbose) {
-  for (const Finding& finding : folded(findings, verbose)) {
-    if (info(finding.code).topic == Topic::difference) continue;  // `diff` has a table of these.
-    const std::string file =
-        finding.location.file.empty() ? "" : printable(finding.location.file) + ": ";
-    log_line(finding.severity, fmt::format("{}: {}{}", severity_label(finding.severity, stderr),
-                                           file, message_text(finding)));
+void FindingsLog::catch_up() {
+  for (const Finding& finding : findings_.from(seen_)) {
+    ++seen_;
+    if (!verbose_ && logged_[finding.code] == repeats_shown) continue;
+    ++logged_[finding.code];
+    log_finding(finding);
+  }
+}
+
+void FindingsLog::finish() {
+  for (const Finding& finding : folded(findings_, verbose_)) {
+    if (size_t& earlier = logged_[finding.code]; earlier > 0) {
+      --earlier;
+    } else {
+      log_finding(finding);
+    }
   }
 }
 
@@ -77,7 +94,7 @@ std::string findings_by_file(const Findings& findings, Severity least, bool verb
     text += fmt::format("{}{}: {}\n", file.empty() ? "" : "  ",
                         severity_label(shown[i].severity, stdout), message_text(shown[i]));
   }
-  return text.empty() ? text : text + "\n";
+  return text.empty() ? text : wrapped(text, terminal_width(stdout)) + "\n";
 }
 
 void write_findings(JsonWriter& json, const Findings& findings) {

@@ -188,7 +188,6 @@ class InspectRun final : public CommandRun {
   }
 
   std::string report(double /*seconds*/) const override {
-    log_findings(findings_, settings_.verbose);
     std::vector<std::string> sections;
     for (const InspectedSet& inspected : report_.sets) {
       if (findings_.failed() && inspected.totals.tensors == 0) continue;

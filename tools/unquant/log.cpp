@@ -3,6 +3,8 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
+#include "terminal.h"
+
 namespace unquant::cli {
 namespace {
 
@@ -16,7 +18,7 @@ spdlog::logger& logger() {
 }
 
 void write(spdlog::level::level_enum level, std::string_view line) {
-  logger().log(level, spdlog::string_view_t(line.data(), line.size()));
+  logger().log(level, wrapped(line, terminal_width(stderr)));
 }
 
 }  // namespace

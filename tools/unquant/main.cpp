@@ -90,12 +90,13 @@ void occupy_closed_streams() {
 
 int run_command(const Settings& settings) {
   Findings findings(policy_of(settings));
+  FindingsLog log(findings, settings.verbose);
   const auto run = make_run(settings, findings);
   const auto start = std::chrono::steady_clock::now();
   attempt(findings, [&] { check_idle_device(settings, findings); });
   attempt(findings, [&] {
     Progress progress;
-    const ProgressDisplay display(progress, settings.quiet);
+    const ProgressDisplay display(progress, log, settings.quiet);
     run->run(progress);
   });
   const double seconds =
@@ -104,6 +105,7 @@ int run_command(const Settings& settings) {
   release_stop_signals();  // A report can block on a pipe, and there is nothing left to tidy.
   std::string text;
   attempt(findings, [&] {
+    if (!settings.json && !run->reports_findings()) log.finish();
     text = settings.json ? json_report(findings, run.get(), seconds) : run->report(seconds);
   });
   return print(
@@ -123,7 +125,7 @@ int run_program(int argc, char** argv) {
   start_log(settings.quiet, settings.verbose);
   if (answer) return print(*answer, 0);
   if (usage.failed()) {
-    if (!settings.json) log_findings(usage, true);
+    if (!settings.json) FindingsLog(usage, true).finish();
     return print(settings.json ? json_report(usage, nullptr, 0) : "", usage.exit_status());
   }
   catch_stop_signals();

@@ -2,14 +2,16 @@
 
 #include <thread>
 
+#include "findings_report.h"
 #include "stream/resources.h"
 
 namespace unquant::cli {
 
-/// While it exists: a one-line bar on a terminal, and otherwise a plain line every 30 seconds.
+/// While it exists: a one-line bar on a terminal, and otherwise a plain line every 30 seconds. Once
+/// a run has lasted a second, its findings are logged as they come.
 class ProgressDisplay {
  public:
-  ProgressDisplay(const Progress& progress, bool quiet);
+  ProgressDisplay(const Progress& progress, FindingsLog& log, bool quiet);
 
  private:
   std::jthread thread_;

@@ -23,6 +23,7 @@ struct Settings {
   bool release = false;
   bool list_tensors = false;
   bool list_modules = false;
+  bool chart = false;
 };
 
 }  // namespace unquant::cli

@@ -1,6 +1,7 @@
 #include "terminal.h"
 
 #include <fmt/format.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,9 +12,50 @@
 namespace unquant::cli {
 namespace {
 
+/// Counts characters, less the codes that colour them.
 size_t width_of(std::string_view text) {
-  return static_cast<size_t>(
-      std::ranges::count_if(text, [](char c) { return (c & 0xC0) != 0x80; }));
+  size_t width = 0;
+  bool in_code = false;
+  for (const char c : text) {
+    in_code |= c == '\x1b';
+    if (!in_code && (c & 0xC0) != 0x80) ++width;
+    in_code &= c != 'm';
+  }
+  return width;
+}
+
+/// The length of the spaces and the word that `text` starts with. A quotation is one word.
+size_t word_length(std::string_view text) {
+  size_t end = std::min(text.find_first_not_of(' '), text.size());
+  if (text.substr(end).starts_with('\'')) {
+    if (const size_t close = text.find('\'', end + 1); close != std::string_view::npos) end = close;
+  }
+  return std::min(text.find(' ', end), text.size());
+}
+
+size_t hanging_indent(std::string_view line, size_t width) {
+  const size_t margin = std::min(line.find_first_not_of(' '), line.size());
+  const size_t gap = line.rfind("  ");
+  const bool has_columns = gap != std::string_view::npos && gap > margin;
+  const size_t column = has_columns ? width_of(line.substr(0, gap)) + 2 : width;
+  return column <= width / 2 ? column : margin + 2;
+}
+
+std::string wrapped_line(std::string_view line, size_t width) {
+  const size_t indent = hanging_indent(line, width);
+  std::string text;
+  for (size_t used = 0; !line.empty();) {
+    std::string_view word = line.substr(0, word_length(line));
+    line.remove_prefix(word.size());
+    if (used > indent && used + width_of(word) > width) {
+      word.remove_prefix(std::min(word.find_first_not_of(' '), word.size()));
+      text += '\n' + std::string(indent, ' ');
+      used = indent;
+    }
+    text += word;
+    used += width_of(word);
+  }
+  return text;
 }
 
 }  // namespace
@@ -21,6 +63,19 @@ size_t width_of(std::string_view text) {
 bool is_terminal(std::FILE* stream) {
   const char* kind = std::getenv("TERM");
   return isatty(fileno(stream)) == 1 && !(kind && std::string_view(kind) == "dumb");
+}
+
+std::optional<size_t> terminal_width(std::FILE* stream) {
+  if (!is_terminal(stream)) return std::nullopt;
+  winsize window{};
+  return ioctl(fileno(stream), TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
+}
+
+std::string wrapped(std::string_view text, std::optional<size_t> width) {
+  if (!width) return std::string(text);
+  std::vector<std::string> lines;
+  for (const std::string_view line : split(text, '\n')) lines.push_back(wrapped_line(line, *width));
+  return join(lines, "\n");
 }
 
 std::string severity_label(Severity severity, std::FILE* stream) {

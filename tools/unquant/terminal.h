@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdio>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,13 @@
 namespace unquant::cli {
 
 bool is_terminal(std::FILE* stream);
+
+/// The width of the terminal that `stream` is. For a file or a pipe, text is never wrapped.
+std::optional<size_t> terminal_width(std::FILE* stream);
+
+/// Breaks lines that are wider than `width` at spaces. What is carried over is indented like its
+/// line's last column, if that leaves it room. Quoted text stays whole, so that it can be copied.
+std::string wrapped(std::string_view text, std::optional<size_t> width);
 
 /// The severity's name, in colour if `stream` is a terminal and NO_COLOR is unset.
 std::string severity_label(Severity severity, std::FILE* stream);

@@ -21,6 +21,8 @@ class ValidateRun final : public CommandRun {
              findings_, progress, report_);
   }
 
+  bool reports_findings() const override { return true; }
+
   std::string report(double seconds) const override {
     if (report_.engine)
       log_detail(fmt::format("Scanned in {} on {}.", human_duration(seconds),

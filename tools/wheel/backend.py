@@ -32,17 +32,25 @@ Tag: {TAG}
 """
 
 
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: object = None
+) -> str:
+    about = Path(metadata_directory, f"{NAME}.dist-info")
+    about.mkdir()
+    (about / "METADATA").write_bytes(METADATA.encode() + (ROOT / "README.md").read_bytes())
+    (about / "WHEEL").write_text(WHEEL)
+    return about.name
+
+
 def build_wheel(
     wheel_directory: str, config_settings: object = None, metadata_directory: object = None
 ) -> str:
     """Installers put `data` under their prefix and `scripts` in its bin, so the tree is kept."""
     with TemporaryDirectory() as scratch:
-        data, about = Path(scratch, f"{NAME}.data"), Path(scratch, f"{NAME}.dist-info")
+        data = Path(scratch, f"{NAME}.data")
         shutil.copytree(build_portable(), data / "data")
         (data / "data/bin").rename(data / "scripts")
-        about.mkdir()
-        (about / "METADATA").write_bytes(METADATA.encode() + (ROOT / "README.md").read_bytes())
-        (about / "WHEEL").write_text(WHEEL)
+        prepare_metadata_for_build_wheel(scratch)
         pack = [sys.executable, "-m", "wheel", "pack", "--dest-dir", wheel_directory, scratch]
         subprocess.run(pack, check=True)
     return f"{NAME}-{TAG}.whl"

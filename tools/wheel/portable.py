@@ -33,9 +33,10 @@ def install_toolchain() -> None:
         *("cuda-nvcc-impl=12", "cuda-cudart-static", f"gxx_{target}=14"),
         *("meson", "ninja", "patchelf", "pkg-config"),
         *("cli11", "fmt", "libcurl", "libhwy", "pcre2", "simdjson", "spdlog>=1.14"),
+        "zlib",  # pkg-config wants it for libcurl, which does not bring it.
     ]
     oldest = rattler.VirtualPackage.detect(
-        rattler.VirtualPackageOverrides(libc=rattler.Override.from_string(GLIBC))
+        rattler.VirtualPackageOverrides(libc=rattler.Override.string(GLIBC))
     )
 
     async def install() -> None:
