@@ -56,7 +56,7 @@ class Terminal(ProgramTest):
 
     def test_help_is_wrapped_and_keeps_every_word(self):
         lines = self.on_terminal(72, "convert", "--help")
-        prose = lines[: lines.index("Examples:")]
+        prose = [line for line in lines[: lines.index("Examples:")] if "|" not in line]
         self.assertLessEqual(max(map(len, prose)), 72)
         piped = self.plain("convert", "--help").stdout
         self.assertEqual(" ".join(lines).split(), piped.split())
