@@ -71,6 +71,21 @@ def needed_libraries(program: Path) -> list[Path]:
     return [TOOLCHAIN / "lib" / name for name in names if not GLIBC_LIBRARIES.search(name)]
 
 
+def bundle(program: Path, libraries: list[Path], folder: Path) -> None:
+    """Each library gets a name of its own, so that none is taken for the system's."""
+    names = {library.name: library.name.replace(".so", "-unquant.so") for library in libraries}
+    renames = [word for pair in names.items() for word in ("--replace-needed", *pair)]
+    folder.mkdir(parents=True)
+    for library in libraries:
+        copy = folder / names[library.name]
+        run(f"{platform.machine()}-conda-linux-gnu-strip", "-o", copy, library)
+        run("patchelf", "--set-soname", copy.name, *renames, copy)
+    # The second place is the same folder inside a wheel, where auditwheel looks for it.
+    places = "$ORIGIN/../lib/unquant:$ORIGIN/../data/lib/unquant"
+    run("patchelf", *renames, program)
+    run("patchelf", "--force-rpath", "--set-rpath", places, program)
+
+
 def copy_licences(shipped: list[Path], folder: Path) -> None:
     files = {str(path.relative_to(TOOLCHAIN)) for path in shipped}
     for path in (TOOLCHAIN / "conda-meta").glob("*.json"):
@@ -84,6 +99,9 @@ def copy_licences(shipped: list[Path], folder: Path) -> None:
         )
         if (texts := Path(package["extracted_package_dir"], "info/licenses")).is_dir():
             shutil.copytree(texts, notices, dirs_exist_ok=True)
+        for file in package["files"]:
+            if file.startswith("share/licenses/"):
+                shutil.copy(TOOLCHAIN / file, notices)
 
 
 def build_portable() -> Path:
@@ -97,16 +115,9 @@ def build_portable() -> Path:
     shutil.rmtree(tree, ignore_errors=True)
     run("meson", "install", "-C", build, "--destdir", tree)
 
-    program, bundle, docs = tree / "bin/unquant", tree / "lib/unquant", tree / "share/doc/unquant"
+    program, docs = tree / "bin/unquant", tree / "share/doc/unquant"
     libraries = needed_libraries(program)
-    bundle.mkdir(parents=True)
-    for library in libraries:
-        shutil.copyfile(library, bundle / library.name)
-        run(f"{platform.machine()}-conda-linux-gnu-strip", bundle / library.name)
-    # The second place is the same folder inside a wheel, where auditwheel looks for it.
-    places = "$ORIGIN/../lib/unquant:$ORIGIN/../data/lib/unquant"
-    run("patchelf", "--force-rpath", "--set-rpath", places, program)
-
+    bundle(program, libraries, tree / "lib/unquant")
     compiled_in = [TOOLCHAIN / "lib/libcudart_static.a", TOOLCHAIN / "include/CLI/CLI.hpp"]
     copy_licences(libraries + compiled_in, docs / "bundled")
     shutil.copyfile(ROOT / "LICENSE", docs / "copyright")
