@@ -65,6 +65,7 @@ UNQUANT_SHARED float code_value(const Slice& slice, u64 row, u64 column) {
     case Element::e2m1: return e2m1_value(code);
     case Element::table: return slice.table[code];
     case Element::signed_byte: return static_cast<float>(static_cast<i8>(code));
+    case Element::signed_nibble: return static_cast<float>(static_cast<i32>(code ^ 8) - 8);
     default: return static_cast<float>(static_cast<i32>(code) - slice.coding.offset);
   }
 }
@@ -95,9 +96,15 @@ UNQUANT_SHARED float apply_factors(const Slice& slice, u64 row, u64 column, floa
   return value;
 }
 
-UNQUANT_SHARED float element_value(const Slice& slice, u64 row, u64 column) {
+/// What the grids and factors at a position make of `value`.
+UNQUANT_SHARED float scaled_value(const Slice& slice, u64 row, u64 column, float value) {
   const u64 cell = first_cell_of(slice, row) + group_of_column(slice, column);
-  return apply_factors(slice, row, column, apply_cell(slice, cell, code_value(slice, row, column)));
+  return apply_factors(slice, row, column, apply_cell(slice, cell, value));
+}
+
+/// Under `Packing::rotated` one of `rotated_sums` takes the place of the code's value.
+UNQUANT_SHARED float element_value(const Slice& slice, u64 row, u64 column) {
+  return scaled_value(slice, row, column, code_value(slice, row, column));
 }
 
 }  // namespace unquant

@@ -1,6 +1,7 @@
 #include "decode/preconditions.h"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 namespace unquant {
@@ -13,6 +14,7 @@ bool has_valid_width(const Coding& coding) {
     case Element::f16:
     case Element::bf16: return coding.bits == 16;
     case Element::e2m1:
+    case Element::signed_nibble:
     case Element::table: return coding.bits == 4;
     case Element::integer: return coding.bits >= 1 && coding.bits <= 8;
     default: return coding.bits == 8;
@@ -24,6 +26,11 @@ bool has_valid_packing(const Coding& coding) {
     case Packing::stream: return true;
     case Packing::high_first:
     case Packing::interleaved: return coding.bits == 4;
+    case Packing::rotated:
+      return (coding.element == Element::signed_byte || coding.element == Element::signed_nibble) &&
+             coding.block_values >= 4 && coding.block_values <= largest_rotated_group &&
+             std::has_single_bit(coding.block_values) &&
+             std::countr_zero(coding.block_values) % 2 == 0;
     default: return coding.element == Element::integer;
   }
 }
@@ -51,6 +58,14 @@ bool has_valid_grids(const Slice& slice, const Rect& rect) {
   return (last_column + slice.column_phase) / slice.block_columns < slice.grid_pitch;
 }
 
+/// Rotated rows have one scale each at most, and every group that `rect` touches is whole.
+bool suits_rotation(const Slice& slice, const Rect& rect) {
+  if (slice.coding.packing != Packing::rotated) return true;
+  const u64 end = round_up(rect.column + rect.columns, slice.coding.block_values);
+  return packed_bytes(slice.coding, end) <= slice.pitch && slice.block_columns == whole_axis &&
+         !slice.zeros && !slice.biases && !slice.column_groups && !slice.row_divisors;
+}
+
 }  // namespace
 
 bool meets_preconditions(const Slice& slice, const Rect& rect) {
@@ -61,7 +76,8 @@ bool meets_preconditions(const Slice& slice, const Rect& rect) {
   const bool within_rows = (slice.pitch == 0 && rect.row + rect.rows == 1) ||
                            packed_bytes(slice.coding, rect.column + rect.columns) <= slice.pitch;
   return within_rows && (slice.coding.element != Element::table || slice.table) &&
-         has_valid_addresses(slice, rect) && has_valid_grids(slice, rect);
+         has_valid_addresses(slice, rect) && has_valid_grids(slice, rect) &&
+         suits_rotation(slice, rect);
 }
 
 }  // namespace unquant

@@ -36,6 +36,7 @@ constexpr std::array kinds = std::to_array<SampleKind>({
     {"int8", {signed_byte, stream, 8}, 1, whole_axis},
     {"int8-zeros", {signed_byte, stream, 8}, 1, 32, zeros},
     {"int4", {integer, stream, 4, 8}, 1, 32},
+    {"int4-signed", {signed_nibble, stream, 4}, 1, 32, biases},
     {"int4-act-order", {integer, stream, 4, 8}, 1, 32, zeros | column_groups},
     {"int3-words", {integer, whole_words, 3, 4}, 1, 32, zeros},
     {"affine2", {integer, stream, 2}, 1, 64, biases},
@@ -47,6 +48,11 @@ constexpr std::array kinds = std::to_array<SampleKind>({
     {"columns3", {integer, down_columns, 3}, 32, 1, zeros, true},
     {"columns8-untransposed", {integer, down_columns, 8}, 32, 1, zeros},
     {"columns5-permuted", {integer, down_columns, 5}, 128, 1, zeros | shuffled, true},
+});
+
+constexpr std::array rotated_kinds = std::to_array<SampleKind>({
+    {"int8-rotated", {signed_byte, rotated, 8, 0, 0, 256}, 1, whole_axis},
+    {"int4-rotated", {signed_nibble, rotated, 4, 0, 0, 256}, 1, whole_axis},
 });
 
 u64 code_rows(const SampleKind& kind, u64 rows) {
@@ -135,6 +141,7 @@ class SampleMaker {
 }  // namespace samples
 
 std::span<const SampleKind> sample_kinds() { return samples::kinds; }
+std::span<const SampleKind> rotated_sample_kinds() { return samples::rotated_kinds; }
 
 u64 sample_bytes(const SampleKind& kind, u64 rows, u64 columns) {
   using namespace samples;

@@ -30,6 +30,9 @@ struct SampleKind {
 
 std::span<const SampleKind> sample_kinds();
 
+/// Only the CPU decodes these, and their columns must be whole groups.
+std::span<const SampleKind> rotated_sample_kinds();
+
 /// An upper bound on the arena that `make_sample` needs.
 u64 sample_bytes(const SampleKind& kind, u64 rows, u64 columns);
 

@@ -22,9 +22,10 @@ enum class Element : u8 {
   e4m3fnuz,
   e5m2fnuz,
   e2m1,
-  table,        ///< Four bits that index `Slice::table`.
-  signed_byte,  ///< Two's complement.
-  integer,      ///< Unsigned, less `Coding::offset`.
+  table,          ///< Four bits that index `Slice::table`.
+  signed_byte,    ///< Two's complement.
+  integer,        ///< Unsigned, less `Coding::offset`.
+  signed_nibble,  ///< Two's complement.
 };
 
 /// Where the codes of a row lie. In a stream, field i is bits [i * bits, (i + 1) * bits) of the
@@ -36,6 +37,7 @@ enum class Packing : u8 {
   whole_words,   ///< As many fields as fit in each 32-bit word, with its top bits unused.
   down_columns,  ///< A stream down each column of 32-bit words; see `RowAddress`.
   blocks,        ///< Blocks along the row, each with its own scales; `bits` is a block's size.
+  rotated,       ///< A stream of signed codes, mixed in groups; see `rotated_sums`.
 };
 
 struct Coding {
@@ -44,7 +46,7 @@ struct Coding {
   u32 bits = 32;
   i32 offset = 0;
   u32 block_type = 0;    ///< For `Packing::blocks`: ggml's number for their layout,
-  u32 block_values = 0;  ///< and how many values each holds.
+  u32 block_values = 0;  ///< and how many values each holds. Also a rotated group's size.
 };
 
 /// Where one row's codes lie under `Packing::down_columns`, and which grid row they use.
@@ -68,6 +70,9 @@ struct Rect {
 
 /// Kernels may read this far past the last code.
 inline constexpr u64 code_padding = 16;
+
+/// A group is mixed whole, however little of it is wanted, so its size bounds a kernel's memory.
+inline constexpr u64 largest_rotated_group = 65'536;
 
 /// A block size that spans any slice.
 inline constexpr u64 whole_axis = u64{1} << 62;
@@ -101,7 +106,7 @@ struct Slice {
 
 /// Whether the CUDA kernels can decode it. The CPU decodes the others, under any --device.
 constexpr bool has_gpu_kernel(const Slice& slice) {
-  return slice.coding.packing != Packing::blocks;
+  return slice.coding.packing != Packing::blocks && slice.coding.packing != Packing::rotated;
 }
 
 /// Calls `visit` on each of a slice's pointers.
@@ -159,6 +164,7 @@ constexpr Coding coding_of(DType dtype) {
 constexpr u64 packing_period(const Coding& coding) {
   if (coding.packing == Packing::down_columns) return 1;
   if (coding.packing == Packing::blocks) return coding.block_values;
+  if (coding.packing == Packing::rotated && coding.block_values > 32) return coding.block_values;
   return coding.packing == Packing::whole_words ? 32 / coding.bits : 32;
 }
 

@@ -61,7 +61,8 @@ class KeyVocabulary {
 
 class KeyReviewer {
  public:
-  explicit KeyReviewer(const Description& about) : about_(about) {}
+  KeyReviewer(const Description& about, std::string_view already_said)
+      : about_(about), already_said_(already_said) {}
 
   KeyReview run() {
     for (const auto& [json, file] : about_.documents()) {
@@ -92,6 +93,8 @@ class KeyReviewer {
     // `lm_head` is a flag to one producer, and a module with its own settings to another.
     if (kind == KeyClass::harmless && !is_module(key)) return;
     if (kind == KeyClass::refused || !known.accepts(key, value)) {
+      if (contains(already_said_, key) && contains(already_said_, lowercase(value.string())))
+        return;
       report(review_.refused, Code::unsupported,
              fmt::format("{} is {}, which is not supported, so the weights cannot be decoded", key,
                          value.text()));
@@ -122,22 +125,25 @@ class KeyReviewer {
     return top_modules_->contains(name);
   }
 
-  /// Tables repeat their keys for every layer.
+  /// Tables repeat their keys for every layer, and a quantizer's own file repeats the config.
   void report(std::vector<Finding>& list, Code code, std::string message) {
-    if (list.size() < most_faults_in_a_file && said_.emplace(file_, message).second)
+    if (list.size() < most_faults_in_a_file && said_.insert(message).second)
       list.push_back({code, {file_}, std::move(message)});
   }
 
   const Description& about_;
+  std::string_view already_said_;
   std::string file_;
   std::optional<std::unordered_set<std::string_view>> top_modules_;
-  std::set<std::pair<std::string, std::string>> said_;
+  std::set<std::string> said_;
   KeyReview review_;
 };
 
 }  // namespace
 
-KeyReview review_keys(const Description& about) { return KeyReviewer(about).run(); }
+KeyReview review_keys(const Description& about, std::string_view already_said) {
+  return KeyReviewer(about, already_said).run();
+}
 
 bool implies_layout(std::string_view key) {
   std::string name = lowercase(key);

@@ -16,7 +16,8 @@ struct KeyReview {
   std::vector<Finding> unknown;
 };
 
-KeyReview review_keys(const Description& about);
+/// It does not repeat a refused key that the message `already_said` names with its value.
+KeyReview review_keys(const Description& about, std::string_view already_said);
 
 /// Whether a key's name speaks of rotating, reordering or packing.
 bool implies_layout(std::string_view key);

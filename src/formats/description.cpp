@@ -15,7 +15,8 @@ Description::Description(const WeightSet& set, Findings& findings)
     : weights(set),
       config(set.config),
       metadata(set.metadata()),
-      model_type(config.model["model_type"].string()) {
+      model_type(config.model["model_type"].string()),
+      keeps_stored_names(findings.policy().allowed.contains(Code::foreign_names)) {
   model_types_.push_back(config.model["model_type"].string());
   for (const auto& [key, part] : config.model.members()) {
     if (part.has("model_type")) model_types_.push_back(part["model_type"].string());
@@ -166,7 +167,11 @@ std::string stated_word(const Json& value, std::string_view key) {
 }
 
 bool is_quantizer_metadata(std::string_view key, const Metadata& metadata) {
+  const auto entry = metadata.find(key);
   return std::ranges::any_of(families(), [&](const Family& family) {
+    if (family.is_own_metadata && entry != metadata.end() &&
+        family.is_own_metadata(entry->second, metadata))
+      return true;
     return std::ranges::any_of(family.metadata_keys, [&](const MetadataKey& known) {
       return matches_pattern(key, known.pattern) &&
              (known.beside.empty() || metadata.contains(known.beside));

@@ -33,6 +33,8 @@ class Description {
   const Family* family = nullptr;  ///< The one that has `method`.
   bool declared = false;           ///< A config says that the model is quantized.
 
+  bool keeps_stored_names = false;  ///< The user has allowed foreign names.
+
   // Families fill in the rest, each from its own keys.
 
   bool stored_dense = false;  ///< The config says that the weights are dense all the same.

@@ -4,6 +4,7 @@
 // loops over that table and names none of them. Every member is optional.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -19,6 +20,7 @@ class Description;
 class Weight;
 struct LayerSpec;
 struct OutputTensor;
+struct Recognition;
 struct Scope;
 struct StoredTensor;
 
@@ -74,6 +76,11 @@ struct Family {
   Names assumptions{};           ///< What `--assume` takes for it, as KEY=VALUE.
   bool self_describing = false;  ///< Its loaders need no config to know that it is quantized.
 
+  /// Whether a value of `__metadata__` is its own, where no list can give the keys.
+  bool (*is_own_metadata)(std::string_view value,
+                          const std::map<std::string, std::string, std::less<>>& metadata) =
+      nullptr;
+
   // In the order in which they are called.
 
   /// Adds what its config keys and metadata say of the whole set.
@@ -111,6 +118,9 @@ struct Family {
 
   /// Looks over the set at the end, with the weights that its `recognize_last` has found.
   void (*review)(const Scope&, std::span<const OutputTensor>, std::vector<Finding>&) = nullptr;
+
+  /// Gives a model with weights of this family the names and shapes that its dense class loads.
+  void (*rearrange)(const Description&, Recognition&) = nullptr;
 
   /// Why the dense model class would not load what this family has decoded; else empty.
   std::string_view (*why_foreign)(const Description&) = nullptr;

@@ -2,6 +2,7 @@
 # where two could claim one tensor.
 families = [
   'gguf',  # It takes every tensor of its container, to which no other rule applies.
+  'torchao',  # Its header names each of its tensors.
   'unsupported',
 
   # Producers that write several formats. They say what they know before any format looks.

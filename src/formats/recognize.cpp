@@ -28,7 +28,8 @@ std::optional<Finding> find_refusal(const Description& about) {
   }
   if (reason.empty()) return std::nullopt;
   return make_finding(Code::unsupported, about.location(),
-                      "{} is not supported, so the weights cannot be decoded", reason);
+                      "{} is not supported, so the weights cannot be decoded; {}", reason,
+                      other_release_advice);
 }
 
 void prefetch_descriptors(const Description& about) {
@@ -55,6 +56,7 @@ class Recognizer {
     scope_.for_each_unclaimed([&](const StoredTensor& tensor) {
       if (weights_.is_of_model(tensor)) list_for(tensor).emplace_back(tensor);
     });
+    if (rearrange_ && !about_.keeps_stored_names) rearrange_(about_, result_);
     put_in_order();
     check_clashes();
     check_foreign_names();
@@ -111,6 +113,7 @@ class Recognizer {
       result_.quantized = true;
       result_.prefers_f16 |= weight.prefers_f16;
       result_.self_describing |= family.self_describing;
+      if (family.rearrange) rearrange_ = family.rearrange;
     }
     // These may lie in this shard even if the codes do not.
     for (OutputTensor& tensor : weight.repaired) {
@@ -243,6 +246,7 @@ class Recognizer {
   bool has_codes_ = false;  // Of any weight, decodable or not.
   bool last_pass_ = false;
   std::vector<const Family*> decoders_;  // The families that have decoded a weight of the set.
+  decltype(Family::rearrange) rearrange_ = nullptr;
   std::unordered_set<std::string> refused_modules_;
 };
 
@@ -255,9 +259,9 @@ u64 RefusedWeight::stored_bytes() const {
 }
 
 Recognition recognize(const Description& about, const FormatOptions& options) {
-  KeyReview keys = review_keys(about);
-  std::vector<Finding> refusals = std::move(keys.refused);
   const std::optional<Finding> refusal = find_refusal(about);
+  KeyReview keys = review_keys(about, refusal ? refusal->message : "");
+  std::vector<Finding> refusals = std::move(keys.refused);
   if (refusal) refusals.insert(refusals.begin(), *refusal);
 
   if (!refusal && options.detect) prefetch_descriptors(about);

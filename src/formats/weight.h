@@ -171,6 +171,10 @@ std::string group_text(u64 block, u64 length);
 /// For integer weights with a scale for each group of inputs: how many of `inputs` each has.
 u64 find_group_size(const Weight& weight, u64 inputs, u64 groups);
 
+/// What to do about a format that is not supported.
+inline constexpr std::string_view other_release_advice =
+    "use the model's dense release, or one in a format that 'unquant convert --help' lists";
+
 /// "--assume KEY=a or --assume KEY=b"
 std::string assumption_flags(std::string_view key);
 

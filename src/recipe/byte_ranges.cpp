@@ -134,6 +134,9 @@ ByteRange cell_bytes(const Recipe& recipe, const Parameter& parameter, u64 matri
       return window_of(tensor, 0, 1, tensor.bytes, {0, 1},
                        {flat_index(recipe, parameter, cells.row, cells.column) * width,
                         (flat_index(recipe, parameter, bottom - 1, right - 1) + 1) * width});
+    case Layout::columns:
+      return window_of(tensor, matrix, parameter.columns, parameter.rows * width,
+                       {cells.column, right}, {cells.row * width, bottom * width});
     case Layout::rows: break;
   }
   return window_of(tensor, matrix, parameter.rows, parameter.columns * width, {cells.row, bottom},

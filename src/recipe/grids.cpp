@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
 #include "core/text.h"
@@ -48,6 +49,7 @@ void widen(DType dtype, const u8* bytes, std::span<float> values) {
 void GridReader::read(const Parameter& grid, const Rect& cells, std::span<float> out) {
   switch (grid.layout) {
     case Layout::rows: return read_run(grid, cells, cells.column, out);
+    case Layout::columns: return read_columns(grid, cells, out);
     case Layout::swizzled: return read_swizzled(grid, cells, out);
     case Layout::packed_rows: return read_packed_rows(grid, cells, out);
     case Layout::packed_columns: return read_packed_columns(grid, cells, out);
@@ -74,6 +76,11 @@ void GridReader::read_scales(const Rect& cells, std::span<float> out) {
   if (const Parameter* divisor = recipe_.find(Role::scale_divisor)) {
     const float value = read_matrix_value(*divisor);
     for (float& scale : out) scale /= value;
+  }
+  if (recipe_.coding.packing == Packing::rotated) {
+    // Kernels multiply by a matrix of ones and minus ones, and this makes it a rotation.
+    const float norm = std::sqrt(static_cast<float>(recipe_.coding.block_values));
+    for (float& scale : out) scale /= norm;
   }
   if (const Parameter* steps = recipe_.find(Role::group_step))
     apply_group_steps(*steps, cells, out);
@@ -124,6 +131,16 @@ void GridReader::read_run(const Parameter& grid, const Rect& cells, u64 first,
     const u64 stop = std::min<u64>((first_block + block + 1) * outer->block - first, out.size());
     for (const float factor = factors[block]; i < stop; ++i)
       out[i] = codebook[codes[i]] * factor + offset;
+  }
+}
+
+void GridReader::read_columns(const Parameter& grid, const Rect& cells, std::span<float> out) {
+  const u64 column_bytes = cells.rows * dtype_width(grid.dtype);
+  const u8* stored = bytes_of(grid, cells).data();
+  std::vector<float> column(cells.rows);
+  for (u64 c = 0; c < cells.columns; ++c) {
+    widen(grid.dtype, stored + c * column_bytes, column);
+    for (u64 r = 0; r < cells.rows; ++r) out[r * cells.columns + c] = column[r];
   }
 }
 

@@ -34,6 +34,7 @@ class GridReader {
   /// A run of stored values, the first of which is number `first` in its tensor.
   void read_run(const Parameter& grid, const Rect& cells, u64 first, std::span<float> out);
 
+  void read_columns(const Parameter& grid, const Rect& cells, std::span<float> out);
   void read_swizzled(const Parameter& grid, const Rect& cells, std::span<float> out);
   void read_packed_rows(const Parameter& grid, const Rect& cells, std::span<float> out);
   void read_packed_columns(const Parameter& grid, const Rect& cells, std::span<float> out);

@@ -48,6 +48,7 @@ enum class Layout : u8 {
   packed_rows,     ///< Each row is a stream of fields.
   packed_columns,  ///< Each column is a stream of fields, in 32-bit words.
   flat_blocks,     ///< One value for each `block` codes, counted across the ends of rows.
+  columns,         ///< Column after column.
 };
 
 /// What is done to a parameter's stored values.
@@ -136,6 +137,7 @@ void for_each_field(const Recipe& recipe, const auto& visit) {
     number("bits", value.bits);
     number("offset", value.offset);
     number("block_type", value.block_type);
+    number("block_values", value.block_values);
   };
   visit("codes", recipe.codes());
   coding(recipe.coding);

@@ -9,6 +9,7 @@
 #endif
 
 #include "decode/cpu/lookup-inl.h"
+#include "decode/cpu/rotation-inl.h"
 #include "decode/cpu/staged-inl.h"
 
 #if UNQUANT_TARGET_HAS_KERNELS
@@ -61,6 +62,7 @@ Kernel<Out> run_kernel_for(const Coding& coding) {
     case Element::e2m1: return decode_e2m1<Out>;
     case Element::table: return decode_runs<TableReader, Out>;
     case Element::signed_byte: return decode_runs<IntegerReader<SignedBytes>, Out>;
+    case Element::signed_nibble: return decode_runs<IntegerReader<SignedNibbles>, Out>;
     case Element::integer:
       return coding.bits == 4 ? decode_runs<IntegerReader<Nibbles>, Out>
                               : decode_runs<IntegerReader<Fields>, Out>;
@@ -88,7 +90,8 @@ Kernel<Out> fused_kernel_for(const Slice& slice) {
       return decode_interleaved<Out>;
   }
   const Element element = slice.coding.element;
-  const bool integers = element == Element::integer || element == Element::signed_byte;
+  const bool integers = element == Element::integer || element == Element::signed_byte ||
+                        element == Element::signed_nibble;
   const bool whole_steps = slice.block_columns % step == 0 && slice.column_phase % step == 0;
   if (!whole_steps || (!integers && (slice.zeros || slice.biases))) return nullptr;
   return run_kernel_for<Out>(slice.coding);
@@ -134,6 +137,7 @@ bool decode_staged(const Slice& slice, const Rect& rect, typename Out::Bits* out
 
 template <class Out>
 Kernel<Out> kernel_for(const Slice& slice) {
+  if (slice.coding.packing == Packing::rotated) return decode_rotated<Out>;
   const Kernel<Out> fused = fused_kernel_for<Out>(slice);
   return fused && !slice.column_factors && !slice.row_divisors ? fused : decode_staged<Out>;
 }
@@ -142,6 +146,7 @@ Kernel<Out> kernel_for(const Slice& slice) {
 template <class Out>
 bool decode_rows(Kernel<Out> kernel, const Slice& slice, const Rect& rect, typename Out::Bits* out,
                  u64 pitch) {
+  if (slice.coding.packing == Packing::rotated) return kernel(slice, rect, out, pitch);
   const u64 head = std::min(round_up(rect.column, step) - rect.column, rect.columns);
   const u64 body = round_down(rect.columns - head, step);
   const u64 tail = rect.columns - head - body;

@@ -260,6 +260,14 @@ struct SignedBytes {
   }
 };
 
+struct SignedNibbles : Nibbles {
+  HWY_INLINE explicit SignedNibbles(const Coding& coding) : Nibbles(coding) {}
+  HWY_INLINE Words at(const u8* row, u64 column, u64 half) const {
+    const Words sign = hn::Set(words, 8);
+    return hn::Sub(hn::Xor(Nibbles::at(row, column, half), sign), sign);
+  }
+};
+
 struct TableReader : Scaling<> {
   Nibbles nibbles;
   const float* table;

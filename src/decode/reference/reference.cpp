@@ -32,18 +32,58 @@ float settle(const Slice& slice, u64 row, u64 column, float value, bool saturate
   return saturate ? std::copysign(float_of(Out::largest), value) : value;
 }
 
+/// The values of a rotated slice, from the sums of the latest group that was asked about.
+class RotatedValues {
+ public:
+  explicit RotatedValues(const Slice& slice) : slice_(slice) {}
+
+  float at(u64 row, u64 column) {
+    if (row != row_ || column - first_ >= sums_.size()) {
+      row_ = row;
+      first_ = round_down(column, slice_.coding.block_values);
+      sums_ = rotated_sums(slice_, row, first_);
+    }
+    return scaled_value(slice_, row, column, static_cast<float>(sums_[column - first_]));
+  }
+
+ private:
+  const Slice& slice_;
+  u64 row_ = 0;
+  u64 first_ = 0;
+  std::vector<i32> sums_;
+};
+
 }  // namespace
+
+std::vector<i32> rotated_sums(const Slice& slice, u64 row, u64 column) {
+  std::vector<i32> sums(slice.coding.block_values);
+  for (u64 i = 0; i < sums.size(); ++i)
+    sums[i] = static_cast<i32>(code_value(slice, row, column + i));
+  // A Kronecker power applies its factor along each base-4 digit of the index in turn.
+  for (u64 stride = 1; stride < sums.size(); stride *= 4) {
+    for (u64 four = 0; four < sums.size(); four += 4 * stride) {
+      for (u64 i = four; i < four + stride; ++i) {
+        const i32 x[4]{sums[i], sums[i + stride], sums[i + 2 * stride], sums[i + 3 * stride]};
+        for (u64 k = 0; k < 4; ++k) sums[i + k * stride] = x[0] + x[1] + x[2] + x[3] - 2 * x[3 - k];
+      }
+    }
+  }
+  return sums;
+}
 
 Anomalies decode_reference(const Slice& slice, const Rect& rect, const Output& output, void* out) {
   assert(meets_preconditions(slice, rect));
   const u64 row_step = slice.transposed ? 1 : rect.columns;
   const u64 column_step = slice.transposed ? rect.rows : 1;
+  const bool rotated = slice.coding.packing == Packing::rotated;
+  RotatedValues rotated_values(slice);
   return with_output_type(output.dtype, [&]<class Out>(Out) {
     Anomalies seen;
     auto* values = static_cast<typename Out::Bits*>(out);
     for (u64 r = 0; r < rect.rows; ++r) {
       for (u64 c = 0; c < rect.columns; ++c) {
-        float value = element_value(slice, rect.row + r, rect.column + c);
+        float value = rotated ? rotated_values.at(rect.row + r, rect.column + c)
+                              : element_value(slice, rect.row + r, rect.column + c);
         if (magnitude_of(value) >= Out::overflow) {
           value = settle<Out>(slice, rect.row + r, rect.column + c, value, output.saturate, seen);
         }

@@ -9,8 +9,19 @@
 // MX and NVFP4 weights, and records their true `orig_shape`. Its older files keep keys under
 // `params`.
 //
-// Defined by Comfy-Org/ComfyUI, comfy/ops.py; comfy-kitchen, backends/eager/quantization.py; and
+// Integers have a P.weight_scale s, and W = q * s:
+//
+//   int8_tensorwise   I8 [N, K]     s is one value, or one for each row; rotated if `convrot`
+//   int8_blockwise    I8 [N, K]     s is a grid of square blocks
+//   convrot_w4a4      I8 [N, K/2]   signed nibbles, low first; s is one for each row; rotated
+//
+// ConvRot multiplied each group of G columns by a Hadamard matrix H over the root of G, to spread
+// outliers. That is its own inverse, so W = (q H) * (s / sqrt(G)).
+//
+// Defined by Comfy-Org/ComfyUI, comfy/ops.py; comfy-kitchen, backends/eager/; and
 // silveroxides/convert_to_quant, formats/.
+#include <bit>
+
 #include "formats/config_keys.h"
 #include "formats/descriptors.h"
 #include "formats/weight.h"
@@ -21,6 +32,9 @@ namespace {
 
 constexpr Nvfp4Layout nvfp4_layout{
     .producer = "ComfyUI", .high_nibble_first = true, .scales = Nvfp4Layout::ScaleOrder::swizzled};
+
+constexpr u64 usual_block = 128;
+constexpr u64 usual_rotated_group = 256;
 
 bool is_marker(std::string_view name) {
   return ends_with_any(name, {"scaled_fp8", ".comfy_quant"});
@@ -89,25 +103,157 @@ void describe_layer(const Scope& scope, std::string_view module, LayerSpec& spec
     spec.nvfp4 = nvfp4_layout;
 }
 
-void refuse_other_formats(Weight& weight) {
-  const auto module = weight.about().labels_layers ? weight.module(".weight") : std::nullopt;
-  if (!module) return;
-  const Json label = find_label(weight.about(), *module);
+/// A size that is stated but not understood, 0 included, must not become the usual one.
+u64 stated_size(const Weight& weight, const Json& label, std::string_view key, u64 usual) {
+  const Json& stated = key_of(label, key);
+  if (!stated.is_null() && !stated.count())
+    weight.refuse(Code::unsupported, "its {} is {}, which is no size", key, stated.text());
+  return stated.count().value_or(usual);
+}
+
+/// Begins a weight of integers and takes its scale, under its present name or its older one.
+const StoredTensor& begin_integers(Weight& weight, std::string_view module) {
+  weight.begin(weight.codes().name);
+  const bool older = weight.peek(module, ".scale_weight") && !weight.peek(module, ".weight_scale");
+  const StoredTensor& scale = weight.require(module, older ? ".scale_weight" : ".weight_scale");
+  weight.expect(scale, is_dense_float, scale.shape);
+  return scale;
+}
+
+void set_integer_codes(Weight& weight, u32 bits) {
+  const StoredTensor& codes = weight.codes();
+  if (codes.dtype != DType::I8 && (bits == 8 || codes.dtype != DType::U8))
+    weight.refuse(Code::bad_layout, "it is labelled as integers, but is stored as {}",
+                  codes.type_text());
+  weight.set_rows(
+      {bits == 8 ? Element::signed_byte : Element::signed_nibble, Packing::stream, bits},
+      bits == 8 ? codes.shape : weight.unpacked_shape(2));
+  weight.recipe.format = fmt::format("ComfyUI int{}", bits);
+}
+
+bool try_row_scales(Weight& weight, const StoredTensor& scale) {
+  const Shape& shape = weight.shape;
+  const bool single = scale.elements() == 1;
+  const bool by_row = shape.size() >= 2 && (scale.shape == with_last_axes(shape, 1, {}) ||
+                                            scale.shape == with_last_axes(shape, 1, {1}));
+  if (!single && !by_row) return false;
+  weight.set_scales(scale, {single ? whole_axis : 1, whole_axis});
+  weight.recipe.format += single ? ", per tensor" : ", per row";
+  return true;
+}
+
+void set_block_scales(Weight& weight, const StoredTensor& scale, u64 side) {
+  const BlockSize block = weight.options().block_size.value_or(BlockSize{side, side});
+  const Recipe& recipe = weight.recipe;
+  Shape grid{ceil_div(recipe.rows, block.rows), ceil_div(recipe.columns, block.columns)};
+  if (weight.shape.size() > 2) grid = with_last_axes(weight.shape, 2, {grid[0], grid[1]});
+  if (scale.shape != grid) {
+    weight.refuse(Code::scale_shape,
+                  "its scale {} has shape {}, but blocks of {}x{} in a weight of {} need {}",
+                  quote(scale.name), shape_text(scale.shape), block.rows, block.columns,
+                  shape_text(weight.shape), shape_text(grid));
+  }
+  weight.set_scales(scale, block);
+  weight.recipe.format += fmt::format(", block {}x{}", block.rows, block.columns);
+}
+
+void undo_rotation(Weight& weight, const Json& label) {
+  const u64 group = stated_size(weight, label, "convrot_groupsize", usual_rotated_group);
+  Recipe& recipe = weight.recipe;
+  if (!std::has_single_bit(group) || std::countr_zero(group) % 2 != 0 ||
+      group > largest_rotated_group) {
+    weight.refuse(Code::unsupported,
+                  "its convrot_groupsize is {}, and only powers of 4 up to {} are supported", group,
+                  largest_rotated_group);
+  }
+  if (recipe.columns % group != 0)
+    weight.refuse(Code::bad_layout, "its {} columns are no whole number of ConvRot groups of {}",
+                  recipe.columns, group);
+  if (recipe.has(Role::zero_point) || recipe.has(Role::column_groups))
+    weight.refuse(Code::unsupported, "ConvRot with zero points or a g_idx is not supported");
+  if (group == 1) return;
+  recipe.coding.packing = Packing::rotated;
+  recipe.coding.block_values = static_cast<u32>(group);
+  recipe.format += fmt::format(", ConvRot {}", group);
+}
+
+void recognize_integers(Weight& weight, std::string_view module, const Json& label,
+                        std::string_view format) {
+  const StoredTensor& scale = begin_integers(weight, module);
+  const bool nibbles = format == "convrot_w4a4";
+  set_integer_codes(weight, nibbles ? 4 : 8);
+  if (format == "int8_blockwise") {
+    set_block_scales(weight, scale, stated_size(weight, label, "group_size", usual_block));
+  } else if (!try_row_scales(weight, scale)) {
+    weight.refuse(Code::scale_shape,
+                  "its scale {} has shape {}: not one value, nor one for each row of {}",
+                  quote(scale.name), shape_text(scale.shape), shape_text(weight.shape));
+  }
+  weight.amend(module);
+  if (nibbles || stated_flag(key_of(label, "convrot"), "convrot") == true)
+    undo_rotation(weight, label);
+}
+
+/// Bytes with a float scale, of which nothing says a word. Rotated rows look just the same.
+void recognize_unlabelled(Weight& weight, std::string_view module) {
+  const Description& about = weight.about();
+  if (weight.codes().dtype != DType::I8 || weight.codes().rank() < 2 || about.declared ||
+      about.says_mxfp4)
+    return;
+  const auto is_scale = [](const StoredTensor* part) {
+    return part && is_dense_float(part->dtype);
+  };
+  if (!is_scale(weight.peek(module, ".weight_scale")) &&
+      !is_scale(weight.peek(module, ".scale_weight")))
+    return;
+  const StoredTensor& scale = begin_integers(weight, module);
+  if (weight.options().assumed("int8").empty()) {
+    weight.refuse(Code::ambiguous_layout,
+                  "it is I8 with a scale, and nothing says whether its rows are rotated (ConvRot); "
+                  "pass the model's --config, or {} if you know that they are not",
+                  assumption_flags("int8"));
+  }
+  set_integer_codes(weight, 8);
+  if (!try_row_scales(weight, scale)) set_block_scales(weight, scale, usual_block);
+  weight.amend(module);
+}
+
+void refuse_layout_keys(Weight& weight, const Json& label, bool may_be_rotated) {
   for (const Json* keys : {&label, &label["params"]}) {
     for (const auto& [key, value] : keys->members()) {
-      if (!value.is_set() || (key != "convrot" && !implies_layout(key))) continue;
+      if (!value.is_set() || (key == "convrot" ? may_be_rotated : !implies_layout(key))) continue;
       weight.begin(weight.codes().name);
-      weight.refuse(
-          Code::unsupported,
-          "its label has {}, so its rows are rotated or reordered, which is not supported",
-          quote(key));
+      weight.refuse(Code::unsupported,
+                    "its label has {}, so its rows are rotated or reordered, which is not "
+                    "supported in its format; {}",
+                    quote(key), other_release_advice);
     }
   }
-  const std::string_view format = format_of(label);
-  if (is_one_of(format, {"", "float8_e4m3fn", "float8_e5m2", "nvfp4"}) || is_e4m3_with_grid(format))
+}
+
+/// Takes the integers, and refuses the labels that no family of floats would know.
+void recognize(Weight& weight) {
+  const bool bytes = weight.codes().dtype == DType::I8;
+  const auto module =
+      bytes || weight.about().labels_layers ? weight.module(".weight") : std::nullopt;
+  if (!module) return;
+  const Json label = find_label(weight.about(), *module);
+  std::string_view format = format_of(label);
+  if (format.empty() && bytes &&
+      !key_of(label, "convrot").otherwise(key_of(label, "per_row")).is_null())
+    format = "int8_tensorwise";
+  const bool may_be_rotated = is_one_of(format, {"int8_tensorwise", "convrot_w4a4"});
+  const bool integers = may_be_rotated || format == "int8_blockwise";
+  if (integers || is_one_of(format, {"", "float8_e4m3fn", "float8_e5m2", "nvfp4"}) ||
+      is_e4m3_with_grid(format)) {
+    refuse_layout_keys(weight, label, may_be_rotated);
+    if (integers) recognize_integers(weight, *module, label, format);
+    if (format.empty()) recognize_unlabelled(weight, *module);
     return;
+  }
   weight.begin(weight.codes().name);
-  weight.refuse(Code::unsupported, "ComfyUI's format {} is not supported", quote(format));
+  weight.refuse(Code::unsupported, "ComfyUI's format {} is not supported; {}", quote(format),
+                other_release_advice);
 }
 
 /// The grids and the pitches stay those of the padded matrix.
@@ -159,15 +305,15 @@ u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
 Family family() {
   return {
       .name = "ComfyUI",
-      .summary = "FP8 by tensor, row or block; MXFP8 and NVFP4",
+      .summary = "FP8 and INT8 by tensor, row or block; ConvRot; MXFP8 and NVFP4",
       .metadata_keys = {{"_quantization_metadata"}},
       .parts = {"scale_weight"},
       .run_time_extras = {"comfy_quant"},
-      .assumptions = {"nvfp4=comfy"},
+      .assumptions = {"nvfp4=comfy", "int8=plain"},
       .describe = describe,
       .bytes_inspected = bytes_inspected,
       .describe_layer = describe_layer,
-      .recognize = refuse_other_formats,
+      .recognize = recognize,
       .amend = trim_padding,
       .is_run_time_extra = [](const Scope&,
                               const StoredTensor& tensor) { return is_marker(tensor.name); },

@@ -60,18 +60,20 @@ std::string refusal(const Description& about) {
   }
 
   if (!is_one_of(about.method, {"", "gptq", "awq", "auto-round", "auto_round"})) return {};
-  for (const std::string& format :
-       {stated_word(about.setting("checkpoint_format"), "checkpoint_format"),
-        stated_word(about.setting("format"), "format"),
-        std::string(about.metadata_value("gptq_checkpoint_format"))}) {
+  for (const auto& [key, format] :
+       {std::pair("checkpoint_format",
+                  stated_word(about.setting("checkpoint_format"), "checkpoint_format")),
+        {"format", stated_word(about.setting("format"), "format")},
+        {"gptq_checkpoint_format", std::string(about.metadata_value("gptq_checkpoint_format"))}}) {
     if (!is_one_of(format, {"", "gptq", "gptq_v2", "gptq_p", "gemm"}))
-      return "the layout " + quote(format);
+      return fmt::format("the layout {} ({})", quote(format), key);
   }
-  if (stated_flag(about.setting("is_marlin_format"), "is_marlin_format") == true) return "Marlin";
+  if (stated_flag(about.setting("is_marlin_format"), "is_marlin_format") == true)
+    return "Marlin (is_marlin_format)";
   const std::string version = about.word("version");
   if (is_one_of(version, {"gemv", "gemv_fast", "gemvfast", "marlin"}) ||
       about.word("backend") == "llm-awq")
-    return "AWQ " + quote(version);
+    return "AWQ version " + quote(version);
 
   return auto_round_refusal(about);
 }

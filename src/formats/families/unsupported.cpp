@@ -19,9 +19,7 @@ constexpr std::array telltales = std::to_array<Telltale>({
     {".codebooks", "AQLM", ".codes"},
     {".weight._data", "quanto"},
     {".weight._data._data", "quanto"},
-    {".weight:qdata", "torchao"},
-    {"._weight_qdata", "torchao"},
-    {".qweight", "SVDQuant", ".wscales"},
+    {".qweight", "SVDQuant (Nunchaku)", ".wscales"},
     {".weight", "NVFP4 with SVDQuant", ".svdquant_lora_a"},
     {".weight", "a run-time input rotation", ".input_rotation"},
     {".B", "Marlin", ".s"},
@@ -30,8 +28,8 @@ constexpr std::array telltales = std::to_array<Telltale>({
 });
 
 std::string refusal(const Description& about) {
-  if (contains(about.metadata_value("quantization_config"), "svdquant")) return "SVDQuant";
-  return about.metadata.contains("tensor_names") ? "torchao" : "";
+  return contains(about.metadata_value("quantization_config"), "svdquant") ? "SVDQuant (Nunchaku)"
+                                                                           : "";
 }
 
 void recognize(Weight& weight) {
@@ -41,17 +39,13 @@ void recognize(Weight& weight) {
     const auto module = weight.module(telltale.suffix);
     if (!module || (!telltale.sibling.empty() && !weight.peek(*module, telltale.sibling))) continue;
     weight.begin(*module, ".weight");
-    weight.refuse(Code::unsupported, "it uses {}, which is not supported", telltale.format);
+    weight.refuse(Code::unsupported, "it uses {}, which is not supported; {}", telltale.format,
+                  other_release_advice);
   }
 }
 
 }  // namespace
 
-Family family() {
-  return {.keys = {.harmless = {"quant_type", "quant_type_kwargs",
-                                "include_input_output_embeddings", "untie_embedding_weights"}},
-          .refusal = refusal,
-          .recognize = recognize};
-}
+Family family() { return {.refusal = refusal, .recognize = recognize}; }
 
 }  // namespace unquant::unsupported
