@@ -2,7 +2,6 @@
 # where two could claim one tensor.
 families = [
   'gguf',  # It takes every tensor of its container, to which no other rule applies.
-  'torchao',  # Its header names each of its tensors.
   'unsupported',
 
   # Producers that write several formats. They say what they know before any format looks.
@@ -10,6 +9,7 @@ families = [
   'modelopt',
   'quark',
   'mimo',
+  'torchao',
 
   'bitsandbytes',
   'exl2',

@@ -173,7 +173,7 @@ u64 find_group_size(const Weight& weight, u64 inputs, u64 groups);
 
 /// What to do about a format that is not supported.
 inline constexpr std::string_view other_release_advice =
-    "use the model's dense release, or one in a format that 'unquant convert --help' lists";
+    "use the model's dense release, or one in a format that 'unquant --help' lists";
 
 /// "--assume KEY=a or --assume KEY=b"
 std::string assumption_flags(std::string_view key);

@@ -69,6 +69,13 @@ inline constexpr FloatFormat ocp_e2m1{2, 1, 1, FloatFormat::all_finite};
 inline constexpr FloatFormat fnuz_e4m3{4, 3, 8, FloatFormat::nan_at_minus_zero};
 inline constexpr FloatFormat fnuz_e5m2{5, 2, 16, FloatFormat::nan_at_minus_zero};
 
+/// Of the Kronecker powers of the 4 by 4 matrix that has -1 on its anti-diagonal.
+inline int hadamard_entry(u64 row, u64 column) {
+  int entry = 1;
+  for (; row > 0 || column > 0; row /= 4, column /= 4) entry *= row % 4 + column % 4 == 3 ? -1 : 1;
+  return entry;
+}
+
 /// Equal to the sign of a zero, or both NaN.
 inline bool same_number(double left, double right) {
   if (std::isnan(left) || std::isnan(right)) return std::isnan(left) && std::isnan(right);

@@ -241,5 +241,27 @@ TEST_CASE("a NaN has the same bits on every processor") {
   CHECK(counts_of(slice, {DType::F16}) == Counts{1, 2, 0, 0});
 }
 
+TEST_CASE("a rotated group is its codes times the Hadamard matrix", "[reference][rotation]") {
+  for (SampleKind kind : rotated_sample_kinds()) {
+    for (const u64 group : {4, 16, 64, 256}) {
+      CAPTURE(kind.name, group);
+      kind.coding.block_values = static_cast<u32>(group);
+      const OwnedSlice slice = OwnedSlice::sample(kind, 3, 2 * group);
+      const auto code = [&](u64 i) {
+        if (kind.coding.bits == 8) return static_cast<int>(static_cast<i8>(slice.codes[i]));
+        const int nibble = slice.codes[i / 2] >> (i % 2 * 4) & 15;
+        return nibble < 8 ? nibble : nibble - 16;
+      };
+      const std::vector<float> values = floats_of(slice);
+      for (u64 i = 0; i < values.size(); ++i) {
+        int sum = 0;
+        for (u64 a = 0; a < group; ++a)
+          sum += code(i - i % group + a) * hadamard_entry(a, i % group);
+        REQUIRE(same_number(values[i], static_cast<float>(sum) * slice.scales[i / slice.columns]));
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace unquant::test

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <deque>
 #include <new>
+#include <random>
 
 #include "decode/cpu/simd.h"
 #include "decode/fast_kernel.h"
+#include "decode/formulas.h"
 #include "support/catch.h"
 
 namespace unquant::test {
@@ -80,6 +82,59 @@ TEST_CASE("the SIMD targets that this processor has are in use", "[targets]") {
 #elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx2")) CHECK_THAT(names, has_substring("avx2"));
 #endif
+}
+
+void require_match(const OwnedSlice& slice, const Rect& rect, DType dtype) {
+  static const auto kernels = fast_kernels();
+  const Expected expected = reference_result(slice.view(), rect, {dtype});
+  for (const auto& kernel : kernels) {
+    CAPTURE(kernel->name(), rect.row, rect.column, rect.rows, rect.columns, dtype);
+    std::vector<u8> got = expected.bytes;
+    for (u8& byte : got) byte = ~byte;
+    kernel->load(slice);
+    const bool finite = kernel->decode(rect, dtype, got);
+    REQUIRE(finite == !expected.anomalies.any());
+    if (finite) REQUIRE(first_difference(got, expected.bytes) == -1);
+  }
+}
+
+TEST_CASE("SIMD kernels undo a rotation of any size in any rectangle", "[rotation]") {
+  std::mt19937_64 random(6);
+  for (SampleKind kind : rotated_sample_kinds()) {
+    for (const u32 group : {4, 16, 64, 256, 1024, 4096}) {
+      CAPTURE(kind.name, group);
+      kind.coding.block_values = group;
+      for (u32 round = 0; round < 8; ++round) {
+        kind.transposed = round % 2 == 1;
+        kind.extras = round % 4 < 2 ? SampleKind::none : SampleKind::factors;
+        const u64 groups = 1 + random() % (group < 1024 ? 2500 / group : 3);
+        OwnedSlice slice = OwnedSlice::sample(kind, 1 + random() % 20, groups * group, random());
+        slice.row_divisors.clear();
+        Rect rect = slice.whole();
+        if (round >= 3) {
+          rect = {random() % slice.rows, random() % slice.columns};
+          rect.rows = 1 + random() % (slice.rows - rect.row);
+          rect.columns = 1 + random() % (slice.columns - rect.column);
+        }
+        if (round == 7) slice.scales[rect.row] = std::numeric_limits<float>::max();
+        require_match(slice, rect, output_types[round % 3]);
+      }
+    }
+  }
+}
+
+TEST_CASE("SIMD kernels hold the largest sums of a rotation", "[rotation]") {
+  for (const u32 group : {u64{256}, largest_rotated_group}) {
+    // Each row is a row of the matrix at full strength, with either sign.
+    SampleKind kind = rotated_sample_kinds().front();
+    kind.coding.block_values = group;
+    OwnedSlice slice = OwnedSlice::sample(kind, 2, group);
+    for (u64 i = 0; i < group; ++i) {
+      slice.codes[i] = hadamard_entry(i, 5) > 0 ? 0x7F : 0x80;
+      slice.codes[group + i] = ~slice.codes[i];
+    }
+    require_match(slice, slice.whole(), DType::F32);
+  }
 }
 
 }  // namespace

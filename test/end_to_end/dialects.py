@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 
 from end_to_end.layouts import (
     E2M1,
@@ -89,6 +90,52 @@ def comfy_fp8(label, block, scale_shape=None):
         {"weight": weight, "weight_scale": grid, "comfy_quant": raw(json.dumps(label))},
         dense([16, 16], lambda r, c: q[r][c] * s[r // block[0]][c // block[1]]),
     )
+
+
+def hadamard(a, b):
+    """A Kronecker power of the 4 by 4 matrix with -1 on its anti-diagonal."""
+    return 1 if a == b == 0 else (-1 if a % 4 + b % 4 == 3 else 1) * hadamard(a // 4, b // 4)
+
+
+def comfy_integers(label, block, scale_shape=None, k=40, group=1, smoothed=False):
+    n, bits = 9, 4 if label.get("format") == "convrot_w4a4" else 8
+    q = integers(n, k, 1 << bits - 1, -(1 << bits - 1))
+    grid, s = floats("F32", cdiv(n, block[0]), cdiv(k, block[1]), scale_shape)
+    parts = {
+        "weight": along_rows([[code % (1 << bits) for code in row] for row in q], bits, "I8"),
+        "weight_scale": grid,
+        "comfy_quant": raw(json.dumps(label)),
+    }
+    factors = [1] * k
+    if smoothed:
+        parts["pre_quant_scale"], (factors,) = floats("BF16", 1, k, [k])
+    signs = [[hadamard(a, b) for a in range(group)] for b in range(group)]
+
+    def value(r, c):
+        total = sum(map(operator.mul, q[r][c - c % group :], signs[c % group]))
+        return f32(total * (s[r // block[0]][c // block[1]] / math.sqrt(group))) * factors[c]
+
+    return module(parts, dense([n, k], value))
+
+
+def comfy_integer_layouts():
+    plain, rotated = {"format": "int8_tensorwise"}, {"format": "int8_tensorwise", "convrot": True}
+    row, fours = (1, 1000), {"convrot": True, "convrot_groupsize": 4}
+    return {
+        "ComfyUI INT8": comfy_integers(plain, (9, 40), []),
+        "ComfyUI INT8 rows": comfy_integers({"per_row": True}, row, [9], k=9),
+        "ComfyUI INT8 blocks": comfy_integers(
+            {"format": "int8_blockwise", "group_size": 6}, (6, 6)
+        ),
+        "ConvRot": comfy_integers(rotated, row, k=512, group=256),
+        "ConvRot in fours": comfy_integers({"params": fours}, (9, 44), [], k=44, group=4),
+        "ConvRot, smoothed": comfy_integers(
+            rotated | {"convrot_groupsize": 16}, row, k=80, group=16, smoothed=True
+        ),
+        "ConvRot nibbles": comfy_integers(
+            {"format": "convrot_w4a4", "convrot_groupsize": 64}, row, [9], k=192, group=64
+        ),
+    }
 
 
 def nvfp4_parts(n, k, group=16):
@@ -227,6 +274,7 @@ def dialect_layouts():
         "ComfyUI old blocks": comfy_fp8(blockwise | {"params": {"group_size": 8}}, (8, 8)),
         "ComfyUI rows, labelled blocks": comfy_fp8(blockwise | {"group_size": 5}, (1, 16), [16]),
         "ComfyUI padded": comfy_padded(),
+        **comfy_integer_layouts(),
         "NVFP4 in groups of 32": nvfp4(modelopt(group_size=32), n=6, group=32),
         "SGLang high first": nvfp4(modelopt(swap_weight_nibbles=True), high_first=True),
         "SGLang packed qkv": nvfp4(modelopt(checkpoint_uses_packed_qkv=True), high_first=True),

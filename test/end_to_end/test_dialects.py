@@ -1,12 +1,13 @@
 """No config key and no packed tensor is passed over, and what convert repairs."""
 
 import json
+from functools import partial
 
 from end_to_end import dialects, layouts
 from end_to_end.samples import ONE, checkpoint, fp8, quantized_by, raw, scaled
-from support.folders import contents
+from support.folders import contents, shard_name, sharded
 from support.program import ProgramTest
-from support.tensors import encode, filled, load, tensor
+from support.tensors import encode, f32, filled, load, tensor
 
 
 class ConfigKeys(ProgramTest):
@@ -125,6 +126,90 @@ class TiledScales(ProgramTest):
         self.refuse(source, "unstated-layout", "--strict")
         dest = self.convert(source, "--dtype=fp32", "--strict", "--assume", "nvfp4=tiled")
         self.assertEqual(load(dest), layout.dense)
+
+
+def mlx_stack(name, count, rows, columns, bits=4):
+    """The stored tensors of quantized matrices, and their values by matrix, row and column."""
+    q = layouts.integers(count * rows, columns, 1 << bits)
+    grid = [count, rows, columns // 32]
+    (scales, s), (biases, b) = (layouts.floats("F32", count * rows, grid[2], grid) for _ in "sb")
+    stored = {
+        f"{name}.weight": layouts.along_rows(q, bits, "U32", [count, rows, columns * bits // 32]),
+        f"{name}.scales": scales,
+        f"{name}.biases": biases,
+    }
+
+    def value(matrix, r, c):
+        row = matrix * rows + r
+        return f32(q[row][c] * s[row][c // 32]) + b[row][c // 32]
+
+    return stored, value
+
+
+KEYS, key_at = mlx_stack("attn.embed_q", 3, 64, 32)
+VALUES, value_at = mlx_stack("attn.unembed_out", 3, 5, 64)
+
+
+class MlxArchitectures(ProgramTest):
+    def source(self, model_type, *shards, **overrides):
+        config = {
+            "model_type": model_type,
+            "quantization": {"bits": 4, "group_size": 32, **overrides},
+        }
+        return self.folder(sharded(*shards) | {"config.json": config})
+
+    def test_stacks_of_experts_are_split(self):
+        stored, value = mlx_stack("b.switch_mlp.up_proj", 3, 5, 64, bits=8)
+        stored["b.switch_mlp.down_proj.weight"] = tensor("F32", [3, 1, 2], range(6))
+        override = {"b.switch_mlp.up_proj": {"bits": 8, "group_size": 32}}
+        for model_type, up, down in (
+            ("qwen3_moe", "up_proj", "down_proj"),
+            ("mixtral", "w3", "w2"),
+        ):
+            expected = {}
+            for e in range(3):
+                expected[f"b.experts.{e}.{up}.weight"] = layouts.dense([5, 64], partial(value, e))
+                expected[f"b.experts.{e}.{down}.weight"] = tensor("F32", [1, 2], [2 * e, 2 * e + 1])
+            source = self.source(model_type, stored, **override)
+            self.assertEqual(load(self.convert(source, "--dtype=fp32", "--chunk-rows=2")), expected)
+            allowed = load(self.convert(source, "--allow", "foreign-names"))
+            self.assertEqual(allowed.keys(), {name for name in stored if name.endswith("weight")})
+
+    def test_kv_b_proj_is_put_together_head_by_head(self):
+        def value(row, c):
+            head, r = divmod(row, 37)
+            return key_at(head, c, r) if r < 32 else value_at(head, r - 32, c)
+
+        expected = {"attn.kv_b_proj.weight": layouts.dense([3 * 37, 64], value)}
+        dense_keys = {"attn.embed_q.weight": layouts.dense([3, 64, 32], key_at)}
+        for keys in (KEYS, dense_keys):
+            source = self.source("deepseek_v3", VALUES | {"norm": ONE}, keys)
+            for flags in ((), ("--chunk-rows=3",), ("--max-memory=64KiB",)):
+                dest = self.convert(source, "--dtype=fp32", *flags)
+                self.assertEqual(load(dest), expected | {"norm": ONE})
+            for number, own in ((1, {"norm": ONE}), (2, expected)):
+                self.assertEqual(
+                    load(self.convert(source / shard_name(number, 2), "--dtype=fp32")), own
+                )
+
+    def test_what_cannot_be_rearranged_is_refused(self):
+        stack, _ = mlx_stack("b.switch_mlp.up_proj", 2, 2, 32)
+        for code, name, stored in (
+            ("missing-part", "attn.unembed_out", KEYS),
+            ("missing-part", "attn.embed_q", VALUES),
+            ("bad-layout", "kv_b_proj", KEYS | mlx_stack("attn.unembed_out", 2, 5, 64)[0]),
+            ("bad-layout", "gate_proj", stack | {"b.switch_mlp.gate_proj.weight": ONE}),
+            ("scale-shape", "up_proj", stack | {"b.switch_mlp.up_proj.scales": ONE}),
+            ("foreign-names", "up_proj.bias", stack | {"b.switch_mlp.up_proj.bias": ONE}),
+        ):
+            with self.subTest(code=code, name=name):
+                other = layouts.mlx(4).stored
+                source = self.source("deepseek_v3", stored | other)
+                outcome = self.refuse(source, code, "--include", "*[pj].weight")
+                self.assertIn(name, outcome.finding(code))
+        self.refuse(
+            self.source("qwen3_moe", stack | {"b.experts.1.up_proj.weight": ONE}), "name-clash"
+        )
 
 
 class Repairs(ProgramTest):

@@ -1,10 +1,10 @@
 """Every family decodes to its formula, bit for bit, however the work is cut up."""
 
-from end_to_end import dialects, layouts
+from end_to_end import dialects, layouts, torchao_layouts
 from end_to_end.samples import checkpoint
-from support.folders import sharded
+from support.folders import INDEX, sharded
 from support.program import ROOT, ProgramTest
-from support.tensors import load, tensor
+from support.tensors import encode, load, tensor
 
 RESOURCES = (
     ("--threads", 1),
@@ -25,15 +25,16 @@ class Formats(ProgramTest):
                 wrong = [(i, a, b) for i, (a, b) in pairs if repr(a) != repr(b)]
                 self.fail(f"{name}: {len(wrong)} differ; (index, found, expected): {wrong[:3]}")
 
-    def check(self, cases):
+    def check(self, cases, metadata=None):
         for name, (stored, dense, config) in cases.items():
             with self.subTest(name):
-                source = self.folder(checkpoint(stored, config))
+                source = self.folder(checkpoint(encode(stored, metadata), config))
                 for flags in RESOURCES:
                     self.assert_tensors(load(self.convert(source, "--dtype=fp32", *flags)), dense)
 
                 # Each part in a shard of its own, and the one rounding to a narrower type.
                 shards = sharded(*({key: part} for key, part in stored.items()))
+                shards |= {k: encode(v, metadata) for k, v in shards.items() if k != INDEX}
                 scattered = self.folder(shards | {"config.json": config})
                 dest = self.convert(scattered, "--dtype=bf16")
                 rounded = {k: tensor("BF16", v.shape, v.values()) for k, v in dense.items()}
@@ -49,6 +50,21 @@ class Formats(ProgramTest):
 
     def test_dialects(self):
         self.check(dialects.dialect_layouts())
+
+    def test_torchao(self):
+        for name, (layout, metadata) in torchao_layouts.torchao_layouts().items():
+            self.check({name: layout}, metadata)
+
+    def test_rotated_rows_that_are_wider_than_the_memory(self):
+        label = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16}
+        stored, dense, _ = dialects.comfy_integers(label, (9, 48), [], k=48, group=16)
+        wide = [1, 9 * 48 * 1000]
+        codes, values = stored["p.weight"], dense["p.weight"]
+        stored["p.weight"] = codes._replace(shape=wide, data=codes.data * 1000)
+        dest = self.convert(self.folder(checkpoint(stored)), "--dtype=fp32", "--max-memory=64KiB")
+        self.assert_tensors(
+            load(dest), {"p.weight": values._replace(shape=wide, data=values.data * 1000)}
+        )
 
     def test_several_weights_of_one_format(self):
         for name, (stored, dense, config) in (

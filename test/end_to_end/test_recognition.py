@@ -3,11 +3,11 @@
 import json
 import math
 
-from end_to_end import layouts
+from end_to_end import dialects, layouts, torchao_layouts
 from end_to_end.samples import FP8_CONFIG, ONE, checkpoint, fp8, quantized_by, raw, scaled
 from support.folders import INDEX, shard_name, sharded
 from support.program import ProgramTest
-from support.tensors import encode, filled, load, tensor
+from support.tensors import encode, filled, load, read_header, tensor
 
 
 def altered(layout, config=None, **parts):
@@ -33,6 +33,22 @@ def with_groups(config, **groups):
     return {"quantization_config": settings | {"config_groups": settings["config_groups"] | groups}}
 
 
+def relabelled(layout, **label):
+    return altered(layout, comfy_quant=raw(json.dumps(label)))
+
+
+def torchao_file(case, changes=None, **parts):
+    """With keys of the weight's description replaced, and parts replaced or removed by None."""
+    layout, metadata = case
+    entry = json.loads(metadata["p.weight"]) | (changes or {})
+    stored = layout.stored | {f"p._weight_{name}": part for name, part in parts.items()}
+    kept = {name: part for name, part in stored.items() if part is not None}
+    return checkpoint(encode(kept, metadata | {"p.weight": json.dumps(entry)}), layout.config)
+
+
+ROTATED = {"format": "int8_tensorwise", "convrot": True}
+INT8 = dialects.comfy_integers({"format": "int8_tensorwise"}, (1, 40))
+AO_INT8, AO_MX = torchao_layouts.int8(), torchao_layouts.mx("float4_e2m1fn_x2", tiled=True)
 GPTQ, EXL2 = layouts.gptq(4), layouts.exl2()
 ASYMMETRIC, NF4 = layouts.packed_integers(4, symmetric=False), layouts.bitsandbytes(storage="BF16")
 FP8_GROUP = {"weights": {"num_bits": 8, "type": "float", "symmetric": True}}
@@ -79,6 +95,22 @@ REFUSALS = [
     ("orphan-scale", checkpoint(GPTQ.stored | {"q.scales": ONE}, GPTQ.config)),
     ("orphan-scale", checkpoint(EXL2.stored | {"q.q_scale": WORDS}, EXL2.config)),
     ("name-clash", altered(GPTQ, weight=ONE)),
+    ("missing-part", altered(INT8, weight_scale=None)),
+    ("scale-shape", altered(INT8, weight_scale=filled("F32", [40]))),
+    ("scale-shape", relabelled(INT8, format="int8_blockwise", group_size=8)),
+    ("bad-layout", relabelled(INT8, **ROTATED, convrot_groupsize=16)),
+    ("bad-layout", relabelled(INT8, **ROTATED, convrot_groupsize=4, orig_shape=[9, 39])),
+    ("bad-layout", altered(INT8, weight=fp8([9, 40]))),
+    *(("missing-part", torchao_file(AO_INT8, **{part: None})) for part in ("qdata", "zero_point")),
+    ("missing-part", torchao_file(AO_INT8, qdata=None, scale=None, zero_point=None)),
+    ("bad-layout", torchao_file(AO_INT8, {"_tensor_data_names": ["qdata", "scale"]})),
+    ("bad-layout", torchao_file(AO_INT8, {"_type": "Float8Tensor"})),
+    ("scale-shape", torchao_file(AO_INT8, scale=filled("F32", [3, 5]))),
+    *(
+        ("scale-shape", torchao_file(AO_INT8, {"_data": {"block_size": size}}))
+        for size in ([1, 48], [32], [0, 32], None)
+    ),
+    ("scale-shape", torchao_file(AO_MX, scale=filled("U8", [140, 3], 127))),
 ]
 
 BAD_DATA = [
@@ -119,6 +151,22 @@ UNSUPPORTED = {
     "aqlm": checkpoint({"p.codes": WORDS, "p.codebooks": ONE, "p.scales": ONE}),
     "svdquant": checkpoint({"p.qweight": filled("I8", [2, 2], 1), "p.wscales": ONE}),
     "sparse": checkpoint({"p.compressed": ONE, "p.bitmask": raw("x"), "p.shape": WORDS}),
+    "sdnq": checkpoint({"p.weight": filled("I8", [2, 2], 1), "p.scale": ONE}, quantized_by("sdnq")),
+    "asym_w4a8_int8": relabelled(INT8, format="asym_w4a8_int8"),
+    "convrot": relabelled(INT8, format="int8_blockwise", convrot=True),
+    **{
+        f"convrot_groupsize is {size}": relabelled(INT8, **ROTATED, convrot_groupsize=size)
+        for size in (0, 8, 4**9)
+    },
+    "true or false": relabelled(INT8, format="int8_tensorwise", convrot="yes"),
+    "int4plainint32tensor": torchao_file(AO_INT8, {"_type": "Int4PlainInt32Tensor"}),
+    "fp6_e3m2": torchao_file(AO_MX, {"_data": {"elem_dtype": "fp6_e3m2", "block_size": 32}}),
+    "is_permuted": torchao_file(AO_INT8, {"_data": {"block_size": [1, 32], "is_permuted": True}}),
+    "novel": torchao_file(
+        AO_INT8, {"_tensor_data_names": ["qdata", "scale", "zero_point", "novel"]}, novel=ONE
+    ),
+    "torchao's names": checkpoint(AO_INT8[0].stored),
+    "torchao's older": checkpoint({"p.weight:qdata": fp8(), "p.weight:scale": ONE}),
     "vptq": checkpoint({"p.indices": WORDS}, quantized_by("vptq")),
 }
 
@@ -149,6 +197,15 @@ class Refusals(ProgramTest):
                 self.unquant("validate", source, warning="unsupported")
                 self.unquant("validate", "--deep", source, status=1, error="unsupported")
                 self.unquant("inspect", source)
+
+    def test_a_refused_key_is_reported_once(self):
+        for key, value in (("checkpoint_format", "marlin"), ("version", "GEMV"), ("rotation", 1)):
+            with self.subTest(key):
+                config = quantized_by("gptq", bits=4, group_size=64, **{key: value})
+                side = {"quantize_config.json": config["quantization_config"]}
+                outcome = self.refuse(self.folder(altered(GPTQ, config) | side), "unsupported")
+                (finding,) = outcome.report["findings"]
+                self.assertIn(key, finding["message"])
 
     def test_foreign_names(self):
         for layout in (layouts.mlx(4, "qwen3_next"), EXL2._replace(config={"model_type": "phi3"})):
@@ -195,6 +252,27 @@ class Descriptions(DecodingTest):
         for stored, described in ((outer, "p"), ("p", outer)):
             files = comfy_file(renamed(layout.stored, stored), **{described: "mxfp8"})
             self.assertEqual(self.decoded(files), renamed(layout.dense, stored))
+
+    def test_bytes_that_nothing_describes_may_be_rotated(self):
+        files = altered(INT8, comfy_quant=None)
+        outcome = self.refuse(self.folder(files), "ambiguous-layout")
+        self.assertIn("--assume int8=plain", outcome.finding("ambiguous-layout"))
+        self.assertEqual(self.decoded(files, "--assume", "int8=plain"), INT8.dense)
+
+    def test_an_assumption_does_not_overrule_a_label(self):
+        layout = dialects.comfy_integer_layouts()["ConvRot in fours"]
+        self.assertEqual(self.decoded(altered(layout), "--assume", "int8=plain"), layout.dense)
+
+    def test_torchao_shards_that_describe_only_their_own_weights(self):
+        (stored, dense, config), metadata = AO_INT8
+        files = sharded({"n.weight": ONE}, stored) | {"config.json": config}
+        own = {"tensor_names": '["n.weight"]', "n.weight": '{"_type": "Tensor"}'}
+        kept = {"format": "pt", "note": '{"_type": "mine"}'}
+        files[shard_name(1, 2)] = encode({"n.weight": ONE}, own | kept)
+        files[shard_name(2, 2)] = encode(stored, metadata)
+        dest = self.convert(self.folder(files), "--dtype=fp32")
+        self.assertEqual(load(dest), dense | {"n.weight": ONE})
+        self.assertEqual(read_header(dest / "model.safetensors")[0]["__metadata__"], kept)
 
     def test_comfy_fp8_needs_no_scale(self):
         files = comfy_file({"p.weight": fp8()}, p="float8_e4m3fn")

@@ -60,9 +60,10 @@ class Mutator {
                        join(settings));
   }
 
-  Metadata metadata() {
+  Metadata metadata(const std::vector<TensorData>& tensors) {
     Metadata metadata{{"format", "pt"}};
     if (below(4) == 1) metadata.insert(one_of(metadata_pieces));
+    describe_subclasses(tensors, metadata);
     return metadata;
   }
 
@@ -78,6 +79,24 @@ class Mutator {
   }
 
  private:
+  void describe_subclasses(const std::vector<TensorData>& tensors, Metadata& metadata) {
+    constexpr std::string_view marker = "._weight_";
+    std::map<std::string, std::vector<std::string>> parts;
+    for (const TensorData& tensor : tensors) {
+      const size_t at = tensor.name.find(marker);
+      if (at == std::string::npos || below(16) == 1) continue;
+      parts[tensor.name.substr(0, at) + ".weight"].push_back(
+          '"' + tensor.name.substr(at + marker.size()) + '"');
+    }
+    for (const auto& [weight, names] : parts) {
+      metadata["tensor_names"] = "[]";
+      std::string& text = metadata[weight];
+      text = fmt::format(R"({{{}, "_tensor_data_names": [{}]}})", one_of(subclass_pieces),
+                         join(names));
+      if (below(4) == 1) text[below(text.size())] = one_of(std::string_view("0123456789[]{} ,-a"));
+    }
+  }
+
   void spoil(std::vector<TensorData>& all, size_t victim) {
     TensorData& tensor = all[victim];
     Shape& shape = tensor.shape;
@@ -138,7 +157,7 @@ void check_checkpoint(FuzzedDataProvider& input) {
   Mutator mutator(input);
   const std::vector<TensorData> tensors = mutator.tensors();
   std::map<Path, std::string> files{
-      {"/m/model.safetensors", shard_of(tensors, mutator.metadata())}};
+      {"/m/model.safetensors", shard_of(tensors, mutator.metadata(tensors))}};
   if (mutator.below(8) != 1) files["/m/config.json"] = mutator.config();
   ModelOptions options;
   options.source.store = std::make_shared<MemoryStore>(std::move(files));

@@ -94,6 +94,28 @@ inline std::vector<std::vector<TensorData>> layouts_of(u64 e, u64 n, u64 k) {
       {t(".w", U8, {e, n, k / 2}), t(".w_scale", F8_E4M3, {e, n, 2 * g}), t(".w_amax", F32, {e}),
        t(".w_outer_scale_denominator", F32, {1})},
       {t(".down_proj_packed", I32, {e, n, k / 8}), t(".down_proj_scale", F16, {e, n, g})},
+      {t(".weight", I8, {n, k}), t(".weight_scale", F32, {n})},
+      {t(".weight", I8, {e, n, k}), t(".weight_scale", F32, {e, n, 1}),
+       t(".pre_quant_scale", F16, {k}),
+       text_tensor(".comfy_quant", R"({"convrot": true, "convrot_groupsize": 16})")},
+      {t(".weight", I8, {n, 4 * k}), t(".weight_scale", F32, {n}), label("convrot_w4a4")},
+      {t(".weight", I8, {n, k}), t(".weight_scale", F32, {ceil_div(n, 128), ceil_div(k, 128)}),
+       label("int8_blockwise")},
+      {t("._weight_qdata", F8_E4M3, {n, k}), t("._weight_scale", F32, {n, g})},
+      {t("._weight_qdata", I8, {n, k}), t("._weight_scale", BF16, {n, g}),
+       t("._weight_zero_point", I8, {n, g})},
+      {t("._weight_qdata", I8, {e, n, k / 2}), t("._weight_scale", BF16, {e, g, n}),
+       t("._weight_zero_point", BF16, {e, g, n})},
+      {t("._weight_qdata", U8, {e, n, k / 2}),
+       t("._weight_scale", U8, {round_up(e * n, 128), round_up(g, 4)})},
+      {t("._weight_qdata", U8, {e, n, k / 2}), t("._weight_scale", F8_E4M3, {e, n, g}),
+       t("._weight_per_tensor_scale", F32, {e, 1, 1}), t("._weight_act_pre_scale", F16, {k})},
+      {t(".switch_mlp.up_proj.weight", U32, {e, n, k / 8}),
+       t(".switch_mlp.up_proj.scales", F16, {e, n, g}),
+       t(".switch_mlp.up_proj.biases", F16, {e, n, g}),
+       t(".switch_mlp.down_proj.weight", BF16, {e, k, n})},
+      {t(".embed_q.weight", BF16, {e, k, n}), t(".unembed_out.weight", U32, {e, n, k / 8}),
+       t(".unembed_out.scales", F16, {e, n, g}), t(".unembed_out.biases", F16, {e, n, g})},
   };
 }
 
@@ -130,12 +152,15 @@ inline constexpr std::string_view part_names[]{
     "q_perm",
     "k_scale",
     "my_scale",
+    "_weight_zero_point",
+    "_weight_act_quant_scale",
 };
 
 inline constexpr std::string_view model_pieces[]{
     R"("model_type": "llama")",
     R"("model_type": "gpt2")",
     R"("model_type": "qwen3")",
+    R"("model_type": "deepseek_v3", "quantization": {"bits": 4, "group_size": 32})",
     R"("model_type": "mimo_v2", "num_key_value_heads": 2)",
     R"("model_type": "llama", "vocab_size": 13, "hidden_size": 40, "num_attention_heads": 2)",
 };
@@ -147,6 +172,7 @@ inline constexpr std::string_view setting_pieces[]{
     R"("quant_method": "awq")",
     R"("quant_method": "compressed-tensors")",
     R"("quant_method": "quark")",
+    R"("quant_method": "torchao")",
     R"("quant_algo": "NVFP4")",
     R"("checkpoint_format": "gptq_v2")",
     R"("format": "dense")",
@@ -175,6 +201,16 @@ inline constexpr std::string_view setting_keys[]{
     "version",
     "global_quant_config",
     "p",
+};
+
+/// What torchao's header says of a weight, but for the list of its parts.
+inline constexpr std::string_view subclass_pieces[]{
+    R"("_type": "Float8Tensor", "_data": {"block_size": [1, 32]})",
+    R"("_type": "Float8Tensor", "_data": {"block_size": [2, 200, 200]})",
+    R"("_type": "Int8Tensor", "_data": {"block_size": 32})",
+    R"("_type": "Int4Tensor", "_data": {"block_size": [1, 1, 32]})",
+    R"("_type": "MXTensor", "_data": {"block_size": 32, "is_swizzled_scales": true, "elem_dtype": "float4_e2m1fn_x2"})",
+    R"("_type": "NVFP4Tensor", "_data": {"block_size": 32})",
 };
 
 inline const std::pair<std::string, std::string> metadata_pieces[]{

@@ -3,11 +3,25 @@
 import json
 
 import torch
+from checks import read_tensors
+from comfy_kitchen.backends.eager.convrot_w4a4 import (
+    dequantize_convrot_w4a4_weight,
+    quantize_convrot_w4a4_weight,
+)
+from comfy_kitchen.backends.eager.quantization import (
+    dequantize_int8_convrot_weight,
+    dequantize_int8_simple,
+    quantize_int8_rowwise,
+    quantize_int8_tensorwise,
+)
 from convert_to_quant import quantize
 from convert_to_quant.calibrate_activation_scales import dequantize_fp8_weight
+from convert_to_quant.comfy.quant_ops import BlockWiseINT8Layout
 from convert_to_quant.converters.mxfp8_converter import dequantize_mxfp8
 from convert_to_quant.converters.nvfp4_converter import dequantize_nvfp4
-from producers import BF16, F32, assert_converts, assert_refused, modules_with, vary
+from libraries.sample import random_weight
+from producers import BF16, F32, assert_converts, modules_with, vary
+from program import convert
 from pytest import mark
 from safetensors.torch import load_file, save_file
 
@@ -93,7 +107,58 @@ def test_microscaled_layer_among_fp8(tmp_path, decoder):
     check(quantized, lambda *parts: (decoder if parts[1].ndim == 2 else fp8)(*parts))
 
 
-def test_convrot_is_refused(tmp_path):
-    quantized = export(tmp_path, int8=True, scaling_mode="row", convrot=True)
-    assert b'"convrot": true' in bytes(load_file(quantized)["blocks.0.ff.up.comfy_quant"])
-    assert_refused(quantized, "unsupported", "blocks.0.ff.up")
+def save_layer(folder, codes, scales, **label):
+    marker = torch.tensor(list(json.dumps(label).encode()), dtype=torch.uint8)
+    source = folder / "quantized.safetensors"
+    save_file({"p.weight": codes, "p.weight_scale": scales, "p.comfy_quant": marker}, source)
+    return source
+
+
+@mark.parametrize("quantizer", [quantize_int8_tensorwise, quantize_int8_rowwise])
+def test_int8(tmp_path, quantizer):
+    """convert_to_quant needs triton for these, so comfy-kitchen quantizes them."""
+    codes, scales = quantizer(random_weight(75, 203, BF16))
+    source = save_layer(tmp_path, codes, scales, format="int8_tensorwise")
+    assert_converts(source, {"p.weight": dequantize_int8_simple(codes, scales)}, [F32, BF16])
+
+
+@mark.parametrize("side", [64, 128])
+def test_int8_blocks(tmp_path, side):
+    quantized = export(tmp_path, int8=True, scaling_mode="block", block_size=side)
+    assert formats_in(quantized) == {"int8_blockwise"}
+    check(
+        quantized, lambda q, scales, _: BlockWiseINT8Layout.dequantize(q, scales, side, True, F32)
+    )
+
+
+def shorten_scales(quantized):
+    """comfy-kitchen scales before it sums, so it is exact only if the products are short."""
+    stored = load_file(quantized)
+    for module in modules_with("weight_scale", stored):
+        stored[f"{module}.weight_scale"] = stored[f"{module}.weight_scale"].to(BF16).to(F32)
+    save_file(stored, quantized)
+
+
+@mark.parametrize("group", [16, 64, 256])
+def test_convrot(tmp_path, group):
+    quantized = export(
+        tmp_path, int8=True, scaling_mode="row", convrot=True, convrot_group_size=group
+    )
+    stored, dense = load_file(quantized), load_file(tmp_path / "dense.safetensors")
+    ours = read_tensors(convert(quantized, tmp_path / "long", "--dtype", "fp32"))
+    for module in WHOLE:
+        name = f"{module}.weight"
+        theirs = dequantize_int8_convrot_weight(stored[name], stored[f"{name}_scale"], group)
+        assert (ours[name] - theirs).norm() < 1e-6 * theirs.norm()
+        assert (ours[name] - dense[name]).norm() < 0.02 * theirs.norm()
+    shorten_scales(quantized)
+    check(quantized, lambda codes, scales, _: dequantize_int8_convrot_weight(codes, scales, group))
+
+
+@mark.parametrize("group", [64, 256, 1024])
+def test_convrot_of_nibbles(tmp_path, group):
+    codes, scales = quantize_convrot_w4a4_weight(random_weight(75, 2048, BF16), group)
+    scales = scales.to(BF16).to(F32)
+    source = save_layer(tmp_path, codes, scales, format="convrot_w4a4", convrot_groupsize=group)
+    expected = dequantize_convrot_w4a4_weight(codes, scales, group)
+    assert_converts(source, {"p.weight": expected}, [F32, BF16])

@@ -11,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-WIDTHS = {"U8": 1, "F8_E4M3": 1, "I16": 2, "F16": 2, "BF16": 2, "I32": 4, "F32": 4, "I64": 8}
+WIDTHS = {
+    "U8": 1,
+    "I8": 1,
+    "F8_E4M3": 1,
+    "I16": 2,
+    "F16": 2,
+    "BF16": 2,
+    "I32": 4,
+    "F32": 4,
+    "I64": 8,
+}
 
 # A prime, so that the rows of a matrix differ.
 PATTERN_ELEMENTS = 1_048_573

@@ -15,6 +15,7 @@
 //
 // Defined by pytorch/ao, torchao/prototype/safetensors/, and each class's `dequantize`.
 #include <algorithm>
+#include <array>
 #include <unordered_map>
 
 #include "formats/config_keys.h"
@@ -26,6 +27,7 @@ namespace {
 
 constexpr std::string_view list_key = "tensor_names";
 constexpr std::string_view parts_key = "_tensor_data_names";
+constexpr std::array weight_parts{"scale", "zero_point", "per_tensor_scale", "act_pre_scale"};
 
 /// Null unless `text` is JSON.
 Json parse_or_null(std::string_view text) {
@@ -127,7 +129,7 @@ class Subclass {
       }
     }
     if (!missing.empty()) weight_.require(missing);
-    for (const char* part : {"scale", "zero_point", "per_tensor_scale", "act_pre_scale"}) {
+    for (const char* part : weight_parts) {
       if (const StoredTensor* stray = weight_.take(part_name(weight_.name, part)))
         weight_.refuse(Code::bad_layout,
                        "{} lies beside it, but the header does not list that part",
@@ -345,6 +347,7 @@ void recognize(Weight& weight) {
     const auto parameter = strip_suffix(last.substr(1), "_qdata");
     if (!parameter) return;
     weight.begin(module_of(name), *parameter);
+    for (const char* part : weight_parts) weight.take(part_name(weight.name, part));
     weight.refuse(Code::unsupported,
                   "it has torchao's names, but no header says how it is quantized; use the files "
                   "as torchao saved them, with their metadata");
