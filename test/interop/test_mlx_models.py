@@ -18,13 +18,17 @@ MODEL_TYPES = [
     *("gemma", "gemma2", "gemma3_text", "phi3", "smollm3", "glm4", "granite", "olmo2", "olmo3"),
     *("cohere", "cohere2", "starcoder2", "qwen2_moe", "qwen3_moe", "mixtral", "deepseek_v3"),
 ]
+# mlx-lm gives some layers of granite and qwen3_moe groups of 64, whatever it is asked.
 CHANGES = {
+    "granite": {"hidden_size": 64, "intermediate_size": 128},
+    "qwen3_moe": {"hidden_size": 64},
+    "cohere2": {"head_dim": WIDTH // 2},
+    "olmo3": {"layer_types": ["sliding_attention", "full_attention"]},
     "deepseek_v3": {"first_k_dense_replace": 1, "qk_nope_head_dim": 64, "v_head_dim": 96},
 }
 OLDER_KEYS = {
-    "cohere2": {"head_dim": WIDTH // 2},
     "glm4": {"partial_rotary_factor": 0.5},
-    "qwen3_moe": {"head_dim": WIDTH // 2, "num_experts": EXPERTS},
+    "qwen3_moe": {"head_dim": 32, "num_experts": EXPERTS},
 }
 
 

@@ -94,6 +94,8 @@ Kernel<Out> fused_kernel_for(const Slice& slice) {
                         element == Element::signed_nibble;
   const bool whole_steps = slice.block_columns % step == 0 && slice.column_phase % step == 0;
   if (!whole_steps || (!integers && (slice.zeros || slice.biases))) return nullptr;
+  if (element == Element::signed_byte && !slice.zeros && !slice.biases)
+    return decode_runs<SymmetricByteReader, Out>;
   return run_kernel_for<Out>(slice.coding);
 }
 

@@ -260,6 +260,18 @@ struct SignedBytes {
   }
 };
 
+/// Bytes with only a scale, which save a quarter of `IntegerReader`'s instructions.
+struct SymmetricByteReader : Scaling<> {
+  SignedBytes bytes;
+
+  HWY_INLINE explicit SymmetricByteReader(const Slice& slice) : bytes(slice.coding) {}
+  HWY_INLINE Pair load(const u8* row, u64 column) const {
+    return Pair{hn::ConvertTo(floats, hn::BitCast(ints, bytes.at(row, column, 0))),
+                hn::ConvertTo(floats, hn::BitCast(ints, bytes.at(row, column, 1)))} *
+           scale;
+  }
+};
+
 struct SignedNibbles : Nibbles {
   HWY_INLINE explicit SignedNibbles(const Coding& coding) : Nibbles(coding) {}
   HWY_INLINE Words at(const u8* row, u64 column, u64 half) const {
