@@ -31,6 +31,11 @@ Region first_region(const Recipe& recipe, u64 begin, u64 end, u64 limit) {
   return {begin / width / height, recipe.transposed ? rect.transposed() : rect};
 }
 
+bool has_scattered_rows(const Recipe& recipe) {
+  return recipe.transposed ||
+         std::ranges::count(recipe.parameters, Layout::columns, &Parameter::layout) > 0;
+}
+
 u64 footprint(const Recipe& recipe, const Rect& rect, Codes codes) {
   const bool word_rows = recipe.coding.packing == Packing::down_columns;
   const bool mapped_columns = recipe.has(Role::column_groups);

@@ -28,6 +28,9 @@ inline u64 dense_row_length(const Recipe& recipe) {
   return recipe.transposed ? recipe.rows : recipe.columns;
 }
 
+/// Whether a few dense rows need bytes from all over a stored tensor.
+bool has_scattered_rows(const Recipe& recipe);
+
 /// Transposing fewer rows than this at a time wastes most of each cache line that it reads.
 inline constexpr u64 strip_rows = 32;
 

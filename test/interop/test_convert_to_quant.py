@@ -139,10 +139,15 @@ def shorten_scales(quantized):
     save_file(stored, quantized)
 
 
-@mark.parametrize("group", [16, 64, 256])
-def test_convrot(tmp_path, group):
+@mark.parametrize(("group", "in_header"), [(16, False), (64, True), (256, False)])
+def test_convrot(tmp_path, group, in_header):
     quantized = export(
-        tmp_path, int8=True, scaling_mode="row", convrot=True, convrot_group_size=group
+        tmp_path,
+        int8=True,
+        scaling_mode="row",
+        convrot=True,
+        convrot_group_size=group,
+        save_quant_metadata=in_header,
     )
     stored, dense = load_file(quantized), load_file(tmp_path / "dense.safetensors")
     ours = read_tensors(convert(quantized, tmp_path / "long", "--dtype", "fp32"))
