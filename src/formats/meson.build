@@ -9,6 +9,7 @@ families = [
   'modelopt',
   'quark',
   'mimo',
+  'torchao',
 
   'bitsandbytes',
   'exl2',
