@@ -176,8 +176,16 @@ Shape swizzled_shape(u64 rows, u64 columns) {
   return {round_up(rows, swizzle_rows), round_up(columns, swizzle_columns)};
 }
 
-std::string group_text(u64 block, u64 length) {
-  return block >= length ? "all" : std::to_string(block);
+std::string group_text(u64 group, u64 inputs) {
+  return group >= inputs ? "per row" : fmt::format("group {}", group);
+}
+
+std::string block_text(const BlockSize& block, const Recipe& recipe) {
+  if (block.rows == 1 && recipe.rows > 1) return group_text(block.columns, recipe.columns);
+  if (block.rows >= recipe.rows && block.columns >= recipe.columns) return "per tensor";
+  if (block.rows >= recipe.rows && block.columns == 1) return "per column";
+  return fmt::format("block {}x{}", std::min(block.rows, recipe.rows),
+                     std::min(block.columns, recipe.columns));
 }
 
 u64 find_group_size(const Weight& weight, u64 inputs, u64 groups) {

@@ -165,8 +165,11 @@ inline bool is_exponent(DType dtype) { return dtype == DType::U8 || dtype == DTy
 /// The shape in which a grid of `rows` by `columns` is stored when it is swizzled.
 Shape swizzled_shape(u64 rows, u64 columns);
 
-/// A block size along an axis of `length`, in words: "128", or "all".
-std::string group_text(u64 block, u64 length);
+/// What shares a scale, in words: "group 128" or "per row".
+std::string group_text(u64 group, u64 inputs);
+
+/// The same where it may also be "per tensor", "per column" or "block 128x128".
+std::string block_text(const BlockSize& block, const Recipe& recipe);
 
 /// For integer weights with a scale for each group of inputs: how many of `inputs` each has.
 u64 find_group_size(const Weight& weight, u64 inputs, u64 groups);

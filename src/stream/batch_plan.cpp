@@ -15,9 +15,9 @@ constexpr u64 bytes_per_read = 512 * KiB;
 /// Bounds the time for which planning holds up other workers.
 constexpr size_t most_extents = 4096;
 
-bool is_transposed(const Band& band) {
-  return std::ranges::any_of(band.segments,
-                             [](const Segment& segment) { return segment.recipe.transposed; });
+bool is_scattered(const Band& band) {
+  return std::ranges::any_of(
+      band.segments, [](const Segment& segment) { return has_scattered_rows(segment.recipe); });
 }
 
 /// `in_order` says that the range is of whole rows, so that what lies between them is padding, or
@@ -88,7 +88,7 @@ BatchPlan plan_batch(const ViewList& list, Position begin, const ReadLimits& lim
     if (view.tensor->units() > 0) {
       const Band band = view.tensor->band_at(at.unit);
       const size_t known = extents.size();
-      end = limits.cut(view, at.unit, is_transposed(band) ? UINT64_MAX : portion_units);
+      end = limits.cut(view, at.unit, is_scattered(band) ? UINT64_MAX : portion_units);
       add_extents(view, band, {at.unit, end}, extents);
       const auto added = std::span(extents).subspan(known);
       bytes += estimate(added);
@@ -106,7 +106,7 @@ BatchPlan plan_batch(const ViewList& list, Position begin, const ReadLimits& lim
 }
 
 u64 whole_matrix_bytes(const Band& band) {
-  if (!is_transposed(band)) return 0;
+  if (!is_scattered(band)) return 0;
   u64 bytes = 0;
   for (const Segment& segment : band.segments) {
     for (const StoredTensor* part : segment.recipe.parts)

@@ -1,6 +1,7 @@
 // Which reads a batch makes, and how memory is divided for it.
 #include <random>
 
+#include "core/buffer.h"
 #include "stream/budget.h"
 #include "support/catch.h"
 #include "support/memory_store.h"

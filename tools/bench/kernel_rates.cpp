@@ -63,4 +63,5 @@ void report(const SampleKind& kind) {
 
 int main() {
   for (const unquant::SampleKind& kind : unquant::sample_kinds()) unquant::report(kind);
+  for (const unquant::SampleKind& kind : unquant::rotated_sample_kinds()) unquant::report(kind);
 }

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import groups
+import integers
 import report
 import storage
 from harness import BUILD, ROOT, Bench
@@ -24,7 +25,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
     for group in (
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
-        *(groups.non_finite, groups.kernels),
+        *(groups.non_finite, groups.kernels, integers.integers),
     )
 }
 

@@ -72,18 +72,12 @@ def needed_libraries(program: Path) -> list[Path]:
 
 
 def bundle(program: Path, libraries: list[Path], folder: Path) -> None:
-    """Each library gets a name of its own, so that none is taken for the system's."""
-    names = {library.name: library.name.replace(".so", "-unquant.so") for library in libraries}
-    renames = [word for pair in names.items() for word in ("--replace-needed", *pair)]
     folder.mkdir(parents=True)
     for library in libraries:
-        copy = folder / names[library.name]
-        run(f"{platform.machine()}-conda-linux-gnu-strip", "-o", copy, library)
-        run("patchelf", "--set-soname", copy.name, *renames, copy)
-    # The second place is the same folder inside a wheel, where auditwheel looks for it.
-    places = "$ORIGIN/../lib/unquant:$ORIGIN/../data/lib/unquant"
-    run("patchelf", *renames, program)
-    run("patchelf", "--force-rpath", "--set-rpath", places, program)
+        run(f"{platform.machine()}-conda-linux-gnu-strip", "-o", folder / library.name, library)
+    # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
+    place = f"$ORIGIN/{os.path.relpath(folder, program.parent)}"
+    run("patchelf", "--force-rpath", "--set-rpath", place, program)
 
 
 def copy_licences(shipped: list[Path], folder: Path) -> None:

@@ -64,7 +64,7 @@ void recognize(Weight& weight) {
   Parameter& zero_points = weight.recipe.add_grid(Role::zero_point, zeros);
   zero_points.layout = Layout::packed_rows;
   zero_points.coding = nibbles;
-  weight.recipe.format = fmt::format("awq gemm, 4-bit, group {}", group_text(group_size, inputs));
+  weight.recipe.format = fmt::format("awq gemm, 4-bit, {}", group_text(group_size, inputs));
   weight.prefers_f16 = scales.dtype == DType::F16;
   fold_activation_scales(weight, *module);
 }

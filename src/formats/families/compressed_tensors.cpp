@@ -408,11 +408,9 @@ void recognize_integers(Weight& weight) {
   const BlockSize block = find_block(weight, scales);
   weight.set_scales(scales, block);
   if (zeros) add_zero_points(weight, *zeros, scales);
-  recipe.format =
-      fmt::format("compressed-tensors int{}{}, group {}x{}{}", recipe.coding.bits,
-                  recipe.coding.packing == Packing::whole_words ? " (old packing)" : "",
-                  group_text(block.rows, recipe.rows), group_text(block.columns, recipe.columns),
-                  zeros ? ", zero points" : "");
+  recipe.format = fmt::format("compressed-tensors int{}{}, {}{}", recipe.coding.bits,
+                              recipe.coding.packing == Packing::whole_words ? " (old packing)" : "",
+                              block_text(block, recipe), zeros ? ", zero points" : "");
   add_column_groups(weight, names.stem);
 }
 

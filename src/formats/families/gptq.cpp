@@ -212,8 +212,8 @@ void recognize(Weight& weight) {
   weight.set_rows({Element::integer, Packing::down_columns, bits}, {inputs, outputs});
   if (!weight.about().is_conv1d(*module)) weight.transpose();
   Recipe& recipe = weight.recipe;
-  recipe.format = fmt::format("gptq {}, {}-bit, group {}", version == Version::v1 ? "v1" : "v2",
-                              bits, group_text(group_size, inputs));
+  recipe.format = fmt::format("gptq {}, {}-bit, {}", version == Version::v1 ? "v1" : "v2", bits,
+                              group_text(group_size, inputs));
   recipe.word_bytes = static_cast<u32>(word_bits / 8);
   recipe.pitch = outputs * recipe.word_bytes;
   weight.set_scales(scales, {group_size, 1}).rows = groups;

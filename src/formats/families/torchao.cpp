@@ -154,9 +154,7 @@ class Subclass {
     weight_.set_rows(coding, weight_.unpacked_shape(coding.bits == 4 ? 2 : 1));
     read_block();
     const Recipe& recipe = weight_.recipe;
-    weight_.recipe.format =
-        fmt::format("torchao {}, block {}x{}", words, group_text(block_.rows, recipe.rows),
-                    group_text(block_.columns, recipe.columns));
+    weight_.recipe.format = fmt::format("torchao {}, {}", words, block_text(block_, recipe));
   }
 
   void read_block() {
