@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"
+#include "checkpoint/gguf_files.h"
 #include "checkpoint/lone_file.h"
 #include "checkpoint/set_files.h"
 #include "core/text.h"
@@ -24,18 +26,19 @@ class Opener {
   Checkpoint open(const Path& source) {
     const auto file = store_->find(source);
     if (!file) store_->fail_missing(source);
-    checkpoint_.root = file->is_folder() ? source : folder_of(source);
-    // Paths are tidied by their spelling, which is only sound with no ".." after a link.
-    if (store_->find(tidy(checkpoint_.root)) != store_->find(checkpoint_.root)) {
-      checkpoint_.root = store_->resolve(checkpoint_.root);
-    }
+    set_root(file->is_folder() ? source : folder_of(source));
 
-    if (file->is_folder()) {
+    if (!file->is_folder()) {
+      open_file(source, false);
+    } else if (const auto names = gguf_names(); names.empty()) {
       open_folder();
-    } else if (source.extension() == ".json") {
-      open_index(source);
-    } else {
-      open_one_file(source);
+    } else if (const auto model = choose_gguf_model(checkpoint_.root, names, findings_)) {
+      if (!store_->find(*model)) {
+        findings_.add(Code::missing_shard, {model->string()},
+                      "the link leads nowhere; the download may be incomplete");
+      } else {
+        open_file(*model, names.size() > 1);
+      }
     }
     for (WeightSet& set : checkpoint_.sets) finish(set);
     leave_adapter_configs_behind();
@@ -45,9 +48,84 @@ class Opener {
  private:
   Path full(const Path& relative) const { return tidy(checkpoint_.root / relative); }
 
-  std::vector<FolderScan::Weights> scan() {
+  void set_root(const Path& folder) {
+    // Paths are tidied by their spelling, which is only sound with no ".." after a link.
+    const bool sound = store_->find(tidy(folder)) == store_->find(folder);
+    checkpoint_.root = sound ? folder : store_->resolve(folder);
+  }
+
+  void open_file(const Path& path, bool among_others) {
+    if (path.extension() == ".json") {
+      open_index(path);
+    } else if (is_taken_for_gguf(*store_, path)) {
+      WeightSet& set = checkpoint_.sets.emplace_back();
+      gather_gguf(*store_, set, path, among_others, findings_);
+      if (options_.like) open_original(set, *options_.like);
+    } else {
+      open_one_file(path);
+    }
+  }
+
+  /// The GGUF files of the root. They count only where there are no safetensors.
+  std::vector<std::string> gguf_names() const {
+    const std::vector<std::string> names = store_->list(checkpoint_.root);
+    std::vector<std::string> found;
+    for (const std::string& name : names) {
+      if (name.starts_with('.')) continue;
+      const auto parts = parse_weights_name(name);
+      if (parts && !parts->is_index) return {};
+      if (has_gguf_name(name) && !store_->is_folder(full(name))) found.push_back(name);
+    }
+    if (found.empty() || std::ranges::none_of(names, is_pipeline_file)) return found;
+    Findings unheard;
+    const FolderScan pipeline =
+        scan_folder(*store_, checkpoint_.root, options_.destination, {}, unheard);
+    return pipeline.weights.empty() ? found : std::vector<std::string>();
+  }
+
+  /// --like: the config and the side files are the original's. Its weights need not be there, and
+  /// are inputs only so that no DEST replaces them.
+  void open_original(WeightSet& set, const Path& original) {
+    const auto file = store_->find(original);
+    if (!file) store_->fail_missing(original);
+    if (!file->is_folder()) {
+      fail(Code::usage, {original.string()},
+           "--like takes the folder of the original model, with its config.json and tokenizer");
+    }
+    set_root(original);
+    Findings faults(findings_.policy());
+    for (const FolderScan::Weights& weights : scan(faults)) {
+      for (const std::string& name : weights.names) {
+        checkpoint_.inputs.push_back(full(weights.folder / name));
+        if (!weights.folder.empty()) checkpoint_.left_behind.push_back(weights.folder / name);
+      }
+    }
+    for (const Finding& fault : faults.all()) {
+      if (fault.code != Code::missing_shard) findings_.add(fault);
+    }
+    set.has_original = true;
+    read_original_config(set);
+  }
+
+  void read_original_config(WeightSet& set) {
+    const Path name = "config.json";
+    Config& config = set.config;
+    if (!store_->is_file(full(name))) {
+      findings_.add(Code::bad_config, {full(name).string()},
+                    "there is no such file; --like takes the folder of the original model");
+      return;
+    }
+    config = read_config_folder(*store_, full({}), set.stem, {}, findings_);
+    if (!config.model.is_object()) return;
+    std::string text = store_->read_text(config.path);
+    if (auto own = text_model_config(set, text))
+      text = checkpoint_.edited_side_files[name] = std::move(*own);
+    config.model = Json::parse(edit_config(text, {}), config.path);
+  }
+
+  std::vector<FolderScan::Weights> scan(Findings& findings) {
     FolderScan scan = scan_folder(*store_, checkpoint_.root, options_.destination,
-                                  options_.quantizer_files, findings_);
+                                  options_.quantizer_files, findings);
     checkpoint_.side_files = std::move(scan.side_files);
     checkpoint_.left_behind = std::move(scan.left_behind);
     for (const Path& file : checkpoint_.side_files) checkpoint_.inputs.push_back(full(file));
@@ -55,7 +133,7 @@ class Opener {
   }
 
   void open_folder() {
-    const auto folders = scan();
+    const auto folders = scan(findings_);
     for (const auto& [folder, names, holds_destination] : folders) {
       for (const std::string& name : names) checkpoint_.inputs.push_back(full(folder / name));
       for (const SetFiles& files : sort_into_sets(*store_, full(folder), names, findings_)) {
@@ -72,8 +150,11 @@ class Opener {
       hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
                          shell_path(full("snapshots/").string()));
     } else if (!checkpoint_.left_behind.empty()) {
-      hint = fmt::format("; only safetensors can be read, not {}",
-                         checkpoint_.left_behind.front().string());
+      const Path& other = checkpoint_.left_behind.front();
+      hint = other.has_filename()
+                 ? fmt::format("; only safetensors and GGUF can be read, not {}", other.string())
+                 : fmt::format("; pass a subfolder that holds weights, such as {}",
+                               shell_path(full(other).string()));
     }
     findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
                   "there are no .safetensors files here{}", hint);
@@ -86,7 +167,7 @@ class Opener {
       findings_.add(Code::no_safetensors, {path.string()}, "no shards can be found through it");
       return;
     }
-    for (const FolderScan::Weights& component : scan()) {
+    for (const FolderScan::Weights& component : scan(findings_)) {
       if (component.folder.empty()) continue;
       // An index describes one set, so the components of a pipeline beside it are left out.
       std::erase_if(checkpoint_.side_files,

@@ -24,7 +24,7 @@ struct SourceOptions {
 
 struct Checkpoint {
   std::shared_ptr<const Store> store;
-  Path root;
+  Path root;  ///< The folder of the source, or with --like that of the original.
   std::deque<WeightSet> sets;
   std::vector<Path> side_files;   ///< Relative to the root.
   std::vector<Path> left_behind;  ///< Likewise.
@@ -43,7 +43,8 @@ struct Checkpoint {
   void check_unchanged() const;
 };
 
-/// `source` is a shard, an index or a folder. Reports all that is wrong to `findings`.
+/// `source` is a shard, an index, a GGUF file or a folder.
+/// Reports all that is wrong to `findings`.
 Checkpoint open_checkpoint(const Path& source, const SourceOptions& options, Findings& findings);
 
 }  // namespace unquant

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "core/json.h"
 #include "core/json_text.h"
+#include "core/json_writer.h"
 #include "core/text.h"
 
 namespace unquant {
@@ -148,6 +150,53 @@ class Editor {
 
 std::string edit_config(std::string_view text, const ConfigEdit& edit) {
   return Editor(text, edit).run();
+}
+
+ConfigMembers::ConfigMembers(std::string_view text) {
+  size_t depth = 0;
+  std::string_view key;
+  std::string value;
+  bool in_value = false;
+  for (size_t begin = text.find('{'), end = 0; begin < text.size(); begin = end) {
+    end = json_token_end(text, begin);
+    const std::string_view token = text.substr(begin, end - begin);
+    if (is_json_space(token[0])) continue;
+    if (token == "}" || token == "]") --depth;
+    if (depth == 0 || (depth == 1 && token == ",")) {
+      if (std::exchange(in_value, false))
+        members_.emplace_back(unquoted(key), std::exchange(value, {}));
+    } else if (in_value) {
+      value.append(token).append(token == "," || token == ":" ? " " : "");
+    } else if (token == ":") {
+      in_value = true;
+    } else {
+      key = token;
+    }
+    if (token == "{" || token == "[") ++depth;
+  }
+}
+
+std::string ConfigMembers::value_of(std::string_view key) const {
+  // Of two equal keys the last wins, as in Python.
+  const auto found = std::find_if(members_.rbegin(), members_.rend(),
+                                  [&](const auto& member) { return member.first == key; });
+  return found == members_.rend() ? "" : found->second;
+}
+
+void ConfigMembers::set(std::string_view key, std::string value) {
+  std::erase_if(members_, [&](const auto& member) { return member.first == key; });
+  members_.emplace_back(key, std::move(value));
+}
+
+std::string ConfigMembers::object_text() const {
+  std::vector<std::string> lines;
+  lines.reserve(members_.size());
+  for (const auto& [key, value] : members_) {
+    JsonWriter quoted;
+    quoted.value(key);
+    lines.push_back(fmt::format("  {}: {}", quoted.take(), value));
+  }
+  return fmt::format("{{\n{}\n}}\n", join(lines, ",\n"));
 }
 
 }  // namespace unquant

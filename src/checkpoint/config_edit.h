@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/dtype.h"
 
@@ -21,5 +22,22 @@ struct ConfigEdit {
 /// `_config`. A byte order mark goes too, since Python refuses it. Every other byte stays.
 /// `text` must have passed `Json::parse`.
 std::string edit_config(std::string_view text, const ConfigEdit& edit);
+
+/// The members of one object, each with its value as it is spelled.
+class ConfigMembers {
+ public:
+  /// `text` must have passed `Json::parse`, and be an object.
+  explicit ConfigMembers(std::string_view text);
+
+  /// Empty if there is no such member.
+  std::string value_of(std::string_view key) const;
+  void set(std::string_view key, std::string value);
+
+  /// As a file of its own.
+  std::string object_text() const;
+
+ private:
+  std::vector<std::pair<std::string, std::string>> members_;
+};
 
 }  // namespace unquant

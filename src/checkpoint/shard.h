@@ -1,4 +1,4 @@
-// An open safetensors file and its checked header.
+// An open file of weights and its checked header.
 #pragma once
 
 #include <memory>

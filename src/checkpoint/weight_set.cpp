@@ -21,9 +21,10 @@ void gather_without_index(WeightSet& set, Findings& findings) {
   for (const Shard& shard : set.shards) {
     for (const StoredTensor& tensor : shard.header.tensors) {
       if (const StoredTensor* first = set.find(tensor.name)) {
-        findings.add(Code::duplicate_tensor, tensor.location(),
-                     "tensor {} is in both {} and {}, and no index chooses; pass one file by name",
-                     quote(tensor.name), file_name(*first), file_name(tensor));
+        findings.add(Code::duplicate_tensor, tensor.location(), "tensor {} is in both {} and {}{}",
+                     quote(tensor.name), file_name(*first), file_name(tensor),
+                     set.gguf ? "; they may be parts of different models"
+                              : ", and no index chooses; pass one file by name");
       }
       add_tensor(set, tensor);
     }

@@ -9,6 +9,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/shard.h"
 #include "core/name_table.h"
+#include "gguf/keys.h"
 #include "safetensors/index.h"
 
 namespace unquant {
@@ -30,6 +31,9 @@ struct WeightSet {
   Config config;
   std::string index_path;                  ///< Empty unless an index lists the set.
   std::optional<double> total_parameters;  ///< As that states it.
+
+  std::optional<GgufKeys> gguf;  ///< Set if the shards are GGUF files.
+  bool has_original = false;     ///< Then `config` is that of --like, without its quantization.
 
   std::vector<Shard> shards;
   std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.

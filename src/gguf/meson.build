@@ -1,2 +1,1 @@
-library_sources += files()
-simd_sources += files()
+library_sources += files('header.cpp')

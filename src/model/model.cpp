@@ -5,6 +5,7 @@
 #include "model/contradictions.h"
 #include "model/expert_names.h"
 #include "model/experts.h"
+#include "model/gguf_model.h"
 
 namespace unquant {
 namespace {
@@ -41,7 +42,8 @@ void check_against_config(const Recognition& found, const ModelSet& set, const R
   const WeightSet& weights = *set.weights;
   const bool understood =
       found.refused.empty() && std::ranges::none_of(found.findings, [](const Finding& finding) {
-        return finding.code == Code::unsupported || finding.code == Code::foreign_names;
+        return finding.code == Code::unsupported || finding.code == Code::foreign_names ||
+               finding.code == Code::like_mismatch;
       });
   if (!understood || weights.extent != WeightSet::Extent::whole || weights.stray ||
       weights.stem != "model" || !weights.config.model.has("model_type"))
@@ -136,12 +138,19 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findi
   set.description = std::make_unique<const Description>(weights, findings);
   Recognition found = recognize(*set.description, options_.formats);
   set.quantized = found.quantized;
-  set.prefers_f16 = found.prefers_f16;
+  set.prefers_f16 = weights.gguf ? gguf_prefers_f16(weights) : found.prefers_f16;
   set.self_describing = found.self_describing;
   const bool refused = std::ranges::any_of(found.findings, refuses_whole_set);
   if (refused || weights.extent == WeightSet::Extent::damaged) saw_everything_ = false;
   note_used_pairs(weights);
 
+  if (weights.gguf) {
+    saw_gguf_ = true;
+    // What is wrong with the files or the config would only be said again, less clearly.
+    const bool sound = weights.extent == WeightSet::Extent::whole &&
+                       (!weights.has_original || weights.config.model.is_object());
+    if (sound) restore_original_tensors(found, weights);
+  }
   rename_all(found, renamer);
   set.had_split_experts = !refused && has_split_experts(found, *set.description);
   std::vector<Finding> unfused;
@@ -154,8 +163,13 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findi
   set.refused = std::move(found.refused);
   set.dropped = std::move(found.dropped);
   if (!options_.include.empty() || !options_.exclude.empty()) {
-    const auto left_out = [&](const auto& tensor) { return !selects(weights, tensor.name); };
-    set.unselected = std::erase_if(set.tensors, left_out) + std::erase_if(set.refused, left_out);
+    const auto select = [&](auto& selected, auto& left_out) {
+      for (auto& tensor : std::exchange(selected, {}))
+        (selects(weights, tensor.name) ? selected : left_out).push_back(std::move(tensor));
+      set.unselected += left_out.size();
+    };
+    select(set.tensors, set.left_out);
+    select(set.refused, set.refused_left_out);
   }
   for (Finding& finding : found.findings) {
     if (finding.location.tensor.empty() || selects(weights, finding.location.tensor))
@@ -186,6 +200,11 @@ bool ModelLoader::selects(const WeightSet& weights, const std::string& name) {
 void ModelLoader::finish(Findings& findings) const {
   // A glob may well have been meant for a tensor that could not be read.
   if (!saw_everything_) return;
+  if (options_.source.like && !saw_gguf_) {
+    findings.add(Code::usage, {},
+                 "--like gives a GGUF model its config and names, but there is no GGUF here; leave "
+                 "it out");
+  }
   renamer_.report_unused(findings);
   selection_.report_unused(findings);
   for (size_t i = 0; i < pair_used_.size(); ++i) {

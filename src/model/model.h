@@ -32,6 +32,10 @@ struct ModelSet {
   std::vector<const StoredTensor*> dropped;
   u64 unselected = 0;
 
+  // What the selection took out of `tensors` and `refused`. An adapter may still name these.
+  std::vector<OutputTensor> left_out;
+  std::vector<RefusedWeight> refused_left_out;
+
   // These hold for the whole set, whatever is selected.
   bool quantized = false;
   bool prefers_f16 = false;
@@ -55,6 +59,8 @@ class ModelLoader {
   /// The same for a model that others are compared with, which is not renamed.
   std::unique_ptr<Model> load_reference(const Path& source, Findings& findings);
 
+  bool selects(const WeightSet& weights, const std::string& name);
+
   /// Call it after the last `load`: reports the globs, rules and pairs that never matched.
   void finish(Findings& findings) const;
 
@@ -62,13 +68,13 @@ class ModelLoader {
   std::unique_ptr<Model> load_with(Renamer& renamer, const Path& source, Findings& findings);
   ModelSet load_set(const WeightSet& weights, Renamer& renamer, Findings& findings);
   void note_used_pairs(const WeightSet& weights);
-  bool selects(const WeightSet& weights, const std::string& name);
 
   ModelOptions options_;
   Renamer renamer_;
   Selection selection_;
   std::vector<bool> pair_used_;
   bool saw_everything_ = true;
+  bool saw_gguf_ = false;
 };
 
 }  // namespace unquant

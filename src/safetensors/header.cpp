@@ -294,8 +294,12 @@ class HeaderParser {
 
 }  // namespace
 
+Shape StoredTensor::value_shape() const {
+  return blocks ? with_last_axes(shape, 1, {shape.back() / blocks->bytes * blocks->values}) : shape;
+}
+
 std::string StoredTensor::type_text() const {
-  return fmt::format("{} {}", dtype_name(dtype), shape_text(shape));
+  return fmt::format("{} {}", type_name(), shape_text(value_shape()));
 }
 
 Header read_header(const Input& file, Findings& findings) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/block_types.h"
 #include "core/dtype.h"
 #include "core/finding.h"
 #include "core/shape.h"
@@ -25,9 +26,16 @@ struct StoredTensor {
   u64 offset = 0;  ///< From the start of the file.
   u64 bytes = 0;
 
+  /// For a quantized tensor of a GGUF file. Its `dtype` is then U8, and its last axis counts bytes.
+  const BlockType* blocks = nullptr;
+
   size_t rank() const { return shape.size(); }
   u64 elements() const { return element_count(shape); }
   Location location() const { return {file->path(), name}; }
+
+  // As its file states them, which for blocks is not as bytes.
+  std::string_view type_name() const { return blocks ? blocks->name : dtype_name(dtype); }
+  Shape value_shape() const;
 
   /// "F32 [2, 3]"
   std::string type_text() const;

@@ -12,7 +12,7 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
   if (start.find_first_not_of('\0') == std::string_view::npos) {
     return "the file is zero-filled: space was reserved, but the download never arrived";
   }
-  if (start.starts_with("GGUF")) return "this is a GGUF file, not safetensors";
+  if (start.starts_with("GGUF")) return "this is a GGUF file, not safetensors; rename it to .gguf";
   if (start.starts_with("PK\x03\x04")) {
     return "this is a zip archive, as torch.save writes; save it again with safetensors";
   }

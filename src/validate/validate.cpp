@@ -47,7 +47,9 @@ void check_model(const Model& model, const Path& source, const ValidateOptions& 
     if (options.deep) scan_activation_scales(set, findings);
     if (options.release) check_release_weights(set, findings);
   }
-  if (options.release && model.checkpoint.store->is_folder(source))
+  // A GGUF file has its config and tokenizer inside.
+  const bool has_gguf = !model.sets.empty() && model.sets.front().weights->gguf;
+  if (options.release && !has_gguf && model.checkpoint.store->is_folder(source))
     check_release_files(model, findings);
 }
 

@@ -37,8 +37,15 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
     bytes += shard.file->size();
   }
   Table table("ll");
-  table.add({"checkpoint", tidy(root / weights.folder).string() +
-                               (weights.variant.empty() ? "" : ", variant " + weights.variant)});
+  if (weights.gguf) {
+    table.add({"checkpoint", weights.shards.front().file->path()});
+    const std::string& architecture = weights.gguf->architecture;
+    table.add({"architecture", architecture.empty() ? "not stated" : architecture});
+    if (weights.has_original) table.add({"like", tidy(root).string()});
+  } else {
+    table.add({"checkpoint", tidy(root / weights.folder).string() +
+                                 (weights.variant.empty() ? "" : ", variant " + weights.variant)});
+  }
   if (const auto type = weights.config.model["model_type"].string(); !type.empty())
     table.add({"model type", std::string(type)});
   table.add({"shards", first_few(names, verbose ? SIZE_MAX : 2)});
@@ -83,7 +90,7 @@ std::string tensors_table(const ModelSet& set) {
   Table table("llllrr");
   table.add({"STORED TENSOR", "DTYPE", "SHAPE", "FILE", "OFFSET", "BYTES"});
   for (const StoredTensor* tensor : stored_tensors(set)) {
-    table.add({tensor->name, std::string(dtype_name(tensor->dtype)), shape_text(tensor->shape),
+    table.add({tensor->name, std::string(tensor->type_name()), shape_text(tensor->value_shape()),
                file_name(*tensor->file), std::to_string(tensor->offset),
                std::to_string(tensor->bytes)});
   }
@@ -153,6 +160,7 @@ void write_set(JsonWriter& json, const InspectedSet& inspected) {
   const WeightSet& weights = *inspected.set->weights;
   json.field("folder", weights.folder.string());
   json.field("variant", weights.variant);
+  if (weights.gguf) json.field("architecture", weights.gguf->architecture);
   json.field("dtype", dtype_name(inspected.decoded_type));
   write_totals(json, inspected.totals);
   json.key("metadata").object([&] {
@@ -169,8 +177,8 @@ void write_set(JsonWriter& json, const InspectedSet& inspected) {
   });
   json.key("tensors").objects(stored_tensors(*inspected.set), [&](const StoredTensor* tensor) {
     json.field("name", tensor->name);
-    json.field("dtype", dtype_name(tensor->dtype));
-    json.field("shape", tensor->shape);
+    json.field("dtype", tensor->type_name());
+    json.field("shape", tensor->value_shape());
     json.field("file", tensor->file->path());
     json.field("offset", tensor->offset);
     json.field("bytes", tensor->bytes);

@@ -1,1 +1,2 @@
 library_sources += files('blocks.cpp')
+simd_sources += files('kernels.cpp')

@@ -1,7 +1,83 @@
+// GGUF, whose header states the type of every tensor. Its block types need no other tensors:
+//
+//   X.weight        blocks along each row, with their scales inside; see decode/blocks
+//   X.scale         beside NVFP4 only: F32, one value or one for each expert
+//   X.input_scale   likewise, and of use only at run time
+//
+//   W = code * (block's scale * X.scale)
+//
+// ComfyUI-GGUF's converter flattens a tensor whose rows are no whole blocks, and keeps its shape in
+// the key comfy.gguf.orig_shape.NAME.
+//
+// Defined by ggml-org/llama.cpp, ggml/src/ggml-common.h, and city96/ComfyUI-GGUF, tools/convert.py.
+#include "decode/blocks/blocks.h"
 #include "formats/weight.h"
 
 namespace unquant::gguf {
+namespace {
 
-Family family() { return {}; }
+bool is_nvfp4(const StoredTensor* tensor) {
+  return tensor && tensor->blocks && tensor->blocks->kind == BlockKind::NVFP4;
+}
+
+/// Beside any other type, a tensor of such a name is a parameter of the model.
+bool serves_nvfp4_weight(const Weight& weight) {
+  const std::string& name = weight.codes().name;
+  return ends_with_any(name, {".scale", ".input_scale"}) &&
+         is_nvfp4(weight.peek(module_of(name), "weight"));
+}
+
+void set_blocks(Weight& weight) {
+  const StoredTensor& codes = weight.codes();
+  weight.set_rows(coding_of(*codes.blocks), codes.value_shape());
+  weight.recipe.format = codes.blocks->name;
+  const auto module = weight.module(".weight");
+  if (!module || !is_nvfp4(&codes)) return;
+  weight.drop(weight.peek(*module, ".input_scale"));
+  if (const StoredTensor* scale = weight.take(*module, ".scale"))
+    weight.add_matrix_values(Role::scale, *scale);
+}
+
+void restore_shape(Weight& weight, const GgufKeys& keys) {
+  const std::string key = "comfy.gguf.orig_shape." + weight.name;
+  const GgufKeys::Value* stated = keys.find(key);
+  if (!stated) return;
+  if (!stated->integers || std::ranges::any_of(*stated->integers, [](i64 n) { return n < 0; }))
+    weight.refuse(Code::bad_layout, "the key {} is not a shape", quote(key));
+  const Shape shape(stated->integers->begin(), stated->integers->end());
+  if (checked_product(shape) != element_count(weight.shape)) {
+    weight.refuse(Code::bad_layout, "it is stored as {}, but the key {} gives it the shape {}",
+                  shape_text(weight.shape), quote(key), shape_text(shape));
+  }
+  weight.shape = shape;
+}
+
+/// It takes the plain tensors too, so that no other family reads anything into their names.
+void recognize(Weight& weight) {
+  const std::optional<GgufKeys>& keys = weight.scope().weights.gguf;
+  if (!keys || serves_nvfp4_weight(weight)) return;
+  const StoredTensor& codes = weight.codes();
+  weight.begin(codes.name);
+  if (codes.blocks) {
+    set_blocks(weight);
+  } else {
+    weight.recipe = plain_recipe(codes);
+    weight.recipe.coding.bits = dtype_bits(codes.dtype);  // Integers have no coding of their own.
+    weight.shape = codes.shape;
+  }
+  restore_shape(weight, *keys);
+}
+
+}  // namespace
+
+Family family() {
+  return {
+      .name = "GGUF",
+      .summary = "Q1_0 to Q8_0, K-quants, IQ, TQ, MXFP4 and NVFP4; split files too",
+      .self_describing = true,
+      .recognize = recognize,
+      .recognize_last = recognize,  // A stated type is no convention that --no-detect turns off.
+  };
+}
 
 }  // namespace unquant::gguf
