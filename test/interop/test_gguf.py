@@ -164,7 +164,7 @@ def test_each_architecture_comes_back_whole(tmp_path, architecture, model_type, 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | settings))
     for parameter in model.parameters():
-        # Eighths of a power of two, so that adding 1 to a norm loses nothing.
+        # Few enough bits that adding 1 to a norm loses nothing.
         parameter.data = torch.randint(-64, 64, parameter.shape) / 256
     original = tmp_path / "original"
     model.save_pretrained(original)
