@@ -149,6 +149,8 @@ class Opener {
     if (store_->is_folder(full("snapshots"))) {
       hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
                          shell_path(full("snapshots/").string()));
+    } else if (store_->is_file(full("__0_0.distcp"))) {
+      hint = "; this is a PyTorch DCP checkpoint, so have PyTorch save it as safetensors";
     } else if (!checkpoint_.left_behind.empty()) {
       const Path& other = checkpoint_.left_behind.front();
       hint = other.has_filename()

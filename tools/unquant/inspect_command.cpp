@@ -53,7 +53,14 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
              fmt::format("{} in {}", count_of(weights.own_count, "tensor"), human_bytes(bytes))});
   constexpr size_t longest = 72;
   const char* label = "metadata";
-  for (const auto& [key, value] : weights.metadata()) {
+  constexpr size_t most_keys = 16;
+  const Metadata metadata = weights.metadata();
+  size_t shown = 0;
+  for (const auto& [key, value] : metadata) {
+    if (!verbose && shown++ == most_keys) {
+      table.add({"", fmt::format("and {} more, which -v lists", metadata.size() - most_keys)});
+      break;
+    }
     const bool cut = !verbose && value.size() > longest;
     table.add({std::exchange(label, ""),
                fmt::format("{}: {}", key, cut ? value.substr(0, longest) + "..." : value)});
