@@ -35,7 +35,7 @@ class Opener {
     } else if (const auto model = choose_gguf_model(checkpoint_.root, names, findings_)) {
       if (!store_->find(*model)) {
         findings_.add(Code::missing_shard, {model->string()},
-                      "the link leads nowhere; the download may be incomplete");
+                      "the link leads nowhere; finish the download");
       } else {
         open_file(*model, names.size() > 1);
       }

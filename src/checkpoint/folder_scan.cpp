@@ -185,7 +185,7 @@ void report_broken_link(const Path& link, QuantizerFiles quantizer_files, Findin
   Code code = Code::broken_link;
   if (parse_weights_name(name)) code = Code::missing_shard;
   if (is_config_file(name) || is_among(name, quantizer_files)) code = Code::bad_config;
-  findings.add(code, {link.string()}, "the link leads nowhere; the download may be incomplete");
+  findings.add(code, {link.string()}, "the link leads nowhere; finish the download");
 }
 
 FolderScan scan_folder(const Store& store, const Path& root, const std::optional<Path>& destination,

@@ -169,10 +169,10 @@ JsonDocument::JsonDocument(std::string text, JsonSyntax syntax, std::string file
   }
   if (error == simdjson::SUCCESS) return;
   if (syntax == JsonSyntax::strict || error == simdjson::EMPTY)
-    fail(malformed, {file_}, "invalid JSON: {}", describe(error));
+    fail(malformed, {file_}, "invalid JSON: {}; repair it, or download it again", describe(error));
   if (const std::string_view what = identify_text(text); !what.empty())
     fail(malformed, {file_}, "no JSON: {}", what);
-  fail(malformed, {file_}, "invalid JSON at {}: {}", fault_position(text), describe(error));
+  fail(malformed, {file_}, "invalid JSON at {}: {}; repair it, or download it again", fault_position(text), describe(error));
 }
 
 bool JsonDocument::reaches_depth_limit() const { return depth_ == max_json_depth; }

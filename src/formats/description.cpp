@@ -14,7 +14,8 @@ namespace {
 Description::Description(const WeightSet& set, Findings& findings)
     : weights(set),
       config(set.config),
-      metadata(set.metadata()),
+      // A GGUF header states every type, and what it carries over describes none of them.
+      metadata(set.gguf ? Metadata() : set.metadata()),
       model_type(config.model["model_type"].string()),
       keeps_stored_names(findings.policy().allowed.contains(Code::foreign_names)) {
   model_types_.push_back(config.model["model_type"].string());

@@ -390,7 +390,7 @@ class GgufParser {
       header.complete = false;
     } else if (size > round_up(end, alignment_) && header.complete) {
       report(Code::trailing_bytes, {},
-             "{} and its padding are followed by {}; a resumed download may have appended twice",
+             "{} and its padding are followed by {}, as when a resumed download appends twice; download it again",
              last, count_of(size - round_up(end, alignment_), "trailing byte"));
     }
     std::erase_if(header.tensors, [&](const StoredTensor& tensor) {

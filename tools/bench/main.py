@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import gguf_blocks
 import groups
 import integers
 import report
@@ -25,7 +26,8 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
     for group in (
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
-        *(groups.non_finite, groups.kernels, integers.integers),
+        *(integers.integers, gguf_blocks.gguf),
+        *(groups.non_finite, groups.kernels, gguf_blocks.ggml),
     )
 }
 

@@ -10,3 +10,9 @@ executable(
   dependencies: [library, cuda_runtime],
   build_by_default: false,
 )
+executable(
+  'block-rates',
+  'block_rates.cpp',
+  dependencies: [library, cuda_runtime, cpp.find_library('dl', required: false)],
+  build_by_default: false,
+)
