@@ -1,2 +1,11 @@
-library_sources += files()
-simd_sources += files()
+library_sources += files(
+  'adapter.cpp',
+  'apply.cpp',
+  'base_names.cpp',
+  'factors.cpp',
+  'merger.cpp',
+  'placement.cpp',
+  'settings.cpp',
+  'token_tensors.cpp',
+)
+simd_sources += files('low_rank.cpp')

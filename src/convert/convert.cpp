@@ -1,5 +1,6 @@
 #include "convert/convert.h"
 
+#include "convert/adapters.h"
 #include "destination/guards.h"
 
 namespace unquant {
@@ -24,6 +25,13 @@ void convert(const ConvertOptions& options, Findings& findings, Progress& progre
   model_options.source.destination = options.destination;
   ModelLoader loader(model_options);
   const auto model = loader.load(options.source, findings);
+  const std::vector<Adapter> adapters = open_adapters(options, model->checkpoint, findings);
+  if (!adapters.empty() && !findings.failed()) {
+    const auto same_values = [&](const OutputTensor& a, const OutputTensor& b) {
+      return have_same_values(a, b, options.resources);
+    };
+    report.merge = apply_adapters(adapters, *model, loader, same_values, findings);
+  }
   loader.finish(findings);
   refuse_member_of_source(options.destination, *model);
   if (model->sets.empty()) return;

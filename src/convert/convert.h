@@ -1,6 +1,7 @@
 // The `convert` command.
 #pragma once
 
+#include "adapter/apply.h"
 #include "destination/delivery.h"
 
 namespace unquant {
@@ -15,6 +16,7 @@ struct ConvertReport : DeliveryReport {
 
   bool planned = false;  ///< The rest means something only if so.
   PlanSummary summary;
+  MergeReport merge;
   std::vector<File> files;
 };
 

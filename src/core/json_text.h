@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <string_view>
 
 namespace unquant {
@@ -18,5 +19,10 @@ size_t json_token_end(std::string_view text, size_t begin);
 /// simdjson says what is wrong with a document, but not where.
 size_t find_json_fault(std::string_view text,
                        const std::function<bool(std::string_view)>& is_valid_scalar);
+
+/// `text`, a valid JSON object, with the member `key` set to the JSON `value`, or added. Unless
+/// `inside` is empty, that is done in the object under this top-level key. Every other byte stays.
+std::string with_json_member(std::string_view text, std::string_view inside, std::string_view key,
+                             std::string_view value);
 
 }  // namespace unquant

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/interrupt.h"
+#include "decode/cpu/cpu_decoder.h"
+
 namespace unquant {
 namespace {
 
@@ -12,44 +15,96 @@ void spread(const u8* from, u64 count, u64 stride, u8* to) {
   for (u64 i = 0; i < count; ++i) std::memcpy(to + i * stride * width, from + i * width, width);
 }
 
+Merger make_merger(const ReadLimits& limits) {
+  // The sums and their rounded copy together are no larger than a chunk.
+  const u64 most = std::max<u64>(limits.chunk_bytes / 2 / sizeof(float), 1);
+  const auto read_aside = [limits](const OutputTensor& tensor, Interval range,
+                                   const Merger::Visitor& visit) {
+    RowReader reader(make_cpu_decoder, limits);
+    std::optional<Task> task = Task{{&tensor, {DType::F32}}, range.begin, range.end};
+    while (const auto chunk =
+               reader.next([&](bool) { return std::exchange(task, std::nullopt); })) {
+      check_interrupt();
+      visit(chunk->task.begin, {reinterpret_cast<const float*>(chunk->bytes.data()),
+                                chunk->bytes.size() / sizeof(float)});
+    }
+  };
+  const u64 ideal = std::clamp<u64>(limits.ideal_chunk_bytes / sizeof(float), 1, most);
+  return {{ideal, most, limits.chunk_rows}, read_aside};
+}
+
 }  // namespace
 
 RowReader::RowReader(DecoderMaker make_decoder, const ReadLimits& limits)
-    : make_decoder_(std::move(make_decoder)), limits_(limits) {
+    : make_decoder_(std::move(make_decoder)), limits_(limits), merger_(make_merger(limits)) {
   feeds_.push_back({SegmentReader(make_decoder_(), limits_)});
 }
 
 std::optional<Chunk> RowReader::next(const TaskSource& source) {
-  SegmentReader& reader = feeds_.front().reader;
   try {
-    while (pending_.size() < reader.depth()) {
-      if (task_.begin == task_.end) {
-        const std::optional<Task> task = source(pending_.empty());
-        if (!task) break;
-        task_ = *task;
-        band_end_ = task_.begin;
-      }
-      if (task_.begin == band_end_) start_band();
-      const bool woven = band_.segments.size() > 1;
-      if ((woven || task_.view.verbatim) && !pending_.empty()) break;
-      if (woven) return weave_chunk();
-      if (task_.view.verbatim) {
-        const std::span<const u8> bytes = reader.copy();
-        return Chunk{take(bytes.size() / dtype_width(task_.view.output.dtype)), bytes, {}};
-      }
-      const auto [units, zero_scales] = reader.submit();
-      pending_.push_back({take(units), {}, {.zero_scales = zero_scales}});
+    if (unmerged_.bytes.empty()) {
+      const std::optional<Piece> piece = next_piece(source);
+      if (!piece) return std::nullopt;
+      if (!piece->task.view.merges()) return Chunk{piece->task, piece->bytes, piece->anomalies};
+      unmerged_ = *piece;
     }
+    return merge_chunk(source);
   } catch (const Error&) {
     task_.begin = task_.end;
+    unmerged_ = {};
     throw;
   }
+}
+
+std::optional<RowReader::Piece> RowReader::next_piece(const TaskSource& source) {
+  SegmentReader& reader = feeds_.front().reader;
+  while (pending_.size() < reader.depth()) {
+    if (task_.begin == task_.end) {
+      const std::optional<Task> task = source(pending_.empty());
+      if (!task) break;
+      task_ = *task;
+      form_ = task_.view.unmerged();
+      band_end_ = task_.begin;
+    }
+    if (task_.begin == band_end_) start_band();
+    const bool woven = band_.segments.size() > 1;
+    if ((woven || form_.verbatim) && !pending_.empty()) break;
+    if (woven) return weave_chunk();
+    if (form_.verbatim) {
+      const std::span<const u8> bytes = reader.copy();
+      Piece piece = take(bytes.size() / dtype_width(form_.output.dtype));
+      piece.bytes = bytes;
+      return piece;
+    }
+    const auto [units, zero_scales] = reader.submit();
+    pending_.emplace_back(take(units)).anomalies.zero_scales = zero_scales;
+  }
   if (pending_.empty()) return std::nullopt;
-  Chunk chunk = pending_.front();
+  Piece piece = pending_.front();
   pending_.pop_front();
   const Decoded decoded = reader.collect();
-  chunk.bytes = decoded.bytes;
-  chunk.anomalies += decoded.anomalies;
+  piece.bytes = decoded.bytes;
+  piece.anomalies += decoded.anomalies;
+  return piece;
+}
+
+/// One block of the merger's, which need not end where a piece does, but lies within one task.
+Chunk RowReader::merge_chunk(const TaskSource& source) {
+  Chunk chunk{unmerged_.task, {}, {}};
+  const View& view = chunk.task.view;
+  chunk.task.end = merger_.start(*view.tensor, {chunk.task.begin, unmerged_.task_end});
+  while (merger_.missing() > 0) {
+    if (unmerged_.bytes.empty()) unmerged_ = next_piece(source).value();
+    const DType dtype = unmerged_.form.output.dtype;
+    const u64 count = std::min(merger_.missing(), unmerged_.task.end - unmerged_.task.begin);
+    const Anomalies seen = merger_.fill(dtype, unmerged_.bytes.data(), count);
+    chunk.anomalies += unmerged_.form.verbatim ? seen : std::exchange(unmerged_.anomalies, {});
+    unmerged_.task.begin += count;
+    unmerged_.bytes = unmerged_.bytes.subspan(count * dtype_width(dtype));
+  }
+  const Decoded merged = merger_.finish(view.output);
+  chunk.bytes = merged.bytes;
+  chunk.anomalies += merged.anomalies;
   return chunk;
 }
 
@@ -65,28 +120,29 @@ void RowReader::start_band() {
   }
 }
 
-Task RowReader::take(u64 units) {
-  Task taken = task_;
-  taken.end = task_.begin += units;
+RowReader::Piece RowReader::take(u64 units) {
+  Piece taken{{task_, {}, {}}, form_, task_.end};
+  taken.task.end = task_.begin += units;
   return taken;
 }
 
 /// A chunk of a band whose segments take turns. Each is decoded on its own, and copied into place.
-Chunk RowReader::weave_chunk() {
-  const u64 width = dtype_width(task_.view.output.dtype);
+RowReader::Piece RowReader::weave_chunk() {
+  const u64 width = dtype_width(form_.output.dtype);
   const u64 most = std::min(limits_.ideal_chunk_bytes, limits_.chunk_bytes) / width;
   const u64 units = std::min(band_end_ - task_.begin, most);
-  Chunk chunk{take(units), {woven_.reserve(units * width), units * width}, {}};
+  Piece chunk = take(units);
+  chunk.bytes = {woven_.reserve(units * width), units * width};
   for (size_t i = 0; i < band_.segments.size(); ++i)
     weave_segment(band_.segments[i], feeds_[i], chunk);
   return chunk;
 }
 
 void RowReader::weave_segment(const Segment& segment, Feed& feed, Chunk& chunk) {
-  const u64 width = dtype_width(task_.view.output.dtype);
+  const u64 width = dtype_width(form_.output.dtype);
   const u64 end = segment.count_before(chunk.task.end);
   for (u64 i = segment.count_before(chunk.task.begin), count = 0; i < end; i += count) {
-    if (feed.ready.empty() && task_.view.verbatim) feed.ready = feed.reader.copy();
+    if (feed.ready.empty() && form_.verbatim) feed.ready = feed.reader.copy();
     if (feed.ready.empty()) {
       chunk.anomalies.zero_scales += feed.reader.submit().zero_scales;
       const Decoded decoded = feed.reader.collect();

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 
+#include "adapter/merger.h"
 #include "stream/segment_reader.h"
 
 namespace unquant {
@@ -32,19 +33,30 @@ class RowReader {
     std::span<const u8> ready{};
   };
 
+  /// A chunk of the segments' values, to which no update has been made.
+  struct Piece : Chunk {
+    View form;
+    u64 task_end = 0;
+  };
+
+  std::optional<Piece> next_piece(const TaskSource& source);
+  Chunk merge_chunk(const TaskSource& source);
   void start_band();
-  Task take(u64 units);
-  Chunk weave_chunk();
+  Piece take(u64 units);
+  Piece weave_chunk();
   void weave_segment(const Segment& segment, Feed& feed, Chunk& chunk);
 
   DecoderMaker make_decoder_;
   ReadLimits limits_;
   std::deque<Feed> feeds_;
   Task task_;  // What is left of it.
+  View form_;  // In which it is read.
   Band band_;
   u64 band_end_ = 0;  // Or the task's, if that comes first.
-  std::deque<Chunk> pending_;
+  std::deque<Piece> pending_;
   Buffer woven_;
+  Merger merger_;
+  Piece unmerged_;  // What the merger has not taken yet.
 };
 
 }  // namespace unquant

@@ -5,7 +5,7 @@
 namespace unquant {
 
 void SegmentReader::start(const Task& task, const Segment& segment, Interval range) {
-  view_ = task.view;
+  view_ = task.view.unmerged();
   stored_.use(task.batch);
   recipe_ = &segment.recipe;
   range_ = {segment.first + range.begin, segment.first + range.end};

@@ -17,6 +17,13 @@ u64 whole_steps(u64 units, u64 step) { return units > step ? round_down(units, s
 
 }  // namespace
 
+View View::unmerged() const {
+  if (!merges()) return *this;
+  const DType stored = tensor->first_codes().dtype;
+  if (tensor->is_stored_as(stored)) return {tensor, {stored}, true};
+  return {tensor, {DType::F32, output.saturate}, false};
+}
+
 u64 ReadLimits::cut(const View& view, u64 begin, u64 units) const {
   const Band band = view.tensor->band_at(begin);
   const Segment& lead = band.segments.front();

@@ -14,6 +14,12 @@ struct View {
   bool verbatim = false;  ///< The stored bytes, untouched. Then `output.dtype` is the stored type.
 
   u64 bytes() const { return tensor->units() * dtype_width(output.dtype); }
+
+  /// Whether its values go through a `Merger`.
+  bool merges() const { return !verbatim && tensor->adapted(); }
+
+  /// The form in which the segments are read: for a merge, as stored if possible, and else in F32.
+  View unmerged() const;
 };
 
 /// Tensors that belong together, such as those of one output file.

@@ -37,6 +37,7 @@ Band OutputTensor::band_at(u64 position) const {
 }
 
 const Recipe& OutputTensor::main_recipe() const {
+  if (replaced) return replaced->main_recipe();
   for (const Segment& segment : segments) {
     if (segment.recipe.quantized()) return segment.recipe;
   }
@@ -44,12 +45,13 @@ const Recipe& OutputTensor::main_recipe() const {
 }
 
 DType OutputTensor::stored_dtype() const {
+  if (replaced) return replaced->stored_dtype();
   const DType type = main_recipe().codes().dtype;
   const auto has_it = [&](const Segment& segment) { return segment.recipe.codes().dtype == type; };
   return quantized() || std::ranges::all_of(segments, has_it) ? type : DType::F32;
 }
 
-bool OutputTensor::can_be_copied_as(DType dtype) const {
+bool OutputTensor::is_stored_as(DType dtype) const {
   return std::ranges::all_of(segments, [&](const Segment& segment) {
     const Recipe& recipe = segment.recipe;
     return !recipe.quantized() && !recipe.transposed && recipe.codes().dtype == dtype;

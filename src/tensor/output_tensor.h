@@ -2,6 +2,7 @@
 #pragma once
 
 #include "recipe/recipe.h"
+#include "tensor/update.h"
 
 namespace unquant {
 
@@ -36,6 +37,12 @@ struct OutputTensor {
   Shape shape;
   std::vector<Segment> segments;  ///< By offset; at least one.
 
+  // What adapters have done to it.
+  std::vector<Update> updates;  ///< Made in order, to the segments' values.
+  /// The base's own, if the segments are an adapter's. It still decides the type and the format.
+  std::shared_ptr<const OutputTensor> replaced;
+  u64 adapter_checksum = 0;
+
   OutputTensor(std::string dense_name, Shape dense_shape, Recipe recipe);
 
   /// A stored tensor as it is.
@@ -52,11 +59,16 @@ struct OutputTensor {
   const Recipe& main_recipe() const;
   bool quantized() const { return main_recipe().quantized(); }
 
+  bool adapted() const { return replaced || !updates.empty(); }
+
   /// F32 for dense floats of several types, since that holds them all.
   DType stored_dtype() const;
 
   /// Whether the stored bytes, unchanged, are its values in `dtype`.
-  bool can_be_copied_as(DType dtype) const;
+  bool can_be_copied_as(DType dtype) const { return updates.empty() && is_stored_as(dtype); }
+
+  /// The same for its values before any update.
+  bool is_stored_as(DType dtype) const;
 
   /// The tensor belongs to the shard of these codes.
   const StoredTensor& first_codes() const { return segments.front().recipe.codes(); }
@@ -74,6 +86,8 @@ void for_each_field(const OutputTensor& tensor, const auto& visit) {
          {segment.first, segment.count, segment.offset, segment.run, segment.stride})
       visit("segment", number);
   }
+  for (const Update& update : tensor.updates) for_each_field(update, visit);
+  if (tensor.adapted()) visit("adapters", tensor.adapter_checksum);
 }
 
 }  // namespace unquant

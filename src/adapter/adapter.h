@@ -1,0 +1,54 @@
+// A PEFT LoRA adapter's files, and its tensors sorted by what they are for.
+//
+// After the prefix `base_model.model.`, for a module M:
+//
+//   M.lora_A.weight [r, in...], M.lora_B.weight [out, r, 1...]   M.weight gains s * B·A
+//   M.lora_embedding_A [r, tokens], M.lora_embedding_B [width, r]   it gains s * (B·A)ᵀ
+//   M.lora_magnitude_vector [out]                                DoRA's norms
+//   M.lora_B.bias [out]                                          M.bias gains s times this
+//   M.original_module.*                                          of no use
+//   all else                                                     replaces a tensor of the base
+//
+// peft defines them in tuners/lora/layer.py and utils/save_and_load.py.
+#pragma once
+
+#include <map>
+
+#include "adapter/settings.h"
+#include "checkpoint/checkpoint.h"
+
+namespace unquant {
+
+/// The tensors of one M. Any may be missing.
+struct LoraModule {
+  const StoredTensor* a = nullptr;
+  const StoredTensor* b = nullptr;
+  const StoredTensor* embedding_a = nullptr;
+  const StoredTensor* embedding_b = nullptr;
+  const StoredTensor* magnitude = nullptr;
+  const StoredTensor* bias = nullptr;
+};
+
+struct SavedTensor {
+  std::string name;  ///< Without peft's prefix and wrappers.
+  const StoredTensor* stored;
+  bool is_base_layer;  ///< What lay under a LoRA in training, so both halves of a tied pair.
+};
+
+struct Adapter {
+  Path path;  ///< As the user gave it.
+  AdapterSettings settings;
+  Shard weights;
+  std::map<std::string, LoraModule> modules{};
+  std::vector<SavedTensor> saved{};
+  std::vector<const StoredTensor*> used{};  ///< All but those of no use.
+
+  /// Of its config and values. Two checkpoints of one training run may differ in nothing else.
+  u64 checksum = 0;
+};
+
+/// `path` is a folder, or the weights file. Its files become inputs of `base`, and its tokenizer's
+/// take the place of those of `base`. Nothing if there are faults, which are reported.
+std::optional<Adapter> open_adapter(const Path& path, Checkpoint& base, Findings& findings);
+
+}  // namespace unquant

@@ -1,0 +1,46 @@
+// Finding a tensor of the base by the name that it had in training. That may differ from its name
+// in the files, since a model's class wraps and renames what it loads.
+#pragma once
+
+#include <unordered_map>
+
+#include "model/model.h"
+
+namespace unquant {
+
+struct BaseTensor {
+  enum class Fate : u8 {
+    written,
+    unselected,
+    tied,  ///< A head that the embedding stands for.
+  };
+
+  std::string name;
+  ModelSet* set;
+  OutputTensor* tensor;  ///< Null for a weight that cannot be decoded, and is not selected.
+  Fate fate;
+};
+
+/// All dense names of a model, selected or not. It points into the model's lists of tensors.
+class BaseNames {
+ public:
+  explicit BaseNames(Model& model);
+
+  void add(BaseTensor tensor);
+
+  /// The tensor of this name, or else the one that has it but for wrappers; null if there is none.
+  /// Throws `Error` about `wanted_by`, an adapter's tensor, if there are several.
+  BaseTensor* find(const std::string& name, const StoredTensor& wanted_by);
+
+  /// The same, but it throws if there is none too.
+  BaseTensor& require(const std::string& name, const StoredTensor& wanted_by);
+
+  std::deque<BaseTensor>& all() { return tensors_; }
+
+ private:
+  std::deque<BaseTensor> tensors_;
+  std::unordered_multimap<std::string, BaseTensor*> by_bare_name_;
+  bool is_one_shard_ = false;
+};
+
+}  // namespace unquant

@@ -1,0 +1,278 @@
+#include "adapter/placement.h"
+
+#include <algorithm>
+
+#include "core/interrupt.h"
+
+namespace unquant {
+namespace {
+
+template <class... Args>
+[[noreturn]] void refuse_tensor(const StoredTensor& tensor, fmt::format_string<Args...> reason,
+                                Args&&... args) {
+  fail(Code::bad_adapter, tensor.location(), "{} {}", quote(tensor.name),
+       fmt::format(reason, std::forward<Args>(args)...));
+}
+
+struct FactorPair {
+  const StoredTensor& a;
+  const StoredTensor& b;
+  bool is_embedding;
+
+  /// The shape of B·A, which for a convolution has A's kernel axes.
+  Shape product_shape() const {
+    Shape shape = a.shape;
+    shape.front() = b.shape.front();
+    return shape;
+  }
+};
+
+FactorPair pair_of(const LoraModule& module) {
+  for (const StoredTensor* part : {module.a, module.b, module.embedding_a, module.embedding_b,
+                                   module.magnitude, module.bias}) {
+    if (part && !is_dense_float(part->dtype))
+      refuse_tensor(*part, "is {}, not a dense float", dtype_name(part->dtype));
+  }
+  const bool is_embedding = module.embedding_a || module.embedding_b;
+  const StoredTensor* a = is_embedding ? module.embedding_a : module.a;
+  const StoredTensor* b = is_embedding ? module.embedding_b : module.b;
+  if (is_embedding && (module.a || module.b))
+    refuse_tensor(*(module.a ? module.a : module.b), "is for a module that is also an embedding");
+  if (!a && !b)
+    refuse_tensor(*(module.bias ? module.bias : module.magnitude), "has no lora_A and lora_B");
+  if (!a || !b)
+    refuse_tensor(*(a ? a : b), "is half of a pair, whose {} is missing", a ? 'B' : 'A');
+  if (a->rank() < 2 || b->rank() < 2 || a->elements() == 0 || b->elements() == 0 ||
+      b->elements() != b->shape[0] * b->shape[1] || a->shape[0] != b->shape[1]) {
+    refuse_tensor(*a, "is {} and {} is {}, which are not the two factors of a product",
+                  shape_text(a->shape), quote(b->name), shape_text(b->shape));
+  }
+  return {*a, *b, is_embedding};
+}
+
+void check_rank(const FactorPair& pair, u64 rank, u64 experts) {
+  const u64 stored = pair.a.shape[0];
+  if (stored % experts == 0 && stored / experts == rank) return;
+  refuse_tensor(pair.a, "has rank {}, but {} says {}{}; do the two files belong together?", stored,
+                adapter_config_name, rank,
+                experts == 1 ? "" : fmt::format(" for each of {} experts", experts));
+}
+
+void check_floats(const BaseTensor& target, const StoredTensor& factor) {
+  if (holds_floats(*target.tensor)) return;
+  refuse_tensor(factor, "cannot be added to {}, which is {}", quote(target.name),
+                dtype_name(target.tensor->stored_dtype()));
+}
+
+/// One parameter of a module of experts: a stack of matrices, however the base stores it.
+struct ExpertStack {
+  FactorPair pair;
+  std::vector<BaseTensor*> parts;  ///< Their rows, in turn, are the stack's.
+  Shape shape{};                   ///< Experts, rows, columns.
+  AdapterSettings::Layer layer{};
+  bool fits_plain = false;
+  bool fits_transposed = false;
+};
+
+class Placer {
+ public:
+  Placer(const Adapter& adapter, BaseNames& base) : settings_(adapter.settings), base_(base) {}
+
+  void place(const std::string& name, const LoraModule& module) {
+    const FactorPair pair = pair_of(module);
+    const std::optional<std::string> parameter = expert_parameter(name);
+    if (settings_.use_dora && (parameter || pair.is_embedding)) {
+      refuse_tensor(pair.a, "is for {}, where use_dora cannot be merged",
+                    parameter ? "experts" : "an embedding");
+    }
+    if (settings_.use_dora && !module.magnitude)
+      refuse_tensor(pair.a, "has no lora_magnitude_vector beside it, which use_dora needs");
+    if (!settings_.use_dora && module.magnitude)
+      refuse_tensor(*module.magnitude, "is DoRA's, but use_dora is not set");
+    if (!parameter) return place_layer(name, module, pair);
+    if (module.bias) refuse_tensor(*module.bias, "has no bias to join");
+    measure_experts(*parameter, pair);
+  }
+
+  /// Call it after all modules, since a square stack takes its orientation from the others.
+  std::vector<PlacedUpdate> finish(Findings& findings) {
+    bool any_plain = false;
+    bool any_transposed = false;
+    for (const ExpertStack& stack : stacks_) {
+      any_plain |= !stack.fits_transposed;
+      any_transposed |= !stack.fits_plain;
+    }
+    for (const ExpertStack& stack : stacks_) {
+      reporting_faults(findings, [&] {
+        if (stack.fits_plain != stack.fits_transposed)
+          return place_experts(stack, stack.fits_transposed);
+        if (any_plain != any_transposed) return place_experts(stack, any_transposed);
+        if (!any_plain && is_of_type(*stack.parts.front(), {"gpt_oss"}))
+          return place_experts(stack, true);
+        refuse_tensor(stack.pair.a,
+                      "is for square experts, and no file says whether they are stored transposed; "
+                      "merge this adapter in peft");
+      });
+    }
+    return std::move(placed_);
+  }
+
+ private:
+  static bool is_of_type(const BaseTensor& target, Words types) {
+    return target.set->description->has_model_type(types);
+  }
+
+  /// peft saves one flag for all layers, that of the last one it met, so it may be wrong for these.
+  bool is_conv1d(const std::string& module, const BaseTensor& target) const {
+    if (!is_of_type(target, {"gpt2", "openai-gpt", "imagegpt"})) return settings_.fan_in_fan_out;
+    return is_one_of(last_component(module), {"c_attn", "q_attn", "c_proj", "c_fc"});
+  }
+
+  void place_layer(const std::string& name, const LoraModule& module, const FactorPair& pair) {
+    const std::string weight = name + ".weight";
+    BaseTensor& target = base_.require(weight, pair.a);
+    if (const auto [first, is_new] = taken_.emplace(&target, &pair.a); !is_new)
+      refuse_tensor(pair.a, "and {} are both for {}", quote(first->second->name),
+                    quote(target.name));
+    const auto [rank, scale] = settings_.layer(settings_.targets(weight) ? weight : name);
+    check_rank(pair, rank, 1);
+
+    Shape shape = pair.product_shape();
+    const bool transposed = shape.size() == 2 && (pair.is_embedding || is_conv1d(name, target));
+    if (transposed) std::swap(shape[0], shape[1]);
+    if (target.tensor) check_floats(target, pair.a);
+    if (target.tensor && target.tensor->shape != shape) {
+      refuse_tensor(pair.a, "and {} make {}{}, but {} is {}; was the adapter trained on this base?",
+                    quote(pair.b.name), shape_text(shape), transposed ? ", transposed" : "",
+                    quote(target.name), shape_text(target.tensor->shape));
+    }
+    const u64 features = pair.b.shape[0];
+    for (const StoredTensor* vector : {module.magnitude, module.bias}) {
+      if (vector && vector->elements() != features) {
+        refuse_tensor(*vector, "is {}, but the layer has {}", shape_text(vector->shape),
+                      count_of(features, "output"));
+      }
+    }
+    const u64 columns = transposed ? features : pair.a.elements() / rank;
+    add(target, {&pair.a, &pair.b, rank, 1, shape[0], columns, transposed, module.magnitude},
+        scale);
+    if (module.bias) place_bias(name + ".bias", *module.bias, scale);
+  }
+
+  void place_bias(const std::string& name, const StoredTensor& bias, float scale) {
+    BaseTensor& target = base_.require(name, bias);
+    if (target.tensor) check_floats(target, bias);
+    if (target.tensor && target.tensor->shape != bias.shape) {
+      refuse_tensor(bias, "is {}, but {} is {}", shape_text(bias.shape), quote(target.name),
+                    shape_text(target.tensor->shape));
+    }
+    add(target, {.a = &bias, .columns = bias.elements()}, scale);
+  }
+
+  void add(BaseTensor& target, Product product, float scale) {
+    placed_.push_back({&target, {std::make_shared<const Product>(std::move(product)), scale}});
+  }
+
+  /// peft wraps a module of experts once for each of its parameters that is a target, so that the
+  /// factors of the first end up under `base_layer`.
+  std::optional<std::string> expert_parameter(const std::string& name) const {
+    const std::optional<std::string> wrapped = strip_suffix(name, ".base_layer");
+    const std::string module = wrapped.value_or(name);
+    if (last_component(module) != "experts") return std::nullopt;
+    std::vector<std::string> targets{module + ".down_proj", module + ".gate_up_proj"};
+    std::erase_if(targets, [&](const std::string& target) { return !settings_.targets(target); });
+    const size_t depth = wrapped ? 1 : 0;
+    return depth < targets.size() ? std::optional(targets[depth]) : std::nullopt;
+  }
+
+  /// The tensors of experts that are stored one by one, in the order of the stack's rows.
+  std::vector<BaseTensor*> find_single_experts(const std::string& parameter,
+                                               const StoredTensor& a) {
+    const auto names = [&](u64 expert, std::string_view usual, std::string_view numbered) {
+      const std::string module = fmt::format("{}{}.", module_of(parameter), expert);
+      return std::pair(fmt::format("{}{}.weight", module, usual),
+                       fmt::format("{}{}.weight", module, numbered));
+    };
+    const bool is_down = last_component(parameter) == "down_proj";
+    std::vector<BaseTensor*> parts;
+    for (u64 expert = 0;; ++expert) {
+      const auto [usual, numbered] =
+          is_down ? names(expert, "down_proj", "w2") : names(expert, "gate_proj", "w1");
+      BaseTensor* first = base_.find(usual, a);
+      const bool is_usual = first != nullptr;
+      if (!is_usual) first = base_.find(numbered, a);
+      if (!first) return parts;
+      parts.push_back(first);
+      const auto up = names(expert, "up_proj", "w3");
+      if (!is_down) parts.push_back(&base_.require(is_usual ? up.first : up.second, a));
+    }
+  }
+
+  void measure_experts(const std::string& parameter, const FactorPair& pair) {
+    ExpertStack stack{pair, {}};
+    if (!base_.find(parameter, pair.a)) stack.parts = find_single_experts(parameter, pair.a);
+    const bool is_fused = stack.parts.empty();
+    if (is_fused) stack.parts = {&base_.require(parameter, pair.a)};
+    const BaseTensor& first = *stack.parts.front();
+    if (const auto [other, is_new] = taken_.emplace(&first, &pair.a); !is_new)
+      refuse_tensor(pair.a, "and {} are both for {}", quote(other->second->name),
+                    quote(first.name));
+    if (std::ranges::none_of(stack.parts, &BaseTensor::tensor)) return;
+
+    for (const BaseTensor* part : stack.parts) {
+      if (!part->tensor)
+        refuse_tensor(pair.a, "is also for {}, which cannot be decoded", quote(part->name));
+      check_floats(*part, pair.a);
+      const Shape& shape = part->tensor->shape;
+      if (shape.size() != (is_fused ? 3 : 2) || shape != first.tensor->shape ||
+          element_count(shape) == 0) {
+        refuse_tensor(pair.a, "is for a stack of equal matrices, but {} is {}", quote(part->name),
+                      shape_text(shape));
+      }
+    }
+    stack.shape = first.tensor->shape;
+    if (!is_fused) {
+      const u64 each = last_component(parameter) == "down_proj" ? 1 : 2;
+      stack.shape = {stack.parts.size() / each, stack.shape[0] * each, stack.shape[1]};
+    }
+    stack.layer = settings_.layer(parameter);
+    check_rank(pair, stack.layer.rank, stack.shape[0]);
+    const Shape product = pair.product_shape();
+    stack.fits_plain = product == Shape{stack.shape[1], stack.shape[2]};
+    stack.fits_transposed = product == Shape{stack.shape[2], stack.shape[1]};
+    if (!stack.fits_plain && !stack.fits_transposed) {
+      refuse_tensor(pair.a, "and {} make {} for each expert, but {} is {}", quote(pair.b.name),
+                    shape_text(product), quote(parameter), shape_text(stack.shape));
+    }
+    stacks_.push_back(std::move(stack));
+  }
+
+  void place_experts(const ExpertStack& stack, bool transposed) {
+    const Shape& shape = stack.shape;
+    const auto product = std::make_shared<const Product>(Product{
+        &stack.pair.a, &stack.pair.b, stack.layer.rank, shape[0], shape[1], shape[2], transposed});
+    const u64 rows_each = shape[0] * shape[1] / stack.parts.size();
+    for (size_t i = 0; i < stack.parts.size(); ++i)
+      placed_.push_back({stack.parts[i], {product, stack.layer.scale, i * rows_each}});
+  }
+
+  const AdapterSettings& settings_;
+  BaseNames& base_;
+  std::vector<PlacedUpdate> placed_;
+  std::vector<ExpertStack> stacks_;
+  std::unordered_map<const BaseTensor*, const StoredTensor*> taken_;  // By which factor.
+};
+
+}  // namespace
+
+std::vector<PlacedUpdate> place_modules(const Adapter& adapter, BaseNames& base,
+                                        Findings& findings) {
+  Placer placer(adapter, base);
+  for (const auto& entry : adapter.modules) {
+    check_interrupt();
+    reporting_faults(findings, [&] { placer.place(entry.first, entry.second); });
+  }
+  return placer.finish(findings);
+}
+
+}  // namespace unquant

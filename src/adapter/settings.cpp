@@ -1,0 +1,136 @@
+#include "adapter/settings.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/finding.h"
+#include "core/text.h"
+#include "model/numbered_name.h"
+
+namespace unquant {
+namespace {
+
+bool is_rank(const Json& value) { return value.number() && value.count(); }
+
+/// The bound keeps every scale finite in F32.
+bool is_alpha(const Json& value) { return value.number() && std::abs(*value.number()) < 1e38; }
+
+constexpr LayerSetting::Kind rank_kind{"r", "rank_pattern", is_rank, "a positive whole number"};
+constexpr LayerSetting::Kind alpha_kind{"lora_alpha", "alpha_pattern", is_alpha, "a number"};
+
+[[noreturn]] void fail_setting(const std::string& file, std::string_view key, const Json& value,
+                               std::string_view expected) {
+  fail(Code::bad_adapter, {file}, "{} is {}, but must be {}", key,
+       value.is_null() ? "missing" : value.text(), expected);
+}
+
+bool read_switch(const Json& config, std::string_view key, const std::string& file) {
+  const Json& value = config[key];
+  if (!value.is_null() && !value.boolean()) fail_setting(file, key, value, "true or false");
+  return value.is_set();
+}
+
+/// Returns `config`, if it is that of a plain LoRA on an unchanged base.
+const Json& mergeable(const Json& config, const std::string& file) {
+  if (!config.is_object()) fail(Code::bad_adapter, {file}, "a config must be a JSON object");
+  if (config["peft_type"].string() != "LORA")
+    fail_setting(file, "peft_type", config["peft_type"], "'LORA'; no other kind can be merged");
+
+  const Json& start = config["init_lora_weights"];
+  if (!start.is_null() && !start.boolean() &&
+      !is_one_of(lowercase(start.string()), {"gaussian", "eva", "orthogonal", "mica", "nora"})) {
+    fail(Code::bad_adapter, {file},
+         "init_lora_weights is {}, so the adapter may belong to a base that its initialisation "
+         "changed; peft's save_pretrained makes a plain LoRA of PiSSA, OLoRA and CorDA, given "
+         "path_initial_model_for_weight_conversion",
+         start.text());
+  }
+  for (const char* key : {"alora_invocation_tokens", "layer_replication", "trainable_token_indices",
+                          "use_qalora", "use_bdlora", "arrow_config", "kasa_config"}) {
+    if (config[key].is_set()) {
+      fail(Code::bad_adapter, {file}, "{} is {}, and such an adapter cannot be merged", key,
+           config[key].text());
+    }
+  }
+  return config;
+}
+
+/// Some initialisations write a pattern for every layer, each its plain name.
+bool is_plain_name(std::string_view pattern) {
+  return pattern.find_first_of("\\^$*+?()[]{}|") == std::string_view::npos &&
+         std::ranges::all_of(pattern, [](char c) { return c > ' ' && c <= '~'; });
+}
+
+}  // namespace
+
+LayerSetting::LayerSetting(const Json& config, const Kind& kind, std::string file)
+    : file_(std::move(file)), patterns_key_(kind.patterns_key) {
+  const auto checked = [&](std::string_view key, const Json& value) {
+    if (!kind.is_valid(value)) fail_setting(file_, key, value, kind.expected);
+    return *value.number();
+  };
+  default_ = checked(kind.key, config[kind.key]);
+  const Json& patterns = config[patterns_key_];
+  if (patterns.is_set() && !patterns.is_object())
+    fail_setting(file_, patterns_key_, patterns, "an object");
+
+  std::vector<const Json::Member*> members;
+  for (const Json::Member& member : patterns.members()) members.push_back(&member);
+  std::ranges::sort(members, {}, [](const Json::Member* one) { return one->second.position(); });
+  for (const Json::Member* member : members) {
+    const auto& [text, value] = *member;
+    Pattern pattern{text, {}, checked(fmt::format("{} of {}", quote(text), patterns_key_), value)};
+    if (!is_plain_name(text)) pattern.regex.emplace(fmt::format(R"((.*\.)?({})$)", text));
+    matches(pattern, "");  // Refuses one that does not parse, even if no layer gets as far.
+    patterns_.push_back(std::move(pattern));
+  }
+}
+
+bool LayerSetting::matches(const Pattern& pattern, std::string_view layer) const {
+  const std::string& text = pattern.text;
+  if (!pattern.regex) {
+    return layer.size() >= text.size() &&
+           (layer.size() == text.size() || layer[layer.size() - text.size() - 1] == '.') &&
+           std::equal(text.rbegin(), text.rend(), layer.rbegin(),
+                      [](char wanted, char found) { return wanted == found || wanted == '.'; });
+  }
+  const std::optional<bool> result = pattern.regex->matches_start(layer);
+  if (!result) {
+    fail(Code::bad_adapter, {file_},
+         "{} has the key {}, which is no regular expression, or one that takes too long to match",
+         patterns_key_, quote(text));
+  }
+  return *result;
+}
+
+double LayerSetting::of(std::string_view layer) const {
+  const auto found = std::ranges::find_if(
+      patterns_, [&](const Pattern& pattern) { return matches(pattern, layer); });
+  return found == patterns_.end() ? default_ : found->value;
+}
+
+AdapterSettings::AdapterSettings(const Json& config, const std::string& file)
+    : use_dora(read_switch(mergeable(config, file), "use_dora", file)),
+      fan_in_fan_out(read_switch(config, "fan_in_fan_out", file)),
+      use_rslora_(read_switch(config, "use_rslora", file)),
+      rank_(config, rank_kind, file),
+      alpha_(config, alpha_kind, file) {
+  const Json& targets = config["target_parameters"];
+  for (const Json& target : targets.items()) target_parameters_.emplace_back(target.string());
+  if ((targets.is_set() && !targets.is_array()) || std::ranges::count(target_parameters_, "") > 0)
+    fail_setting(file, "target_parameters", targets, "a list of names");
+}
+
+AdapterSettings::Layer AdapterSettings::layer(std::string_view name) const {
+  const double rank = rank_.of(name);
+  return {static_cast<u64>(rank),
+          static_cast<float>(alpha_.of(name) / (use_rslora_ ? std::sqrt(rank) : rank))};
+}
+
+bool AdapterSettings::targets(std::string_view parameter) const {
+  return std::ranges::any_of(target_parameters_, [&](const std::string& target) {
+    return ends_with_components(parameter, target);
+  });
+}
+
+}  // namespace unquant
