@@ -22,7 +22,7 @@ bool are_same(const Update& x, const Update& y) {
 /// Gives a dense tensor real rows, so that it is read in whole ones.
 void cut_into_rows(OutputTensor& tensor, u64 columns) {
   Segment& segment = tensor.segments.front();
-  if (tensor.segments.size() == 1 && !segment.recipe.quantized() &&
+  if (tensor.segments.size() == 1 && tensor.is_stored_as(segment.recipe.codes().dtype) &&
       segment.count == segment.recipe.units())
     reshape(segment.recipe, segment.count / columns, columns);
 }

@@ -70,26 +70,24 @@ u64 Merger::start(const OutputTensor& tensor, Interval range) {
   return range.begin + block_.size();
 }
 
-/// Lets go of the last tensor's factors before it reads the next's. But experts that are stored one
-/// by one take turns with two stacks, and reading those anew for each expert would take hours.
+/// Lets go of the last tensor's factors before it reads those of the next. But experts that are
+/// stored one by one take turns with two stacks, so for them it keeps the stack before as well.
 void Merger::hold_factors() {
   const std::vector<Update>& updates = tensor_->updates;
   const auto is_wanted = [&](const std::shared_ptr<Factors>& factors) {
     return std::ranges::any_of(
         updates, [&](const Update& update) { return update.product.get() == &factors->product; });
   };
-  const bool is_one_expert = std::ranges::any_of(updates, [&](const Update& update) {
-    return update.product->matrices > 1 && tensor_->shape.size() == 2;
-  });
-  std::erase_if(siblings_, [&](const auto& factors) {
-    return !is_wanted(factors) && !(is_one_expert && std::ranges::any_of(factors_, is_wanted));
-  });
-  for (std::shared_ptr<Factors>& factors : factors_) {
-    if (is_one_expert || is_wanted(factors)) siblings_.push_back(std::move(factors));
-  }
+  const auto is_stack = [](const Update& update) { return update.product->matrices > 1; };
+  const bool is_one_expert = tensor_->shape.size() == 2 && std::ranges::any_of(updates, is_stack);
+  const bool stays_in_stack = is_one_expert && std::ranges::any_of(factors_, is_wanted);
+  if (!stays_in_stack) std::erase_if(spare_, std::not_fn(is_wanted));
+  if (!is_one_expert) std::erase_if(factors_, std::not_fn(is_wanted));
+  spare_.insert(spare_.end(), factors_.begin(), factors_.end());
   factors_.clear();
+
   for (const Update& update : updates) factors_.push_back(load_factors(*update.product));
-  std::erase_if(siblings_, is_wanted);
+  std::erase_if(spare_, is_wanted);
   long_rows_.assign(updates.size(), {UINT64_MAX, 0.0F});
 }
 
