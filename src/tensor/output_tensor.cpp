@@ -54,21 +54,32 @@ DType OutputTensor::stored_dtype() const {
 bool OutputTensor::is_stored_as(DType dtype) const {
   return std::ranges::all_of(segments, [&](const Segment& segment) {
     const Recipe& recipe = segment.recipe;
-    return !recipe.quantized() && !recipe.transposed && recipe.codes().dtype == dtype;
+    // Rows that do not follow each other are not in the order of the stored bytes.
+    const bool in_order =
+        recipe.rows <= 1 || recipe.pitch == packed_bytes(recipe.coding, recipe.columns);
+    return !recipe.quantized() && !recipe.transposed && recipe.codes().dtype == dtype &&
+           recipe.parameters.empty() && in_order;
   });
 }
 
 std::vector<const StoredTensor*> OutputTensor::parts() const {
   std::vector<const StoredTensor*> all;
-  for (const Segment& segment : segments)
-    all.insert(all.end(), segment.recipe.parts.begin(), segment.recipe.parts.end());
+  const Recipe* last = nullptr;
+  for (const Segment& segment : segments) {
+    const Recipe& recipe = segment.recipe;
+    if (!last || last->parts != recipe.parts)
+      all.insert(all.end(), recipe.parts.begin(), recipe.parts.end());
+    last = &recipe;
+  }
   return all;
 }
 
 u64 OutputTensor::stored_bytes() const {
   u64 bytes = 0;
   for (const Segment& segment : segments) {
-    for (const StoredTensor* part : segment.recipe.parts) bytes += part->bytes;
+    // A slice of a weight, such as one expert of a stack, has its share of the parts.
+    const u64 slices = segment.count == 0 ? 1 : segment.recipe.units() / segment.count;
+    for (const StoredTensor* part : segment.recipe.parts) bytes += part->bytes / slices;
   }
   return bytes;
 }
