@@ -62,7 +62,7 @@ class Merger {
   std::vector<float> base_;  // The block as it came, unless all of it is finite.
 
   std::vector<std::shared_ptr<Factors>> factors_;  // For each update.
-  std::vector<std::shared_ptr<Factors>> spare_;  // Likely to be wanted again soon.
+  std::vector<std::shared_ptr<Factors>> spare_;    // Likely to be wanted again soon.
 
   /// For each update, the latest row that took several blocks, and its ratio.
   std::vector<std::pair<u64, float>> long_rows_;

@@ -12,8 +12,10 @@ bool is_any_head(std::string_view name) {
   return is_head_name(name) || is_one_of(name, {"embed_out.weight", "output.weight"});
 }
 
-bool can_be_tied(std::string_view embedding) {
-  return ends_with_any(embedding, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight"});
+/// The models that name their embedding so name their head lm_head, with few exceptions.
+bool goes_with_lm_head(std::string_view embedding) {
+  return ends_with_any(embedding, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight",
+                                   "backbone.embeddings.weight"});
 }
 
 /// A head stands beside the body of its model: language_model.lm_head by language_model.model.
@@ -37,6 +39,12 @@ bool has_no_head(std::string_view architecture) {
          !contains(architecture, "Head");
 }
 
+/// Those exceptions.
+bool has_head_of_its_own(std::string_view architecture) {
+  return ends_with_any(architecture, {"ForMaskedLM", "ForPreTraining"}) ||
+         architecture.starts_with("Whisper");
+}
+
 }  // namespace
 
 TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base) : set(model_set) {
@@ -46,13 +54,16 @@ TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base) : set(model_set
   for (BaseTensor& tensor : base.all()) {
     if (tensor.set != &set) continue;
     const bool is_input = std::ranges::count(inputs, tensor.name, &OutputTensor::name) > 0;
-    if (is_input && can_be_tied(tensor.name)) embeddings.push_back(&tensor);
+    if (is_input) embeddings.push_back(&tensor);
     if (is_any_head(tensor.name)) heads.push_back(&tensor);
     if ((is_input || is_any_head(tensor.name) ||
          ends_with_components(tensor.name, "lm_head.bias")) &&
         tensor.tensor && !tensor.tensor->shape.empty())
       members_.push_back(&tensor);
   }
+  const auto is_usual = [](const BaseTensor* tensor) { return goes_with_lm_head(tensor->name); };
+  if (std::ranges::any_of(embeddings, is_usual) || architecture_of(set.weights->config).empty())
+    std::erase_if(embeddings, std::not_fn(is_usual));
   if (embeddings.size() != 1 || set.weights->extent != WeightSet::Extent::whole) return;
   embedding_ = embeddings.front();
   const auto flag = set.weights->config.model_setting("tie_word_embeddings").boolean();
@@ -79,12 +90,12 @@ void TokenTensors::untie(const StoredTensor& cause, bool head_changed) {
     std::erase(members_, head_);
     return;
   }
-  if (own_head_ && (ends_with_any(architecture, {"ForMaskedLM", "ForPreTraining"}) ||
-                    contains(architecture, "Whisper"))) {
-    fail(Code::bad_adapter, cause.location(),
-         "{} parts the embedding from the head that is tied to it, and the name of a {} model's "
-         "head is not known; save the base with tie_word_embeddings false, and merge into that",
-         quote(cause.name), quote(architecture));
+  if (own_head_ && (has_head_of_its_own(architecture) || !goes_with_lm_head(embedding_->name))) {
+    fail(
+        Code::bad_adapter, cause.location(),
+        "{} parts the embedding from the head that is tied to it, and where {} loads such a "
+        "head from is not known; save the base with tie_word_embeddings false, and merge into that",
+        quote(cause.name), quote(architecture));
   }
   is_tied_ = false;
   was_untied_ = true;

@@ -1,10 +1,15 @@
 // Every build of the low-rank kernel against the reference, and the reference against exact sums.
+// Also a merge behind a decoder that works ahead, as a GPU's does.
+#include <numeric>
 #include <random>
 
 #include "adapter/low_rank.h"
 #include "decode/cpu/simd.h"
 #include "decode/floats.h"
 #include "support/catch.h"
+#include "support/memory_store.h"
+#include "support/reading.h"
+#include "tensor/edits.h"
 
 namespace unquant {
 namespace {
@@ -56,6 +61,66 @@ TEST_CASE("the product is fused and in order, and its addition is not fused") {
   CHECK(one_value({-1, x}, {1, x}, 1, 0) == 0x1p-11F + 0x1p-24F);
   CHECK(one_value({x, -1}, {x, 1}, 1, 0) == 0x1p-11F);
   CHECK(one_value({x}, {1}, x, -1) == 0x1p-11F);
+}
+
+/// Overwrites a result as soon as it is allowed to.
+class PipelinedDecoder final : public Decoder {
+ public:
+  size_t depth() const override { return 2; }
+  Arena& next_arena(u64 bytes) override { return cpu_->next_arena(bytes); }
+
+  void submit(const Slice& slice, const Rect& rect, const Output& output) override {
+    std::ranges::fill(collected_, 0xFF);
+    cpu_->submit(slice, rect, output);
+    const std::span<const u8> bytes = cpu_->collect().bytes;
+    results_.emplace_back(bytes.begin(), bytes.end());
+  }
+  Decoded collect() override {
+    collected_ = results_.front();
+    results_.pop_front();
+    return {collected_, {}};
+  }
+
+ private:
+  std::unique_ptr<Decoder> cpu_ = make_cpu_decoder();
+  std::deque<std::vector<u8>> results_;
+  std::vector<u8> collected_;
+};
+
+TEST_CASE("merged tensors and others come out in order from a decoder that works ahead") {
+  constexpr u64 rows = 13;
+  constexpr u64 columns = 50;
+  std::vector<float> numbers(rows * columns);
+  std::iota(numbers.begin(), numbers.end(), 1.0F);
+  const test::MemoryFile file("numbers", test::raw_bytes(numbers));
+  const auto first_numbers = [&](const Shape& shape) {
+    return StoredTensor{"", DType::F32, shape, &file, 0, element_count(shape) * sizeof(float)};
+  };
+  const StoredTensor weight = first_numbers({columns, rows});
+  const StoredTensor a = first_numbers({1, columns});
+  const StoredTensor b = first_numbers({rows, 1});
+  const OutputTensor plain = transpose(OutputTensor(weight));
+  OutputTensor adapted = plain;
+  adapted.updates.push_back({std::make_shared<Product>(Product{&a, &b, 1, 1, rows, columns}), 2});
+
+  const std::vector<ViewList> lists{{{&adapted, {}}, {&plain, {}}, {&adapted, {}}}};
+  std::vector<float> expected;
+  for (const u64 scale : {2, 0, 2}) {
+    for (u64 r = 0; r < rows; ++r) {
+      for (u64 c = 0; c < columns; ++c)
+        expected.push_back(static_cast<float>(c * rows + r + 1 + scale * (r + 1) * (c + 1)));
+    }
+  }
+  for (const u64 memory : {64, 700, 8192}) {
+    const Budget budget = test::limits_for(memory);
+    TaskQueue queue(lists, {}, budget);
+    TaskQueue::Claim claim;
+    RowReader reader([] { return std::make_unique<PipelinedDecoder>(); }, budget.read);
+    std::string found;
+    while (const auto chunk = reader.next([&](bool wait) { return queue.next(claim, wait); }))
+      found.append(chunk->bytes.begin(), chunk->bytes.end());
+    CHECK(found == test::raw_bytes(expected));
+  }
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ from adapter.lora import (
     shaped,
     turned,
 )
+from end_to_end import layouts
+from end_to_end.samples import checkpoint
 from support.program import ROOT
 from support.tensors import filled, load, tensor
 
@@ -42,13 +44,18 @@ class Layers(AdapterTest):
         dest = self.assert_merges(base, self.adapter(pair), expected, "--dtype", "fp32")
         self.assertEqual(config_of(dest), {"dtype": "float32"})
 
-    def test_a_quantized_weight_is_not_rounded_before_the_sum(self):
-        base, module = ROOT / "data/tiny-fp8", "model.layers.0.self_attn.k_proj"
-        name = module + ".weight"
-        weight = load(self.convert(base, "--dtype", "fp32", "--include", name))[name]
-        pair = self.pair(module, *weight.shape)
-        expected = {name: merged(weight, delta_of(pair, module), dtype="BF16")}
-        self.assert_merges(base, self.adapter(pair), expected, "--include", name)
+    def test_no_quantized_weight_is_rounded_before_the_sum(self):
+        for title, layout in (layouts.float_layouts() | layouts.integer_layouts()).items():
+            for name, weight in layout.dense.items():
+                if len(weight.shape) != 2 or not name.endswith(".weight") or "Conv1D" in title:
+                    continue
+                with self.subTest(title):
+                    module = name.removesuffix(".weight")
+                    pair = self.pair(module, *weight.shape, rank=1)
+                    base = self.folder(checkpoint(layout.stored, layout.config))
+                    expected = {name: merged(weight, delta_of(pair, module), 6, "BF16")}
+                    flags = ("--include", name, "--dtype", "bf16", "--max-memory", 1)
+                    self.assert_merges(base, self.adapter(pair, r=1), expected, *flags)
 
     def test_adapters_apply_in_order_with_no_rounding_between(self):
         weight = self.noise(6, 10, dtype="BF16")
@@ -69,7 +76,9 @@ class Layers(AdapterTest):
             pairs |= self.pair(name, 3, 4, rank=rank)
             weight = weights[f"{name}.weight"]
             expected[f"{name}.weight"] = merged(weight, delta_of(pairs, name), alpha / rank)
-        adapter = self.adapter(pairs, rank_pattern={r"b\.\d\.up|x": 4, "1.u.": 2}, alpha_pattern=alphas)
+        adapter = self.adapter(
+            pairs, rank_pattern={r"b\.\d\.up|x": 4, "1.u.": 2}, alpha_pattern=alphas
+        )
         self.assert_merges(self.base(weights), adapter, expected)
 
     def test_a_convolution_with_dora(self):
@@ -90,7 +99,9 @@ class Layers(AdapterTest):
             with self.subTest(model_type=model_type, module=module):
                 weight, pair = self.noise(4, 4), self.pair(module, 4, 4)
                 delta = delta_of(pair, module)
-                expected = {f"{module}.weight": merged(weight, turned(delta) if is_turned else delta)}
+                expected = {
+                    f"{module}.weight": merged(weight, turned(delta) if is_turned else delta)
+                }
                 base = self.base({f"{module}.weight": weight}, model_type=model_type)
                 self.assert_merges(base, self.adapter(pair, fan_in_fan_out=flag), expected)
 
@@ -228,6 +239,19 @@ class Experts(AdapterTest):
             self.assert_merges(self.base(stored), adapter, expected)
             last = {full: expected[full]}
             self.assert_merges(self.base(stored), adapter, last, "--include", full)
+
+    def test_experts_that_the_conversion_fuses(self):
+        adapter, *_ = self.both(5, 3)
+        shapes = {"gate_proj": (3, 5), "up_proj": (3, 5), "down_proj": (5, 3)}
+        stored = {
+            f"{EXPERTS}.{e}.{name}.weight": self.noise(*shape, dtype="BF16")
+            for e in range(2)
+            for name, shape in shapes.items()
+        }
+        for model_type in ("llama4", "mistral4"):
+            split = self.base(stored, model_type=model_type)
+            expected = load(self.convert(self.convert(split), "--adapter", adapter))
+            self.assert_merges(split, adapter, expected)
 
     def test_only_gpt_oss_is_known_when_all_are_square(self):
         name, pair = f"{EXPERTS}.down_proj", self.pair(EXPERTS, 4, 4, rank=6)

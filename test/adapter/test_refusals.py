@@ -51,7 +51,12 @@ class Refusals(AdapterTest):
 
     def test_harmless_settings_and_a_config_saved_on_windows(self):
         settings = {"peft_type": "LORA", "r": 3, "lora_alpha": 6.0, "init_lora_weights": "Gaussian"}
-        settings |= {"use_qalora": False, "arrow_config": None, "rank_pattern": None, "new": math.inf}
+        settings |= {
+            "use_qalora": False,
+            "arrow_config": None,
+            "rank_pattern": None,
+            "new": math.inf,
+        }
         text = "\ufeff" + json.dumps(settings, indent=2).replace("\n", "\r\n")
         adapters = (self.adapter(self.good), self.adapter(self.good, {"adapter_config.json": text}))
         plain, other = (self.convert(self.source, "--adapter", a, "--strict") for a in adapters)
@@ -114,7 +119,10 @@ class Refusals(AdapterTest):
 
     def test_the_base(self):
         adapter = self.adapter(self.good)
-        two = {f"{part}.layers.0.q_proj.weight": self.noise(4, 5) for part in ("text_model", "vision_model")}
+        two = {
+            f"{part}.layers.0.q_proj.weight": self.noise(4, 5)
+            for part in ("text_model", "vision_model")
+        }
         self.assert_refused(self.base(two), adapter, A, *two)
         self.assert_refused(self.base({WEIGHT: filled("I32", [4, 5])}), adapter, A, "I32")
         shards = self.folder(sharded({"other": self.noise(1)}, self.weights))

@@ -44,7 +44,9 @@ class Running(AdapterTest, HubTest):
 
     def test_parts_make_the_whole_and_a_rerun_finds_it_done(self):
         flags, dest = ("--adapter", self.every_layer(TINY), *SMALL_SHARDS), self.vacant()
-        self.assertFalse(self.unquant("convert", TINY, dest, *flags, "--part", "0/2").report["published"])
+        self.assertFalse(
+            self.unquant("convert", TINY, dest, *flags, "--part", "0/2").report["published"]
+        )
         report = self.unquant("convert", TINY, dest, *flags).report
         self.assertGreater(report["shards_reused"], 0)
         self.assertTrue(contents(dest) == contents(self.convert(TINY, *flags)))
@@ -58,7 +60,10 @@ class Running(AdapterTest, HubTest):
         config = adapter / "adapter_config.json"
         for name, content in (
             (config.name, config.read_text().replace("6", "7")),
-            ("adapter_model.safetensors", contents(self.every_layer(TINY))["adapter_model.safetensors"]),
+            (
+                "adapter_model.safetensors",
+                contents(self.every_layer(TINY))["adapter_model.safetensors"],
+            ),
         ):
             dest, before = self.vacant(), (adapter / name).stat()
             self.unquant("convert", TINY, dest, *flags, "--part", "0/2")
@@ -89,6 +94,15 @@ class Running(AdapterTest, HubTest):
             (SOURCE, "hf://owner/lora/adapter_model.safetensors"),
         ):
             self.assertTrue(contents(self.convert(base, "--adapter", path)) == expected, path)
+
+    def test_a_plain_url_has_no_config_beside_it(self):
+        weights = self.every_layer(TINY) / "adapter_model.safetensors"
+        self.assert_refused(TINY, self.hub.put(weights.name, weights), "adapter_config.json")
+
+    def test_an_adapter_that_lies_beside_its_base_is_not_copied(self):
+        """A loader would apply it again."""
+        both = self.folder(contents(TINY) | contents(self.every_layer(TINY)))
+        self.assertEqual(list(self.convert(both, "--adapter", both).glob("adapter*")), [])
 
     @needs_plain_build
     def test_memory_holds_one_tensors_factors_at_a_time(self):

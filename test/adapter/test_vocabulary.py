@@ -69,7 +69,9 @@ class Ties(AdapterTest):
     def test_the_new_head_obeys_the_selection(self):
         adapter = self.adapter(self.mirrored)
         self.assert_merges(self.tied, adapter, {OUTPUT: self.changed}, "--include", OUTPUT)
-        self.assert_merges(self.tied, adapter, {INPUT: self.matrix}, "--exclude", OUTPUT, "--strict")
+        self.assert_merges(
+            self.tied, adapter, {INPUT: self.matrix}, "--exclude", OUTPUT, "--strict"
+        )
 
     def test_a_stored_head_that_the_config_ties_is_untied_too(self):
         base = self.base({INPUT: self.matrix, OUTPUT: self.matrix}, tie_word_embeddings=True)
@@ -85,6 +87,10 @@ class Ties(AdapterTest):
     def test_a_head_of_unknown_name_cannot_be_untied(self):
         base = self.base({INPUT: self.matrix}, architectures=["BertForMaskedLM"])
         self.assert_refused(base, self.adapter(self.lookup), "lora_embedding_A", "BertForMaskedLM")
+        base = self.base(
+            {"shared.weight": self.matrix}, architectures=["T5ForConditionalGeneration"]
+        )
+        self.assert_refused(base, self.adapter(self.embedding_pair("shared", 7, 4)), "T5For")
 
     def test_a_nested_config_is_edited_as_text(self):
         before = '\ufeff{\r\n "x": [{"vocab_size": 1.0}],\r\n "text_config": {"vocab_size":7 }\r\n}'

@@ -114,7 +114,11 @@ def test_agrees_with_merge_and_unload(tmp_path, name, settings):
         ("tied", {"target_modules": ["embed_tokens"]}, False),
         ("tied", TOKEN_LAYERS | {"ensure_weight_tying": True}, True),
         ("tied", QUERIES | {"modules_to_save": ["embed_tokens"]}, False),
-        ("tied", QUERIES | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
+        (
+            "tied",
+            QUERIES | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+            True,
+        ),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "lm_head"]}, False),
     ],
 )
@@ -164,7 +168,9 @@ def test_a_vision_language_model_with_a_convolution(tmp_path):
     """Its class renames what it loads, so the adapter's names are not those of the files."""
     tower = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
     tower |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(text_config=SIZES, vision_config=tower, mm_tokens_per_image=4, image_token_index=95)
+    config = transformers.Gemma3Config(
+        text_config=SIZES, vision_config=tower, mm_tokens_per_image=4, image_token_index=95
+    )
     model_class = transformers.Gemma3ForConditionalGeneration
     model_class(config).save_pretrained(tmp_path / "base")
     targets = ["q_proj", "patch_embedding", "lm_head"]
