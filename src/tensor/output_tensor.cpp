@@ -1,6 +1,7 @@
 #include "tensor/output_tensor.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace unquant {
 
@@ -64,12 +65,11 @@ bool OutputTensor::is_stored_as(DType dtype) const {
 
 std::vector<const StoredTensor*> OutputTensor::parts() const {
   std::vector<const StoredTensor*> all;
-  const Recipe* last = nullptr;
+  std::unordered_set<const StoredTensor*> seen_codes;
   for (const Segment& segment : segments) {
     const Recipe& recipe = segment.recipe;
-    if (!last || last->parts != recipe.parts)
+    if (segments.size() == 1 || seen_codes.insert(&recipe.codes()).second)
       all.insert(all.end(), recipe.parts.begin(), recipe.parts.end());
-    last = &recipe;
   }
   return all;
 }
