@@ -1,6 +1,7 @@
 #include "tensor/output_tensor.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace unquant {
 
@@ -37,6 +38,7 @@ Band OutputTensor::band_at(u64 position) const {
 }
 
 const Recipe& OutputTensor::main_recipe() const {
+  if (replaced) return replaced->main_recipe();
   for (const Segment& segment : segments) {
     if (segment.recipe.quantized()) return segment.recipe;
   }
@@ -44,29 +46,40 @@ const Recipe& OutputTensor::main_recipe() const {
 }
 
 DType OutputTensor::stored_dtype() const {
+  if (replaced) return replaced->stored_dtype();
   const DType type = main_recipe().codes().dtype;
   const auto has_it = [&](const Segment& segment) { return segment.recipe.codes().dtype == type; };
   return quantized() || std::ranges::all_of(segments, has_it) ? type : DType::F32;
 }
 
-bool OutputTensor::can_be_copied_as(DType dtype) const {
+bool OutputTensor::is_stored_as(DType dtype) const {
   return std::ranges::all_of(segments, [&](const Segment& segment) {
     const Recipe& recipe = segment.recipe;
-    return !recipe.quantized() && !recipe.transposed && recipe.codes().dtype == dtype;
+    // Rows that do not follow each other are not in the order of the stored bytes.
+    const bool in_order =
+        recipe.rows <= 1 || recipe.pitch == packed_bytes(recipe.coding, recipe.columns);
+    return !recipe.quantized() && !recipe.transposed && recipe.codes().dtype == dtype &&
+           recipe.parameters.empty() && in_order;
   });
 }
 
 std::vector<const StoredTensor*> OutputTensor::parts() const {
   std::vector<const StoredTensor*> all;
-  for (const Segment& segment : segments)
-    all.insert(all.end(), segment.recipe.parts.begin(), segment.recipe.parts.end());
+  std::unordered_set<const StoredTensor*> seen_codes;
+  for (const Segment& segment : segments) {
+    const Recipe& recipe = segment.recipe;
+    if (segments.size() == 1 || seen_codes.insert(&recipe.codes()).second)
+      all.insert(all.end(), recipe.parts.begin(), recipe.parts.end());
+  }
   return all;
 }
 
 u64 OutputTensor::stored_bytes() const {
   u64 bytes = 0;
   for (const Segment& segment : segments) {
-    for (const StoredTensor* part : segment.recipe.parts) bytes += part->bytes;
+    // A slice of a weight, such as one expert of a stack, has its share of the parts.
+    const u64 slices = segment.count == 0 ? 1 : segment.recipe.units() / segment.count;
+    for (const StoredTensor* part : segment.recipe.parts) bytes += part->bytes / slices;
   }
   return bytes;
 }
