@@ -102,6 +102,7 @@ library_sources += files(
 )
 subdir('destination')
 library_sources += files(
+  'convert/adapters.cpp',
   'convert/convert.cpp',
 
   'validate/deep_scan.cpp',

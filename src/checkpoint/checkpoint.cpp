@@ -145,7 +145,7 @@ class Opener {
   }
 
   void report_nothing_found() {
-    std::string hint;
+    std::string hint = "; pass the folder that has them, or finish the download";
     if (store_->is_folder(full("snapshots"))) {
       hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
                          shell_path(full("snapshots/").string()));

@@ -22,7 +22,7 @@ Finding overflow_finding(const OutputTensor& tensor, DType dtype) {
 
 Finding non_finite_finding(const OutputTensor& tensor, const Anomalies& seen) {
   return make_finding(Code::non_finite, tensor.location(),
-                      "{} holds {} and {}; training or quantization may have diverged",
+                      "{} holds {} and {}; check whether training or quantization diverged",
                       quote(tensor.name), count_of(seen.nans, "NaN"),
                       count_of(seen.infinities, "infinite value"));
 }

@@ -3,7 +3,7 @@ if not get_option('fuzzers')
   subdir_done()
 endif
 
-foreach target : ['header', 'gguf', 'index', 'config', 'recognition', 'remote', 'whole_model']
+foreach target : ['adapter', 'header', 'gguf', 'index', 'config', 'recognition', 'remote', 'whole_model']
   executable(
     target,
     target + '.cpp',

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import adapters
 import gguf_blocks
 import groups
 import integers
@@ -26,7 +27,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
     for group in (
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
-        *(integers.integers, gguf_blocks.gguf),
+        *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
         *(groups.non_finite, groups.kernels, gguf_blocks.ggml),
     )
 }

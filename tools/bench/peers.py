@@ -106,6 +106,20 @@ def nf4() -> Converter:
     return by_weight(".absmax", decode)
 
 
+def lora() -> Converter:
+    # Where it finds that package, peft demands another that a merge does not need.
+    sys.modules["gptqmodel"] = None  # type: ignore[assignment]
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    def convert(source: Path, output: Path, _workers: int) -> None:
+        base = AutoModelForCausalLM.from_pretrained(source, dtype="auto")
+        adapted = PeftModel.from_pretrained(base, source.with_name("adapter"))
+        adapted.merge_and_unload().save_pretrained(output)
+
+    return convert
+
+
 @dataclass(frozen=True)
 class Peer:
     package: str
@@ -121,6 +135,7 @@ PEERS = {
     "gpt-oss": Peer("transformers", gpt_oss),
     "gptq": Peer("gptqmodel", gptq, ((1, 2),)),
     "nf4": Peer("bitsandbytes", nf4),
+    "peft": Peer("peft", lora, ((1, 2),)),
 }
 
 
