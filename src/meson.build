@@ -94,6 +94,7 @@ library_sources += files(
   'stream/task_queue.cpp',
   'stream/view.cpp',
 
+  'plan/builder.cpp',
   'plan/fingerprint.cpp',
   'plan/plan.cpp',
 )

@@ -69,7 +69,7 @@ class Delivery : DeliveryBase {
       case Step::leave_to_others: work_.remove_if_unused(); return false;
       case Step::write_rest: write(unfinished(files_from(plan_, 0), state_.finished)); break;
       case Step::announce:
-        source_.check_unchanged();
+        check_before_publishing();
         announced_ = publisher_.announce(state_.finished);
         break;
       case Step::withdraw: publisher_.withdraw(attempt()); break;
@@ -184,8 +184,20 @@ void check_destination(const Plan& plan, const Checkpoint& source, const Convert
     refuse_existing(plan, state->existing);
 }
 
+void DeliveryReport::describe(const Plan& plan) {
+  planned = true;
+  summary = plan.summary;
+  files.clear();
+  for (const PlannedFile& file : plan.files) {
+    files.push_back(
+        {file.name.string(), file.size, file.tensors.size(), file.role == FileRole::shard});
+  }
+  shards_missing = shards_total = plan.shard_count();
+}
+
 void deliver(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
              Findings& findings, Progress& progress, DeliveryReport& report) {
+  report.describe(plan);
   WorkFolder work = work_folder_for(plan, source, options, findings.policy());
   const DeliveryJob job{plan, source, options, work, findings, progress, report};
   if (medium_of(plan.folder) == Medium::mount) return deliver_to_mount(job);

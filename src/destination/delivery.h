@@ -7,6 +7,17 @@
 namespace unquant {
 
 struct DeliveryReport {
+  struct File {
+    std::string name;
+    u64 bytes;
+    u64 tensors;
+    bool is_shard;
+  };
+
+  bool planned = false;  ///< The rest means something only if so.
+  PlanSummary summary;
+  std::vector<File> files;
+
   u64 bytes_needed = 0;  ///< By this run.
   std::optional<u64> bytes_free;
 
@@ -17,6 +28,8 @@ struct DeliveryReport {
   u64 shards_missing = 0;
   u64 bytes_written = 0;
   std::optional<EngineReport> engine;
+
+  void describe(const Plan& plan);
 };
 
 /// Throws if DEST may not be written. `deliver` checks the same; this is for a run that has already

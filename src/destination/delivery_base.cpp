@@ -59,6 +59,14 @@ void DeliveryBase::check_space(const FinishedFiles& finished, bool all_written) 
   findings_.add(std::move(finding));
 }
 
+void DeliveryBase::check_before_publishing() {
+  if (plan_.maker) {
+    filler_.review();
+    plan_.maker->reference().check_unchanged();
+  }
+  source_.check_unchanged();
+}
+
 bool DeliveryBase::is_about_destination(const Error& error) const {
   const Path place = error.finding().location.file;
   // Unlike the plan's folder, this has no final slash. The folders above it are made with it.

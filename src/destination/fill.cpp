@@ -18,6 +18,12 @@ std::string_view overflow_tag(OnOverflow choice) {
   return choice == OnOverflow::saturate ? "saturate" : "inf";
 }
 
+void add_tags(const Anomalies& seen, OnOverflow on_overflow, Tags& tags) {
+  if (seen.overflows > 0) tags.emplace(overflow_tag(on_overflow));
+  if (seen.zero_scales > 0) tags.emplace(zero_scale_tag);
+  if (seen.nans + seen.infinities > 0) tags.emplace(non_finite_tag);
+}
+
 constexpr u64 copy_bytes = 256 * KiB;
 constexpr u64 far_copy_bytes = 4 * MiB;
 
@@ -35,6 +41,9 @@ Writing choose_writing(const Plan& plan, std::span<const size_t> files, Medium m
     bytes += plan.files[file].size;
     tensors += plan.files[file].tensors.size();
   }
+  // A maker goes through its sources twice to give bytes in order, which only a mount is worth.
+  if (plan.maker) return medium == Medium::mount ? Writing::gathered : Writing::anywhere;
+
   // What need not be synced is written sooner to the page cache.
   const IoMethod method = options.model.source.io;
   const bool direct = method == IoMethod::direct || (method == IoMethod::automatic && options.sync);
@@ -52,14 +61,12 @@ Finding out_of_range_finding(const View& view, const Anomalies& seen) {
 }
 
 /// A file made from a source that changed meanwhile must never count as finished.
-void check_sources(const PlannedFile& file) {
+void check_sources(const Plan& plan, const PlannedFile& file) {
   std::set<const Input*> sources;
   if (file.original) sources.insert(file.original.get());
-  for (const View& view : file.tensors) {
-    for_each_field(*view.tensor, [&]<class Value>(const char* /*name*/, const Value& value) {
-      if constexpr (std::is_same_v<Value, StoredTensor>) sources.insert(value.file);
-    });
-  }
+  for_each_field(plan, file, [&]<class Value>(const char* /*name*/, const Value& value) {
+    if constexpr (std::is_same_v<Value, StoredTensor>) sources.insert(value.file);
+  });
   for (const Input* source : sources) source->check_unchanged();
 }
 
@@ -170,7 +177,7 @@ std::optional<bool> Filler::matches_destination(std::span<const size_t> files) {
   } catch (const Error& error) {
     const Code code = error.finding().code;
     if (code != Code::not_found && code != Code::source_changed) throw;
-    for (const size_t file : files) check_sources(plan_.files[file]);
+    for (const size_t file : files) check_sources(plan_, plan_.files[file]);
     return std::nullopt;  // The sources are as they were, so it is DEST that changed.
   }
 }
@@ -210,6 +217,12 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);
   progress_.done = 0;
   progress_.total = workload.dense_bytes;
+  if (plan_.maker) {
+    for (const OpenShard& shard : shards)
+      fill_by_maker(plan_.files[shard.file], pool.has_value(),
+                    *open(shard.file, pool ? &*pool : nullptr));
+    return;
+  }
 
   AnomalyLog log;
   engine_->stream(lists, [&](const Chunk& chunk) {
@@ -236,17 +249,32 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     progress_.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
 
     lock.lock();
-    if (chunk.anomalies.overflows > 0) shard.relaxed.emplace(overflow_tag(options_.on_overflow));
-    if (chunk.anomalies.zero_scales > 0) shard.relaxed.emplace(zero_scale_tag);
-    if (chunk.anomalies.nans + chunk.anomalies.infinities > 0)
-      shard.relaxed.emplace(non_finite_tag);
+    add_tags(chunk.anomalies, options_.on_overflow, shard.relaxed);
     shard.missing -= chunk.bytes.size();
     if (shard.missing > 0) return;
-    check_sources(file);
+    check_sources(plan_, file);
     shard.target->finish(shard.relaxed);
     shard.target.reset();
   });
   report(log);
+}
+
+void Filler::fill_by_maker(const PlannedFile& file, bool in_order, Target& target) {
+  target.put(0, bytes_of(file.text));
+  const Anomalies seen =
+      plan_.maker->make(file, in_order, *engine_, [&](u64 offset, std::span<const u8> bytes) {
+        target.put(offset, bytes);
+        progress_.done.fetch_add(bytes.size(), std::memory_order_relaxed);
+      });
+  Tags relaxed;
+  add_tags(seen, options_.on_overflow, relaxed);
+  check_sources(plan_, file);
+  target.finish(relaxed);
+}
+
+void Filler::review() {
+  if (!engine_) engine_.emplace(options_.resources, Workload(), findings_);
+  plan_.maker->review(*engine_);
 }
 
 void Filler::fill_without_tensors(const PlannedFile& file, Target& target) {
@@ -259,7 +287,7 @@ void Filler::fill_without_tensors(const PlannedFile& file, Target& target) {
     file.original->read(done, piece);
     target.put(done, piece);
   }
-  check_sources(file);
+  check_sources(plan_, file);
   target.finish({});
 }
 

@@ -3,7 +3,7 @@
 
 #include "destination/workplace.h"
 #include "io/gathered_file.h"
-#include "plan/plan.h"
+#include "plan/shard_maker.h"
 #include "stream/anomalies.h"
 #include "stream/engine.h"
 
@@ -24,6 +24,9 @@ class Filler {
   /// Whether DEST holds exactly these files. Nothing if it changed meanwhile.
   std::optional<bool> matches_destination(std::span<const size_t> files);
 
+  /// Has the plan's maker look over the whole output.
+  void review();
+
   u64 bytes_written() const { return bytes_written_; }
   std::optional<EngineReport> engine_report() const;
 
@@ -35,6 +38,7 @@ class Filler {
   using Opener = std::function<std::unique_ptr<Target>(size_t file, BlockPool* pool)>;
 
   void fill(std::span<const size_t> files, Writing writing, const Opener& open);
+  void fill_by_maker(const PlannedFile& file, bool in_order, Target& target);
   void fill_without_tensors(const PlannedFile& file, Target& target);
   void check(const Chunk& chunk) const;
   void report(const AnomalyLog& log);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "plan/shard_maker.h"
 
 namespace unquant {
 namespace {
@@ -60,9 +61,10 @@ void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existi
                           const Checkpoint& source) {
   // By each number that can show two files to be one.
   std::multimap<u64, std::pair<FileInfo, const Path*>> inputs;
-  if (!existing.empty()) {
-    for (const Path& path : source.inputs) {
-      const auto file = source.store->find(path);
+  for (const Checkpoint* checkpoint : {&source, plan.maker ? &plan.maker->reference() : nullptr}) {
+    if (!checkpoint || existing.empty()) continue;
+    for (const Path& path : checkpoint->inputs) {
+      const auto file = checkpoint->store->find(path);
       if (!file) continue;
       inputs.insert({file->inode, {*file, &path}});
       if (file->resolved_path != 0) inputs.insert({file->resolved_path, {*file, &path}});

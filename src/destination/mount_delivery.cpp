@@ -115,7 +115,7 @@ class MountDelivery : DeliveryBase {
         filler_.write(now_.next, folder_);
         break;
       case MountStep::announce:
-        source_.check_unchanged();
+        check_before_publishing();
         folder_.announce();
         break;
       case MountStep::hesitate: hesitate(); break;
@@ -184,7 +184,7 @@ class MountDelivery : DeliveryBase {
   void place() {
     const bool renaming = memory_.placing == Placing::by_renaming;
     const bool only_shards = now_.situation.work < Situation::Work::share_done;
-    if (!renaming && !only_shards) source_.check_unchanged();
+    if (!renaming && !only_shards) check_before_publishing();
     folder_.prepare_to_place(now_.next);
     placed_files_ = true;
     if (only_shards) return filler_.write(now_.next, folder_);

@@ -1,7 +1,7 @@
 #include "plan/fingerprint.h"
 
 #include "checkpoint/work_names.h"
-#include "core/hash.h"
+#include "plan/shard_maker.h"
 
 namespace unquant {
 namespace {
@@ -35,23 +35,28 @@ void add_shards(PlanHash& hash, const std::vector<Shard>& shards) {
   }
 }
 
+void add_checkpoint(PlanHash& hash, const Checkpoint& checkpoint) {
+  for (const WeightSet& set : checkpoint.sets) {
+    add_shards(hash, set.shards);
+    add_shards(hash, set.borrowed_shards);
+  }
+}
+
 }  // namespace
 
 std::string fingerprint(const Plan& plan, const Checkpoint& source) {
   PlanHash hash;
   hash.add(UNQUANT_VERSION);  // A later release may correct a result.
-  for (const WeightSet& set : source.sets) {
-    add_shards(hash, set.shards);
-    add_shards(hash, set.borrowed_shards);
+  add_checkpoint(hash, source);
+  if (plan.maker) {
+    add_checkpoint(hash, plan.maker->reference());
+    plan.maker->add_settings(hash);
   }
   for (const PlannedFile& file : plan.files) {
     hash.add(file.name.string());
     hash.add(file.text);
     if (file.original) hash.add(*file.original);
-    for (const View& view : file.tensors) {
-      for_each_field(*view.tensor,
-                     [&](const char* /*name*/, const auto& value) { hash.add(value); });
-    }
+    for_each_field(plan, file, [&](const char* /*name*/, const auto& value) { hash.add(value); });
   }
   return fmt::format("{:0{}x}", hash.value(), fingerprint_digits);
 }

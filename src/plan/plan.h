@@ -47,6 +47,8 @@ struct PlanSummary {
   std::vector<std::string> skipped;  ///< Files and folders of the source that are not copied.
 };
 
+class ShardMaker;
+
 struct Plan {
   Path folder;
   bool single_file = false;
@@ -54,12 +56,18 @@ struct Plan {
   std::vector<Stem> stems;
   PlanSummary summary;
 
+  /// If set, it makes the shards' tensors, and their views only say what they are.
+  ShardMaker* maker = nullptr;
+
   /// The shards come first among `files`.
   size_t shard_count() const;
 
   /// Those of `folder` that files go to, at any depth.
   std::set<Path> subfolders() const;
 };
+
+/// That of a set, less what describes its quantization.
+Metadata dense_metadata(const WeightSet& weights);
 
 /// The plan has no shard if the selection leaves no tensor, which is then reported.
 Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings);

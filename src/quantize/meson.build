@@ -1,2 +1,14 @@
-library_sources += files()
-simd_sources += files()
+library_sources += files(
+  'config_graft.cpp',
+  'contents.cpp',
+  'dense_reader.cpp',
+  'dense_update.cpp',
+  'kernels.cpp',
+  'layouts.cpp',
+  'quantize.cpp',
+  'scales.cpp',
+  'shard_encoder.cpp',
+  'tile_encoder.cpp',
+  'tiling.cpp',
+)
+simd_sources += files('vector_kernels.cpp')

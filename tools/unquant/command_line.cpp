@@ -156,8 +156,13 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   if (version->count() > 0) return version_text();
   if (!manual.empty()) return generate_manual(manual);
   if (settings.command == Command::none)
-    refuse_usage("a command is needed: convert, validate, inspect or diff", Command::none);
-  if (std::ranges::count(settings.paths, "") > 0)
+    refuse_usage("a command is needed: convert, validate, inspect, diff or quantize",
+                 Command::none);
+  if (settings.command == Command::quantize && !settings.reference)
+    refuse_usage("--like is needed: the quantized checkpoint whose layout DEST gets",
+                 settings.command);
+  if (std::ranges::count(settings.paths, "") > 0 ||
+      (settings.command == Command::quantize && settings.reference == Path()))
     refuse_usage("a path is empty; is a shell variable unset?", settings.command);
   apply_environment(arguments, settings);
   admit_urls(settings);

@@ -29,6 +29,7 @@ class CommandRun {
 };
 
 std::unique_ptr<CommandRun> make_convert_run(const Settings& settings, Findings& findings);
+std::unique_ptr<CommandRun> make_quantize_run(const Settings& settings, Findings& findings);
 std::unique_ptr<CommandRun> make_validate_run(const Settings& settings, Findings& findings);
 std::unique_ptr<CommandRun> make_inspect_run(const Settings& settings, Findings& findings);
 std::unique_ptr<CommandRun> make_diff_run(const Settings& settings, Findings& findings);

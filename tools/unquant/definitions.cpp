@@ -34,9 +34,6 @@ FlagGroup output_flags() {
       {
           {"max-shard-size", "SIZE", "Most tensor bytes in a shard (default 5GB)",
            [](Settings& s, Text v) { s.options.max_shard_bytes = read_size(v); }},
-          {"on-overflow", "error|saturate|inf",
-           "What to do with finite values that the type cannot hold",
-           [](Settings& s, Text v) { s.options.on_overflow = read_on_overflow(v); }},
           {"overwrite", "", "Replace the files of DEST that are in the way, and no others",
            [](Settings& s, Text) { s.options.overwrite = true; }},
           {"strict", "", "Fail on any warning that is not allowed, and publish nothing",
@@ -48,6 +45,20 @@ FlagGroup output_flags() {
           {"no-sync", "", "Do not wait for the disk; such shards are not reused after a reboot",
            [](Settings& s, Text) { s.options.sync = false; }},
       }};
+}
+
+FlagGroup overflow_flags() {
+  return {"Overflow",
+          {{"on-overflow", "error|saturate|inf",
+            "What to do with finite values that the type cannot hold",
+            [](Settings& s, Text v) { s.options.on_overflow = read_on_overflow(v); }}}};
+}
+
+FlagGroup gguf_flags() {
+  return {
+      "GGUF",
+      {{"like", "ORIGINAL", "For a GGUF language model: the folder with its config and tokenizer",
+        [](Settings& s, Text v) { s.options.model.source.like = v; }}}};
 }
 
 FlagGroup adapter_flags() {
@@ -85,9 +96,6 @@ FlagGroup recognition_flags() {
       "Recognition",
       {
           {"config", "FILE", "The config that describes the weights, or none", set_config},
-          {"like", "ORIGINAL",
-           "For a GGUF language model: the folder with its config and tokenizer",
-           [](Settings& s, Text v) { s.options.model.source.like = v; }},
           {"block-size", "RxC", "FP8 block size (default: the config's, else 128x128)",
            [](Settings& s, Text v) { s.options.model.formats.block_size = read_block_size(v); }},
           {"scale", "WEIGHT=SCALE", "Pair an FP8 weight with its scale; one * on both sides",
@@ -143,14 +151,16 @@ std::vector<FlagGroup> with_common_flags(std::vector<FlagGroup> groups) {
 constexpr std::string_view source_help =
     "A .safetensors file, an index .json, a folder, hf://OWNER/NAME[@REV][/PATH], or a URL";
 
+constexpr std::string_view destination_help = "A folder, or one file if it ends in .safetensors";
+
 CommandDefinition convert_command() {
   return {
       Command::convert,
       "convert",
       "Write a checkpoint as dense FP16, BF16 or FP32",
-      {{"SOURCE", source_help}, {"DEST", "A folder, or one file if it ends in .safetensors"}},
+      {{"SOURCE", source_help}, {"DEST", destination_help}},
       with_common_flags(
-          {type_flags(), output_flags(), adapter_flags(),
+          {type_flags(), overflow_flags(), output_flags(), adapter_flags(), gguf_flags(),
            naming_flags("Rename dense tensors; each * of TO gives back one of FROM")}),
       {{"A folder that loads as it stands; after any stop, run it again to continue",
         "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},
@@ -179,7 +189,7 @@ CommandDefinition validate_command() {
           "validate",
           "Report all that will go wrong for those who download a checkpoint",
           {{"SOURCE", source_help, repeatable}},
-          with_common_flags({checks}),
+          with_common_flags({checks, gguf_flags()}),
           {{"Headers, index and config only", "unquant validate my-model"},
            {"A release gate", "unquant validate my-model --release"}}};
 }
@@ -197,7 +207,7 @@ CommandDefinition inspect_command() {
           "inspect",
           "Show what a checkpoint holds, and how big it will be",
           {{"SOURCE", source_help}},
-          with_common_flags({lists, type_flags()}),
+          with_common_flags({lists, type_flags(), gguf_flags()}),
           {{"An overview, with repeated layers folded", "unquant inspect DeepSeek-V3"},
            {"The same of a repository on the Hub, without downloading it",
             "unquant inspect hf://deepseek-ai/DeepSeek-V3"},
@@ -220,17 +230,40 @@ CommandDefinition diff_command() {
           "diff",
           "Compare the weights of two checkpoints, however they are stored",
           {{"A", source_help}, {"B", "The same; errors are relative to this one"}},
-          with_common_flags(
-              {matching, naming_flags("Rename the tensors of A first, as convert would")}),
+          with_common_flags({matching, gguf_flags(),
+                             naming_flags("Rename the tensors of A first, as convert would")}),
           {{"Prove a conversion faithful", "unquant diff DeepSeek-V3 DeepSeek-V3-bf16"},
            {"See which tensors a quantization hurt most", "unquant diff my-model-gptq my-model"}}};
+}
+
+CommandDefinition quantize_command() {
+  const FlagGroup layout{
+      "Layout",
+      {
+          {"like", "REF",
+           "The quantized checkpoint whose names, types and packing DEST gets (required)",
+           [](Settings& s, Text v) { s.reference = v; }},
+          {"scales", "auto|keep|fresh",
+           "Which groups get a new scale: those that would clip, none, or all",
+           [](Settings& s, Text v) { s.scales = read_scale_mode(v); }},
+      }};
+  return {Command::quantize,
+          "quantize",
+          "Write a dense checkpoint in the layout of a quantized one",
+          {{"DENSE", source_help}, {"DEST", destination_help}},
+          with_common_flags({layout, output_flags(),
+                             naming_flags("Rename the tensors of DENSE first, as convert would")}),
+          {{"Back to the original's format, after fine-tuning",
+            "unquant quantize merged release --like gpt-oss-120b"},
+           {"With new scales throughout, for weights that have moved far",
+            "unquant quantize tuned release --like hf://Qwen/Qwen3-8B-FP8 --scales fresh"}}};
 }
 
 }  // namespace
 
 std::span<const CommandDefinition> commands() {
   static const std::vector all{convert_command(), validate_command(), inspect_command(),
-                               diff_command()};
+                               diff_command(), quantize_command()};
   return all;
 }
 

@@ -46,6 +46,7 @@ Policy policy_of(const Settings& settings) {
 std::unique_ptr<CommandRun> make_run(const Settings& settings, Findings& findings) {
   switch (settings.command) {
     case Command::convert: return make_convert_run(settings, findings);
+    case Command::quantize: return make_quantize_run(settings, findings);
     case Command::validate: return make_validate_run(settings, findings);
     case Command::inspect: return make_inspect_run(settings, findings);
     default: return make_diff_run(settings, findings);

@@ -16,8 +16,10 @@ program_sources = files(
   'main.cpp',
   'manuals.cpp',
   'progress_display.cpp',
+  'quantize_command.cpp',
   'terminal.cpp',
   'urls.cpp',
   'validate_command.cpp',
   'values.cpp',
+  'writing_run.cpp',
 )

@@ -3,10 +3,15 @@
 
 #include "diff/comparison.h"
 #include "plan/options.h"
+#include "quantize/options.h"
 
 namespace unquant::cli {
 
-enum class Command : u8 { none, convert, validate, inspect, diff };
+enum class Command : u8 { none, convert, validate, inspect, diff, quantize };
+
+constexpr bool writes_checkpoint(Command command) {
+  return command == Command::convert || command == Command::quantize;
+}
 
 struct Settings {
   Command command = Command::none;
@@ -18,7 +23,8 @@ struct Settings {
   std::vector<std::string> paths;  ///< The positional arguments, in order.
   ConvertOptions options;          ///< The other commands use its `model`, `types` and `resources`.
   Tolerance tolerance;
-  std::optional<Path> reference;
+  std::optional<Path> reference;  ///< Of `validate --against`, and of `quantize --like`.
+  ScaleMode scales = ScaleMode::automatic;
   bool deep = false;
   bool release = false;
   bool list_tensors = false;

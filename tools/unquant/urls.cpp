@@ -15,14 +15,14 @@ remote::Listeners log_listeners(Command command) {
   };
   remote::Listeners listeners{log_detail, note};
   // The log of a conversion is the only record of which commit it was made from.
-  if (command == Command::convert) listeners.pinned = note;
+  if (writes_checkpoint(command)) listeners.pinned = note;
   return listeners;
 }
 
 }  // namespace
 
 void admit_urls(Settings& settings) {
-  if (settings.command == Command::convert && is_url(settings.paths[1])) {
+  if (writes_checkpoint(settings.command) && is_url(settings.paths[1])) {
     fail(Code::usage, {},
          "DEST cannot be a URL; give a folder, which may be on a bucket's mount, and upload that");
   }

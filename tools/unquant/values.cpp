@@ -68,6 +68,14 @@ OnOverflow read_on_overflow(std::string_view text) {
   return OnOverflow::error;
 }
 
+ScaleMode read_scale_mode(std::string_view text) {
+  const std::string name = lowercase(text);
+  if (name == "keep") return ScaleMode::keep;
+  if (name == "fresh") return ScaleMode::fresh;
+  if (name != "auto") refuse(text, "one of auto, keep, fresh");
+  return ScaleMode::automatic;
+}
+
 Code read_code(std::string_view text) {
   const auto found = std::ranges::find(all_codes(), lowercase(text), &CodeInfo::name);
   if (found == all_codes().end())

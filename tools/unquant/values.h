@@ -11,6 +11,7 @@ double read_tolerance(std::string_view text);
 std::optional<DType> read_dtype(std::string_view text);
 IoMethod read_io_method(std::string_view text);
 OnOverflow read_on_overflow(std::string_view text);
+ScaleMode read_scale_mode(std::string_view text);
 Code read_code(std::string_view text);
 BlockSize read_block_size(std::string_view text);
 ScalePair read_scale_pair(std::string_view text);

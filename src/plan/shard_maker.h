@@ -1,0 +1,48 @@
+// How a command fills a plan's shards with tensors that no view of a source gives.
+#pragma once
+
+#include "core/hash.h"
+#include "plan/plan.h"
+#include "stream/engine.h"
+
+namespace unquant {
+
+class ShardMaker {
+ public:
+  /// Takes bytes for an offset in the file, from any thread.
+  using Sink = std::function<void(u64 offset, std::span<const u8> bytes)>;
+
+  ShardMaker() = default;
+  ShardMaker(const ShardMaker&) = delete;
+  ShardMaker& operator=(const ShardMaker&) = delete;
+  virtual ~ShardMaker() = default;
+
+  /// What it reads besides the plan's source. That too is never replaced, and must not change.
+  virtual const Checkpoint& reference() const = 0;
+
+  /// Adds all that decides the bytes, apart from the tensors that they are made from.
+  virtual void add_settings(Hash& hash) const = 0;
+
+  /// The tensors that one of the plan's views is made from, besides its own.
+  virtual std::vector<const OutputTensor*> inputs_of(const View& view) const = 0;
+
+  /// Gives `put` every byte of a shard's tensors, once. With `in_order`, each thread's come in the
+  /// order of the file, and no thread waits for a later byte. Returns what its sources needed a
+  /// check relaxed for.
+  virtual Anomalies make(const PlannedFile& shard, bool in_order, const Engine& engine,
+                         const Sink& put) = 0;
+
+  /// Throws `Error` if the output as a whole, whichever runs made it, may not be published.
+  virtual void review(const Engine& engine) = 0;
+};
+
+/// Calls `visit(name, value)` for everything that decides the bytes of a file's tensors.
+void for_each_field(const Plan& plan, const PlannedFile& file, const auto& visit) {
+  for (const View& view : file.tensors) {
+    for_each_field(*view.tensor, visit);
+    if (!plan.maker) continue;
+    for (const OutputTensor* input : plan.maker->inputs_of(view)) for_each_field(*input, visit);
+  }
+}
+
+}  // namespace unquant

@@ -1,0 +1,122 @@
+#include "quantize/dense_reader.h"
+
+#include "core/interrupt.h"
+#include "core/text.h"
+#include "recipe/regions.h"
+#include "stream/anomalies.h"
+
+namespace unquant::encode {
+namespace {
+
+/// How much is read at once where only a part of it is wanted.
+constexpr u64 sifted_bytes = 2 * MiB;
+
+/// Copies every other value.
+template <u64 width>
+void take_alternate(const u8* from, u64 count, u8* to) {
+  for (u64 i = 0; i < count; ++i) std::memcpy(to + i * width, from + 2 * i * width, width);
+}
+
+}  // namespace
+
+Medium medium_of(const OutputTensor& tensor) {
+  Medium medium = Medium::memory;
+  for (const Segment& segment : tensor.segments)
+    medium = std::max(medium, segment.recipe.codes().file->medium());
+  return medium;
+}
+
+void DenseReader::read(const View& view, Interval units, u8* out) {
+  const OutputTensor& tensor = *view.tensor;
+  if (view.verbatim && tensor.segments.size() == 1) {
+    const u64 first = tensor.segments.front().first;
+    const ByteRange range =
+        plain_bytes(tensor.first_codes(), {first + units.begin, first + units.end});
+    return range.tensor->file->read(range.stripes, out);
+  }
+
+  std::optional<Task> task = Task{view, units.begin, units.end};
+  while (const auto chunk =
+             reader_.next([&](bool /*may_wait*/) { return std::exchange(task, std::nullopt); })) {
+    check_interrupt();
+    const Anomalies& seen = chunk->anomalies;
+    if (seen.zero_scales > 0 && !policy_.allows(Code::zero_scale))
+      throw Error(zero_scale_finding(tensor));
+    if (seen.overflows > 0) {
+      fail(Code::overflow, tensor.location(), "{} has finite values that overflow {}",
+           quote(tensor.name), dtype_name(seen.f32_overflows > 0 ? DType::F32 : view.output.dtype));
+    }
+    zero_scales_ += seen.zero_scales;
+    out = std::ranges::copy(chunk->bytes, out).out;
+  }
+}
+
+Rows<const u8> DenseReader::read(const Weight& weight, u64 matrix, const Rect& rect) {
+  const Recipe& recipe = weight.recipe();
+  const u64 width = dtype_width(weight.dtype);
+  const u64 length = dense_row_length(recipe);
+  const u64 first = matrix * recipe.rows * recipe.columns + rect.row * length + rect.column;
+  const Rows<u8> out{slab_.reserve(rect.size() * width), rect.columns * width};
+  if (rect.columns == length) {
+    read_units(weight, {first, first + rect.size()}, out.data);
+    return {out.data, out.pitch};
+  }
+
+  // From far away, the rest of each row costs less than a read for each would.
+  const bool far = is_far(medium_of(*weight.sources.front().dense));
+  const u64 at_once = far ? std::max<u64>(sifted_bytes / width / length, 1) : 1;
+  for (u64 row = 0; row < rect.rows; row += at_once) {
+    const u64 rows = std::min(at_once, rect.rows - row);
+    const u64 begin = first + row * length;
+    const Interval units{begin, begin + (rows - 1) * length + rect.columns};
+    u8* read = rows == 1 ? out[row] : whole_rows_.reserve(units.size() * width);
+    read_units(weight, units, read);
+    for (u64 i = 0; rows > 1 && i < rows; ++i)
+      std::memcpy(out[row + i], read + i * length * width, out.pitch);
+  }
+  return {out.data, out.pitch};
+}
+
+void DenseReader::read_units(const Weight& weight, Interval units, u8* out) {
+  for (const Source& source : weight.sources) {
+    const u64 first = source.segment->first;
+    const u64 begin = std::max(units.begin, first);
+    const u64 end = std::min(units.end, first + source.segment->count);
+    if (begin < end)
+      read_source(source, weight.dtype, {begin - first, end - first},
+                  out + (begin - units.begin) * dtype_width(weight.dtype));
+  }
+}
+
+void DenseReader::read_source(const Source& source, DType dtype, Interval units, u8* out) {
+  const Segment& segment = *source.segment;
+  const View view{source.dense, {dtype}, source.dense->can_be_copied_as(dtype)};
+  const auto place = [&](u64 i) {
+    return segment.offset + i / segment.run * segment.stride + i % segment.run;
+  };
+  if (units.begin / segment.run == (units.end - 1) / segment.run)
+    return read(view, {place(units.begin), place(units.end - 1) + 1}, out);
+
+  // The segment takes turns with others, whose values are read too and passed over.
+  const u64 width = dtype_width(dtype);
+  const u64 most = std::max<u64>(sifted_bytes / width * segment.run / segment.stride, 1);
+  const bool alternates = segment.run == 1 && segment.stride == 2 && width <= 4;
+  for (u64 i = units.begin; i < units.end;) {
+    const u64 end = std::min(i + most, units.end);
+    const Interval span{place(i), place(end - 1) + 1};
+    read(view, span, woven_.reserve(span.size() * width));
+    while (i < end) {
+      const u64 count = alternates ? end - i : std::min(end - i, segment.run - i % segment.run);
+      const u8* from = woven_.data() + (place(i) - span.begin) * width;
+      if (alternates) {
+        (width == 2 ? take_alternate<2> : take_alternate<4>)(from, count, out);
+      } else {
+        std::memcpy(out, from, count * width);
+      }
+      out += count * width;
+      i += count;
+    }
+  }
+}
+
+}  // namespace unquant::encode

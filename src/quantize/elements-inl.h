@@ -1,0 +1,190 @@
+// Vectors of values and of codes, and the way from each to the other, as `Alphabet` defines it.
+
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_QUANTIZE_ELEMENTS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#undef UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#else
+#define UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "decode/cpu/vectors-inl.h"
+#include "quantize/kernels.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::encode::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::CappedTag<float, 16>;
+constexpr FloatTag floats;
+constexpr hn::RebindToSigned<FloatTag> ints;
+constexpr hn::RebindToUnsigned<FloatTag> words;
+constexpr hn::Rebind<u8, FloatTag> code_bytes;
+constexpr hn::Rebind<hwy::float16_t, FloatTag> halves;
+using Floats = hn::Vec<FloatTag>;
+using Ints = hn::Vec<decltype(ints)>;
+using Mask = hn::Mask<FloatTag>;
+constexpr u64 lanes = hn::MaxLanes(floats);
+
+HWY_INLINE Ints splat(u32 bits) { return hn::Set(ints, static_cast<i32>(bits)); }
+HWY_INLINE Ints as_ints(Floats values) { return hn::BitCast(ints, values); }
+HWY_INLINE Floats as_floats(Ints bits) { return hn::BitCast(floats, bits); }
+HWY_INLINE Ints magnitudes(Floats values) { return as_ints(hn::Abs(values)); }
+HWY_INLINE Mask is_zero(Floats values) { return hn::Eq(values, hn::Zero(floats)); }
+HWY_INLINE auto for_ints(Mask mask) { return hn::RebindMask(ints, mask); }
+
+HWY_INLINE Ints load_words(const u32* from) { return hn::BitCast(ints, hn::LoadU(words, from)); }
+HWY_INLINE void store_words(Ints bits, u32* to) { hn::StoreU(hn::BitCast(words, bits), words, to); }
+
+HWY_INLINE Ints load_codes(const u8* codes, u64 column) {
+  return hn::PromoteTo(ints, hn::LoadU(code_bytes, codes + column));
+}
+
+HWY_INLINE void store_codes(Ints codes, u8* to) {
+  hn::StoreU(hn::TruncateTo(code_bytes, hn::BitCast(words, codes)), code_bytes, to);
+}
+
+template <class Type>
+HWY_INLINE Floats load_values(const u8* values, u64 column) {
+  using unquant::HWY_NAMESPACE::load_bytes;
+  constexpr hn::Rebind<u16, FloatTag> shorts;
+  if constexpr (std::is_same_v<Type, F32>) {
+    return load_bytes(floats, values + 4 * column);
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    return hn::PromoteTo(floats, hn::BitCast(halves, load_bytes(shorts, values + 2 * column)));
+  } else {
+    return as_floats(
+        hn::ShiftLeft<16>(hn::PromoteTo(ints, load_bytes(shorts, values + 2 * column))));
+  }
+}
+
+/// The only NaN that it may be given is the usual quiet one.
+template <class Type>
+HWY_INLINE Floats rounded_to(Floats values) {
+  if constexpr (std::is_same_v<Type, F32>) {
+    return values;
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    return hn::PromoteTo(floats, hn::DemoteTo(halves, values));
+  } else {
+    const Ints bits = as_ints(values);
+    const Ints odd = hn::And(hn::ShiftRight<16>(bits), splat(1));
+    return as_floats(hn::And(hn::Add(hn::Add(bits, splat(0x7FFF)), odd), splat(0xFFFF'0000)));
+  }
+}
+
+struct Nearest {
+  Ints code;
+  Floats value;
+};
+
+class IntegerCodes {
+ public:
+  HWY_INLINE explicit IntegerCodes(const Alphabet& alphabet)
+      : flip_(splat(alphabet.flip)),
+        offset_(hn::Set(ints, alphabet.offset)),
+        low_(hn::Set(floats, alphabet.low)),
+        high_(hn::Set(floats, alphabet.high)),
+        least_(hn::Set(floats, alphabet.least)),
+        most_(hn::Set(floats, alphabet.most)) {}
+
+  HWY_INLINE Floats value(Ints codes) const {
+    return hn::ConvertTo(floats, hn::Sub(hn::Xor(codes, flip_), offset_));
+  }
+
+  HWY_INLINE Mask is_outside(Floats numbers) const {
+    return hn::Or(hn::Lt(numbers, low_), hn::Gt(numbers, high_));
+  }
+
+  /// Near 1.5 * 2^23 an F32 steps by one, so adding that rounds, and leaves the integer in its
+  /// bits.
+  HWY_INLINE Nearest nearest(Floats numbers) const {
+    const Floats rounder = hn::Set(floats, 0x1.8p23F);
+    const Floats sum = hn::Add(hn::Min(hn::Max(numbers, least_), most_), rounder);
+    const Ints whole = hn::Sub(as_ints(sum), as_ints(rounder));
+    return {hn::Xor(hn::Add(whole, offset_), flip_), hn::Sub(sum, rounder)};
+  }
+
+ private:
+  Ints flip_, offset_;
+  Floats low_, high_, least_, most_;
+};
+
+template <bool has_negative_zero>
+class FloatCodes {
+ public:
+  HWY_INLINE explicit FloatCodes(const Alphabet& alphabet)
+      : sign_(splat(1U << alphabet.sign_position)),
+        sign_shift_(splat(31 - alphabet.sign_position)),
+        shift_(splat(23 - alphabet.mantissa_bits)),
+        rebias_(splat((127 - alphabet.bias) << 23)),
+        largest_code_(splat(alphabet.largest_code)),
+        smallest_normal_(splat(alphabet.smallest_normal_bits())),
+        to_rounder_(splat(((23 - alphabet.mantissa_bits) << 23) +
+                          (-((128 - alphabet.bias) << alphabet.mantissa_bits) & 0xFF))),
+        high_(hn::Set(floats, alphabet.high)),
+        most_(hn::Set(floats, alphabet.most)) {}
+
+  /// Infinities come out as NaN, which sends the patch to the plain kernel just the same.
+  HWY_INLINE Floats value(Ints codes) const {
+    const Ints magnitude = hn::AndNot(sign_, codes);
+    // Read as if it were normal, a subnormal code gives the mean of its value and the smallest
+    // normal one. Undoing that would only make a normal code's value larger.
+    const Floats normal = as_floats(hn::Add(magnitude << shift_, rebias_));
+    const Floats subnormal = hn::MulSub(normal, hn::Set(floats, 2), as_floats(smallest_normal_));
+    const Floats finite =
+        hn::CopySignToAbs(hn::Min(normal, subnormal), as_floats(codes << sign_shift_));
+    const auto not_finite =
+        has_negative_zero ? hn::Gt(magnitude, largest_code_) : hn::Eq(codes, sign_);
+    return as_floats(hn::IfThenElse(not_finite, splat(quiet_nan_bits), as_ints(finite)));
+  }
+
+  HWY_INLINE Mask is_outside(Floats numbers) const { return hn::Gt(hn::Abs(numbers), high_); }
+
+  /// Adds a number so large that an F32 near it steps as the codes do around the magnitude. That
+  /// rounds, and the sum's low bits count the steps. The rounder's own low bits, with the exponent,
+  /// make the rest of the code.
+  HWY_INLINE Nearest nearest(Floats numbers) const {
+    const Floats magnitude = hn::Min(hn::Abs(numbers), most_);
+    const Ints exponent =
+        hn::Max(hn::And(as_ints(magnitude), splat(infinity_bits)), smallest_normal_);
+    const Floats rounder = as_floats(hn::Add(exponent, to_rounder_));
+    const Floats sum = hn::Add(magnitude, rounder);
+    const Floats rounded = hn::Sub(sum, rounder);
+    const Ints code = hn::And(hn::Add(as_ints(sum), logical_shift(exponent, shift_)), splat(0xFF));
+    Ints sign = logical_shift(as_ints(numbers), sign_shift_);
+    if (!has_negative_zero) sign = hn::IfThenZeroElse(for_ints(is_zero(rounded)), sign);
+    return {hn::OrAnd(code, sign, sign_), hn::CopySignToAbs(rounded, numbers)};
+  }
+
+ private:
+  static HWY_INLINE Ints logical_shift(Ints bits, Ints by) {
+    return hn::BitCast(ints, hn::BitCast(words, bits) >> hn::BitCast(words, by));
+  }
+
+  Ints sign_, sign_shift_, shift_, rebias_, largest_code_, smallest_normal_, to_rounder_;
+  Floats high_, most_;
+};
+
+/// E2M1. Where one vector holds all sixteen values, decoding is one lookup.
+class NibbleCodes : public FloatCodes<true> {
+ public:
+  HWY_INLINE explicit NibbleCodes(const Alphabet& alphabet)
+      : FloatCodes(alphabet), table_(FloatCodes::value(hn::Iota(ints, 0))) {}
+
+  HWY_INLINE Floats value(Ints codes) const {
+    if (lanes < 16) return FloatCodes::value(codes);
+    return hn::TableLookupLanes(table_, hn::IndicesFromVec(floats, codes));
+  }
+
+ private:
+  Floats table_;
+};
+
+}  // namespace unquant::encode::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

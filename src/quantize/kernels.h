@@ -1,0 +1,111 @@
+// The loops over a weight's elements. They see no files or names.
+//
+// x is an element of DENSE, r what REF's code decodes to, rounded to the type of x, and y what the
+// new code decodes to. An element is changed if x is not r.
+#pragma once
+
+#include <string_view>
+
+#include "quantize/alphabet.h"
+#include "quantize/tally.h"
+
+namespace unquant::encode {
+
+template <class Byte>
+struct Rows {
+  Byte* data = nullptr;
+  u64 pitch = 0;
+
+  Byte* operator[](u64 row) const { return data + row * pitch; }
+};
+
+/// A rectangle of a weight in stored orientation. Every array of cells is laid out as `scales` is.
+struct Patch {
+  Alphabet alphabet;
+  DType dtype = DType::F32;  ///< Of `values`: BF16, F16 or F32.
+  u64 rows = 0;
+  u64 columns = 0;
+  Rows<const u8> values;
+  Rows<const u8> codes;  ///< REF's, one to a byte. A survey of peaks alone needs none.
+
+  const float* scales = nullptr;  ///< REF's.
+  u64 grid_pitch = 0;
+  u64 block_rows = whole_axis;
+  u64 block_columns = whole_axis;
+  u64 row_phase = 0;  ///< How much of the first block comes before the patch.
+  u64 column_phase = 0;
+
+  u64 first_cell_of(u64 row) const { return (row + row_phase) / block_rows * grid_pitch; }
+};
+
+/// Part of one row of a patch.
+struct Run {
+  u64 row;
+  u64 begin;
+  u64 end;
+};
+
+// What a survey can find in a group.
+inline constexpr u32 has_outsider = 1;  ///< A changed element is outside under REF's scale.
+inline constexpr u32 has_content = 2;   ///< Some r is not zero.
+
+/// A survey only adds to these, so one group can be surveyed in several patches.
+struct Surveys {
+  u32* peaks;  ///< The bits of the largest |x|, or of a NaN.
+  u32* marks;  ///< Null if only the peaks are wanted.
+};
+
+// How a group is encoded. With neither, its changed elements are, and may count as clipped.
+inline constexpr u8 encode_all = 1;
+inline constexpr u8 ignore_clipping = 2;
+
+struct Encoding {
+  const float* scales;  ///< As they will be stored.
+  const u8* treatments;
+  Rows<u8> codes;
+};
+
+struct Outcome {
+  Tally tally;
+  bool may_be_blank = false;  ///< Unless set, every group has an r that is not zero.
+  bool not_finite = false;    ///< Of some x. Then the codes mean nothing.
+  bool overflows = false;     ///< Of some y.
+};
+
+/// One build of the kernels. All builds give the same codes and counts, and nearly the same sums.
+struct Kernels {
+  void (*survey)(const Patch&, const Surveys&);
+  Outcome (*encode)(const Patch&, const Encoding&);
+
+  /// Between packed rows, which start on a byte, and a code to a byte. Packing keeps spare bits.
+  void (*unpack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);
+  void (*pack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);
+
+  /// `rows` by `columns` elements of `width` bytes become `columns` by `rows`.
+  void (*transpose)(u64 width, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);
+};
+
+/// Those for an instruction set, as `simd_name` calls it; for any other name, the plain ones.
+const Kernels& kernels_for(std::string_view isa);
+
+/// The plain versions define the results. The others leave to them whatever is ragged or odd.
+namespace plain {
+
+void survey_run(const Patch& patch, const Run& run, u64 cell, const Surveys& surveys);
+void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& encoding,
+                Outcome& outcome);
+
+extern const Kernels kernels;
+
+}  // namespace plain
+
+/// Calls `visit(run, cell)` for each part of a row that lies in one group.
+[[gnu::always_inline]] inline void for_each_run(const Patch& patch, u64 row, const auto& visit) {
+  u64 cell = patch.first_cell_of(row);
+  const u64 columns = patch.columns;
+  const u64 block = patch.block_columns;
+  for (u64 begin = 0, end = block - patch.column_phase; begin < columns; begin = end, end += block)
+    visit(Run{row, begin, std::min(end, columns)}, cell++);
+}
+
+}  // namespace unquant::encode

@@ -1,0 +1,13 @@
+// Which of the layouts that can be read can be written too.
+#pragma once
+
+#include "formats/description.h"
+#include "quantize/weight.h"
+
+namespace unquant::encode {
+
+/// The scheme of a quantized recipe of the set `about`. Throws `Error`, about the weight `name`,
+/// unless every part of the recipe is one that the encoder knows how to write.
+Scheme scheme_of(const std::string& name, const Recipe& recipe, const Description& about);
+
+}  // namespace unquant::encode

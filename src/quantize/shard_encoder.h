@@ -1,0 +1,80 @@
+// Making the tensors of one shard at a time, on all workers.
+//
+// A weight gives two tensors, its codes and its scales, which lie far apart in the file. Where
+// bytes may be written anywhere, one visit to a tile writes both. Where they must come in order,
+// the weight is encoded once for each: holding the one until the other's turn would take memory
+// without bound.
+#pragma once
+
+#include "plan/shard_maker.h"
+#include "quantize/contents.h"
+#include "quantize/tile_encoder.h"
+
+namespace unquant::encode {
+
+/// If the output follows less of the update than this, the fine-tuning counts as lost.
+inline constexpr double least_update_kept = 0.5;
+
+class ShardEncoder final : public ShardMaker {
+ public:
+  ShardEncoder(const Contents& contents, const Checkpoint& reference, ScaleMode mode,
+               const Resources& resources, Findings& findings);
+
+  const Checkpoint& reference() const override { return reference_; }
+  void add_settings(Hash& hash) const override;
+  std::vector<const OutputTensor*> inputs_of(const View& view) const override;
+  Anomalies make(const PlannedFile& shard, bool in_order, const Engine& engine,
+                 const Sink& put) override;
+  void review(const Engine& engine) override;
+
+  /// For each of the contents' weights: nothing unless it is quantized, and this run has encoded
+  /// it.
+  std::span<const std::optional<Tally>> tallies() const { return tallies_; }
+
+  /// Says so if the weights that this run has encoded have lost their update.
+  std::optional<Finding> find_lost_update() const;
+
+ private:
+  struct Work;
+  struct Job;
+
+  void set_limits(const Engine& engine);
+  Work& work_on(size_t weight, std::map<size_t, Work>& works) const;
+  std::vector<Job> list_jobs(const PlannedFile& shard, bool in_order,
+                             std::map<size_t, Work>& works) const;
+
+  /// Decides whatever needs a pass over whole weights.
+  void settle(std::map<size_t, Work>& works);
+  void survey(std::span<Work* const> works);
+  std::vector<float> fit_globals(size_t weight, std::span<const float> old_globals) const;
+
+  void run(std::span<const Job> jobs, const Sink& put);
+  void record(const std::map<size_t, Work>& works);
+
+  /// Calls `perform(encoder, item, task)` for the `counts[item]` tasks of each item. Workers take
+  /// them in order.
+  void for_each_task(std::span<const u64> counts,
+                     const std::function<void(TileEncoder&, size_t, u64)>& perform);
+
+  /// REF's global scales of a weight, and the largest magnitude that DENSE has under each.
+  struct Peaks {
+    std::vector<float> globals;
+    std::vector<u32> bits;
+  };
+
+  const Contents& contents_;
+  const Checkpoint& reference_;
+  ScaleMode mode_;
+  const Resources& resources_;
+  Findings& findings_;
+  Medium medium_ = Medium::memory;  // The farthest source's.
+  u64 workers_ = 1;
+  TileLimits limits_;
+  std::deque<TileEncoder> encoders_;
+  std::atomic<u64> zero_scales_{0};
+  std::vector<std::optional<Tally>> tallies_;
+  std::unordered_map<std::string, std::vector<size_t>> siblings_;  // By parent module.
+  std::map<size_t, Peaks> peaks_;
+};
+
+}  // namespace unquant::encode

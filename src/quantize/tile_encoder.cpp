@@ -1,0 +1,256 @@
+#include "quantize/tile_encoder.h"
+
+#include "core/interrupt.h"
+#include "core/text.h"
+#include "decode/cpu/cpu_decoder.h"
+#include "quantize/dense_update.h"
+#include "stream/anomalies.h"
+
+namespace unquant::encode {
+namespace {
+
+void read_bytes(const StoredTensor& tensor, Interval bytes, Buffer& buffer) {
+  tensor.file->read(tensor.offset + bytes.begin,
+                    {buffer.reserve(bytes.size() + code_padding), bytes.size()});
+}
+
+Rows<const u8> for_reading(Rows<u8> rows) { return {rows.data, rows.pitch}; }
+
+}  // namespace
+
+TileEncoder::TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy,
+                         std::atomic<u64>& zero_scales)
+    : kernels_(kernels_for(simd_name())),
+      mode_(mode),
+      policy_(policy),
+      zero_scales_(zero_scales),
+      dense_(engine, policy, zero_scales) {}
+
+std::span<const u8> TileEncoder::copy(const View& view, Interval units) {
+  const u64 bytes = units.size() * dtype_width(view.output.dtype);
+  dense_.read(view, units, codes_.reserve(bytes));
+  return {codes_.data(), bytes};
+}
+
+void TileEncoder::begin(const Weight& weight, const Tiling& tiling, const Tile& tile,
+                        const Settled& settled, bool with_codes) {
+  weight_ = &weight;
+  tiling_ = &tiling;
+  settled_ = &settled;
+  tile_ = tile;
+  if (with_codes) read_bytes(weight.recipe().codes(), tile.codes, codes_);
+  if (tile.scales.size() > 0) read_bytes(*weight.scales()->tensor, tile.scales, scales_);
+  if (const Parameter* global = weight.global_scale()) {
+    const u64 index = global->matrices == 1 ? 0 : tile.matrix;
+    old_global_ = settled.old_globals[index];
+    new_global_ = settled.new_globals.empty() ? old_global_ : settled.new_globals[index];
+  }
+}
+
+void TileEncoder::for_each_patch(const auto& visit) {
+  const bool transposed = weight_->recipe().transposed;
+  const u64 width = dtype_width(weight_->dtype);
+  const Rect& whole = tile_.rect;
+  for (u64 column = 0; column < whole.columns && whole.rows > 0;
+       column += tiling_->slab_columns()) {
+    check_interrupt();
+    const Rect slab{whole.row, whole.column + column, whole.rows,
+                    std::min(tiling_->slab_columns(), whole.columns - column)};
+    const Rows<const u8> values =
+        dense_.read(*weight_, tile_.matrix, transposed ? slab.transposed() : slab);
+    for (u64 row = 0; row < slab.rows; row += tiling_->patch_rows()) {
+      const Rect rect{slab.row + row, slab.column, std::min(tiling_->patch_rows(), slab.rows - row),
+                      slab.columns};
+      if (!transposed) {
+        visit(rect, Rows<const u8>{values[row], values.pitch});
+        continue;
+      }
+      const Rows<u8> turned{turned_.reserve(rect.size() * width), rect.columns * width};
+      kernels_.transpose(width, {values.data + row * width, values.pitch}, rect.columns, rect.rows,
+                         turned);
+      visit(rect, for_reading(turned));
+    }
+  }
+}
+
+Rows<u8> TileEncoder::stored_codes(const Rect& rect) const {
+  const Recipe& recipe = weight_->recipe();
+  return {codes_.data() + (rect.row - tile_.rect.row) * recipe.pitch +
+              packed_bytes(recipe.coding, rect.column - tile_.rect.column),
+          recipe.pitch};
+}
+
+void TileEncoder::for_each_cell_run(const auto& visit) const {
+  const Parameter& grid = *weight_->scales();
+  const u64 end = cells_.column + cells_.columns;
+  const u64 corner = cell_offset(grid, tile_.matrix, cells_.row, cells_.column);
+  if (grid.layout == Layout::rows) {
+    const u64 pitch = grid.columns * dtype_width(grid.dtype);
+    if (cells_.columns == grid.columns) return visit(corner, 0, cells_.size());
+    for (u64 r = 0; r < cells_.rows; ++r)
+      visit(corner + r * pitch, r * cells_.columns, cells_.columns);
+    return;
+  }
+  for (u64 r = 0; r < cells_.rows; ++r) {
+    for (u64 c = cells_.column, count = 0; c < end; c += count) {
+      count = std::min(swizzle_columns - c % swizzle_columns, end - c);
+      visit(cell_offset(grid, tile_.matrix, cells_.row + r, c),
+            r * cells_.columns + c - cells_.column, count);
+    }
+  }
+}
+
+Patch TileEncoder::load_patch(const Rect& rect, Rows<const u8> values, bool with_codes) {
+  const Recipe& recipe = weight_->recipe();
+  Patch patch{weight_->scheme.alphabet, weight_->dtype, rect.rows, rect.columns, values, {}};
+  if (with_codes && recipe.coding.bits == 8) {
+    patch.codes = for_reading(stored_codes(rect));
+  } else if (with_codes) {
+    const Rows<u8> unpacked{old_codes_.reserve(rect.size()), rect.columns};
+    kernels_.unpack(recipe.coding, for_reading(stored_codes(rect)), rect.rows, rect.columns,
+                    unpacked);
+    patch.codes = for_reading(unpacked);
+  }
+
+  const Parameter* grid = weight_->scales();
+  if (!grid) {
+    cells_ = {0, 0, 1, 1};
+    old_scales_.assign(1, 1);
+    patch.scales = old_scales_.data();
+    return patch;
+  }
+
+  cells_ = cells_of(recipe, rect);
+  const u64 width = dtype_width(grid->dtype);
+  const u8* stored = tiling_->groups_span_tiles() ? settled_->old_scales.data() : scales_.data();
+  u8* cells = stored_cells_.reserve(cells_.size() * width + code_padding);
+  for_each_cell_run([&](u64 place, u64 index, u64 count) {
+    std::memcpy(cells + index * width, stored + (place - tile_.scales.begin), count * width);
+  });
+  old_scales_.resize(cells_.size());
+  read_scales(*weight_, cells, old_global_, old_scales_);
+  if (const u64 zeros = check_scales(*weight_, old_scales_)) {
+    if (!policy_.allows(Code::zero_scale))
+      throw Error(zero_scale_finding(OutputTensor(weight_->name, {}, recipe)));
+    zero_scales_ += zeros;
+  }
+
+  patch.scales = old_scales_.data();
+  patch.grid_pitch = cells_.columns;
+  patch.block_rows = recipe.block_rows;
+  patch.block_columns = recipe.block_columns;
+  patch.row_phase = rect.row % recipe.block_rows;
+  patch.column_phase = rect.column % recipe.block_columns;
+  return patch;
+}
+
+Surveys TileEncoder::survey_patch(const Patch& patch) {
+  peaks_.assign(cells_.size(), 0);
+  marks_.assign(mode_ == ScaleMode::fresh ? 0 : cells_.size(), 0);
+  const Surveys surveys{peaks_.data(), marks_.empty() ? nullptr : marks_.data()};
+  kernels_.survey(patch, surveys);
+  return surveys;
+}
+
+void TileEncoder::survey(const Weight& weight, const Tiling& tiling, const Tile& tile,
+                         const Settled& settled, Survey& survey) {
+  const bool with_codes = mode_ != ScaleMode::fresh;
+  begin(weight, tiling, tile, settled, with_codes);
+  const u64 width = dtype_width(weight.scales()->dtype);
+  for_each_patch([&](const Rect& rect, Rows<const u8> values) {
+    const Surveys found = survey_patch(load_patch(rect, values, with_codes));
+    const u32 peak = *std::ranges::max_element(peaks_);
+    if (peak >= infinity_bits) fail_not_finite(weight);
+
+    const std::lock_guard lock(survey.mutex);
+    if (!survey.global_peaks.empty()) {
+      u32& global_peak = survey.global_peaks[survey.global_peaks.size() == 1 ? 0 : tile.matrix];
+      global_peak = std::max(global_peak, peak);
+    }
+    if (survey.peaks.empty()) return;
+    for_each_cell_run([&](u64 place, u64 index, u64 count) {
+      for (u64 cell = place / width; count > 0; --count, ++cell, ++index) {
+        survey.peaks[cell] = std::max(survey.peaks[cell], found.peaks[index]);
+        if (found.marks) survey.marks[cell] |= found.marks[index];
+      }
+    });
+  });
+}
+
+EncodedTile TileEncoder::encode(const Weight& weight, const Tiling& tiling, const Tile& tile,
+                                const Settled& settled) {
+  begin(weight, tiling, tile, settled, true);
+  Tally tally;
+  for_each_patch([&](const Rect& rect, Rows<const u8> values) {
+    if (weight.recipe().quantized()) {
+      tally += encode_patch(rect, values);
+      return;
+    }
+    for (u64 r = 0; r < rect.rows; ++r)
+      update_dense(weight, values[r], rect.columns, stored_codes(rect)[r]);
+  });
+  return {{codes_.data(), tile.codes.size()}, {scales_.data(), tile.scales.size()}, tally};
+}
+
+Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values) {
+  const Patch patch = load_patch(rect, values, true);
+  const Rows<u8> codes{new_codes_.reserve(rect.size()), rect.columns};
+
+  // Fine-tuning seldom moves a weight out of its group's range. So the old scales are simply tried,
+  // and the survey is spared unless the result, or that of the last patch, gives cause for it.
+  const bool fixed = mode_ == ScaleMode::keep || !weight_->scales();
+  std::optional<Outcome> outcome;
+  if (fixed ||
+      (mode_ == ScaleMode::automatic && !tiling_->groups_span_tiles() && !expect_refits_)) {
+    outcome = encode_with_old_scales(patch, codes);
+    if (!fixed && (outcome->tally.clipped > 0 || outcome->may_be_blank || outcome->overflows))
+      outcome.reset();
+  }
+  if (!outcome) outcome = encode_with_new_scales(patch, codes);
+
+  if (outcome->not_finite) fail_not_finite(*weight_);
+  if (outcome->overflows)
+    fail(Code::overflow, weight_->dense_location(),
+         "{} has values so large that they would decode to infinity", quote(weight_->name));
+
+  const Coding& coding = weight_->recipe().coding;
+  const Rows<u8> stored = stored_codes(rect);
+  if (coding.bits == 8) {
+    for (u64 r = 0; r < rect.rows; ++r) std::memcpy(stored[r], codes[r], rect.columns);
+  } else {
+    kernels_.pack(coding, for_reading(codes), rect.rows, rect.columns, stored);
+  }
+  return outcome->tally;
+}
+
+Outcome TileEncoder::encode_with_old_scales(const Patch& patch, Rows<u8> codes) {
+  treatments_.assign(cells_.size(), mode_ == ScaleMode::fresh ? encode_all : 0);
+  return kernels_.encode(patch, {patch.scales, treatments_.data(), codes});
+}
+
+Outcome TileEncoder::encode_with_new_scales(const Patch& patch, Rows<u8> codes) {
+  const u64 width = dtype_width(weight_->scales()->dtype);
+  u8* cells = stored_cells_.data();
+  treatments_.resize(cells_.size());
+  u64 refitted = 0;
+  if (tiling_->groups_span_tiles()) {
+    for_each_cell_run([&](u64 place, u64 index, u64 count) {
+      std::memcpy(cells + index * width, &settled_->new_scales[place], count * width);
+      std::memcpy(&treatments_[index], &settled_->treatments[place / width], count);
+    });
+  } else {
+    refitted = choose_scales(*weight_, mode_, survey_patch(patch), new_global_, cells, treatments_);
+    expect_refits_ = refitted > 0;
+    for_each_cell_run([&](u64 place, u64 index, u64 count) {
+      std::memcpy(scales_.data() + (place - tile_.scales.begin), cells + index * width,
+                  count * width);
+    });
+  }
+  new_scales_.resize(cells_.size());
+  read_scales(*weight_, cells, new_global_, new_scales_);
+  Outcome outcome = kernels_.encode(patch, {new_scales_.data(), treatments_.data(), codes});
+  outcome.tally.groups_refitted = refitted;
+  return outcome;
+}
+
+}  // namespace unquant::encode

@@ -1,0 +1,105 @@
+// One worker's buffers, and what it does to a tile.
+#pragma once
+
+#include <mutex>
+
+#include "quantize/dense_reader.h"
+#include "quantize/scales.h"
+#include "quantize/tiling.h"
+
+namespace unquant::encode {
+
+/// What a pass over a whole weight finds out. Any thread may add to it, under the mutex.
+struct Survey {
+  std::mutex mutex;
+  std::vector<u32> peaks;  ///< For each cell, if groups span tiles,
+  std::vector<u32> marks;
+  std::vector<u32> global_peaks;  ///< and for each global scale, if those are to move.
+};
+
+/// What is decided for a whole weight before its tiles are encoded. Each part may be empty.
+struct Settled {
+  std::vector<float> old_globals;
+  std::vector<float> new_globals;
+
+  // Of groups that span tiles: the scales' bytes, before and after, and each one's treatment.
+  std::vector<u8> old_scales;
+  std::vector<u8> new_scales;
+  std::vector<u8> treatments;
+  u64 refitted = 0;
+};
+
+/// The new bytes of a tile's ranges. They are valid until its encoder's next call.
+struct EncodedTile {
+  std::span<const u8> codes;
+  std::span<const u8> scales;
+  Tally tally;
+};
+
+class TileEncoder {
+ public:
+  TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy,
+              std::atomic<u64>& zero_scales);
+
+  /// `settled` has the old scales of whatever `survey` has room for.
+  void survey(const Weight& weight, const Tiling& tiling, const Tile& tile, const Settled& settled,
+              Survey& survey);
+
+  /// For a weight that is dense in REF too.
+  EncodedTile encode(const Weight& weight, const Tiling& tiling, const Tile& tile,
+                     const Settled& settled);
+
+  /// `units` of a view. Valid until the next call.
+  std::span<const u8> copy(const View& view, Interval units);
+
+ private:
+  /// Reads REF's bytes, and finds the global scales.
+  void begin(const Weight& weight, const Tiling& tiling, const Tile& tile, const Settled& settled,
+             bool with_codes);
+
+  /// Calls `visit(rect, values)` for each patch.
+  void for_each_patch(const auto& visit);
+
+  Rows<u8> stored_codes(const Rect& rect) const;
+  Patch load_patch(const Rect& rect, Rows<const u8> values, bool with_codes);
+
+  /// Calls `visit(place, index, count)` for runs of the patch's cells, which lie at byte `place` of
+  /// their tensor.
+  void for_each_cell_run(const auto& visit) const;
+
+  Surveys survey_patch(const Patch& patch);
+  Tally encode_patch(const Rect& rect, Rows<const u8> values);
+  Outcome encode_with_old_scales(const Patch& patch, Rows<u8> codes);
+  Outcome encode_with_new_scales(const Patch& patch, Rows<u8> codes);
+
+  const Kernels& kernels_;
+  ScaleMode mode_;
+  const Policy& policy_;
+  std::atomic<u64>& zero_scales_;
+  DenseReader dense_;
+  bool expect_refits_ = false;
+
+  // Of the tile.
+  const Weight* weight_ = nullptr;
+  const Tiling* tiling_ = nullptr;
+  const Settled* settled_ = nullptr;
+  Tile tile_;
+  float old_global_ = 1;
+  float new_global_ = 1;
+  Buffer codes_;
+  Buffer scales_;
+
+  // Of the patch.
+  Rect cells_;
+  Buffer turned_;
+  Buffer old_codes_;
+  Buffer new_codes_;
+  Buffer stored_cells_;
+  std::vector<float> old_scales_;
+  std::vector<float> new_scales_;
+  std::vector<u32> peaks_;
+  std::vector<u32> marks_;
+  std::vector<u8> treatments_;
+};
+
+}  // namespace unquant::encode

@@ -1,0 +1,102 @@
+#include <algorithm>
+
+#include "quantize/quantize.h"
+#include "writing_run.h"
+
+namespace unquant::cli {
+namespace {
+
+void write_tally(JsonWriter& json, const encode::Tally& tally) {
+  json.field("codes", tally.codes);
+  json.field("codes_changed", tally.codes_changed);
+  json.field("groups_refitted", tally.groups_refitted);
+  json.field("clipped", tally.clipped);
+  json.field("relative_error", tally.relative_error());
+  json.field("update_kept", tally.update_kept());
+}
+
+std::vector<std::string> tally_row(std::string name, const encode::Tally& tally) {
+  const double changed =
+      static_cast<double>(tally.codes_changed) / static_cast<double>(tally.codes);
+  const double kept = tally.update_kept();
+  return {std::move(name),
+          fmt::format("{} ({:.1f}%)", with_commas(tally.codes_changed), 100 * changed),
+          with_commas(tally.groups_refitted),
+          with_commas(tally.clipped),
+          fmt::format("{:.2f}%", 100 * tally.relative_error()),
+          std::isnan(kept) ? "-" : fmt::format("{:.0f}%", 100 * kept)};
+}
+
+class QuantizeRun final : public WritingRun {
+ public:
+  using WritingRun::WritingRun;
+
+  void run(Progress& progress) override {
+    quantize({options(), settings_.reference.value_or(Path()), settings_.scales}, findings_,
+             progress, report_);
+  }
+
+ private:
+  const DeliveryReport& delivery() const override { return report_; }
+
+  void write_tensors(JsonWriter& json) const override {
+    json.key("encoded").objects(report_.encoded, [&](const auto& entry) {
+      json.field("format", entry.first);
+      json.field("tensors", entry.second.tensors);
+      json.field("bytes", entry.second.bytes);
+    });
+    json.field("dense", report_.dense.tensors);
+    json.field("copied", report_.copied.tensors);
+    json.field("weights_total", report_.weights_total);
+    write_tally(json, report_.total);
+    json.key("weights").objects(report_.weights, [&](const QuantizeReport::Weight& weight) {
+      json.field("name", weight.name);
+      json.field("format", weight.format);
+      write_tally(json, weight.tally);
+    });
+  }
+
+  std::string tensors_text() const override {
+    Table table("lrrl");
+    for (const auto& [format, tally] : report_.encoded) add_row(table, "encoded", tally, format);
+    add_row(table, "dense", report_.dense, "as in the reference");
+    add_row(table, "copied", report_.copied, "from the reference");
+    return finish_table(std::move(table)) + weights_text();
+  }
+
+  /// The totals, and under them the weights with the largest errors.
+  std::string weights_text() const {
+    if (report_.weights.empty()) return {};
+    const std::string weights = count_of(report_.weights_total, "quantized weight");
+    const std::string scope =
+        report_.weights.size() == report_.weights_total
+            ? weights
+            : fmt::format("this run's {} of {}", with_commas(report_.weights.size()), weights);
+    Table table("lrrrrr");
+    table.add({"", "codes changed", "refitted", "clipped", "error", "update kept"});
+    table.add(tally_row(scope, report_.total));
+
+    std::vector<const QuantizeReport::Weight*> worst;
+    for (const QuantizeReport::Weight& weight : report_.weights) {
+      const encode::Tally& tally = weight.tally;
+      if (settings_.verbose || tally.codes_changed > 0 || tally.update_squares > 0)
+        worst.push_back(&weight);
+    }
+    std::ranges::stable_sort(worst, std::greater<>(),
+                             [](const auto* weight) { return weight->tally.relative_error(); });
+    constexpr size_t most = 5;
+    if (!settings_.verbose && worst.size() > most) worst.resize(most);
+    for (const auto* weight : worst) table.add(tally_row("  " + weight->name, weight->tally));
+    return fmt::format("\n{}{}", table.text(), settings_.verbose ? "" : "\n");
+  }
+
+  QuantizeReport report_;
+};
+
+}  // namespace
+
+std::unique_ptr<CommandRun> make_quantize_run(const Settings& settings, Findings& findings) {
+  return std::make_unique<QuantizeRun>(settings, findings);
+}
+
+}  // namespace unquant::cli

@@ -1,0 +1,137 @@
+#include "writing_run.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "findings_report.h"
+#include "log.h"
+
+namespace unquant::cli {
+
+ConvertOptions WritingRun::options() const {
+  ConvertOptions options = settings_.options;
+  options.source = settings_.paths[0];
+  options.destination = settings_.paths[1];
+  // "a/new/../b" is "a/b" as soon as `new` has been made, so it is checked as that.
+  if (std::ranges::count(options.destination, Path("..")) > 0 &&
+      !find_file(folder_of(options.destination)))
+    options.destination =
+        std::filesystem::weakly_canonical(std::filesystem::absolute(options.destination));
+  return options;
+}
+
+std::string WritingRun::report(double seconds) const {
+  log_findings(findings_, settings_.verbose);
+  if (findings_.failed() && !settings_.options.dry_run) {
+    advise_on_continuing();
+    return {};
+  }
+  if (!delivery().planned || settings_.quiet) return {};
+  if (delivery().already_done) {
+    return fmt::format("{} already holds {}this conversion; nothing to do.\n", destination(),
+                       settings_.options.share ? "this part of " : "");
+  }
+  return tensors_text() + files_text() + outcome_text(seconds);
+}
+
+void WritingRun::write_json(JsonWriter& json) const {
+  json.field("published", delivery().published);
+  json.field("shards_missing", delivery().shards_missing);
+  if (!delivery().planned) return;
+  json.field("dry_run", settings_.options.dry_run);
+  json.field("already_done", delivery().already_done);
+  json.field("shards_total", delivery().shards_total);
+  json.field("shards_reused", delivery().shards_reused);
+  json.field("bytes_read", delivery().summary.input_bytes);
+  json.field("bytes_written", delivery().bytes_written);
+  json.field("bytes_needed", delivery().bytes_needed);
+  if (delivery().bytes_free) json.field("bytes_free", *delivery().bytes_free);
+  write_engine(json, delivery().engine);
+
+  write_tensors(json);
+  json.field("unselected", delivery().summary.unselected);
+  json.field("skipped", delivery().summary.skipped);
+  json.key("files").objects(delivery().files, [&](const DeliveryReport::File& file) {
+    json.field("name", file.name);
+    json.field("bytes", file.bytes);
+    if (file.is_shard) json.field("tensors", file.tensors);
+  });
+}
+
+std::string WritingRun::destination() const { return printable(settings_.paths[1]); }
+
+void WritingRun::add_row(Table& table, const char* action, const Tally& tally,
+                         const std::string& detail) {
+  if (tally.tensors == 0) return;
+  table.add({action, count_of(tally.tensors, "tensor"),
+             tally.bytes > 0 ? human_bytes(tally.bytes) : "", detail});
+}
+
+std::string WritingRun::finish_table(Table table) const {
+  add_row(table, "left out", {delivery().summary.unselected, 0}, "by --include or --exclude");
+  if (delivery().summary.skipped.empty()) return table.text();
+  return table.text() +
+         fmt::format("skipped  {}\n", printable(first_few(delivery().summary.skipped,
+                                                          settings_.verbose ? SIZE_MAX : 8)));
+}
+
+std::string WritingRun::files_text() const {
+  if (!settings_.verbose && !settings_.options.dry_run) return {};
+  constexpr size_t most = 12;
+  Table table("lrr");
+  for (size_t i = 0; i < delivery().files.size(); ++i) {
+    const DeliveryReport::File& file = delivery().files[i];
+    const bool elided = !settings_.verbose && delivery().shards_total > most && i >= 3 &&
+                        i + 1 < delivery().shards_total;
+    if (elided && i == 3) table.add({"..."});
+    if (!elided)
+      table.add({file.name, human_bytes(file.bytes),
+                 file.is_shard ? count_of(file.tensors, "tensor") : ""});
+  }
+  return fmt::format("\n{}\n", table.text());
+}
+
+std::string WritingRun::outcome_text(double seconds) const {
+  const std::string shards = count_of(delivery().shards_total, "shard");
+  if (settings_.options.dry_run) {
+    return fmt::format("Dry run: {} for {}; {} needed, {} free. Nothing was written.\n", shards,
+                       destination(), human_bytes(delivery().bytes_needed),
+                       delivery().bytes_free ? human_bytes(*delivery().bytes_free) : "unknown");
+  }
+  std::string text = fmt::format(
+      "Wrote {} in {} ({}/s){}", human_bytes(delivery().bytes_written), human_duration(seconds),
+      human_bytes(static_cast<u64>(static_cast<double>(delivery().bytes_written) / seconds)),
+      delivery().engine ? " on " + engine_text(*delivery().engine) : "");
+  if (delivery().shards_reused > 0)
+    text +=
+        fmt::format("; continued from {}", count_of(delivery().shards_reused, "finished shard"));
+  if (delivery().published)
+    return fmt::format("{}.\n{} {}\n", text, destination(), verdict(shards));
+  return fmt::format(
+      "{}.\nThis part is done; {} of {} still to come from other parts, or from a run without "
+      "--part.\n",
+      text, with_commas(delivery().shards_missing), shards);
+}
+
+/// An output is called ready only if nothing about it is in doubt.
+std::string WritingRun::verdict(const std::string& shards) const {
+  std::set<std::string_view> doubts;
+  for (const Finding& finding : findings_.all()) {
+    if (casts_doubt(finding.code)) doubts.insert(info(finding.code).name);
+  }
+  if (doubts.empty()) return fmt::format("is ready: {}.", shards);
+  return fmt::format("is written, in {}, but may not be right: see {} above.", shards,
+                     fmt::join(doubts, ", "));
+}
+
+void WritingRun::advise_on_continuing() const {
+  const u64 finished = delivery().shards_total - delivery().shards_missing;
+  const bool stopped = std::ranges::count(findings_.all(), Code::interrupted, &Finding::code) > 0;
+  if (finished == 0 && !stopped) return;
+  log_line(Severity::error,
+           fmt::format("Run the same command again to continue: {} of {} finished.",
+                       with_commas(finished), count_of(delivery().shards_total, "shard")));
+}
+
+}  // namespace unquant::cli

@@ -1,0 +1,42 @@
+// What the commands that write a checkpoint have in common.
+#pragma once
+
+#include "commands.h"
+#include "destination/delivery.h"
+#include "terminal.h"
+
+namespace unquant::cli {
+
+class WritingRun : public CommandRun {
+ public:
+  using CommandRun::CommandRun;
+
+  std::string report(double seconds) const final;
+  void write_json(JsonWriter& json) const final;
+
+ protected:
+  /// The settings' options, with the two paths.
+  ConvertOptions options() const;
+
+  /// A row of the table of tensors, unless there are none.
+  static void add_row(Table& table, const char* action, const Tally& tally,
+                      const std::string& detail);
+
+  /// The table, with what was left out and skipped.
+  std::string finish_table(Table table) const;
+
+  virtual const DeliveryReport& delivery() const = 0;
+
+  /// What became of the tensors.
+  virtual std::string tensors_text() const = 0;
+  virtual void write_tensors(JsonWriter& json) const = 0;
+
+ private:
+  std::string destination() const;
+  std::string files_text() const;
+  std::string outcome_text(double seconds) const;
+  std::string verdict(const std::string& shards) const;
+  void advise_on_continuing() const;
+};
+
+}  // namespace unquant::cli
