@@ -75,15 +75,17 @@ class Planner {
       const bool verbatim = tensor.can_be_copied_as(types[i]);
       views.push_back(
           {&tensor, {types[i], options_.on_overflow == OnOverflow::saturate}, verbatim});
-      Tally& tally = verbatim             ? summary.kept
+      // A dense tensor that is only rearranged keeps its type, and so does the config.
+      const bool kept = !tensor.quantized() && types[i] == tensor.stored_dtype();
+      Tally& tally = kept                 ? summary.kept
                      : tensor.quantized() ? summary.decoded[tensor.main_recipe().format]
                                           : summary.cast;
       ++tally.tensors;
       tally.bytes += views.back().bytes();
       summary.input_bytes += tensor.stored_bytes();
-      if (verbatim && types[i] == DType::F32 && set.quantized && decoded_type != DType::F32)
+      if (kept && types[i] == DType::F32 && set.quantized && decoded_type != DType::F32)
         ++summary.kept_f32;
-      any_changed |= !verbatim;
+      any_changed |= !kept;
     }
     if (any_changed) {
       summary.decoded_types.insert(decoded_type);
