@@ -24,6 +24,7 @@ constexpr FloatTag floats;
 constexpr hn::RebindToSigned<FloatTag> ints;
 constexpr hn::RebindToUnsigned<FloatTag> words;
 constexpr hn::Rebind<u8, FloatTag> code_bytes;
+constexpr hn::Rebind<i16, FloatTag> narrow_ints;
 constexpr hn::Rebind<hwy::float16_t, FloatTag> halves;
 using Floats = hn::Vec<FloatTag>;
 using Ints = hn::Vec<decltype(ints)>;
@@ -76,13 +77,51 @@ HWY_INLINE Floats rounded_to(Floats values) {
   }
 }
 
+/// The sums of a tally, in registers. They lose precision as they grow, so they are handed over
+/// after about a thousand additions.
+class Sums {
+ public:
+  HWY_INLINE Sums()
+      : values_(hn::Zero(floats)), errors_(values_), updates_(values_), products_(values_) {}
+
+  HWY_INLINE void add(Floats x, Floats r, Floats y) {
+    const Floats error = hn::Sub(y, x);
+    const Floats update = hn::Sub(x, r);
+    values_ = hn::MulAdd(x, x, values_);
+    errors_ = hn::MulAdd(error, error, errors_);
+    updates_ = hn::MulAdd(update, update, updates_);
+    products_ = hn::MulAdd(error, update, products_);
+  }
+
+  HWY_INLINE void hand_over(Tally& tally) {
+    tally.value_squares += total(values_);
+    tally.error_squares += total(errors_);
+    tally.update_squares += total(updates_);
+    tally.update_products +=
+        total(hn::Add(products_, updates_));  // y - r is the error plus the update.
+    *this = Sums();
+  }
+
+ private:
+  static HWY_INLINE double total(Floats sums) { return hn::GetLane(hn::SumOfLanes(floats, sums)); }
+
+  Floats values_, errors_, updates_, products_;
+};
+
 struct Nearest {
   Ints code;
   Floats value;
 };
 
+// Each of these classes has `value`, `is_outside` and `nearest`; `finite_value`, which may be
+// faster and is right for finite codes; and `reach`, which is less than that of `high` only inside
+// the range.
+
 class IntegerCodes {
  public:
+  static constexpr bool looks_up = false;
+  static constexpr bool has_special_codes = false;
+
   HWY_INLINE explicit IntegerCodes(const Alphabet& alphabet)
       : flip_(splat(alphabet.flip)),
         offset_(hn::Set(ints, alphabet.offset)),
@@ -93,6 +132,14 @@ class IntegerCodes {
 
   HWY_INLINE Floats value(Ints codes) const {
     return hn::ConvertTo(floats, hn::Sub(hn::Xor(codes, flip_), offset_));
+  }
+
+  HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
+    return value(load_codes(codes, column));
+  }
+
+  HWY_INLINE Floats reach(Floats numbers) const {
+    return hn::Abs(hn::Add(numbers, hn::Set(floats, 0.5F)));
   }
 
   HWY_INLINE Mask is_outside(Floats numbers) const {
@@ -116,6 +163,9 @@ class IntegerCodes {
 template <bool has_negative_zero>
 class FloatCodes {
  public:
+  static constexpr bool looks_up = false;
+  static constexpr bool has_special_codes = true;
+
   HWY_INLINE explicit FloatCodes(const Alphabet& alphabet)
       : sign_(splat(1U << alphabet.sign_position)),
         sign_shift_(splat(31 - alphabet.sign_position)),
@@ -126,7 +176,21 @@ class FloatCodes {
         to_rounder_(splat(((23 - alphabet.mantissa_bits) << 23) +
                           (-((128 - alphabet.bias) << alphabet.mantissa_bits) & 0xFF))),
         high_(hn::Set(floats, alphabet.high)),
-        most_(hn::Set(floats, alphabet.most)) {}
+        most_(hn::Set(floats, alphabet.most)),
+        from_half_(hn::Set(floats, float_of((127 + 15 - alphabet.bias) << 23))),
+        half_place_(hn::Set(narrow_ints, static_cast<i16>(1 << (10 - alphabet.mantissa_bits)))),
+        half_mask_(hn::Set(narrow_ints,
+                           static_cast<i16>(0x8000 | 0x7F << (10 - alphabet.mantissa_bits)))) {}
+
+  /// An E4M3 or E5M2 code, moved into place, is an F16 of its value times a power of two.
+  HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
+    const auto bytes = hn::BitCast(hn::RebindToSigned<decltype(code_bytes)>(),
+                                   hn::LoadU(code_bytes, codes + column));
+    const auto bits = hn::And(hn::Mul(hn::PromoteTo(narrow_ints, bytes), half_place_), half_mask_);
+    return hn::Mul(hn::PromoteTo(floats, hn::BitCast(halves, bits)), from_half_);
+  }
+
+  HWY_INLINE Floats reach(Floats numbers) const { return hn::Abs(numbers); }
 
   /// Infinities come out as NaN, which sends the patch to the plain kernel just the same.
   HWY_INLINE Floats value(Ints codes) const {
@@ -166,18 +230,26 @@ class FloatCodes {
   }
 
   Ints sign_, sign_shift_, shift_, rebias_, largest_code_, smallest_normal_, to_rounder_;
-  Floats high_, most_;
+  Floats high_, most_, from_half_;
+  hn::Vec<decltype(narrow_ints)> half_place_, half_mask_;
 };
 
 /// E2M1. Where one vector holds all sixteen values, decoding is one lookup.
 class NibbleCodes : public FloatCodes<true> {
  public:
+  static constexpr bool looks_up = lanes == 16;
+  static constexpr bool has_special_codes = false;
+
   HWY_INLINE explicit NibbleCodes(const Alphabet& alphabet)
       : FloatCodes(alphabet), table_(FloatCodes::value(hn::Iota(ints, 0))) {}
 
   HWY_INLINE Floats value(Ints codes) const {
-    if (lanes < 16) return FloatCodes::value(codes);
+    if (!looks_up) return FloatCodes::value(codes);
     return hn::TableLookupLanes(table_, hn::IndicesFromVec(floats, codes));
+  }
+
+  HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
+    return value(load_codes(codes, column));
   }
 
  private:

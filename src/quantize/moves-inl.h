@@ -8,6 +8,7 @@
 #define UNQUANT_QUANTIZE_MOVES_INL_H
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 #include <array>
 
@@ -35,6 +36,9 @@ inline void unpack(const Coding& coding, Rows<const u8> from, u64 rows, u64 colu
   const u64 done = vector_columns(coding, columns);
   const bool high_first = coding.packing == Packing::high_first;
   for (u64 r = 0; r < rows; ++r) {
+    // The rows of a strip lie too far apart for the processor to foresee them.
+    const u8* ahead = from[std::min(r + 16, rows - 1)];
+    for (u64 at = 0; at <= std::min<u64>(done / 2, 128); at += 64) hwy::Prefetch(ahead + at);
     for (u64 c = 0; c < done; c += codes_per_step) {
       const auto both = hn::PromoteTo(pairs, hn::LoadU(packed_pairs, from[r] + c / 2));
       const auto spread = high_first ? hn::Or(hn::ShiftRight<4>(both), hn::ShiftLeft<8>(both))

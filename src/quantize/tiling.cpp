@@ -11,7 +11,7 @@ namespace {
 constexpr u64 patch_units = 32 * KiB;
 
 /// Enough stored columns to use whole cache lines of nibbles.
-constexpr u64 strip_columns = 128;
+constexpr u64 strip_columns = 256;
 
 /// A survey of groups smaller than this would take more memory than a larger tile does.
 constexpr u64 least_spanning_units = 1024;

@@ -13,6 +13,7 @@
 
 #include "quantize/elements-inl.h"
 #include "quantize/moves-inl.h"
+#include "quantize/uniform-inl.h"
 
 #if UNQUANT_TARGET_HAS_KERNELS
 HWY_BEFORE_NAMESPACE();
@@ -138,42 +139,24 @@ class VectorEncoder {
     clipped_ += hn::CountTrue(floats, hn::AndNot(kept, clipped));
     same_codes_ += hn::CountTrue(ints, hn::Eq(code, old_code));
     codes_ += lanes;
-    const Floats error = hn::Sub(y, x);
-    const Floats update = hn::Sub(x, r);
-    value_squares_ = hn::MulAdd(x, x, value_squares_);
-    error_squares_ = hn::MulAdd(error, error, error_squares_);
-    update_squares_ = hn::MulAdd(update, update, update_squares_);
-    update_products_ = hn::MulAdd(hn::Sub(y, r), update, update_products_);
+    sums_.add(x, r, y);
     return r;
   }
 
-  /// F32 sums lose precision as they grow, so they are handed over every so often.
   HWY_INLINE bool is_full() const { return codes_ >= 1024 * lanes; }
 
   HWY_INLINE void hand_over(Tally& tally) {
-    tally += {codes_,
-              codes_ - same_codes_,
-              0,
-              clipped_,
-              sum_of(value_squares_),
-              sum_of(error_squares_),
-              sum_of(update_squares_),
-              sum_of(update_products_)};
+    tally += {codes_, codes_ - same_codes_, 0, clipped_};
     codes_ = same_codes_ = clipped_ = 0;
-    value_squares_ = error_squares_ = update_squares_ = update_products_ = hn::Zero(floats);
+    sums_.hand_over(tally);
   }
 
  private:
-  static HWY_INLINE double sum_of(Floats sums) { return hn::GetLane(hn::SumOfLanes(floats, sums)); }
-
   Codes alphabet_;
   u64 codes_ = 0;
   u64 same_codes_ = 0;
   u64 clipped_ = 0;
-  Floats value_squares_ = hn::Zero(floats);
-  Floats error_squares_ = hn::Zero(floats);
-  Floats update_squares_ = hn::Zero(floats);
-  Floats update_products_ = hn::Zero(floats);
+  Sums sums_;
 };
 
 HWY_INLINE Group group_of(Floats old_scale, Floats new_scale, Ints treatment) {
@@ -256,6 +239,9 @@ bool has_only_zeros(const Patch& patch) {
 Outcome encode(const Patch& patch, const Encoding& encoding) {
   const Outcome outcome =
       with_types(patch, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
+        if constexpr (!std::is_same_v<Codes, FloatCodes<false>>) {
+          if (const auto usual = encode_uniform<Type, Codes>(patch, encoding)) return *usual;
+        }
         return encode_as<Type, Codes>(patch, encoding);
       });
   // Anything that is not finite shows in the sums, and so do squares that F32 cannot hold.

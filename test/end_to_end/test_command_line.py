@@ -8,7 +8,7 @@ from end_to_end.samples import ONE, checkpoint, fp8, scaled
 from support.program import ROOT, Outcome, ProgramTest, start
 from support.tensors import load
 
-COMMANDS = ("convert", "validate", "inspect", "diff")
+COMMANDS = ("convert", "validate", "inspect", "diff", "quantize")
 
 
 class CommandLine(ProgramTest):
