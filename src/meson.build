@@ -97,6 +97,7 @@ library_sources += files(
   'stream/task_queue.cpp',
   'stream/view.cpp',
 
+  'plan/builder.cpp',
   'plan/fingerprint.cpp',
   'plan/plan.cpp',
 )

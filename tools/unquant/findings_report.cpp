@@ -49,31 +49,32 @@ std::string message_text(const Finding& finding) {
                      finding.allowed ? ", allowed" : "");
 }
 
-void log_finding(const Finding& finding) {
-  if (info(finding.code).topic == Topic::difference) return;  // `diff` has a table of these.
+}  // namespace
+
+void FindingsLog::write(const Finding& finding) const {
+  // `diff` has a table of these.
+  if (settings_.command == Command::diff && info(finding.code).topic == Topic::difference) return;
   const std::string file =
       finding.location.file.empty() ? "" : printable(finding.location.file) + ": ";
   log_line(finding.severity, fmt::format("{}: {}{}", severity_label(finding.severity, stderr), file,
                                          message_text(finding)));
 }
 
-}  // namespace
-
 void FindingsLog::catch_up() {
   for (const Finding& finding : findings_.from(seen_)) {
     ++seen_;
-    if (!verbose_ && logged_[finding.code] == repeats_shown) continue;
+    if (!settings_.verbose && logged_[finding.code] == repeats_shown) continue;
     ++logged_[finding.code];
-    log_finding(finding);
+    write(finding);
   }
 }
 
 void FindingsLog::finish() {
-  for (const Finding& finding : folded(findings_, verbose_)) {
+  for (const Finding& finding : folded(findings_, settings_.verbose)) {
     if (size_t& earlier = logged_[finding.code]; earlier > 0) {
       --earlier;
     } else {
-      log_finding(finding);
+      write(finding);
     }
   }
 }

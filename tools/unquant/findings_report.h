@@ -4,15 +4,16 @@
 
 #include "core/finding.h"
 #include "core/json_writer.h"
+#include "settings.h"
 #include "stream/engine.h"
 
 namespace unquant::cli {
 
-/// Writes findings to standard error, a line each and each once. Unless `verbose`, the repeats of
+/// Writes findings to standard error, a line each and each once. Without -v, the repeats of
 /// a code fold into one line.
 class FindingsLog {
  public:
-  FindingsLog(const Findings& findings, bool verbose) : findings_(findings), verbose_(verbose) {}
+  FindingsLog(const Findings& findings, const Settings& settings) : findings_(findings), settings_(settings) {}
 
   /// Logs what has been found so far, but for repeats. The run may still be going on.
   void catch_up();
@@ -21,8 +22,10 @@ class FindingsLog {
   void finish();
 
  private:
+  void write(const Finding& finding) const;
+
   const Findings& findings_;
-  bool verbose_;
+  const Settings& settings_;
   size_t seen_ = 0;
   std::map<Code, size_t> logged_;
 };

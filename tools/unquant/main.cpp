@@ -46,6 +46,7 @@ Policy policy_of(const Settings& settings) {
 std::unique_ptr<CommandRun> make_run(const Settings& settings, Findings& findings) {
   switch (settings.command) {
     case Command::convert: return make_convert_run(settings, findings);
+    case Command::quantize: return make_quantize_run(settings, findings);
     case Command::validate: return make_validate_run(settings, findings);
     case Command::inspect: return make_inspect_run(settings, findings);
     default: return make_diff_run(settings, findings);
@@ -90,7 +91,7 @@ void occupy_closed_streams() {
 
 int run_command(const Settings& settings) {
   Findings findings(policy_of(settings));
-  FindingsLog log(findings, settings.verbose);
+  FindingsLog log(findings, settings);
   const auto run = make_run(settings, findings);
   const auto start = std::chrono::steady_clock::now();
   attempt(findings, [&] { check_idle_device(settings, findings); });
@@ -125,7 +126,7 @@ int run_program(int argc, char** argv) {
   start_log(settings.quiet, settings.verbose);
   if (answer) return print(*answer, 0);
   if (usage.failed()) {
-    if (!settings.json) FindingsLog(usage, true).finish();
+    if (!settings.json) FindingsLog(usage, settings).finish();
     return print(settings.json ? json_report(usage, nullptr, 0) : "", usage.exit_status());
   }
   catch_stop_signals();

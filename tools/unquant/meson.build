@@ -17,9 +17,11 @@ program_sources = files(
   'main.cpp',
   'manuals.cpp',
   'progress_display.cpp',
+  'quantize_command.cpp',
   'suggestions.cpp',
   'terminal.cpp',
   'urls.cpp',
   'validate_command.cpp',
   'values.cpp',
+  'writing_run.cpp',
 )
