@@ -124,8 +124,7 @@ class GgufGathering {
       }
       set_.extent = WeightSet::Extent::damaged;
       findings_.add(Code::missing_shard, {path.string()},
-                    "part {} of {} is missing; finish the download", number,
-                    name_->count);
+                    "part {} of {} is missing; finish the download", number, name_->count);
     }
   }
 

@@ -205,8 +205,7 @@ class Sorter {
         name.replace(parts.number_position, parts.number_digits,
                      fmt::format("{:0{}}", number, parts.number_digits));
         findings_.add(Code::missing_shard, {path(name)},
-                      "shard {} of {} is missing; finish the download", number,
-                      parts.count);
+                      "shard {} of {} is missing; finish the download", number, parts.count);
       }
     }
     return missing == 0;
@@ -244,8 +243,7 @@ SetFiles files_of_index(const Store& store, Index index, const Path& folder, Fin
     }
     set.complete = false;
     findings.add(Code::missing_shard, {tidy(folder / shard).string()},
-                 "{} lists this shard, but it is missing; finish the download",
-                 index_file);
+                 "{} lists this shard, but it is missing; finish the download", index_file);
   }
   if (index.shards.empty()) findings.add(Code::bad_index, {index.path}, "it lists no tensors");
   sort_shards(set.shards);

@@ -192,7 +192,8 @@ Finding stale_copy_finding(const StoredTensor& stale, std::string_view chosen_sh
 
 Finding missing_tensor_finding(const Index& index, const Index::Entry& entry) {
   return make_finding(Code::missing_tensor, {index.path, entry.tensor},
-                      "tensor {} is indexed to {}, but no shard has it, so loaders leave it unset; restore it, or rebuild the index",
+                      "tensor {} is indexed to {}, but no shard has it, so loaders leave it unset; "
+                      "restore it, or rebuild the index",
                       quote(entry.tensor), index.shards[entry.shard]);
 }
 

@@ -172,7 +172,8 @@ JsonDocument::JsonDocument(std::string text, JsonSyntax syntax, std::string file
     fail(malformed, {file_}, "invalid JSON: {}; repair it, or download it again", describe(error));
   if (const std::string_view what = identify_text(text); !what.empty())
     fail(malformed, {file_}, "no JSON: {}", what);
-  fail(malformed, {file_}, "invalid JSON at {}: {}; repair it, or download it again", fault_position(text), describe(error));
+  fail(malformed, {file_}, "invalid JSON at {}: {}; repair it, or download it again",
+       fault_position(text), describe(error));
 }
 
 bool JsonDocument::reaches_depth_limit() const { return depth_ == max_json_depth; }

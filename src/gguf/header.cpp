@@ -390,7 +390,8 @@ class GgufParser {
       header.complete = false;
     } else if (size > round_up(end, alignment_) && header.complete) {
       report(Code::trailing_bytes, {},
-             "{} and its padding are followed by {}, as when a resumed download appends twice; download it again",
+             "{} and its padding are followed by {}, as when a resumed download appends twice; "
+             "download it again",
              last, count_of(size - round_up(end, alignment_), "trailing byte"));
     }
     std::erase_if(header.tensors, [&](const StoredTensor& tensor) {

@@ -77,13 +77,14 @@ class Planner {
           {&tensor, {types[i], options_.on_overflow == OnOverflow::saturate}, verbatim});
       // A dense tensor that is only rearranged keeps its type, and so does the config.
       const bool kept = !tensor.quantized() && types[i] == tensor.stored_dtype();
-      Tally& tally = kept                 ? summary.kept
+      Tally& tally = kept                 ? (tensor.adapted() ? summary.adapted : summary.kept)
                      : tensor.quantized() ? summary.decoded[tensor.main_recipe().format]
                                           : summary.cast;
       ++tally.tensors;
       tally.bytes += views.back().bytes();
       summary.input_bytes += tensor.stored_bytes();
-      if (kept && types[i] == DType::F32 && set.quantized && decoded_type != DType::F32)
+      if (kept && !tensor.adapted() && types[i] == DType::F32 && set.quantized &&
+          decoded_type != DType::F32)
         ++summary.kept_f32;
       any_changed |= !kept;
     }

@@ -39,6 +39,7 @@ struct PlanSummary {
   std::map<std::string, Tally> decoded;  ///< By format.
   Tally cast;
   Tally kept;
+  Tally adapted;     ///< Neither decoded nor cast, but changed by an adapter.
   u64 kept_f32 = 0;  ///< Kept although another type was asked for.
   u64 dropped = 0;
   u64 unselected = 0;

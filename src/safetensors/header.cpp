@@ -278,7 +278,8 @@ class HeaderParser {
       header_.complete = false;
     } else if (end < file_.size() && ranges_known_) {
       report(Code::trailing_bytes, {},
-             "the last tensor is followed by {}, as when a resumed download appends twice; download it again",
+             "the last tensor is followed by {}, as when a resumed download appends twice; "
+             "download it again",
              count_of(file_.size() - end, "trailing byte"));
     }
   }

@@ -21,9 +21,11 @@ class ConvertRun final : public WritingRun {
       json.field("bytes", entry.second.bytes);
     });
     json.field("cast", summary.cast.tensors);
+    json.field("adapted", summary.adapted.tensors);
     json.field("kept", summary.kept.tensors);
     json.field("kept_f32", summary.kept_f32);
     json.field("dropped", summary.dropped);
+    write_merge(json);
   }
 
   std::string tensors_text() const override {
@@ -37,12 +39,43 @@ class ConvertRun final : public WritingRun {
     for (const auto& [format, tally] : summary.decoded)
       add_row(table, "decoded", tally, fmt::format("{}, {}", format, target));
     add_row(table, "cast", summary.cast, target);
+    add_row(table, "adapted", summary.adapted, "in their stored type");
     add_row(table, "kept", summary.kept,
             summary.kept_f32 == 0 ? "as stored"
                                   : fmt::format("as stored, {} in F32 on purpose (see --cast-all)",
                                                 with_commas(summary.kept_f32)));
     add_row(table, "dropped", {summary.dropped, 0}, "of no use to a dense model");
-    return finish_table(std::move(table));
+    return finish_table(std::move(table)) + merge_text();
+  }
+
+  void write_merge(JsonWriter& json) const {
+    const MergeReport& merge = report_.merge;
+    json.key("adapters").objects(merge.adapters, [&](const MergeReport::Entry& adapter) {
+      json.field("path", adapter.path);
+      json.field("updated", adapter.updated);
+      json.field("replaced", adapter.replaced);
+      json.field("unselected", adapter.unselected);
+    });
+    if (merge.adapters.empty()) return;
+    json.field("untied", merge.untied);
+    if (merge.vocab_size) json.field("vocab_size", *merge.vocab_size);
+  }
+
+  std::string merge_text() const {
+    const MergeReport& merge = report_.merge;
+    std::string text;
+    for (const MergeReport::Entry& adapter : merge.adapters) {
+      text += fmt::format("Merged {}: {} updated", printable(adapter.path),
+                          count_of(adapter.updated, "tensor"));
+      if (adapter.replaced > 0) text += fmt::format(", {} replaced", with_commas(adapter.replaced));
+      if (adapter.unselected > 0)
+        text += fmt::format(", {} left out", with_commas(adapter.unselected));
+      text += ".\n";
+    }
+    if (merge.vocab_size)
+      text += fmt::format("The vocabulary now has {} tokens.\n", with_commas(*merge.vocab_size));
+    if (merge.untied) text += "The head now differs from the embedding, so they are not tied.\n";
+    return text;
   }
 
   ConvertReport report_;

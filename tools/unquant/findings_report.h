@@ -13,7 +13,8 @@ namespace unquant::cli {
 /// a code fold into one line.
 class FindingsLog {
  public:
-  FindingsLog(const Findings& findings, const Settings& settings) : findings_(findings), settings_(settings) {}
+  FindingsLog(const Findings& findings, const Settings& settings)
+      : findings_(findings), settings_(settings) {}
 
   /// Logs what has been found so far, but for repeats. The run may still be going on.
   void catch_up();
