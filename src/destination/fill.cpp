@@ -190,6 +190,7 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     std::exception_ptr failure;      // To open it.
     u64 missing = 0;
     Tags relaxed;
+    AnomalyLog anomalies;
   };
   std::optional<BlockPool> pool;  // Outlives the shards.
   std::deque<OpenShard> shards;
@@ -224,16 +225,16 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     return;
   }
 
-  AnomalyLog log;
   engine_->stream(lists, [&](const Chunk& chunk) {
     check(chunk);
-    log.add(chunk);
     OpenShard& shard = shards[chunk.task.list];
+    shard.anomalies.add(chunk);
     const PlannedFile& file = plan_.files[shard.file];
     std::unique_lock lock(shard.mutex);
     // A second try at opening would claim the file anew.
     if (shard.failure) std::rethrow_exception(shard.failure);
     if (!shard.target) {
+      progress_.begin_shard(file.name);
       try {
         shard.target = open(shard.file, pool ? &*pool : nullptr);
         shard.target->put(0, bytes_of(file.text));
@@ -255,11 +256,12 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     check_sources(plan_, file);
     shard.target->finish(shard.relaxed);
     shard.target.reset();
+    report(shard.file, shard.anomalies);
   });
-  report(log);
 }
 
 void Filler::fill_by_maker(const PlannedFile& file, bool in_order, Target& target) {
+  progress_.begin_shard(file.name);
   target.put(0, bytes_of(file.text));
   const Anomalies seen =
       plan_.maker->make(file, in_order, *engine_, [&](u64 offset, std::span<const u8> bytes) {
@@ -308,7 +310,9 @@ void Filler::check(const Chunk& chunk) const {
     throw Error(non_finite_finding(*view.tensor, chunk.anomalies));
 }
 
-void Filler::report(const AnomalyLog& log) {
+void Filler::report(size_t file, const AnomalyLog& log) {
+  // A file that was compared may be written afterwards.
+  if (reported_[file].exchange(true)) return;
   for (const auto& [view, seen] : log.entries()) {
     if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
     if (seen.nans + seen.infinities > 0) findings_.add(non_finite_finding(*view.tensor, seen));

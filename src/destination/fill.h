@@ -41,13 +41,14 @@ class Filler {
   void fill_by_maker(const PlannedFile& file, bool in_order, Target& target);
   void fill_without_tensors(const PlannedFile& file, Target& target);
   void check(const Chunk& chunk) const;
-  void report(const AnomalyLog& log);
+  void report(size_t file, const AnomalyLog& log);
 
   const Plan& plan_;
   const ConvertOptions& options_;
   Findings& findings_;
   Progress& progress_;
   std::optional<Engine> engine_;
+  std::vector<std::atomic<bool>> reported_ = std::vector<std::atomic<bool>>(plan_.files.size());
   u64 bytes_written_ = 0;
 };
 

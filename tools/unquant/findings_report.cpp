@@ -113,9 +113,10 @@ std::string engine_text(const EngineReport& engine) {
   std::string text = fmt::format("{} ({}), {}", engine.device, engine.processor,
                                  count_of(engine.threads, "thread"));
   if (!engine.chunks) return text;
-  return fmt::format("{}; {} on the GPU, {} redone on the CPU, {} left to it", text,
-                     count_of(engine.chunks->on_gpu, "chunk"), with_commas(engine.chunks->redone),
-                     with_commas(engine.chunks->left_to_cpu));
+  return fmt::format(
+      "{}; {} on the GPU, {} redone on the CPU, {} left to it as small, GGUF or ConvRot", text,
+      count_of(engine.chunks->on_gpu, "chunk"), with_commas(engine.chunks->redone),
+      with_commas(engine.chunks->left_to_cpu));
 }
 
 void write_engine(JsonWriter& json, const std::optional<EngineReport>& engine) {
