@@ -234,7 +234,7 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     // A second try at opening would claim the file anew.
     if (shard.failure) std::rethrow_exception(shard.failure);
     if (!shard.target) {
-      progress_.begin_shard(file.name);
+      progress_.begin_shard(file.name.string());
       try {
         shard.target = open(shard.file, pool ? &*pool : nullptr);
         shard.target->put(0, bytes_of(file.text));
@@ -261,7 +261,7 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
 }
 
 void Filler::fill_by_maker(const PlannedFile& file, bool in_order, Target& target) {
-  progress_.begin_shard(file.name);
+  progress_.begin_shard(file.name.string());
   target.put(0, bytes_of(file.text));
   const Anomalies seen =
       plan_.maker->make(file, in_order, *engine_, [&](u64 offset, std::span<const u8> bytes) {
