@@ -9,6 +9,7 @@ foreach topic : [
   'headers',
   'limits',
   'manners',
+  'manual',
   'recognition',
   'reports',
   'selection',
