@@ -27,7 +27,7 @@ test(
     link_whole: kernel_cases,
     dependencies: [decode_needs, cuda_runtime],
   ),
-  suite: 'decode',
+  suite: ['decode', 'simd'],
   timeout: 600,
 )
 

@@ -1,7 +1,7 @@
 test(
   'gguf kernels',
   executable('gguf-kernel-test', 'kernel_test.cpp', dependencies: [catch, library, cuda_runtime]),
-  suite: 'decode',
+  suite: ['decode', 'simd'],
   timeout: 600,
 )
 

@@ -6,7 +6,7 @@ test(
     dependencies: [catch, library, cuda_runtime],
     override_options: ['optimization=0', 'unity=off'],
   ),
-  suite: 'unit',
+  suite: ['unit', 'simd'],
 )
 
 python = find_program('python3')

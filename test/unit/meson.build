@@ -17,5 +17,5 @@ test(
     dependencies: [catch, library, cuda_runtime],
     override_options: ['optimization=0', 'unity=off'],
   ),
-  suite: 'unit',
+  suite: ['unit', 'simd'],
 )
