@@ -13,6 +13,9 @@
 namespace unquant::encode {
 namespace {
 
+/// Far more than a real config has. Comparing takes a hundred bytes for each item of an array.
+constexpr size_t most_compared_bytes = 4 * MiB;
+
 size_t skip_space(std::string_view text, size_t at) {
   return std::min(text.find_first_not_of(json_space, at), text.size());
 }
@@ -108,11 +111,13 @@ std::string graft(std::string_view dense, std::string_view reference, std::strin
     if (source.find(member.key) != &member) continue;
     const Container::Member* present = target.find(member.key);
     const Container::Member* rest = kept.find(member.key);
+    if (rest && rest->value[0] != member.value[0]) rest = nullptr;  // That is an earlier duplicate.
     const bool nested_config = member.key.ends_with("_config");
     std::string value(member.value);
     if (rest && !(is_model_config && is_one_of(member.key, {"dtype", "torch_dtype"}))) {
-      const bool has_objects = is_container(member.value) && contains(member.value, "{");
-      if (has_objects && present && present->value[0] == member.value[0]) {
+      const bool has_any = is_container(member.value) &&
+                           (rest->value != member.value || contains(member.value, "dtype\""));
+      if (has_any && present && present->value[0] == member.value[0]) {
         value = graft(present->value, member.value, rest->value, nested_config);
       } else if (member.value[0] == '{' && dense[0] == '{' && rest->value != member.value) {
         value = graft("{}", member.value, rest->value, nested_config);
@@ -154,7 +159,8 @@ std::string graft_config(std::string_view dense, std::string_view reference,
   if (target[0] != '{' || source[0] != '{') return result;
 
   const std::string grafted = graft(target, source, value_at(stripped, 0), true);
-  if (equal_as_json(grafted, source)) return std::string(reference);
+  if (source.size() <= most_compared_bytes && equal_as_json(grafted, source))
+    return std::string(reference);
   return result.replace(offset_in(result, target), target.size(), grafted);
 }
 

@@ -120,9 +120,12 @@ class Matcher {
   bool has_schemes(const OutputTensor& model) {
     try {
       for (const Segment& segment : model.segments) {
-        if (segment.recipe.quantized())
-          schemes_[&segment.recipe.codes()] =
-              scheme_of(model.name, segment.recipe, *set_.reference->description);
+        const Recipe& recipe = segment.recipe;
+        if (recipe.quantized()) {
+          schemes_[&recipe.codes()] = scheme_of(model.name, recipe, *set_.reference->description);
+        } else {
+          refuse_if_altered(model.name, recipe);
+        }
       }
       return true;
     } catch (const Error& error) {

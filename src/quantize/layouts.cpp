@@ -139,6 +139,16 @@ void choose_fit(const Recipe& recipe, const Description& about, Scheme& scheme) 
 
 }  // namespace
 
+void refuse_if_altered(const std::string& name, const Recipe& recipe) {
+  const StoredTensor& stored = recipe.codes();
+  const u64 width = dtype_width(stored.dtype);
+  const bool in_order =
+      recipe.pitch == recipe.columns * width && recipe.units() * width == stored.bytes;
+  if (in_order && recipe.parameters.empty() && recipe.factor == 1) return;
+  fail(Code::unsupported, {stored.file->path(), name},
+       "converting the reference repairs {}, which quantize cannot undo", quote(name));
+}
+
 Scheme scheme_of(const std::string& name, const Recipe& recipe, const Description& about) {
   const bool known = has_known_producer(recipe) && has_known_codes(recipe) && recipe.factor == 1 &&
                      recipe.row_phase == 0;

@@ -10,4 +10,7 @@ namespace unquant::encode {
 /// unless every part of the recipe is one that the encoder knows how to write.
 Scheme scheme_of(const std::string& name, const Recipe& recipe, const Description& about);
 
+/// Throws `Error` unless a dense recipe gives its stored elements as they are, perhaps transposed.
+void refuse_if_altered(const std::string& name, const Recipe& recipe);
+
 }  // namespace unquant::encode

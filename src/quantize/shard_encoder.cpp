@@ -23,6 +23,20 @@ u64 ideal_tile_units(Medium medium) {
   return medium == Medium::memory ? 128 * KiB : medium == Medium::disk ? MiB : 4 * MiB;
 }
 
+/// Smaller inputs stay cached for the next command; larger ones would only evict other things.
+constexpr u64 kept_input_bytes = 4 * GiB;
+
+void release_inputs(const Weight& weight) {
+  const auto release = [](const StoredTensor& tensor) {
+    tensor.file->release(tensor.offset, tensor.bytes);
+  };
+  release(weight.recipe().codes());
+  for (const Source& source : weight.sources) {
+    // A fused tensor goes with the first of its weights.
+    if (source.segment->offset == 0) release(source.dense->first_codes());
+  }
+}
+
 /// "a.mlp." for "a.mlp.up_proj.weight", and for a stack of experts "a.mlp.up_proj" too.
 std::string parent_module(const Weight& weight) {
   const std::string_view codes = weight.recipe().codes().name;
@@ -314,6 +328,9 @@ Anomalies ShardEncoder::make(const PlannedFile& shard, bool in_order, const Engi
   settle(works);
   run(jobs, put);
   record(works);
+  if (contents_.summary.input_bytes > kept_input_bytes) {
+    for (const auto& [index, work] : works) release_inputs(work.weight);
+  }
   if (zero_scales_ > 0) {
     findings_.add(Code::zero_scale, {shard.name.string()},
                   "it is made from weights that have a scale of zero");

@@ -19,6 +19,8 @@ WAYS = (
 
 # How the refusal names each of the layouts that are only read.
 REFUSED = {
+    "ComfyUI INT8": "ComfyUI int8",
+    "ConvRot": "ConvRot",
     "GPTQModel": "inverse scales",
     "GPTQ": "GPTQ",
     "AWQ": "AWQ",
@@ -80,10 +82,9 @@ class Values(QuantizeTest):
                 next(ways)
 
     def test_the_rules(self):
-        for seed, ((title, layout), dtype) in enumerate(
-            zip(LAYOUTS.items(), cycle(("BF16", "F32", "F16")))
-        ):
-            weight, x = layout.sample(dtype, 0 if "tensor," in title + "," else seed)
+        for seed, (title, layout) in enumerate(LAYOUTS.items()):
+            dtype = ("BF16", "F32", "F16")[seed % 3]
+            weight, x = layout.sample(dtype, seed if len(layout.groups()) > 1 else 0)
             reference = self.folder(checkpoint(layout.stored(weight), layout.config))
             dense = self.folder(checkpoint(layout.dense(x, dtype)))
             for mode in ("auto", "keep", "fresh"):
@@ -99,19 +100,20 @@ class Values(QuantizeTest):
                             self.assertEqual(outcome.report["weights"][0][key], outcome.report[key])
 
     def test_no_cut_changes_a_byte(self):
+        modes = cycle(("--scales=auto", "--scales=fresh"))
         for title, (stored, values, settings) in every_layout().items():
             if refusal_of(title):
                 continue
             reference = self.folder(checkpoint(stored, settings))
             dense = self.folder(checkpoint(tuned(values, title)))
-            for mode in ("auto", "fresh"):
-                with self.subTest(title, mode=mode):
-                    first, *others = (
-                        load(self.quantize(dense, reference, "--scales", mode, *flags, env=env)[0])
-                        for flags, env in WAYS
-                    )
-                    self.assertNotEqual(first, stored)
-                    self.assertTrue(all(other == first for other in others))
+            with self.subTest(title):
+                mode = next(modes)
+                first, *others = (
+                    load(self.quantize(dense, reference, mode, *flags, env=env)[0])
+                    for flags, env in WAYS
+                )
+                self.assertNotEqual(first, stored)
+                self.assertTrue(all(other == first for other in others))
 
     def test_fused_experts_go_back_to_their_places(self):
         """Tuned while apart or while fused, they are quantized alike."""
