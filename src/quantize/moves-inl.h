@@ -10,7 +10,6 @@
 
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
-#include <array>
 
 #include "decode/cpu/vectors-inl.h"
 #include "quantize/kernels.h"
@@ -74,10 +73,11 @@ HWY_INLINE void transpose_square(Rows<const u8> from, Rows<u8> to) {
   constexpr hn::Full128<Word> line;
   constexpr hn::Full128<u8> bytes;
   constexpr u64 side = hn::MaxLanes(line);
-  std::array<hn::Vec<decltype(line)>, side> lines;
+  // Not `std::array`, whose constructor would be built for no instruction set.
+  hn::Vec<decltype(line)> lines[side], before[side];
   for (u64 i = 0; i < side; ++i) lines[i] = hn::BitCast(line, hn::LoadU(bytes, from[i]));
   for (u64 round = 1; round < side; round *= 2) {
-    const auto before = lines;
+    for (u64 i = 0; i < side; ++i) before[i] = lines[i];
     for (u64 i = 0; i < side / 2; ++i) {
       lines[2 * i] = hn::InterleaveLower(line, before[i], before[i + side / 2]);
       lines[2 * i + 1] = hn::InterleaveUpper(line, before[i], before[i + side / 2]);

@@ -180,7 +180,7 @@ void check_encoding(const Kernels& kernels, const Sample& sample) {
 }
 
 TEST_CASE("every build surveys and encodes as the plain one does") {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(1);
   for (const Codes& codes : all_alphabets()) {
     for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
       for (const auto block :
@@ -200,7 +200,7 @@ TEST_CASE("every build surveys and encodes as the plain one does") {
 }
 
 TEST_CASE("every build encodes the usual patch as the plain one does") {
-  std::mt19937 random(3);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(3);
   for (const Codes& codes : all_alphabets()) {
     for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
       for (const Kind kind : {Kind::usual, Kind::powers, Kind::fresh, Kind::one_clipped}) {
@@ -214,8 +214,46 @@ TEST_CASE("every build encodes the usual patch as the plain one does") {
   }
 }
 
+TEST_CASE("every build encodes each BF16 value as MXFP4 as the plain one does") {
+  constexpr u64 columns = 64;
+  const std::array scales{0.25F, 0.25F};
+  for (const u8 treatment : std::array<u8, 2>{0, encode_all | ignore_clipping}) {
+    const std::array treatments{treatment, treatment};
+    for (u32 first = 0; first < 0x1'0000; first += columns) {
+      std::array<u16, columns> values{};
+      std::array<u8, columns> codes{};
+      for (u32 i = 0; i < columns; ++i) {
+        values[i] = static_cast<u16>(first + i);
+        codes[i] = static_cast<u8>((8 + i) % 16);
+      }
+      if (!is_finite(bf16_value(first))) continue;
+      const Patch patch{float_alphabet(Element::e2m1),
+                        DType::BF16,
+                        1,
+                        columns,
+                        {reinterpret_cast<const u8*>(values.data())},
+                        {codes.data()},
+                        scales.data(),
+                        2,
+                        1,
+                        32};
+      const auto encode = [&](const Kernels& build) {
+        std::array<u8, columns> out{};
+        const Tally tally =
+            build.encode(patch, {scales.data(), treatments.data(), {out.data()}}).tally;
+        return std::tuple(out, tally.codes_changed, tally.clipped);
+      };
+      const auto expected = encode(plain::kernels);
+      for (const SimdTarget& target : simd_targets()) {
+        if (encode(kernels_for(target.name)) != expected) FAIL(target.name << " from " << first);
+      }
+    }
+  }
+  SUCCEED();
+}
+
 TEST_CASE("a group whose r are all zero is never overlooked") {
-  std::mt19937 random(4);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(4);
   for (const Codes& codes : all_alphabets()) {
     for (const bool by_scale : {false, true}) {
       Sample sample(codes, DType::F16, {1, 32}, Kind::usual, random);
@@ -237,7 +275,7 @@ TEST_CASE("a group whose r are all zero is never overlooked") {
 
 TEST_CASE("every build moves bits as the plain one does") {
   constexpr u64 pitch = 600;
-  std::mt19937 random(2);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::mt19937 random(2);
   std::vector<u8> bytes(pitch * 80);
   for (u8& byte : bytes) byte = static_cast<u8>(random());
   std::vector<u8> nibbles = bytes;
