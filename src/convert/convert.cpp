@@ -4,19 +4,6 @@
 #include "destination/guards.h"
 
 namespace unquant {
-namespace {
-
-void describe_plan(const Plan& plan, ConvertReport& report) {
-  report.planned = true;
-  report.summary = plan.summary;
-  for (const PlannedFile& file : plan.files) {
-    report.files.push_back(
-        {file.name.string(), file.size, file.tensors.size(), file.role == FileRole::shard});
-  }
-  report.shards_missing = report.shards_total = plan.shard_count();
-}
-
-}  // namespace
 
 void convert(const ConvertOptions& options, Findings& findings, Progress& progress,
              ConvertReport& report) {
@@ -40,7 +27,7 @@ void convert(const ConvertOptions& options, Findings& findings, Progress& progre
   if (plan.shard_count() == 0) return;
   if (findings.failed())
     return check_destination(plan, model->checkpoint, options, findings.policy());
-  describe_plan(plan, report);
+  report.describe(plan);
   deliver(plan, model->checkpoint, options, findings, progress, report);
 }
 

@@ -7,17 +7,7 @@
 namespace unquant {
 
 struct ConvertReport : DeliveryReport {
-  struct File {
-    std::string name;
-    u64 bytes;
-    u64 tensors;
-    bool is_shard;
-  };
-
-  bool planned = false;  ///< The rest means something only if so.
-  PlanSummary summary;
   MergeReport merge;
-  std::vector<File> files;
 };
 
 /// Fills `report` as far as it gets, even if it then throws `Error`.

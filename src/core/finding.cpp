@@ -69,11 +69,12 @@ bool Policy::tolerates(Code code) const {
 
 bool casts_doubt(Code code) {
   return is_any(
-      code, {Code::unknown_option, Code::unstated_layout, Code::foreign_names, Code::missing_scale,
-             Code::unscaled_fp8, Code::mixed_stems, Code::zero_scale, Code::out_of_range,
-             Code::non_finite, Code::relaxed_shard, Code::layer_count, Code::missing_layer,
-             Code::incomplete_layer, Code::expert_count, Code::missing_expert, Code::config_shape,
-             Code::tied_head, Code::wrapper_prefix, Code::empty_weight});
+      code,
+      {Code::unknown_option,   Code::unstated_layout, Code::foreign_names,  Code::missing_scale,
+       Code::unscaled_fp8,     Code::mixed_stems,     Code::zero_scale,     Code::out_of_range,
+       Code::non_finite,       Code::relaxed_shard,   Code::layer_count,    Code::missing_layer,
+       Code::incomplete_layer, Code::expert_count,    Code::missing_expert, Code::config_shape,
+       Code::tied_head,        Code::wrapper_prefix,  Code::empty_weight,   Code::update_lost});
 }
 
 void Findings::add(Finding finding, Severity at_most) {

@@ -133,15 +133,15 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
               QuantizeReport& report) {
   refuse_bad_destination(options.source, options.destination);
   refuse_bad_destination(options.reference, options.destination);
-  if (lowercase(options.reference.string()).ends_with(".gguf"))
-    fail(Code::unsupported, {options.reference.string()},
-         "quantize cannot write GGUF; llama.cpp's own tools do");
 
   ModelOptions model_options = options.model;
   model_options.source.destination = options.destination;
   ModelLoader loader(model_options);
   const auto dense = load_dense(loader, options.source, findings);
   const auto reference = loader.load_reference(options.reference, findings);
+  if (!reference->sets.empty() && reference->sets.front().weights->gguf)
+    fail(Code::unsupported, {options.reference.string()},
+         "quantize cannot write GGUF; llama.cpp's own tools do");
   loader.finish(findings);
   refuse_member_of_source(options.destination, *dense);
   refuse_member_of_source(options.destination, *reference);

@@ -195,7 +195,7 @@ class Syncing(JobTest):
         self.assert_complete()
 
     def test_a_large_file_is_written_back_as_it_grows(self):
-        self.prepare(model(1, size=3072, scales=[1]), flags=("--dtype", "fp32"))
+        self.prepare(model(1, size=3072, scales=[1]), flags=("--dtype", "fp32", "--io", "read"))
         write_back = self.last("sync_file_range", ".tmp")
         self.assertLess(write_back.number, self.last("fsync", write_back.path).number)
         self.assert_fails(self.start(action="EIO", at=write_back), 3, "disk-full")

@@ -6,6 +6,7 @@
 #include "core/json.h"
 #include "core/json_text.h"
 #include "core/text.h"
+#include "quantize/config_graft.h"
 #include "require.h"
 
 namespace unquant {
@@ -51,6 +52,13 @@ void check_config(const std::string& text) {
   require(is_edit_of(Json::parse(edited, "edited.json"), before, true),
           "only the named keys change");
   require(edit_config(edited, edit) == edited, "a second edit changes nothing");
+
+  // Whatever it is grafted on, a config gives JSON.
+  for (const std::string& dense :
+       {edited, std::string("{}"), std::string(R"({"a":[{}],"text_config":1})")}) {
+    Json::parse(encode::graft_config(dense, text, {}), "grafted.json");
+    Json::parse(encode::graft_config(text, dense, {}), "grafted.json");
+  }
 }
 
 }  // namespace

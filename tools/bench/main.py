@@ -16,6 +16,7 @@ import adapters
 import gguf_blocks
 import groups
 import integers
+import quantizing
 import report
 import storage
 from harness import BUILD, ROOT, Bench
@@ -28,6 +29,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
         *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
+        *(quantizing.quantize, quantizing.quantizers),
         *(groups.non_finite, groups.kernels, gguf_blocks.ggml),
     )
 }

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -120,6 +121,19 @@ def lora() -> Converter:
     return convert
 
 
+def model_free(scheme: str) -> Converter:
+    # It imports three functions for offloading that the pinned compressed-tensors lacks.
+    missing: dict[str, Any] = {
+        f"subgraph_{verb}_modules": None for verb in ("offload", "onload", "stage")
+    }
+    with mock.patch.multiple("compressed_tensors.offload.module", create=True, **missing):
+        from llmcompressor import model_free_ptq
+
+    return lambda source, output, workers: model_free_ptq(
+        source, output, scheme, max_workers=workers, device="cpu"
+    )
+
+
 @dataclass(frozen=True)
 class Peer:
     package: str
@@ -136,6 +150,8 @@ PEERS = {
     "gptq": Peer("gptqmodel", gptq, ((1, 2),)),
     "nf4": Peer("bitsandbytes", nf4),
     "peft": Peer("peft", lora, ((1, 2),)),
+    "to-fp8": Peer("llmcompressor", lambda: model_free("FP8_BLOCK"), ((2, 2),)),
+    "to-mxfp4": Peer("llmcompressor", lambda: model_free("MXFP4A16"), ((2, 2),)),
 }
 
 
