@@ -3,6 +3,7 @@
 import json
 
 from end_to_end.samples import ONE, checkpoint, fp8, quantized_by, scaled
+from gguf.files import gguf, stored
 from quantize.rules import QuantizeTest
 from support.folders import INDEX, contents, identities
 from support.tensors import encode, filled, load, read_header
@@ -29,7 +30,8 @@ class Files(QuantizeTest):
         self.refuse_to_quantize(self.dense, self.vacant(), "not-found", status=3)
         self.refuse_to_quantize(self.dense, self.reference, "no-match", "--exclude=*", status=2)
         self.refuse_to_quantize(self.reference, self.dense, "unsupported", naming="swapped")
-        self.refuse_to_quantize(self.dense, "model.GGUF", "unsupported", naming="GGUF")
+        blocks = self.folder({"m.gguf": gguf({"a.weight": stored("Q8_0", [2, 32])})})
+        self.refuse_to_quantize(self.dense, blocks, "unsupported", naming="GGUF")
         self.quantize(self.dense, self.reference, "--scales=Fresh")
 
     def test_neither_input_is_replaced(self):
