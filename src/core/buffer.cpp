@@ -1,5 +1,6 @@
 #include "core/buffer.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -22,6 +23,12 @@ void prefer_huge_pages(void* start, u64 bytes) {
   size_t room = bytes;
   if (std::align(huge_page, huge_page, start, room))
     madvise(start, round_down(room, huge_page), MADV_HUGEPAGE);
+}
+
+void release_freed_memory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 u8* Buffer::reserve(u64 bytes) {

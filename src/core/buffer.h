@@ -13,6 +13,9 @@ u64 page_size();
 /// For a large block that is about to be filled. It saves page faults, and TLB misses later.
 void prefer_huge_pages(void* start, u64 bytes);
 
+/// Hands the allocator's free pages back, so that large buffers do not come on top of them.
+void release_freed_memory();
+
 /// Page-aligned, uninitialised memory that is kept between uses and only ever grows.
 class Buffer {
  public:

@@ -27,7 +27,8 @@ u64 gpu_threshold() {
 
 Engine::Engine(const Resources& resources, const Workload& workload, Findings& findings)
     : resources_(resources), usable_threads_(resources.usable_threads()) {
-  simd_name();  // Refuses a bad UNQUANT_SIMD before any work.
+  simd_name();             // Refuses a bad UNQUANT_SIMD before any work.
+  release_freed_memory();  // Parsing many headers leaves much.
   choose_device(workload.decoded_bytes, findings);
   budget_for(workload);
 }
