@@ -11,7 +11,7 @@ from pathlib import Path
 import checkpoints
 import workloads
 from checkpoints import Format, Matrix, Tensor, floats
-from groups import FEW_ROUNDS, Row
+from groups import FEW_ROUNDS, Row, floor_row, peer_row
 from harness import Bench, Job, Run, interleave, shards_in
 from peer_process import start_peer
 from workloads import Workload
@@ -102,16 +102,7 @@ def merges(bench: Bench) -> Iterator[Row]:
     ):
         with merge_job(bench, stored_as, rank, dora) as job:
             ours, floor = interleave(bench.rounds, partial(merge, job), job.copy)
-            yield {
-                "Job": title,
-                "Output GB": job.gigabytes,
-                "unquant GB/s": job.gigabytes / ours.seconds,
-                "Floor GB/s": job.gigabytes / floor.seconds,
-                "× floor time": ours.seconds / floor.seconds,
-                "× floor CPU time": ours.cpu_seconds / floor.cpu_seconds,
-                "Peak MiB": ours.peak_mib,
-                "runs": {"unquant": ours.times, "floor": floor.times},
-            }
+            yield floor_row(job, ours, floor) | {"Job": title}
 
 
 def peft(bench: Bench) -> Iterator[Row]:
@@ -121,14 +112,5 @@ def peft(bench: Bench) -> Iterator[Row]:
         start_peer("peft", job.source, job.output.with_name("peer")) as peer,
     ):
         ours, theirs = interleave(min(bench.rounds, FEW_ROUNDS), partial(merge, job), peer.convert)
-        yield {
-            "Job": "BF16, rank 16",
-            "Peer": peer.title,
-            "unquant GB/s": job.gigabytes / ours.seconds,
-            "Peer GB/s": job.gigabytes / theirs.seconds,
-            "× faster": theirs.seconds / ours.seconds,
-            "unquant MiB": ours.peak_mib,
-            "Peer MiB": theirs.peak_mib,
-            "Output": peer.compare(job.output),
-            "runs": {"unquant": ours.times, "peer": theirs.times},
-        }
+        row = peer_row(job, peer.title, ours, theirs)
+        yield row | {"Job": "BF16, rank 16", "Output": peer.compare(job.output)}

@@ -13,7 +13,7 @@ from typing import Any
 import checkpoints
 import list_shapes
 import workloads
-from harness import BUILD, Bench, Job, Run, interleave, remove, steady_memory, time_process
+from harness import BUILD, Bench, Job, Run, Runs, interleave, remove, steady_memory, time_process
 from peer_process import start_peer
 from workloads import CAST, FP8, GPTQ, INT4, MXFP4, NF4, NVFP4, PACKED, PACKED_70B, Workload
 
@@ -23,10 +23,7 @@ Row = dict[str, Any]
 FEW_ROUNDS = 3
 
 
-def beside_floor(job: Job, rounds: int, threads: int = 2, one_file: bool = False) -> Row:
-    ours, copy = interleave(
-        rounds, partial(job.convert, threads, one_file), partial(job.copy, threads)
-    )
+def floor_row(job: Job, ours: Runs, copy: Runs) -> Row:
     return {
         "Job": job.workload.title,
         "Output GB": job.gigabytes,
@@ -37,6 +34,24 @@ def beside_floor(job: Job, rounds: int, threads: int = 2, one_file: bool = False
         "Peak MiB": ours.peak_mib,
         "runs": {"unquant": ours.times, "floor": copy.times},
     }
+
+
+def peer_row(job: Job, peer: str, ours: Runs, theirs: Runs) -> Row:
+    return {
+        "Job": job.workload.title,
+        "Peer": peer,
+        "unquant GB/s": job.gigabytes / ours.seconds,
+        "Peer GB/s": job.gigabytes / theirs.seconds,
+        "× faster": theirs.seconds / ours.seconds,
+        "unquant MiB": ours.peak_mib,
+        "Peer MiB": theirs.peak_mib,
+        "runs": {"unquant": ours.times, "peer": theirs.times},
+    }
+
+
+def beside_floor(job: Job, rounds: int, threads: int = 2, one_file: bool = False) -> Row:
+    convert, copy = partial(job.convert, threads, one_file), partial(job.copy, threads)
+    return floor_row(job, *interleave(rounds, convert, copy))
 
 
 def floor(bench: Bench) -> Iterator[Row]:
@@ -62,17 +77,7 @@ def peers(bench: Bench) -> Iterator[Row]:
             start_peer(name, job.source, job.output.with_name("peer")) as peer,
         ):
             ours, theirs = interleave(min(bench.rounds, FEW_ROUNDS), job.convert, peer.convert)
-            yield {
-                "Job": workload.title,
-                "Peer": peer.title,
-                "unquant GB/s": job.gigabytes / ours.seconds,
-                "Peer GB/s": job.gigabytes / theirs.seconds,
-                "× faster": theirs.seconds / ours.seconds,
-                "unquant MiB": ours.peak_mib,
-                "Peer MiB": theirs.peak_mib,
-                "Output": peer.compare(job.output),
-                "runs": {"unquant": ours.times, "peer": theirs.times},
-            }
+            yield peer_row(job, peer.title, ours, theirs) | {"Output": peer.compare(job.output)}
 
 
 def variants(bench: Bench) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import checkpoints
 import numpy as np
 import workloads
 from checkpoints import Matrix, Tensor
-from groups import FEW_ROUNDS, Row
+from groups import FEW_ROUNDS, Row, peer_row
 from harness import BUILD, Bench, Job, Run, interleave, remove, shards_in, time_process
 from peer_process import start_peer
 
@@ -101,13 +101,4 @@ def quantizers(bench: Bench) -> Iterator[Row]:
                 ours, theirs = interleave(
                     min(bench.rounds, FEW_ROUNDS), partial(back.quantize, "fresh"), peer.convert
                 )
-            yield {
-                "Job": workload.title,
-                "Peer": peer.title,
-                "unquant GB/s": job.gigabytes / ours.seconds,
-                "Peer GB/s": job.gigabytes / theirs.seconds,
-                "× faster": theirs.seconds / ours.seconds,
-                "unquant MiB": ours.peak_mib,
-                "Peer MiB": theirs.peak_mib,
-                "runs": {"unquant": ours.times, "peer": theirs.times},
-            }
+            yield peer_row(job, peer.title, ours, theirs)

@@ -27,24 +27,30 @@ namespace unquant::HWY_NAMESPACE {
 constexpr u64 tile_rows = 64;
 constexpr u64 tile_columns = 128;
 
-/// Transposes as many columns as fit in 16 bytes, and as many rows as a vector has lanes.
+/// 16 bytes from each of as many rows as fill a vector, `pitch` elements apart.
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> load_pieces(Tag tag, const T* from, u64 pitch) {
+  constexpr u64 pieces = hn::MaxLanes(Tag()) * sizeof(T) / 16;
+  if constexpr (pieces == 1) {
+    return hn::LoadU(tag, from);
+  } else {
+    constexpr hn::Half<Tag> half;
+    return hn::Combine(tag, load_pieces(half, from + pieces / 2 * pitch, pitch),
+                       load_pieces(half, from, pitch));
+  }
+}
+
+/// Transposes as many columns as fit in 16 bytes, and as many rows as the widest vector has lanes.
 /// Interleaving row i with row i + n/2, log2(n) times over, transposes each n-by-n square.
 template <class T>
 HWY_INLINE void transpose_block(const T* tile, T* out, u64 pitch) {
-  constexpr hn::Repartition<T, FloatTag> full;
-  constexpr hn::Full128<T> square;
+  constexpr hn::ScalableTag<T> full;
   constexpr u64 n = 16 / sizeof(T);
 
   hn::Vec<decltype(full)> rows[n];
   HWY_UNROLL(8)
-  for (u64 i = 0; i < n; ++i) {
-#if HWY_MAX_BYTES > 16
-    rows[i] = hn::Combine(full, hn::LoadU(square, tile + (i + n) * tile_columns),
-                          hn::LoadU(square, tile + i * tile_columns));
-#else
-    rows[i] = hn::LoadU(square, tile + i * tile_columns);
-#endif
-  }
+  for (u64 i = 0; i < n; ++i)
+    rows[i] = load_pieces(full, tile + i * tile_columns, n * tile_columns);
   HWY_UNROLL(3)
   for (u64 round = 1; round < n; round *= 2) {
     hn::Vec<decltype(full)> mixed[n];
@@ -62,7 +68,7 @@ HWY_INLINE void transpose_block(const T* tile, T* out, u64 pitch) {
 
 template <class T>
 void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
-  constexpr u64 block_rows = lanes * sizeof(float) / sizeof(T);
+  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<T>());
   constexpr u64 block_columns = 16 / sizeof(T);
   const u64 whole_rows = round_down(rows, block_rows);
   const u64 whole_columns = round_down(columns, block_columns);
@@ -75,7 +81,7 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
     }
     // Output rows often share a cache set, so each of their lines is written in one go.
     HWY_ALIGN T lines[block_columns * tile_rows];
-    const bool staged = rows == tile_rows;
+    const bool staged = rows == tile_rows && block_rows * sizeof(T) < cache_line;
     for (u64 r = 0; r < whole_rows; r += block_rows) {
       const T* block = tile + r * tile_columns + c;
       if (staged) {
