@@ -66,6 +66,14 @@ class Ties(AdapterTest):
         later = self.adapter({f"{HEAD}.base_layer.weight": saved})
         self.check(self.lookup, {INPUT: self.changed, OUTPUT: saved}, "--adapter", later)
 
+    def test_a_config_that_is_not_written_earns_a_warning(self):
+        longer = {f"{EMBEDDING}.base_layer.weight": self.noise(9, 4)}
+        for tensors, code in ((self.lookup, "tied-head"), (longer, "config-shape")):
+            flags = ("--adapter", self.adapter(tensors))
+            self.unquant("convert", self.tied, self.vacant("one.safetensors"), *flags, warning=code)
+            self.convert(self.tied / "model.safetensors", *flags, warning=code)
+            self.convert(self.tied, *flags, "--strict")
+
     def test_the_new_head_obeys_the_selection(self):
         adapter = self.adapter(self.mirrored)
         self.assert_merges(self.tied, adapter, {OUTPUT: self.changed}, "--include", OUTPUT)
