@@ -134,6 +134,15 @@ std::string graft(std::string_view dense, std::string_view reference, std::strin
     }
   }
 
+  // The two keys are one setting, which transformers has renamed. Where only DENSE has one of them,
+  // it must not contradict the other, since loaders differ on which they read.
+  for (const auto& [own, other] : {std::pair("dtype", "torch_dtype"), {"torch_dtype", "dtype"}}) {
+    const Container::Member* present = target.find(own);
+    const Container::Member* stated = source.find(other);
+    if (is_model_config && present && stated && !source.find(own))
+      replacements[present->value.data()] = {present->value.size(), std::string(stated->value)};
+  }
+
   const std::string_view last =
       target.members().empty() ? dense.substr(0, 1) : target.members().back().value;
   replacements[last.data() + last.size()] = {0, std::move(added)};

@@ -26,6 +26,11 @@ bool was_calibrated(const StoredTensor& tensor) {
          !ends_with_any(last, {"weight_scale", "weight_scale_inv"});
 }
 
+/// "a." for "a.b.".
+std::string_view parent_of(std::string_view module) {
+  return module_of(module.substr(0, module.size() - 1));
+}
+
 std::vector<SetContents> pair_sets(const Model& dense, const Model& reference) {
   const bool lone = dense.sets.size() == 1 && reference.sets.size() == 1;
   std::vector<SetContents> sets;
@@ -147,7 +152,9 @@ class Matcher {
     if (type == DType::F64 && !dense.can_be_copied_as(type)) type = DType::F32;
     OutputTensor& renamed = contents_.stored.emplace_back(dense);
     renamed.name = stored.name;
-    add_view({&renamed, {type}, dense.can_be_copied_as(type)}, contents_.summary.dense);
+    // A cast finds NaN and infinity, so floats go through one even to their own type.
+    const bool verbatim = !holds_floats(model) || type == DType::F64;
+    add_view({&renamed, {type}, verbatim}, contents_.summary.dense);
   }
 
   void add_source(const OutputTensor& model, const Source& source) {
@@ -246,35 +253,40 @@ class Matcher {
     }
   }
 
-  /// The modules of which the selection leaves no tensor.
-  std::unordered_set<std::string_view> modules_left_out() const {
+  /// What converting REF drops, less what belongs to a module of which the selection leaves no
+  /// tensor. Such a module may have all its weights further down, as attention does.
+  std::vector<const StoredTensor*> selected_extras() const {
     const ModelSet& reference = *set_.reference;
-    std::unordered_set<std::string_view> modules;
-    if (reference.unselected == 0) return modules;
-    const std::unordered_set<const StoredTensor*> extras(reference.dropped.begin(),
-                                                         reference.dropped.end());
+    std::vector<const StoredTensor*> extras = reference.dropped;
+    if (reference.unselected == 0) return extras;
+
+    const std::unordered_set<const StoredTensor*> dropped(extras.begin(), extras.end());
+    std::unordered_map<std::string_view, bool> is_written{{"", true}};  // By module.
     for (const StoredTensor* tensor : reference.weights->tensors) {
-      if (!extras.contains(tensor)) modules.insert(module_of(tensor->name));
+      if (dropped.contains(tensor)) continue;
+      for (auto module = module_of(tensor->name); !module.empty(); module = parent_of(module))
+        is_written[module] |= names_.contains(tensor->name);
     }
-    for (const std::string_view name : names_) modules.erase(module_of(name));
-    modules.erase("");
-    return modules;
+    std::erase_if(extras, [&](const StoredTensor* extra) {
+      std::string_view module = module_of(extra->name);
+      while (!is_written.contains(module)) module = parent_of(module);
+      return !is_written.at(module);
+    });
+    return extras;
   }
 
   /// What converting REF drops comes back from it.
   void add_extras() {
-    const auto left_out = modules_left_out();
     std::vector<const StoredTensor*> calibrated;
-    for (const StoredTensor* tensor : set_.reference->dropped) {
-      if (left_out.contains(module_of(tensor->name)) || names_.contains(tensor->name)) continue;
+    for (const StoredTensor* tensor : selected_extras()) {
+      if (names_.contains(tensor->name)) continue;
       add_stored(*tensor, contents_.summary.copied);
       if (was_calibrated(*tensor)) calibrated.push_back(tensor);
     }
     if (calibrated.empty()) return;
     findings_.add(Code::copied_scales, calibrated.front()->location(),
                   "copying {} of activations or the KV cache, such as {}; they were calibrated for "
-                  "the old weights, so "
-                  "calibrate again if the model has changed much",
+                  "the old weights, so calibrate again if the model has changed much",
                   count_of(calibrated.size(), "scale"), quote(calibrated.front()->name));
   }
 

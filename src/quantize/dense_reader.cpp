@@ -26,15 +26,17 @@ Medium medium_of(const OutputTensor& tensor) {
   return medium;
 }
 
-void DenseReader::read(const View& view, Interval units, u8* out) {
+bool DenseReader::read(const View& view, Interval units, u8* out) {
   const OutputTensor& tensor = *view.tensor;
   if (view.verbatim && tensor.segments.size() == 1) {
     const u64 first = tensor.segments.front().first;
     const ByteRange range =
         plain_bytes(tensor.first_codes(), {first + units.begin, first + units.end});
-    return range.tensor->file->read(range.stripes, out);
+    range.tensor->file->read(range.stripes, out);
+    return true;
   }
 
+  bool finite = true;
   std::optional<Task> task = Task{view, units.begin, units.end};
   while (const auto chunk =
              reader_.next([&](bool /*may_wait*/) { return std::exchange(task, std::nullopt); })) {
@@ -47,8 +49,10 @@ void DenseReader::read(const View& view, Interval units, u8* out) {
            quote(tensor.name), dtype_name(seen.f32_overflows > 0 ? DType::F32 : view.output.dtype));
     }
     zero_scales_ += seen.zero_scales;
+    finite = finite && seen.nans + seen.infinities == 0;
     out = std::ranges::copy(chunk->bytes, out).out;
   }
+  return finite;
 }
 
 Rows<const u8> DenseReader::read(const Weight& weight, u64 matrix, const Rect& rect) {
@@ -94,8 +98,10 @@ void DenseReader::read_source(const Source& source, DType dtype, Interval units,
   const auto place = [&](u64 i) {
     return segment.offset + i / segment.run * segment.stride + i % segment.run;
   };
-  if (units.begin / segment.run == (units.end - 1) / segment.run)
-    return read(view, {place(units.begin), place(units.end - 1) + 1}, out);
+  if (units.begin / segment.run == (units.end - 1) / segment.run) {
+    read(view, {place(units.begin), place(units.end - 1) + 1}, out);
+    return;
+  }
 
   // The segment takes turns with others, whose values are read too and passed over.
   const u64 width = dtype_width(dtype);

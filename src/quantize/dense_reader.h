@@ -13,8 +13,9 @@ class DenseReader {
   DenseReader(const Engine& engine, const Policy& policy, std::atomic<u64>& zero_scales)
       : reader_(engine.make_reader()), policy_(policy), zero_scales_(zero_scales) {}
 
-  /// `units` of a view. Throws `Error` if a finite value overflows its type.
-  void read(const View& view, Interval units, u8* out);
+  /// `units` of a view. Throws `Error` if a finite value overflows its type. Returns false if
+  /// it met NaN or infinity, which it does not look for in a view that is copied verbatim.
+  bool read(const View& view, Interval units, u8* out);
 
   /// A rectangle of one of a weight's matrices, in dense orientation. Valid until the next call.
   Rows<const u8> read(const Weight& weight, u64 matrix, const Rect& rect);

@@ -16,7 +16,14 @@ std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, Finding
   policy.allowed.insert(Code::stale_config);
   Findings own(policy);
   auto model = loader.load(path, own);
-  for (const Finding& finding : own.all()) {
+  const bool is_gguf = !model->sets.empty() && model->sets.front().weights->gguf;
+  for (Finding finding : own.all()) {
+    // The advice for `convert` is to pass --like, which means something else here.
+    if (is_gguf && finding.code == Code::foreign_names) {
+      finding.message =
+          "it has llama.cpp's tensor names; make DENSE from it first, with 'unquant convert' and "
+          "--like ORIGINAL";
+    }
     if (finding.code != Code::stale_config) findings.add(finding, finding.severity);
   }
   return model;

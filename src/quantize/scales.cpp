@@ -85,13 +85,15 @@ class Fitter {
 
 }  // namespace
 
-void fail_not_finite(const Weight& weight) {
-  Finding finding = make_finding(Code::non_finite, weight.dense_location(),
-                                 "{} holds NaN or infinity; training may have diverged",
-                                 quote(weight.sources.front().dense->name));
+void fail_not_finite(const OutputTensor& dense) {
+  Finding finding =
+      make_finding(Code::non_finite, dense.location(),
+                   "{} holds NaN or infinity; training may have diverged", quote(dense.name));
   finding.fatal = true;
   throw Error(std::move(finding));
 }
+
+void fail_not_finite(const Weight& weight) { fail_not_finite(*weight.sources.front().dense); }
 
 u64 cell_offset(const Parameter& grid, u64 matrix, u64 row, u64 column) {
   if (grid.matrices == 1) matrix = 0;

@@ -30,6 +30,7 @@ float fit_global_scale(const Weight& weight, float peak);
 /// The bytes of the tensor that holds these global scales.
 std::vector<u8> store_global_scales(const Weight& weight, std::span<const float> globals);
 
+[[noreturn]] void fail_not_finite(const OutputTensor& dense);
 [[noreturn]] void fail_not_finite(const Weight& weight);
 
 }  // namespace unquant::encode

@@ -28,7 +28,7 @@ TileEncoder::TileEncoder(const Engine& engine, ScaleMode mode, const Policy& pol
 
 std::span<const u8> TileEncoder::copy(const View& view, Interval units) {
   const u64 bytes = units.size() * dtype_width(view.output.dtype);
-  dense_.read(view, units, codes_.reserve(bytes));
+  if (!dense_.read(view, units, codes_.reserve(bytes))) fail_not_finite(*view.tensor);
   return {codes_.data(), bytes};
 }
 

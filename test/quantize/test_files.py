@@ -1,6 +1,7 @@
 """Which tensors and files come out, and what is refused."""
 
 import json
+import math
 
 from end_to_end.samples import ONE, checkpoint, fp8, quantized_by, scaled
 from gguf.files import gguf, stored
@@ -34,6 +35,10 @@ class Files(QuantizeTest):
         self.refuse_to_quantize(self.dense, blocks, "unsupported", naming="GGUF")
         self.quantize(self.dense, self.reference, "--scales=Fresh")
 
+    def test_a_gguf_model_must_be_converted_first(self):
+        model = self.folder({"m.gguf": gguf({"blk.0.attn_q.weight": stored("Q8_0", [2, 32])})})
+        self.refuse_to_quantize(model, self.reference, "foreign-names", naming="unquant convert")
+
     def test_neither_input_is_replaced(self):
         linked = self.folder()
         (linked / "model.safetensors").hardlink_to(self.reference / "model.safetensors")
@@ -65,6 +70,13 @@ class Files(QuantizeTest):
             dense, self.reference, "shape-differs", "--allow=shape-differs", naming="a.weight"
         )
 
+    def test_a_tensor_of_a_new_shape_must_be_finite_too(self):
+        for dtype, bad in (("F32", math.nan), ("BF16", math.inf)):
+            dense = self.changed({"head": filled(dtype, [3, 2], bad)})
+            self.refuse_to_quantize(
+                dense, self.reference, "non-finite", "--allow=shape-differs", naming="head"
+            )
+
     def test_dense_names_can_be_mended(self):
         dense = self.folder(checkpoint({f"_orig_mod.{k}": v for k, v in DENSE.items()}))
         self.assertEqual(
@@ -82,6 +94,16 @@ class Files(QuantizeTest):
         self.refuse_to_quantize(
             self.changed(extras), reference, "name-clash", "--allow=not-in-reference"
         )
+
+    def test_scales_of_the_kv_cache_stay_with_their_attention(self):
+        kept, gone = (
+            scaled(f"{m}.self_attn.k_proj") | {f"{m}.self_attn.k_scale": filled("F32", [], 3)}
+            for m in "ab"
+        )
+        reference = self.folder(checkpoint(kept | gone, FP8))
+        dense = self.folder(checkpoint({"a.self_attn.k_proj.weight": TWOS}))
+        dest, _ = self.quantize(dense, reference, "--exclude=b.*", warning="copied-scales")
+        self.assertEqual(load(dest), kept)
 
     def config_from(self, dense, reference):
         sides = (self.folder(checkpoint(DENSE, dense)), self.folder(checkpoint(STORED, reference)))
@@ -101,6 +123,14 @@ class Files(QuantizeTest):
                 {"text_config": {"n": 2}} | FP8,
                 nested,
                 {"dtype": "bfloat16", "text_config": {"torch_dtype": "bfloat16", "n": 2} | FP8},
+            ),
+            (
+                {"dtype": "float32", "text_config": {"dtype": "float32"}},
+                nested,
+                {
+                    "dtype": "bfloat16",
+                    "text_config": {"dtype": "bfloat16", "torch_dtype": "bfloat16"} | FP8,
+                },
             ),
             ({}, nested, {"dtype": "bfloat16", "text_config": {"torch_dtype": "bfloat16"} | FP8}),
             (
