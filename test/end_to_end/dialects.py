@@ -98,7 +98,7 @@ def hadamard(a, b):
 
 
 def comfy_integers(label, block, scale_shape=None, k=40, group=1, smoothed=False):
-    n, bits = 9, 4 if label.get("format") == "convrot_w4a4" else 8
+    n, bits = 9, 4 if label.get("params", label).get("format") == "convrot_w4a4" else 8
     q = integers(n, k, 1 << bits - 1, -(1 << bits - 1))
     grid, s = floats("F32", cdiv(n, block[0]), cdiv(k, block[1]), scale_shape)
     parts = {
@@ -134,6 +134,9 @@ def comfy_integer_layouts():
         ),
         "ConvRot nibbles": comfy_integers(
             {"format": "convrot_w4a4", "convrot_groupsize": 64}, row, [9], k=192, group=64
+        ),
+        "ConvRot nibbles in params": comfy_integers(
+            {"params": fours | {"format": "convrot_w4a4"}}, row, [9], group=4
         ),
     }
 

@@ -152,6 +152,8 @@ UNSUPPORTED = {
     "svdquant": checkpoint({"p.qweight": filled("I8", [2, 2], 1), "p.wscales": ONE}),
     "sparse": checkpoint({"p.compressed": ONE, "p.bitmask": raw("x"), "p.shape": WORDS}),
     "sdnq": checkpoint({"p.weight": filled("I8", [2, 2], 1), "p.scale": ONE}, quantized_by("sdnq")),
+    "uses sdnq": checkpoint({"p.weight": fp8(), "p.scale": ONE, "p.svd_up": ONE}),
+    "'novel' with 'convrot'": relabelled(INT8, format="novel", convrot=True),
     "asym_w4a8_int8": relabelled(INT8, format="asym_w4a8_int8"),
     "convrot": relabelled(INT8, format="int8_blockwise", convrot=True),
     **{
@@ -160,6 +162,9 @@ UNSUPPORTED = {
     },
     "true or false": relabelled(INT8, format="int8_tensorwise", convrot="yes"),
     "int4plainint32tensor": torchao_file(AO_INT8, {"_type": "Int4PlainInt32Tensor"}),
+    "intxopaquetensor": torchao_file(
+        torchao_layouts.subclass("IntxOpaqueTensor", {"packed_weights": ONE}, None)
+    ),
     "fp6_e3m2": torchao_file(AO_MX, {"_data": {"elem_dtype": "fp6_e3m2", "block_size": 32}}),
     "is_permuted": torchao_file(AO_INT8, {"_data": {"block_size": [1, 32], "is_permuted": True}}),
     "novel": torchao_file(

@@ -72,10 +72,12 @@ Json find_label(const Description& about, std::string_view module) {
   return marker ? read_json(*marker) : Json();
 }
 
-std::string_view format_of(const Json& label) { return label["format"].otherwise(label).string(); }
-
 const Json& key_of(const Json& label, std::string_view key) {
   return label[key].otherwise(label["params"][key]);
+}
+
+std::string_view format_of(const Json& label) {
+  return key_of(label, "format").otherwise(label).string();
 }
 
 bool is_e4m3_with_grid(std::string_view format) {
@@ -252,8 +254,8 @@ void recognize(Weight& weight) {
     return;
   }
   weight.begin(weight.codes().name);
-  weight.refuse(Code::unsupported, "ComfyUI's format {} is not supported; {}", quote(format),
-                other_release_advice);
+  weight.refuse(Code::unsupported, "ComfyUI's format {}{} is not supported; {}", quote(format),
+                key_of(label, "convrot").is_set() ? " with 'convrot'" : "", other_release_advice);
 }
 
 /// The grids and the pitches stay those of the padded matrix.

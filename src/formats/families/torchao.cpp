@@ -54,6 +54,7 @@ struct Catalogue {
   std::unordered_map<std::string, std::string> weight_of_part;
 
   explicit Catalogue(const Description& about) {
+    if (about.weights.gguf) return;  // Its keys may have been copied from the file it was made of.
     for (const auto* shards : {&about.weights.shards, &about.weights.borrowed_shards}) {
       for (const Shard& shard : *shards) add(shard.header.metadata);
     }
@@ -75,7 +76,7 @@ struct Catalogue {
 
 std::string refusal(const Description& about) {
   const auto is_old = [](const StoredTensor* tensor) { return tensor->name.ends_with(":qdata"); };
-  if (std::ranges::any_of(about.weights.tensors, is_old))
+  if (!about.weights.gguf && std::ranges::any_of(about.weights.tensors, is_old))
     return "torchao's older naming (P.weight:qdata)";
   if (about.metadata.contains(list_key) &&
       !parse_or_null(about.metadata_value(list_key)).is_array())
@@ -92,30 +93,32 @@ class Subclass {
   }
 
   void recognize() {
-    if (type_ == "Float8Tensor") {
-      set_fp8();
-    } else if (type_ == "Int8Tensor" || type_ == "IntxUnpackedToInt8Tensor") {
-      set_int8();
-    } else if (type_ == "Int4Tensor") {
-      set_int4();
-    } else if (type_ == "MXTensor") {
-      set_mx();
-    } else if (type_ == "NVFP4Tensor") {
-      set_nvfp4();
-    } else {
-      weight_.refuse(Code::unsupported,
-                     "torchao's {} is not supported; {}, or save it with int4_packing_format "
-                     "'plain' if it is int4",
-                     quote(type_), other_release_advice);
-    }
+    const Setter set_recipe = find_setter();  // First, as other classes have other parts.
+    if (!missing_.empty()) weight_.require(missing_);
+    (this->*set_recipe)();
     fold_input_scale();
     refuse_what_is_unknown();
   }
 
  private:
+  using Setter = void (Subclass::*)();
+
+  Setter find_setter() const {
+    if (type_ == "Float8Tensor") return &Subclass::set_fp8;
+    if (type_ == "Int8Tensor" || type_ == "IntxUnpackedToInt8Tensor") return &Subclass::set_int8;
+    if (type_ == "Int4Tensor") return &Subclass::set_int4;
+    if (type_ == "MXTensor") return &Subclass::set_mx;
+    if (type_ == "NVFP4Tensor") return &Subclass::set_nvfp4;
+    weight_.refuse(Code::unsupported,
+                   "torchao's {} is not supported; {}, or save it with int4_packing_format "
+                   "'plain' if it is int4",
+                   quote(type_), other_release_advice);
+  }
+
   /// First of all, so that they go with the weight if it is refused.
   void take_parts(const Json& listed) {
-    std::string missing;
+    if (std::string codes = part_name(weight_.name, "qdata"); codes != weight_.codes().name)
+      missing_ = std::move(codes);
     for (const Json& item : listed.items()) {
       const std::string_view part = item.string();
       const std::string name = part_name(weight_.name, part);
@@ -125,10 +128,9 @@ class Subclass {
       } else if (const StoredTensor* stored = weight_.take(name)) {
         parts_.emplace(part, stored);
       } else {
-        missing = name;
+        missing_ = name;
       }
     }
-    if (!missing.empty()) weight_.require(missing);
     for (const char* part : weight_parts) {
       if (const StoredTensor* stray = weight_.take(part_name(weight_.name, part)))
         weight_.refuse(Code::bad_layout,
@@ -330,6 +332,7 @@ class Subclass {
   std::string_view type_;
   const Json& attributes_;
   std::map<std::string_view, const StoredTensor*> parts_;  // Those that have not been used yet.
+  std::string missing_;  // The name of a part that should be there, if any is not.
   BlockSize block_{};
   Shape grid_;
   u64 grid_matrices_ = 1;
@@ -354,9 +357,7 @@ void recognize(Weight& weight) {
   const std::string codes = part_name(owner->second, "qdata");
   if (name != codes && weight.peek(codes)) return;  // It is taken when their turn comes.
   weight.begin(owner->second);
-  Subclass subclass(weight, catalogue.entries.at(owner->second));
-  if (name != codes) weight.require(codes);
-  subclass.recognize();
+  Subclass(weight, catalogue.entries.at(owner->second)).recognize();
 }
 
 /// A weight that has lost all of its parts has left only its description.

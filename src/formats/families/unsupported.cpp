@@ -11,6 +11,7 @@ struct Telltale {
   std::string_view suffix;
   std::string_view format;
   std::string_view sibling{};  ///< Must be there too, where the suffix alone is a common word.
+  std::string_view other_sibling{};
 };
 
 constexpr std::array telltales = std::to_array<Telltale>({
@@ -20,6 +21,7 @@ constexpr std::array telltales = std::to_array<Telltale>({
     {".weight._data", "quanto"},
     {".weight._data._data", "quanto"},
     {".qweight", "SVDQuant (Nunchaku)", ".wscales"},
+    {".weight", "SDNQ", ".svd_up", ".scale"},
     {".weight", "NVFP4 with SVDQuant", ".svdquant_lora_a"},
     {".weight", "a run-time input rotation", ".input_rotation"},
     {".B", "Marlin", ".s"},
@@ -37,7 +39,10 @@ void recognize(Weight& weight) {
   for (const Telltale& telltale : telltales) {
     if (!name.ends_with(telltale.suffix.back())) continue;  // Settles most at once.
     const auto module = weight.module(telltale.suffix);
-    if (!module || (!telltale.sibling.empty() && !weight.peek(*module, telltale.sibling))) continue;
+    const auto lacks = [&](std::string_view part) {
+      return !part.empty() && !weight.peek(*module, part);
+    };
+    if (!module || lacks(telltale.sibling) || lacks(telltale.other_sibling)) continue;
     weight.begin(*module, ".weight");
     weight.refuse(Code::unsupported, "it uses {}, which is not supported; {}", telltale.format,
                   other_release_advice);
