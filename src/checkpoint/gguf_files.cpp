@@ -60,8 +60,11 @@ class GgufGathering {
     GgufPart& given = parts_.emplace_back(GgufPart{1, store_.open(path_, Store::Content::weights)});
     given.contents = read_gguf_header(*given.file, findings_);
     // Merging leaves a count of 0, and often the name of a part.
-    const i64 count = given.contents.keys.integer("split.count").value_or(0);
-    if (name_ && (count != 0 || among_others || !given.contents.has_all_keys)) {
+    const GgufKeys::Value* stated = given.contents.keys.find("split.count");
+    const i64 count = stated ? stated->integer.value_or(-1) : 0;
+    if (count < 0) {
+      report(given, "split.count is not a count, so other parts of the model may be missing");
+    } else if (name_ && (count != 0 || among_others || !given.contents.has_all_keys)) {
       given.number = name_->number;
       if (has_key(given, "split.count", name_->count, "its name says")) open_other_parts();
     } else if (count > 1) {

@@ -88,8 +88,13 @@ class StatedCounts {
         report(key, fmt::format("{} is {}", what, *count));
     };
 
-    if (!is_among(config_["model_type"].string(), architecture.model_types)) {
-      report("model_type", "the architecture is " + quote(architecture.name));
+    const std::string_view type = config_["model_type"].string();
+    if (!is_among(type, architecture.model_types)) {
+      if (type == "gemma3" && architecture.name == type) {
+        report("text_config", "there is a 'gemma3' text model, which that object must describe");
+      } else {
+        report("model_type", "the architecture is " + quote(architecture.name));
+      }
       return found;
     }
     for (const auto& [key, ending] : {std::pair{"num_hidden_layers", "block_count"},

@@ -204,6 +204,12 @@ class Parts(ProgramTest):
             outcome = self.refuse(self.folder({name: content}) / name, "bad-gguf")
             self.assertIn("split.count", outcome.finding("bad-gguf"))
 
+    def test_a_count_that_is_not_understood_is_not_taken_for_one(self):
+        for count in ("2", scalar("f", 2), scalar("i", -2)):
+            for name in ("m.gguf", "m-00001-of-00002.gguf"):
+                source = self.folder({name: gguf(BOTH, {"split.count": count})})
+                self.assertIn("split.count", self.refuse(source, "bad-gguf").finding("bad-gguf"))
+
     def test_files_that_only_have_the_names_of_parts(self):
         folder = self.folder(split([BOTH, {"c": B}], edit=lambda *_: {}))
         self.refuse(folder, "bad-gguf")

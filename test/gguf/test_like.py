@@ -275,6 +275,11 @@ class Original(LikeTest):
             json.loads((out / "config.json").read_text()), text | added | {"vocab_size": 5}
         )
 
+    def test_a_whole_gemma_3_needs_its_text_config(self):
+        source, like = self.model("gemma3", in_layer({})), self.original("gemma3")
+        outcome = self.refuse(source, "like-mismatch", "--like", like)
+        self.assertIn("text_config is absent", outcome.finding("like-mismatch"))
+
     def test_the_original_is_never_replaced(self):
         like = self.original("llama", {"model.safetensors": {"w": filled("F32", [1])}})
         before = contents(like)

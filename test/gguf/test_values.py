@@ -45,9 +45,11 @@ class Values(ProgramTest):
             "q.qweight": stored("I32", [8, 8]),
             "q.trellis": stored("I16", [2]),
             "r.weight": stored("I8", [4, 4]),
+            "s.weight:qdata": stored("I8", [4, 4]),
         }
         types = {number: name for name, number in PLAIN.items()}
-        keys = {"tensor_names": "[]", "_quantization_metadata": "{"}
+        keys = {"tensor_names": '["t.weight"]', "_quantization_metadata": "{"}
+        keys["t.weight"] = '{"_type": "Int8Tensor", "_tensor_data_names": ["qdata"]}'
         self.assertEqual(
             load(self.convert(self.source(tensors, keys), "--strict")),
             {name: dense(types.get(each.type, "BF16"), each) for name, each in tensors.items()},
@@ -74,6 +76,13 @@ class Values(ProgramTest):
         )
         self.refuse(self.source(tensors | {"b.scale": floats(1, 2)}), "scale-shape")
         self.refuse(self.source(tensors | {"a.scale": floats(float("inf"))}), "bad-scale")
+
+    def test_the_top_bit_of_an_nvfp4_scale_is_no_sign(self):
+        weight = stored("NVFP4", [1, 64])
+        marked = bytes(scale | 0x80 for scale in weight.data[:4]) + weight.data[4:]
+        out = self.convert(self.source({"w": weight._replace(data=marked)}))
+        self.assertEqual(load(out), {"w": dense("BF16", weight)})
+        self.refuse(self.source({"w": weight._replace(data=b"\xff" + marked[1:])}), "bad-scale")
 
     def test_original_shapes_come_back(self):
         tensors = {"q": stored("Q8_0", [3, 32]), "p": stored("BF16", [12])}
