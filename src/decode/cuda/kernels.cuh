@@ -121,7 +121,11 @@ struct Tile {
 static_assert(sizeof(Tile<1>) <= 16 * KiB);
 
 /// Keeps the compiler within the registers that let this many transposing blocks run together.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+inline constexpr u32 resident_blocks = 3;  // Rounding to BF16 in software takes more of them.
+#else
 inline constexpr u32 resident_blocks = 4;
+#endif
 
 /// One cell of output from the values that one column has in consecutive stored rows.
 template <class Out, class Values>
