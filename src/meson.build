@@ -125,9 +125,16 @@ subdir('quantize')
 
 source_root = include_directories('.')
 
+# GCC takes ten minutes to instrument the vector kernels for UBSan, and seconds for ASan alone.
+kernel_flags = []
+if 'address' in get_option('b_sanitize')
+  kernel_flags = ['-fno-sanitize=undefined', '-fno-sanitize-address-use-after-scope']
+endif
+
 simd_kernels = static_library(
   'simd_kernels',
   simd_sources,
+  cpp_args: kernel_flags,
   include_directories: source_root,
   dependencies: library_needs,
   override_options: ['unity=off'],

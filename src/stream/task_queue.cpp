@@ -27,6 +27,7 @@ TaskQueue::TaskQueue(std::span<const ViewList> lists, std::span<const ViewList> 
 
 std::optional<Task> TaskQueue::next(Claim& claim, bool may_wait) {
   while (claim.next_ < claim.end_ || renew(claim, may_wait)) {
+    if (claim.next_ == claim.end_) continue;  // An empty list.
     const auto [item, begin] = claim.next_;
     const View& view = sides_[0][claim.list_][item];
     const u64 end = item == claim.end_.item ? claim.end_.unit : view.tensor->units();

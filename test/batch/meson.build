@@ -14,6 +14,17 @@ mounts = shared_module(
   override_options: ['b_sanitize=none', 'b_lundef=false'],
 )
 
+# The exhaustive ones repeat a run for each of its system calls, along paths that others cover too.
+further_suites = {
+  'test_faults.DiskFull': 'exhaustive',
+  'test_faults.Hiccups': 'exhaustive',
+  'test_mount_faults': 'exhaustive',
+  'test_mount_races': 'exhaustive',
+  'test_races.Overtaking': 'exhaustive',
+  'test_rivals.BothPaused': 'exhaustive',
+  'test_threads': 'threads',
+}
+
 python = find_program('python3')
 foreach case : [
   'test_continuing',
@@ -44,7 +55,7 @@ foreach case : [
     workdir: meson.project_source_root() / 'test',
     env: {'UNQUANT': unquant.full_path(), 'UNQUANT_FAULTS': faults.full_path()},
     depends: [unquant, faults, mounts],
-    suite: case == 'test_threads' ? ['batch', 'threads'] : ['batch'],
+    suite: ['batch'] + further_suites.get(case, []),
     timeout: 600,
   )
 endforeach
