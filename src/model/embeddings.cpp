@@ -87,8 +87,8 @@ void check_embeddings(const Embeddings& embeddings, const Dimensions& dimensions
   if (head.shape == input.shape) return;
   findings.push_back(make_finding(
       Code::tied_head, head.location(),
-      "tie_word_embeddings is true, but {} is {} and {} is {}; set it to false", quote(head.name),
-      shape_text(head.shape), quote(input.name), shape_text(input.shape)));
+      "tie_word_embeddings is true, but {} is {} and {} is {}; set that key to false",
+      quote(head.name), shape_text(head.shape), quote(input.name), shape_text(input.shape)));
 }
 
 }  // namespace unquant

@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("groups", nargs="*", metavar="GROUP", help="what to measure (default: all)")
     add("--scale", type=float, default=1, help="shrink the checkpoints; 0.02 is a quick trial")
-    add("--rounds", type=int, default=7, help="runs of each contender; peers stop at 3")
+    add("--rounds", type=int, default=5, help="runs of each contender; peers stop at 3")
     add("--program", type=Path, default=BUILD / "unquant", help="the unquant to measure")
     add("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in memory, with 4 GB free")
     add("--disk", type=Path, default=WORK, help="a folder on the disk to measure")
