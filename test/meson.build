@@ -17,6 +17,16 @@ catch = declare_dependency(
   dependencies: catch2,
 )
 
+# What the tests that drive the real program share.
+python = find_program('python3')
+unittest = ['-B', '-m', 'unittest', '--verbose']
+on_program = {
+  'workdir': meson.current_source_dir(),
+  'env': {'UNQUANT': unquant.full_path()},
+  'depends': unquant,
+  'timeout': 600,
+}
+
 subdir('decode')
 subdir('unit')
 subdir('end_to_end')

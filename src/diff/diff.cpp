@@ -99,7 +99,7 @@ class Differ {
       Cursor b(engine, findings_.policy(), log);
       TaskQueue::Claim claim;
       while (const std::optional<Task> task = queue.next(claim)) {
-        if (task->begin == 0) progress.begin_shard(task->view.tensor->location().file);
+        if (task->begin == 0) progress.begin_shard(task->view.tensor->first_codes().file->path());
         a.start(*task);
         b.start(queue.twin_of(*task, claim));
         Distance distance;

@@ -99,7 +99,8 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
       lists,
       [&](const Chunk& chunk) {
         log.add(chunk);
-        if (chunk.task.begin == 0) progress.begin_shard(chunk.task.view.tensor->location().file);
+        if (chunk.task.begin == 0)
+          progress.begin_shard(chunk.task.view.tensor->first_codes().file->path());
         std::atomic<bool>& seen = has_value[chunk.task.item];
         if (!seen && !all_zero(chunk.task.view.output.dtype, chunk.bytes)) seen = true;
         progress.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);

@@ -9,16 +9,12 @@ test(
   suite: ['unit', 'simd'],
 )
 
-python = find_program('python3')
 foreach topic : ['merging', 'refusals', 'running', 'vocabulary']
   test(
     'adapter_' + topic,
     python,
-    args: ['-B', '-m', 'unittest', '--verbose', 'adapter.test_' + topic],
-    workdir: meson.project_source_root() / 'test',
-    env: {'UNQUANT': unquant.full_path()},
-    depends: unquant,
+    args: [unittest, 'adapter.test_' + topic],
     suite: topic == 'running' ? ['end_to_end', 'threads'] : ['end_to_end'],
-    timeout: 600,
+    kwargs: on_program,
   )
 endforeach

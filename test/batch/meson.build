@@ -25,7 +25,11 @@ further_suites = {
   'test_threads': 'threads',
 }
 
-python = find_program('python3')
+with_faults = on_program + {
+  'env': on_program['env'] + {'UNQUANT_FAULTS': faults.full_path()},
+  'depends': [unquant, faults, mounts],
+}
+
 foreach case : [
   'test_continuing',
   'test_faults.Crashes',
@@ -51,11 +55,8 @@ foreach case : [
   test(
     case.replace('test_', ''),
     python,
-    args: ['-B', '-m', 'unittest', '--verbose', 'batch.' + case],
-    workdir: meson.project_source_root() / 'test',
-    env: {'UNQUANT': unquant.full_path(), 'UNQUANT_FAULTS': faults.full_path()},
-    depends: [unquant, faults, mounts],
+    args: [unittest, 'batch.' + case],
     suite: ['batch'] + further_suites.get(case, []),
-    timeout: 600,
+    kwargs: with_faults,
   )
 endforeach

@@ -1,4 +1,3 @@
-python = find_program('python3')
 foreach topic : [
   'command_line',
   'convert',
@@ -20,11 +19,8 @@ foreach topic : [
   test(
     topic,
     python,
-    args: ['-B', '-m', 'unittest', '--verbose', 'end_to_end.test_' + topic],
-    workdir: meson.project_source_root() / 'test',
-    env: {'UNQUANT': unquant.full_path()},
-    depends: unquant,
+    args: [unittest, 'end_to_end.test_' + topic],
     suite: 'end_to_end',
-    timeout: 600,
+    kwargs: on_program,
   )
 endforeach

@@ -5,16 +5,12 @@ test(
   timeout: 600,
 )
 
-python = find_program('python3')
 foreach topic : ['container', 'values', 'like']
   test(
     'gguf_' + topic,
     python,
-    args: ['-B', '-m', 'unittest', '--verbose', 'gguf.test_' + topic],
-    workdir: meson.project_source_root() / 'test',
-    env: {'UNQUANT': unquant.full_path()},
-    depends: unquant,
+    args: [unittest, 'gguf.test_' + topic],
     suite: 'end_to_end',
-    timeout: 600,
+    kwargs: on_program,
   )
 endforeach

@@ -9,16 +9,12 @@ test(
   suite: ['unit', 'simd'],
 )
 
-python = find_program('python3')
 foreach topic : ['files', 'jobs', 'values']
   test(
     'quantize_' + topic,
     python,
-    args: ['-B', '-m', 'unittest', '--verbose', 'quantize.test_' + topic],
-    workdir: meson.project_source_root() / 'test',
-    env: {'UNQUANT': unquant.full_path(), 'UNQUANT_FAULTS': faults.full_path()},
-    depends: [unquant, faults, mounts],
+    args: [unittest, 'quantize.test_' + topic],
     suite: 'end_to_end',
-    timeout: 600,
+    kwargs: with_faults,
   )
 endforeach
