@@ -194,6 +194,7 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   };
   std::optional<BlockPool> pool;  // Outlives the shards.
   std::deque<OpenShard> shards;
+  std::vector<const PlannedFile*> planned;
   std::vector<ViewList> lists;
   std::vector<size_t> others;
   for (const size_t position : files) {
@@ -204,6 +205,7 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     }
     shards.emplace_back().file = position;
     shards.back().missing = file.size - file.text.size();
+    planned.push_back(&file);
     lists.push_back(file.tensors);
   }
 
@@ -218,17 +220,11 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);
   progress_.done = 0;
   progress_.total = workload.dense_bytes;
-  if (plan_.maker) {
-    for (const OpenShard& shard : shards)
-      fill_by_maker(plan_.files[shard.file], pool.has_value(),
-                    *open(shard.file, pool ? &*pool : nullptr));
-    return;
-  }
 
-  engine_->stream(lists, [&](const Chunk& chunk) {
-    check(chunk);
-    OpenShard& shard = shards[chunk.task.list];
-    shard.anomalies.add(chunk);
+  const ShardMaker::Sink put = [&](size_t list, u64 offset, std::span<const u8> bytes,
+                                   const Anomalies& seen) {
+    if (bytes.empty()) return;  // An empty tensor's turn may come after its shard is finished.
+    OpenShard& shard = shards[list];
     const PlannedFile& file = plan_.files[shard.file];
     std::unique_lock lock(shard.mutex);
     // A second try at opening would claim the file anew.
@@ -245,33 +241,28 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     }
     lock.unlock();
 
-    const u64 width = dtype_width(chunk.task.view.output.dtype);
-    shard.target->put(file.offsets[chunk.task.item] + chunk.task.begin * width, chunk.bytes);
-    progress_.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
+    shard.target->put(offset, bytes);
+    progress_.done.fetch_add(bytes.size(), std::memory_order_relaxed);
 
     lock.lock();
-    add_tags(chunk.anomalies, options_.on_overflow, shard.relaxed);
-    shard.missing -= chunk.bytes.size();
+    add_tags(seen, options_.on_overflow, shard.relaxed);
+    shard.missing -= bytes.size();
     if (shard.missing > 0) return;
     check_sources(plan_, file);
     shard.target->finish(shard.relaxed);
     shard.target.reset();
     report(shard.file, shard.anomalies);
-  });
-}
+  };
 
-void Filler::fill_by_maker(const PlannedFile& file, bool in_order, Target& target) {
-  progress_.begin_shard(file.name.string());
-  target.put(0, bytes_of(file.text));
-  const Anomalies seen =
-      plan_.maker->make(file, in_order, *engine_, [&](u64 offset, std::span<const u8> bytes) {
-        target.put(offset, bytes);
-        progress_.done.fetch_add(bytes.size(), std::memory_order_relaxed);
-      });
-  Tags relaxed;
-  add_tags(seen, options_.on_overflow, relaxed);
-  check_sources(plan_, file);
-  target.finish(relaxed);
+  if (plan_.maker) return plan_.maker->make(planned, pool.has_value(), *engine_, put);
+  engine_->stream(lists, [&](const Chunk& chunk) {
+    check(chunk);
+    const Task& task = chunk.task;
+    shards[task.list].anomalies.add(chunk);
+    const u64 offset = planned[task.list]->offsets[task.item];
+    put(task.list, offset + task.begin * dtype_width(task.view.output.dtype), chunk.bytes,
+        chunk.anomalies);
+  });
 }
 
 void Filler::review() {

@@ -38,7 +38,6 @@ class Filler {
   using Opener = std::function<std::unique_ptr<Target>(size_t file, BlockPool* pool)>;
 
   void fill(std::span<const size_t> files, Writing writing, const Opener& open);
-  void fill_by_maker(const PlannedFile& file, bool in_order, Target& target);
   void fill_without_tensors(const PlannedFile& file, Target& target);
   void check(const Chunk& chunk) const;
   void report(size_t file, const AnomalyLog& log);

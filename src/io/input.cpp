@@ -11,7 +11,6 @@
 
 #include "core/buffer.h"
 #include "core/finding.h"
-#include "io/mapping.h"
 #include "io/page_cache.h"
 
 namespace unquant {
@@ -82,6 +81,12 @@ void for_each_window(const Stripes& stripes, u64 most, u8* out, const auto& visi
   }
 }
 
+/// Copies stripes, of which the first is at `from`, back to back.
+void gather(const u8* from, const Stripes& stripes, u8* out) {
+  for (u64 i = 0; i < stripes.count; ++i)
+    std::memcpy(out + i * stripes.length, from + i * stripes.stride, stripes.length);
+}
+
 class LocalFile final : public Input {
  public:
   LocalFile(const Path& path, const FileInfo& info, IoMethod method)
@@ -102,7 +107,9 @@ class LocalFile final : public Input {
 
     if (method_ == IoMethod::mmap) {
       for_each_window(stripes, mapped_window, out, [&](const Stripes& window, u8* to) {
-        if (!copy_through_mapping(*file, path(), window, to)) fail_read_ended();
+        const Mapping mapping(*file, path(), window.offset, window.span());
+        gather(mapping.data(), window, to);
+        check_intact(mapping);
       });
     } else if (method_ == IoMethod::direct || reads_through_gaps(stripes)) {
       for_each_window(stripes, bounce_window, out,
@@ -112,6 +119,19 @@ class LocalFile final : public Input {
         read_at_least(*file, stripes.offset + i * stripes.stride,
                       {out + i * stripes.length, stripes.length}, stripes.length);
       }
+    }
+  }
+
+  std::unique_ptr<Mapping> map(u64 offset, u64 length) const override {
+    const u64 padded = length + mapped_padding;
+    const bool allowed = method_ == IoMethod::automatic || method_ == IoMethod::mmap;
+    if (!allowed || length < least_mapped || offset + padded > size() || medium() != Medium::memory)
+      return nullptr;
+    const SharedDescriptor file = descriptor(false);
+    try {
+      return std::make_unique<Mapping>(*file, path(), offset, padded);
+    } catch (const Error&) {
+      return nullptr;  // Such as under a limit on address space. Reading needs none.
     }
   }
 
@@ -140,6 +160,7 @@ class LocalFile final : public Input {
   static constexpr u64 cheap_gap = 2 * KiB;
   static constexpr u64 bounce_window = 512 * KiB;  // Stays in the second-level cache.
   static constexpr u64 mapped_window = 2 * MiB;    // Mapped pages count as resident.
+  static constexpr u64 least_mapped = 512 * KiB;   // Unmapping interrupts the other threads.
 
   /// Null if it is to be `direct`, and the file system refuses that.
   SharedDescriptor descriptor(bool direct) const {
@@ -200,14 +221,7 @@ class LocalFile final : public Input {
     const u64 needed = skip + window.span();
     const u64 size = round_up(needed, sector_bytes);
     read_at_least(file, window.offset - skip, {bounce.reserve(size), size}, needed);
-    for (u64 i = 0; i < window.count; ++i) {
-      std::memcpy(out + i * window.length, bounce.data() + skip + i * window.stride, window.length);
-    }
-  }
-
-  [[noreturn]] void fail_read_ended() const {
-    check_unchanged();
-    fail(Code::io_error, {path()}, "cannot read it: the data ends before its stated size");
+    gather(bounce.data() + skip, window, out);
   }
 
   [[noreturn]] void fail_changed() const {
@@ -224,9 +238,18 @@ class LocalFile final : public Input {
 }  // namespace
 
 std::string Input::read_text(u64 offset, u64 length) const {
-  std::string text(length, '\0');
+  constexpr u64 padding = 64;  // Without it, the JSON parser would copy the text.
+  std::string text;
+  text.reserve(length + padding);
+  prefer_huge_pages(text.data(), length);
+  text.resize(length);
   read(offset, {reinterpret_cast<u8*>(text.data()), text.size()});
   return text;
+}
+
+void Input::fail_read_ended() const {
+  check_unchanged();
+  fail(Code::io_error, {path()}, "cannot read it: the data ends before its stated size");
 }
 
 std::unique_ptr<Input> open_input(const Path& path, const std::optional<FileInfo>& info,

@@ -2,10 +2,6 @@
 
 #include <sys/mman.h>
 
-#include <atomic>
-#include <csetjmp>
-#include <csignal>
-#include <cstring>
 #include <mutex>
 
 #include "core/buffer.h"
@@ -13,51 +9,47 @@
 namespace unquant {
 namespace {
 
-thread_local std::atomic<sigjmp_buf*> escape{nullptr};
-
-void on_bus_error(int signal) {
-  if (sigjmp_buf* target = escape.load()) siglongjmp(*target, 1);
-  std::signal(signal, SIG_DFL);
-  std::raise(signal);
-}
-
-void catch_bus_errors() {
-  struct sigaction action {};
-  action.sa_handler = on_bus_error;
-  action.sa_flags = SA_NODEFER;  // The jump leaves the signal mask as it is.
-  sigaction(SIGBUS, &action, nullptr);
-}
-
-// The jump skips destructors, so nothing here may have one.
-[[gnu::noinline]] bool guarded_copy(const u8* from, const Stripes& stripes, u8* out) {
-  sigjmp_buf target;
-  if (sigsetjmp(target, 0) != 0) {
-    escape = nullptr;
-    return false;
-  }
-  escape = &target;
-  for (u64 i = 0; i < stripes.count; ++i) {
-    std::memcpy(out + i * stripes.length, from + i * stripes.stride, stripes.length);
-  }
-  escape = nullptr;
-  return true;
-}
+thread_local Mapping* latest_mapping = nullptr;
 
 }  // namespace
 
-bool copy_through_mapping(const Descriptor& file, const Path& path, const Stripes& stripes,
-                          u8* out) {
+Mapping::Mapping(const Descriptor& file, const Path& path, u64 offset, u64 length)
+    : skip_(offset % page_size()), next_(latest_mapping) {
   static std::once_flag once;
-  std::call_once(once, catch_bus_errors);
+  std::call_once(once, [] {
+    struct sigaction action {};
+    action.sa_sigaction = on_bus_error;
+    action.sa_flags = SA_SIGINFO;
+    sigaction(SIGBUS, &action, nullptr);
+  });
 
-  const u64 skip = stripes.offset % page_size();
-  const u64 size = skip + stripes.span();
-  void* mapping = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.number(),
-                       static_cast<off_t>(stripes.offset - skip));
-  if (mapping == MAP_FAILED) fail_errno("map it (--io read may work)", path);
-  const bool copied = guarded_copy(static_cast<const u8*>(mapping) + skip, stripes, out);
-  munmap(mapping, size);
-  return copied;
+  void* start = mmap(nullptr, skip_ + length, PROT_READ, MAP_SHARED | MAP_POPULATE, file.number(),
+                     static_cast<off_t>(offset - skip_));
+  if (start == MAP_FAILED) fail_errno("map it (--io read may work)", path);
+  pages_ = {static_cast<u8*>(start), skip_ + length};
+  latest_mapping = this;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+Mapping::~Mapping() {
+  Mapping** link = &latest_mapping;
+  while (*link != this) link = &(*link)->next_;
+  *link = next_;
+  munmap(pages_.data(), pages_.size());
+}
+
+void Mapping::on_bus_error(int signal, siginfo_t* info, void* /*context*/) {
+  for (Mapping* mapping = latest_mapping; mapping; mapping = mapping->next_) {
+    const std::span<u8> pages = mapping->pages_;
+    const auto* address = static_cast<const u8*>(info->si_addr);
+    if (address < pages.data() || address >= pages.data() + pages.size()) continue;
+    mapping->intact_ = false;
+    if (mmap(pages.data(), pages.size(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1,
+             0) != MAP_FAILED)
+      return;
+  }
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
 }
 
 }  // namespace unquant

@@ -9,8 +9,10 @@ namespace unquant {
 
 class ShardMaker {
  public:
-  /// Takes bytes for an offset in the file, from any thread.
-  using Sink = std::function<void(u64 offset, std::span<const u8> bytes)>;
+  /// Takes bytes for an offset in one of the shards, from any thread, with what their sources
+  /// needed a check relaxed for.
+  using Sink = std::function<void(size_t shard, u64 offset, std::span<const u8> bytes,
+                                  const Anomalies& seen)>;
 
   ShardMaker() = default;
   ShardMaker(const ShardMaker&) = delete;
@@ -26,11 +28,10 @@ class ShardMaker {
   /// The tensors that one of the plan's views is made from, besides its own.
   virtual std::vector<const OutputTensor*> inputs_of(const View& view) const = 0;
 
-  /// Gives `put` every byte of a shard's tensors, once. With `in_order`, each thread's come in the
-  /// order of the file, and no thread waits for a later byte. Returns what its sources needed a
-  /// check relaxed for.
-  virtual Anomalies make(const PlannedFile& shard, bool in_order, const Engine& engine,
-                         const Sink& put) = 0;
+  /// Gives `put` every byte of the shards' tensors, once. With `in_order`, it makes one shard at a
+  /// time, each thread's bytes come in the order of the file, and no thread waits for a later byte.
+  virtual void make(std::span<const PlannedFile* const> shards, bool in_order, const Engine& engine,
+                    const Sink& put) = 0;
 
   /// Throws `Error` if the output as a whole, whichever runs made it, may not be published.
   virtual void review(const Engine& engine) = 0;

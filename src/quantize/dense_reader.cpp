@@ -17,6 +17,21 @@ void take_alternate(const u8* from, u64 count, u8* to) {
   for (u64 i = 0; i < count; ++i) std::memcpy(to + i * width, from + 2 * i * width, width);
 }
 
+/// Has no mapping unless `units` of a weight are one run of a file, in the type that is wanted.
+Slab map_units(const Weight& weight, Interval units, u64 pitch) {
+  for (const auto& [segment, dense] : weight.sources) {
+    if (units.begin < segment->first || units.end > segment->first + segment->count) continue;
+    if (segment->run != segment->stride || dense->segments.size() != 1 ||
+        !dense->can_be_copied_as(weight.dtype))
+      break;
+    const u64 begin =
+        dense->segments.front().first + segment->offset + units.begin - segment->first;
+    const auto [tensor, bytes] = plain_bytes(dense->first_codes(), {begin, begin + units.size()});
+    return Slab::map(*tensor->file, bytes.offset, bytes.length, pitch);
+  }
+  return {};
+}
+
 }  // namespace
 
 Medium medium_of(const OutputTensor& tensor) {
@@ -55,15 +70,19 @@ bool DenseReader::read(const View& view, Interval units, u8* out) {
   return finite;
 }
 
-Rows<const u8> DenseReader::read(const Weight& weight, u64 matrix, const Rect& rect) {
+Slab DenseReader::read(const Weight& weight, u64 matrix, const Rect& rect) {
   const Recipe& recipe = weight.recipe();
   const u64 width = dtype_width(weight.dtype);
   const u64 length = dense_row_length(recipe);
   const u64 first = matrix * recipe.rows * recipe.columns + rect.row * length + rect.column;
+  if (may_map_ && rect.columns == length) {
+    Slab slab = map_units(weight, {first, first + rect.size()}, length * width);
+    if (slab.mapping) return slab;
+  }
   const Rows<u8> out{slab_.reserve(rect.size() * width), rect.columns * width};
   if (rect.columns == length) {
     read_units(weight, {first, first + rect.size()}, out.data);
-    return {out.data, out.pitch};
+    return {{out.data, out.pitch}};
   }
 
   // From far away, the rest of each row costs less than a read for each would.
@@ -78,7 +97,7 @@ Rows<const u8> DenseReader::read(const Weight& weight, u64 matrix, const Rect& r
     for (u64 i = 0; rows > 1 && i < rows; ++i)
       std::memcpy(out[row + i], read + i * length * width, out.pitch);
   }
-  return {out.data, out.pitch};
+  return {{out.data, out.pitch}};
 }
 
 void DenseReader::read_units(const Weight& weight, Interval units, u8* out) {

@@ -63,6 +63,11 @@ HWY_INLINE Floats load_values(const u8* values, u64 column) {
   }
 }
 
+/// The values may be a file's own pages, at whose edges the processor stops looking ahead.
+HWY_INLINE void prefetch_values(const u8* values, u64 bytes) {
+  for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(values + at + 4 * KiB, 0, 2);
+}
+
 /// The only NaN that it may be given is the usual quiet one.
 template <class Type>
 HWY_INLINE Floats rounded_to(Floats values) {
@@ -79,14 +84,19 @@ HWY_INLINE Floats rounded_to(Floats values) {
 
 /// The sums of a tally, in registers. They lose precision as they grow, so they are handed over
 /// after about a thousand additions.
-class Sums {
+template <class Tag>
+class SumsOf {
  public:
-  HWY_INLINE Sums()
-      : values_(hn::Zero(floats)), errors_(values_), updates_(values_), products_(values_) {}
+  using Vector = hn::Vec<Tag>;
 
-  HWY_INLINE void add(Floats x, Floats r, Floats y) {
-    const Floats error = hn::Sub(y, x);
-    const Floats update = hn::Sub(x, r);
+  HWY_INLINE SumsOf()
+      : values_(hn::Zero(Tag())), errors_(values_), updates_(values_), products_(values_) {}
+
+  HWY_INLINE void add(Vector x, Vector r, Vector y) {
+    add_differences(x, hn::Sub(y, x), hn::Sub(x, r));
+  }
+
+  HWY_INLINE void add_differences(Vector x, Vector error, Vector update) {
     values_ = hn::MulAdd(x, x, values_);
     errors_ = hn::MulAdd(error, error, errors_);
     updates_ = hn::MulAdd(update, update, updates_);
@@ -97,16 +107,18 @@ class Sums {
     tally.value_squares += total(values_);
     tally.error_squares += total(errors_);
     tally.update_squares += total(updates_);
-    tally.update_products +=
-        total(hn::Add(products_, updates_));  // y - r is the error plus the update.
-    *this = Sums();
+    // y - r is the error plus the update.
+    tally.update_products += total(hn::Add(products_, updates_));
+    *this = SumsOf();
   }
 
  private:
-  static HWY_INLINE double total(Floats sums) { return hn::GetLane(hn::SumOfLanes(floats, sums)); }
+  static HWY_INLINE double total(Vector sums) { return hn::GetLane(hn::SumOfLanes(Tag(), sums)); }
 
-  Floats values_, errors_, updates_, products_;
+  Vector values_, errors_, updates_, products_;
 };
+
+using Sums = SumsOf<FloatTag>;
 
 struct Nearest {
   Ints code;

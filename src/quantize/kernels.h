@@ -35,7 +35,9 @@ struct Patch {
   u64 row_phase = 0;  ///< How much of the first block comes before the patch.
   u64 column_phase = 0;
 
-  u64 first_cell_of(u64 row) const { return (row + row_phase) / block_rows * grid_pitch; }
+  u64 first_cell_of(u64 row) const {
+    return (block_rows == 1 ? row : (row + row_phase) / block_rows) * grid_pitch;
+  }
 };
 
 /// Part of one row of a patch.
@@ -60,7 +62,7 @@ inline constexpr u8 encode_all = 1;
 inline constexpr u8 ignore_clipping = 2;
 
 struct Encoding {
-  const float* scales;  ///< As they will be stored.
+  const float* scales;  ///< As they will be stored: REF's, except under `encode_all`.
   const u8* treatments;
   Rows<u8> codes;
 };

@@ -8,6 +8,7 @@ library_sources += files(
   'quantize.cpp',
   'scales.cpp',
   'shard_encoder.cpp',
+  'task_lists.cpp',
   'tile_encoder.cpp',
   'tiling.cpp',
 )

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include "core/interrupt.h"
 #include "core/parallel.h"
 #include "core/text.h"
+#include "quantize/task_lists.h"
 
 namespace unquant::encode {
 namespace {
@@ -18,10 +18,17 @@ constexpr u64 far_worker_memory = 24 * MiB;
 /// So that the surveys of weights that belong to no shard in hand stay small.
 constexpr size_t weights_reviewed_at_once = 256;
 
-/// What is in memory is used while it is in the second-level cache. Farther reads must be longer.
-u64 ideal_tile_units(Medium medium) {
-  return medium == Medium::memory ? 128 * KiB : medium == Medium::disk ? MiB : 4 * MiB;
-}
+/// Bounds the open files, and the work that a crash loses.
+constexpr size_t most_shards_at_once = 16;
+
+/// What a survey has read should still be in the page cache when it is encoded.
+constexpr u64 most_surveyed_units = 2 * GiB;
+
+/// Enough to be worth mapping, or a read of its own. Far reads must be longer.
+u64 ideal_tile_units(Medium medium) { return is_far(medium) ? 4 * MiB : MiB; }
+
+/// Unmapping interrupts every other worker, so with more of them copying is the safer choice.
+constexpr u64 most_mapping_workers = 4;
 
 /// Smaller inputs stay cached for the next command; larger ones would only evict other things.
 constexpr u64 kept_input_bytes = 4 * GiB;
@@ -97,6 +104,17 @@ struct ShardEncoder::Job {
   bool is_ready() const { return globals || (!measures && work->tiling.groups_span_tiles()); }
 };
 
+/// The jobs that make one shard, or that only measure some weights.
+struct ShardEncoder::Order {
+  const PlannedFile* shard = nullptr;
+  size_t position = 0;  ///< Among the shards that were asked for.
+  std::map<size_t, Work> works;
+  std::vector<Job> jobs;
+  std::atomic<u64> unfinished_tasks = 0;
+  std::atomic<u64> zero_scales = 0;
+  std::mutex tally_mutex;
+};
+
 ShardEncoder::ShardEncoder(const Contents& contents, const Checkpoint& reference, ScaleMode mode,
                            const Resources& resources, Findings& findings)
     : contents_(contents),
@@ -162,32 +180,15 @@ void ShardEncoder::set_limits(const Engine& engine) {
   limits_.most_code_bytes = memory / 8 * 3;
   limits_.forced_rows = resources_.chunk_rows;
   while (encoders_.size() < workers_)
-    encoders_.emplace_back(engine, mode_, findings_.policy(), zero_scales_);
+    encoders_.emplace_back(engine, mode_, findings_.policy(), workers_ <= most_mapping_workers);
 }
 
-void ShardEncoder::for_each_task(std::span<const u64> counts,
-                                 const std::function<void(TileEncoder&, size_t, u64)>& perform) {
-  std::vector<u64> ends(counts.size());
-  std::partial_sum(counts.begin(), counts.end(), ends.begin());
-  const u64 total = ends.empty() ? 0 : ends.back();
-  std::atomic<u64> next = 0;
-  const u64 workers = std::min(workers_, total);
-  for_each_in_parallel(workers, workers, [&](u64 worker) {
-    for (u64 task = next++; task < total; task = next++) {
-      check_interrupt();
-      const auto item = static_cast<size_t>(std::ranges::upper_bound(ends, task) - ends.begin());
-      perform(encoders_[worker], item, task - (ends[item] - counts[item]));
-    }
-  });
+ShardEncoder::Work& ShardEncoder::work_on(size_t weight, Order& order) const {
+  return order.works.try_emplace(weight, contents_.weights[weight], limits_).first->second;
 }
 
-ShardEncoder::Work& ShardEncoder::work_on(size_t weight, std::map<size_t, Work>& works) const {
-  return works.try_emplace(weight, contents_.weights[weight], limits_).first->second;
-}
-
-std::vector<ShardEncoder::Job> ShardEncoder::list_jobs(const PlannedFile& shard, bool in_order,
-                                                       std::map<size_t, Work>& works) const {
-  std::vector<Job> jobs;
+void ShardEncoder::list_jobs(const PlannedFile& shard, bool in_order, Order& order) const {
+  std::vector<Job>& jobs = order.jobs;
   std::unordered_map<const Work*, size_t> job_of;
   for (size_t i = 0; i < shard.tensors.size(); ++i) {
     const u64 offset = shard.offsets[i];
@@ -197,7 +198,7 @@ std::vector<ShardEncoder::Job> ShardEncoder::list_jobs(const PlannedFile& shard,
       continue;
     }
     const Product::Kind kind = found->second.kind;
-    Work& work = work_on(found->second.weight, works);
+    Work& work = work_on(found->second.weight, order);
     const bool alone =
         in_order || kind == Product::Kind::global_scales || work.tiling.groups_span_tiles();
     const size_t place = alone ? jobs.size() : job_of.try_emplace(&work, jobs.size()).first->second;
@@ -208,16 +209,17 @@ std::vector<ShardEncoder::Job> ShardEncoder::list_jobs(const PlannedFile& shard,
                                      : job.globals) = offset;
     if (kind == Product::Kind::codes) job.measures = work.measured = true;
   }
-  return jobs;
 }
 
-void ShardEncoder::survey(std::span<Work* const> works) {
-  std::vector<u64> counts;
+void ShardEncoder::survey(std::span<Work* const> works, Order& order) {
+  TaskCounts counts;
   counts.reserve(works.size());
   for (const Work* work : works) counts.push_back(work->tiling.count());
-  for_each_task(counts, [&](TileEncoder& encoder, size_t item, u64 task) {
-    Work& work = *works[item];
-    encoder.survey(work.weight, work.tiling, work.tiling.tile(task), work.settled, work.survey);
+  for_each_task({&counts, 1}, workers_, [&](u64 worker, const TaskId& id) {
+    Work& work = *works[id.item];
+    TileEncoder& encoder = encoders_[worker];
+    encoder.survey(work.weight, work.tiling, work.tiling.tile(id.task), work.settled, work.survey);
+    order.zero_scales += encoder.take_zero_scales();
   });
 }
 
@@ -237,7 +239,8 @@ std::vector<float> ShardEncoder::fit_globals(size_t weight,
   return globals;
 }
 
-void ShardEncoder::settle(std::map<size_t, Work>& works) {
+u64 ShardEncoder::settle(Order& order) {
+  std::map<size_t, Work>& works = order.works;
   const auto moves_global = [&](const Weight& weight) {
     return mode_ == ScaleMode::fresh && weight.global_scale();
   };
@@ -249,7 +252,7 @@ void ShardEncoder::settle(std::map<size_t, Work>& works) {
   }
   for (const std::string& parent : parents) {
     for (const size_t sibling : siblings_.at(parent)) {
-      if (!peaks_.contains(sibling)) work_on(sibling, works);
+      if (!peaks_.contains(sibling)) work_on(sibling, order);
     }
   }
 
@@ -267,7 +270,7 @@ void ShardEncoder::settle(std::map<size_t, Work>& works) {
     if (!work.survey.peaks.empty() || !work.survey.global_peaks.empty()) surveyed.push_back(&work);
   }
   for_each_in_parallel(loaded.size(), workers_, [&](u64 i) { loaded[i]->read_old_scales(); });
-  survey(surveyed);
+  survey(surveyed, order);
 
   for (auto& [index, work] : works) {
     if (!work.survey.global_peaks.empty())
@@ -279,63 +282,82 @@ void ShardEncoder::settle(std::map<size_t, Work>& works) {
       work.settled.new_globals = fit_globals(index, work.settled.old_globals);
     if (!work.survey.peaks.empty()) work.choose_spanning_scales(mode_);
   }
+  return std::transform_reduce(surveyed.begin(), surveyed.end(), u64{0}, std::plus(),
+                               [](const Work* work) { return work->weight.recipe().units(); });
 }
 
-void ShardEncoder::run(std::span<const Job> jobs, const Sink& put) {
-  std::vector<u64> counts;
-  counts.reserve(jobs.size());
-  for (const Job& job : jobs) {
-    counts.push_back(job.view         ? ceil_div(job.view->tensor->units(), limits_.ideal_units)
-                     : job.is_ready() ? 1
-                                      : job.work->tiling.count());
-  }
-  std::mutex mutex;
-  for_each_task(counts, [&](TileEncoder& encoder, size_t item, u64 task) {
-    const Job& job = jobs[item];
-    if (job.view) {
-      const u64 begin = task * limits_.ideal_units;
-      const u64 end = std::min(begin + limits_.ideal_units, job.view->tensor->units());
-      return put(*job.codes + begin * dtype_width(job.view->output.dtype),
-                 encoder.copy(*job.view, {begin, end}));
+void ShardEncoder::run(std::deque<Order>& orders, const Sink& put) {
+  std::vector<TaskCounts> lists;
+  for (Order& order : orders) {
+    TaskCounts& counts = lists.emplace_back();
+    for (const Job& job : order.jobs) {
+      counts.push_back(job.view         ? ceil_div(job.view->tensor->units(), limits_.ideal_units)
+                       : job.is_ready() ? 1
+                                        : job.work->tiling.count());
+      order.unfinished_tasks += counts.back();
     }
-    Work& work = *job.work;
-    if (job.globals)
-      return put(*job.globals, store_global_scales(work.weight, work.settled.new_globals));
-    if (job.is_ready()) return put(*job.scales, work.settled.new_scales);
-
-    const Tile tile = work.tiling.tile(task);
-    const EncodedTile encoded = encoder.encode(work.weight, work.tiling, tile, work.settled);
-    if (job.scales) put(*job.scales + tile.scales.begin, encoded.scales);
-    if (job.codes) put(*job.codes + tile.codes.begin, encoded.codes);
-    const std::lock_guard lock(mutex);
-    if (job.measures) work.tally += encoded.tally;
+  }
+  for_each_task(lists, workers_, [&](u64 worker, const TaskId& id) {
+    Order& order = orders[id.list];
+    perform(order, order.jobs[id.item], id.task, encoders_[worker], put);
+    if (--order.unfinished_tasks == 0) close(order);
   });
 }
 
-void ShardEncoder::record(const std::map<size_t, Work>& works) {
-  for (const auto& [index, work] : works) {
-    if (!work.measured || !work.weight.recipe().quantized()) continue;
-    tallies_[index].emplace(work.tally).groups_refitted += work.settled.refitted;
+void ShardEncoder::perform(Order& order, const Job& job, u64 task, TileEncoder& encoder,
+                           const Sink& put) const {
+  const auto give = [&](u64 offset, std::span<const u8> bytes) {
+    put(order.position, offset, bytes,
+        {.zero_scales = order.zero_scales += encoder.take_zero_scales()});
+  };
+  if (job.view) {
+    const u64 begin = task * limits_.ideal_units;
+    const u64 end = std::min(begin + limits_.ideal_units, job.view->tensor->units());
+    return give(*job.codes + begin * dtype_width(job.view->output.dtype),
+                encoder.copy(*job.view, {begin, end}));
+  }
+  Work& work = *job.work;
+  if (job.globals)
+    return give(*job.globals, store_global_scales(work.weight, work.settled.new_globals));
+  if (job.is_ready()) return give(*job.scales, work.settled.new_scales);
+
+  const Tile tile = work.tiling.tile(task);
+  const EncodedTile encoded = encoder.encode(work.weight, work.tiling, tile, work.settled);
+  if (job.scales) give(*job.scales + tile.scales.begin, encoded.scales);
+  if (job.codes) give(*job.codes + tile.codes.begin, encoded.codes);
+  const std::lock_guard lock(order.tally_mutex);
+  if (job.measures) work.tally += encoded.tally;
+}
+
+void ShardEncoder::close(const Order& order) {
+  for (const auto& [index, work] : order.works) {
+    if (work.measured && work.weight.recipe().quantized())
+      tallies_[index].emplace(work.tally).groups_refitted += work.settled.refitted;
+    if (contents_.summary.input_bytes > kept_input_bytes) release_inputs(work.weight);
+  }
+  if (order.shard && order.zero_scales > 0) {
+    findings_.add(Code::zero_scale, {order.shard->name.string()},
+                  "it is made from weights that have a scale of zero");
   }
 }
 
-Anomalies ShardEncoder::make(const PlannedFile& shard, bool in_order, const Engine& engine,
-                             const Sink& put) {
+void ShardEncoder::make(std::span<const PlannedFile* const> shards, bool in_order,
+                        const Engine& engine, const Sink& put) {
   set_limits(engine);
-  zero_scales_ = 0;
-  std::map<size_t, Work> works;
-  const std::vector<Job> jobs = list_jobs(shard, in_order, works);
-  settle(works);
-  run(jobs, put);
-  record(works);
-  if (contents_.summary.input_bytes > kept_input_bytes) {
-    for (const auto& [index, work] : works) release_inputs(work.weight);
+  // Far storage is too slow for a file's lock to matter, and a run that is stopped loses less.
+  const size_t most_orders = in_order || is_far(medium_) ? 1 : most_shards_at_once;
+  for (size_t next = 0; next < shards.size();) {
+    std::deque<Order> orders;
+    u64 surveyed = 0;
+    while (next < shards.size() && orders.size() < most_orders && surveyed < most_surveyed_units) {
+      Order& order = orders.emplace_back();
+      order.shard = shards[next];
+      order.position = next++;
+      list_jobs(*order.shard, in_order, order);
+      surveyed += settle(order);
+    }
+    run(orders, put);
   }
-  if (zero_scales_ > 0) {
-    findings_.add(Code::zero_scale, {shard.name.string()},
-                  "it is made from weights that have a scale of zero");
-  }
-  return {.zero_scales = zero_scales_};
 }
 
 /// Under --strict a lost update must stop publishing, also if other runs have written the shards.
@@ -343,16 +365,16 @@ void ShardEncoder::review(const Engine& engine) {
   if (findings_.policy().tolerates(Code::update_lost)) return;
   set_limits(engine);
   for (size_t index = 0; index < tallies_.size();) {
-    std::map<size_t, Work> works;
-    std::vector<Job> jobs;
+    std::deque<Order> orders(1);
+    Order& order = orders.front();
+    std::vector<Job>& jobs = order.jobs;
     for (; index < tallies_.size() && jobs.size() < weights_reviewed_at_once; ++index) {
       if (tallies_[index] || !contents_.weights[index].recipe().quantized()) continue;
-      jobs.push_back({.work = &work_on(index, works), .measures = true});
+      jobs.push_back({.work = &work_on(index, order), .measures = true});
       jobs.back().work->measured = true;
     }
-    settle(works);
-    run(jobs, {});
-    record(works);
+    settle(order);
+    run(orders, {});
   }
   if (auto finding = find_lost_update()) throw Error(std::move(*finding));
 }
@@ -363,8 +385,8 @@ std::optional<Finding> ShardEncoder::find_lost_update() const {
   if (!(total.update_kept() < least_update_kept)) return std::nullopt;
   return make_finding(Code::update_lost, {},
                       "only {:.0f}% of the change from the reference survives rounding: the tuning "
-                      "is smaller than the "
-                      "format's step, so serve the adapter or the dense model instead",
+                      "is smaller than the format's step, so serve the adapter or the dense model "
+                      "instead",
                       std::floor(100 * std::max(total.update_kept(), 0.0)));
 }
 

@@ -1,4 +1,4 @@
-// Making the tensors of one shard at a time, on all workers.
+// Making the tensors of shards, on all workers.
 //
 // A weight gives two tensors, its codes and its scales, which lie far apart in the file. Where
 // bytes may be written anywhere, one visit to a tile writes both. Where they must come in order,
@@ -23,8 +23,8 @@ class ShardEncoder final : public ShardMaker {
   const Checkpoint& reference() const override { return reference_; }
   void add_settings(Hash& hash) const override;
   std::vector<const OutputTensor*> inputs_of(const View& view) const override;
-  Anomalies make(const PlannedFile& shard, bool in_order, const Engine& engine,
-                 const Sink& put) override;
+  void make(std::span<const PlannedFile* const> shards, bool in_order, const Engine& engine,
+            const Sink& put) override;
   void review(const Engine& engine) override;
 
   /// For each of the contents' weights: nothing unless it is quantized, and this run has encoded
@@ -37,24 +37,20 @@ class ShardEncoder final : public ShardMaker {
  private:
   struct Work;
   struct Job;
+  struct Order;
 
   void set_limits(const Engine& engine);
-  Work& work_on(size_t weight, std::map<size_t, Work>& works) const;
-  std::vector<Job> list_jobs(const PlannedFile& shard, bool in_order,
-                             std::map<size_t, Work>& works) const;
+  Work& work_on(size_t weight, Order& order) const;
+  void list_jobs(const PlannedFile& shard, bool in_order, Order& order) const;
 
-  /// Decides whatever needs a pass over whole weights.
-  void settle(std::map<size_t, Work>& works);
-  void survey(std::span<Work* const> works);
+  /// Decides whatever needs a pass over whole weights. Returns how many values those have.
+  u64 settle(Order& order);
+  void survey(std::span<Work* const> works, Order& order);
   std::vector<float> fit_globals(size_t weight, std::span<const float> old_globals) const;
 
-  void run(std::span<const Job> jobs, const Sink& put);
-  void record(const std::map<size_t, Work>& works);
-
-  /// Calls `perform(encoder, item, task)` for the `counts[item]` tasks of each item. Workers take
-  /// them in order.
-  void for_each_task(std::span<const u64> counts,
-                     const std::function<void(TileEncoder&, size_t, u64)>& perform);
+  void run(std::deque<Order>& orders, const Sink& put);
+  void perform(Order& order, const Job& job, u64 task, TileEncoder& encoder, const Sink& put) const;
+  void close(const Order& order);
 
   /// REF's global scales of a weight, and the largest magnitude that DENSE has under each.
   struct Peaks {
@@ -71,7 +67,6 @@ class ShardEncoder final : public ShardMaker {
   u64 workers_ = 1;
   TileLimits limits_;
   std::deque<TileEncoder> encoders_;
-  std::atomic<u64> zero_scales_{0};
   std::vector<std::optional<Tally>> tallies_;
   std::unordered_map<std::string, std::vector<size_t>> siblings_;  // By parent module.
   std::map<size_t, Peaks> peaks_;

@@ -14,17 +14,21 @@ void read_bytes(const StoredTensor& tensor, Interval bytes, Buffer& buffer) {
                     {buffer.reserve(bytes.size() + code_padding), bytes.size()});
 }
 
+/// Whether encoding writes every bit of a tile's codes. Padding is taken over from REF.
+bool is_made_anew(const Recipe& recipe, const Tile& tile) {
+  return recipe.quantized() && 8 * tile.codes.size() == recipe.coding.bits * tile.rect.size();
+}
+
 Rows<const u8> for_reading(Rows<u8> rows) { return {rows.data, rows.pitch}; }
 
 }  // namespace
 
-TileEncoder::TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy,
-                         std::atomic<u64>& zero_scales)
+TileEncoder::TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy, bool may_map)
     : kernels_(kernels_for(simd_name())),
       mode_(mode),
       policy_(policy),
-      zero_scales_(zero_scales),
-      dense_(engine, policy, zero_scales) {}
+      may_map_(may_map),
+      dense_(engine, policy, zero_scales_, may_map) {}
 
 std::span<const u8> TileEncoder::copy(const View& view, Interval units) {
   const u64 bytes = units.size() * dtype_width(view.output.dtype);
@@ -33,18 +37,30 @@ std::span<const u8> TileEncoder::copy(const View& view, Interval units) {
 }
 
 void TileEncoder::begin(const Weight& weight, const Tiling& tiling, const Tile& tile,
-                        const Settled& settled, bool with_codes) {
+                        const Settled& settled) {
   weight_ = &weight;
   tiling_ = &tiling;
   settled_ = &settled;
   tile_ = tile;
-  if (with_codes) read_bytes(weight.recipe().codes(), tile.codes, codes_);
   if (tile.scales.size() > 0) read_bytes(*weight.scales()->tensor, tile.scales, scales_);
   if (const Parameter* global = weight.global_scale()) {
     const u64 index = global->matrices == 1 ? 0 : tile.matrix;
     old_global_ = settled.old_globals[index];
     new_global_ = settled.new_globals.empty() ? old_global_ : settled.new_globals[index];
   }
+}
+
+Slab TileEncoder::load_codes() {
+  const Recipe& recipe = weight_->recipe();
+  const StoredTensor& codes = recipe.codes();
+  codes_.reserve(tile_.codes.size() + code_padding);
+  if (may_map_ && is_made_anew(recipe, tile_)) {
+    Slab slab =
+        Slab::map(*codes.file, codes.offset + tile_.codes.begin, tile_.codes.size(), recipe.pitch);
+    if (slab.mapping) return slab;
+  }
+  read_bytes(codes, tile_.codes, codes_);
+  return {{codes_.data(), recipe.pitch}};
 }
 
 void TileEncoder::for_each_patch(const auto& visit) {
@@ -56,8 +72,8 @@ void TileEncoder::for_each_patch(const auto& visit) {
     check_interrupt();
     const Rect slab{whole.row, whole.column + column, whole.rows,
                     std::min(tiling_->slab_columns(), whole.columns - column)};
-    const Rows<const u8> values =
-        dense_.read(*weight_, tile_.matrix, transposed ? slab.transposed() : slab);
+    const Slab dense = dense_.read(*weight_, tile_.matrix, transposed ? slab.transposed() : slab);
+    const Rows<const u8> values = dense.rows;
     for (u64 row = 0; row < slab.rows; row += tiling_->patch_rows()) {
       const Rect rect{slab.row + row, slab.column, std::min(tiling_->patch_rows(), slab.rows - row),
                       slab.columns};
@@ -70,14 +86,14 @@ void TileEncoder::for_each_patch(const auto& visit) {
                          turned);
       visit(rect, for_reading(turned));
     }
+    dense.check();
   }
 }
 
-Rows<u8> TileEncoder::stored_codes(const Rect& rect) const {
+u64 TileEncoder::offset_of(const Rect& rect) const {
   const Recipe& recipe = weight_->recipe();
-  return {codes_.data() + (rect.row - tile_.rect.row) * recipe.pitch +
-              packed_bytes(recipe.coding, rect.column - tile_.rect.column),
-          recipe.pitch};
+  return (rect.row - tile_.rect.row) * recipe.pitch +
+         packed_bytes(recipe.coding, rect.column - tile_.rect.column);
 }
 
 void TileEncoder::for_each_cell_run(const auto& visit) const {
@@ -100,15 +116,13 @@ void TileEncoder::for_each_cell_run(const auto& visit) const {
   }
 }
 
-Patch TileEncoder::load_patch(const Rect& rect, Rows<const u8> values, bool with_codes) {
+Patch TileEncoder::load_patch(const Rect& rect, Rows<const u8> values, const Slab& codes) {
   const Recipe& recipe = weight_->recipe();
   Patch patch{weight_->scheme.alphabet, weight_->dtype, rect.rows, rect.columns, values, {}};
-  if (with_codes && recipe.coding.bits == 8) {
-    patch.codes = for_reading(stored_codes(rect));
-  } else if (with_codes) {
+  if (codes.rows.data) patch.codes = {codes.rows.data + offset_of(rect), recipe.pitch};
+  if (codes.rows.data && recipe.coding.bits != 8) {
     const Rows<u8> unpacked{old_codes_.reserve(rect.size()), rect.columns};
-    kernels_.unpack(recipe.coding, for_reading(stored_codes(rect)), rect.rows, rect.columns,
-                    unpacked);
+    kernels_.unpack(recipe.coding, patch.codes, rect.rows, rect.columns, unpacked);
     patch.codes = for_reading(unpacked);
   }
 
@@ -154,11 +168,11 @@ Surveys TileEncoder::survey_patch(const Patch& patch) {
 
 void TileEncoder::survey(const Weight& weight, const Tiling& tiling, const Tile& tile,
                          const Settled& settled, Survey& survey) {
-  const bool with_codes = mode_ != ScaleMode::fresh;
-  begin(weight, tiling, tile, settled, with_codes);
+  begin(weight, tiling, tile, settled);
+  const Slab codes = mode_ == ScaleMode::fresh ? Slab() : load_codes();
   const u64 width = dtype_width(weight.scales()->dtype);
   for_each_patch([&](const Rect& rect, Rows<const u8> values) {
-    const Surveys found = survey_patch(load_patch(rect, values, with_codes));
+    const Surveys found = survey_patch(load_patch(rect, values, codes));
     const u32 peak = *std::ranges::max_element(peaks_);
     if (peak >= infinity_bits) fail_not_finite(weight);
 
@@ -175,26 +189,35 @@ void TileEncoder::survey(const Weight& weight, const Tiling& tiling, const Tile&
       }
     });
   });
+  codes.check();
 }
 
 EncodedTile TileEncoder::encode(const Weight& weight, const Tiling& tiling, const Tile& tile,
                                 const Settled& settled) {
-  begin(weight, tiling, tile, settled, true);
+  begin(weight, tiling, tile, settled);
+  const Slab old_codes = load_codes();
   Tally tally;
   for_each_patch([&](const Rect& rect, Rows<const u8> values) {
     if (weight.recipe().quantized()) {
-      tally += encode_patch(rect, values);
+      tally += encode_patch(rect, values, old_codes);
       return;
     }
     for (u64 r = 0; r < rect.rows; ++r)
-      update_dense(weight, values[r], rect.columns, stored_codes(rect)[r]);
+      update_dense(weight, values[r], rect.columns,
+                   codes_.data() + offset_of(rect) + r * weight.recipe().pitch);
   });
+  old_codes.check();
   return {{codes_.data(), tile.codes.size()}, {scales_.data(), tile.scales.size()}, tally};
 }
 
-Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values) {
-  const Patch patch = load_patch(rect, values, true);
-  const Rows<u8> codes{new_codes_.reserve(rect.size()), rect.columns};
+Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values, const Slab& old_codes) {
+  const Patch patch = load_patch(rect, values, old_codes);
+  const Coding& coding = weight_->recipe().coding;
+  const Rows<u8> stored{codes_.data() + offset_of(rect), weight_->recipe().pitch};
+  // The old codes must outlast a first try, so the new ones go beside them unless they are mapped.
+  const bool in_place = coding.bits == 8 && old_codes.mapping;
+  const Rows<u8> codes =
+      in_place ? stored : Rows<u8>{new_codes_.reserve(rect.size()), rect.columns};
 
   // Fine-tuning seldom moves a weight out of its group's range. So the old scales are simply tried,
   // and the survey is spared unless the result, or that of the last patch, gives cause for it.
@@ -213,12 +236,10 @@ Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values) {
     fail(Code::overflow, weight_->dense_location(),
          "{} has values so large that they would decode to infinity", quote(weight_->name));
 
-  const Coding& coding = weight_->recipe().coding;
-  const Rows<u8> stored = stored_codes(rect);
-  if (coding.bits == 8) {
-    for (u64 r = 0; r < rect.rows; ++r) std::memcpy(stored[r], codes[r], rect.columns);
-  } else {
+  if (coding.bits != 8) {
     kernels_.pack(coding, for_reading(codes), rect.rows, rect.columns, stored);
+  } else if (!in_place) {
+    for (u64 r = 0; r < rect.rows; ++r) std::memcpy(stored[r], codes[r], rect.columns);
   }
   return outcome->tally;
 }

@@ -38,8 +38,7 @@ struct EncodedTile {
 
 class TileEncoder {
  public:
-  TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy,
-              std::atomic<u64>& zero_scales);
+  TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy, bool may_map);
 
   /// `settled` has the old scales of whatever `survey` has room for.
   void survey(const Weight& weight, const Tiling& tiling, const Tile& tile, const Settled& settled,
@@ -52,30 +51,39 @@ class TileEncoder {
   /// `units` of a view. Valid until the next call.
   std::span<const u8> copy(const View& view, Interval units);
 
+  /// How many scales of zero it has met since this was last asked.
+  u64 take_zero_scales() { return std::exchange(zero_scales_, 0); }
+
  private:
-  /// Reads REF's bytes, and finds the global scales.
-  void begin(const Weight& weight, const Tiling& tiling, const Tile& tile, const Settled& settled,
-             bool with_codes);
+  /// Reads REF's scales, and finds the global ones.
+  void begin(const Weight& weight, const Tiling& tiling, const Tile& tile, const Settled& settled);
+
+  /// REF's codes. Unless they are mapped, they are in `codes_`, where the new ones replace them.
+  Slab load_codes();
 
   /// Calls `visit(rect, values)` for each patch.
   void for_each_patch(const auto& visit);
 
-  Rows<u8> stored_codes(const Rect& rect) const;
-  Patch load_patch(const Rect& rect, Rows<const u8> values, bool with_codes);
+  /// Where a patch starts among the tile's bytes of codes.
+  u64 offset_of(const Rect& rect) const;
+
+  /// `codes` are those of the tile, if they are wanted.
+  Patch load_patch(const Rect& rect, Rows<const u8> values, const Slab& codes);
 
   /// Calls `visit(place, index, count)` for runs of the patch's cells, which lie at byte `place` of
   /// their tensor.
   void for_each_cell_run(const auto& visit) const;
 
   Surveys survey_patch(const Patch& patch);
-  Tally encode_patch(const Rect& rect, Rows<const u8> values);
+  Tally encode_patch(const Rect& rect, Rows<const u8> values, const Slab& old_codes);
   Outcome encode_with_old_scales(const Patch& patch, Rows<u8> codes);
   Outcome encode_with_new_scales(const Patch& patch, Rows<u8> codes);
 
   const Kernels& kernels_;
   ScaleMode mode_;
   const Policy& policy_;
-  std::atomic<u64>& zero_scales_;
+  bool may_map_;
+  u64 zero_scales_ = 0;
   DenseReader dense_;
   bool expect_refits_ = false;
 

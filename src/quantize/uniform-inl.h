@@ -17,6 +17,7 @@
 #include <bit>
 #include <optional>
 
+#include "quantize/bytewise-inl.h"
 #include "quantize/elements-inl.h"
 
 #if UNQUANT_TARGET_HAS_KERNELS
@@ -36,8 +37,9 @@ HWY_INLINE void each_way(const auto& stage) {
 /// What all the cells of a patch have in common.
 struct Uniformity {
   bool holds = false;
-  u8 treatment = 0;     ///< The flags that all have.
-  bool powers = false;  ///< All scales, old and new, are positive powers of two.
+  u8 treatment = 0;       ///< The flags that all have.
+  bool positive = false;  ///< Of all scales, old and new.
+  bool powers = false;    ///< They are positive powers of two.
   float least_scale = 0;
 };
 
@@ -67,7 +69,7 @@ inline Uniformity find_uniformity(const Patch& patch, const Encoding& encoding) 
   }
   return {
       least >= bits_of(0x1p-100F) && most <= bits_of(0x1p100F) && ((all ^ any) & encode_all) == 0,
-      all, (bits & ~infinity_bits) == 0, float_of(least)};
+      all, (bits & sign_bit) == 0, (bits & ~infinity_bits) == 0, float_of(least)};
 }
 
 /// Whether each group starts with 16 codes that are not all zero.
@@ -113,11 +115,13 @@ HWY_FLATTEN std::optional<Tally> encode_uniform_as(const Patch patch, const Enco
       const u8* values = patch.values[row];
       const u8* codes = patch.codes[row];
       u8* out = encoding.codes[row];
-      const u64 first = patch.block_rows == 1 ? row * patch.grid_pitch : patch.first_cell_of(row);
+      const u64 first = patch.first_cell_of(row);
       for (u64 column = 0; column < patch.columns; column += uniform_step) {
         Floats x[ways], quotient[ways], old_value[ways], r[ways], y[ways];
         Floats new_value[ways];
         Ints code[ways];
+        prefetch_values(values + column * sizeof(typename Type::Bits),
+                        uniform_step * sizeof(typename Type::Bits));
         const auto scale = [&](const float* scales, u64 way) HWY_ATTR {
           return hn::Set(
               floats, scales[first + ((patch.column_phase + column + way * lanes) >> cell_shift)]);
@@ -170,79 +174,6 @@ HWY_FLATTEN std::optional<Tally> encode_uniform_as(const Patch patch, const Enco
   return tally;
 }
 
-/// MXFP4 from BF16, where one vector holds 32 values. Dividing by a power of two only subtracts
-/// from a value's bits, so the codes are found in 16-bit lanes, and only the tally needs floats.
-HWY_FLATTEN inline std::optional<Tally> encode_mxfp4(const Patch patch, const Encoding encoding,
-                                                     u8 treatment) {
-  constexpr hn::Repartition<u16, FloatTag> shorts;
-  constexpr hn::Rebind<u8, decltype(shorts)> bytes;
-  using Shorts = hn::Vec<decltype(shorts)>;
-  const auto all = [&](u32 bits) HWY_ATTR { return hn::Set(shorts, static_cast<u16>(bits)); };
-
-  // How far the bits of some quotients lie above those of 0.25, the last that rounds to zero.
-  constexpr u32 three_quarters = 192;
-  constexpr u32 one = 256;
-  constexpr u32 seven = 608;
-
-  const Floats values = NibbleCodes(patch.alphabet).value(hn::Iota(ints, 0));
-  const Shorts never_kept = all(treatment & encode_all);
-  const int cell_shift = std::countr_zero(patch.block_columns);
-  Shorts farthest = hn::Zero(shorts);
-  Sums sums;
-  Tally tally;
-  tally.codes = patch.rows * patch.columns;
-  u64 same_codes = 0;
-  for (u64 row = 0, summed = 0; row < patch.rows; ++row) {
-    const u64 first = patch.block_rows == 1 ? row * patch.grid_pitch : patch.first_cell_of(row);
-    for (u64 column = 0; column < patch.columns; column += 2 * lanes) {
-      const u64 cell = first + (column >> cell_shift);
-      const Shorts x = unquant::HWY_NAMESPACE::load_bytes(shorts, patch.values[row] + 2 * column);
-      const Shorts old_code = hn::PromoteTo(shorts, hn::LoadU(bytes, patch.codes[row] + column));
-      const Shorts magnitude = hn::And(x, all(0x7FFF));
-      const Shorts above =
-          hn::SaturatedSub(magnitude, all((bits_of(encoding.scales[cell]) >> 16) - one));
-      farthest = hn::Max(farthest, above);
-
-      // From 1, which is code 2, the codes lie 64 apart.
-      const Shorts normal = hn::Min(hn::Max(above, all(one)), all(one + 5 * 64));
-      const Shorts odd = hn::And(hn::ShiftRight<6>(normal), all(1));
-      const Shorts rounded = hn::ShiftRight<6>(hn::Add(hn::Sub(normal, all(2 * 64 - 31)), odd));
-      const Shorts size =
-          hn::IfThenElse(hn::Lt(above, all(three_quarters)), hn::Min(above, all(1)), rounded);
-      const Shorts nearest = hn::OrAnd(size, hn::ShiftRight<12>(x), all(8));
-
-      // An unchanged element gets its code again anyway, unless it is a zero of the other sign.
-      const auto kept =
-          hn::Eq(hn::OrAnd(hn::Or(magnitude, never_kept), old_code, all(7)), hn::Zero(shorts));
-      const Shorts code = hn::IfThenElse(kept, old_code, nearest);
-      hn::StoreU(hn::TruncateTo(bytes, code), bytes, encoding.codes[row] + column);
-      same_codes += hn::CountTrue(shorts, hn::Eq(code, old_code));
-
-      const Floats old_values = hn::Mul(values, hn::Set(floats, patch.scales[cell]));
-      const Floats new_values = hn::Mul(values, hn::Set(floats, encoding.scales[cell]));
-      const auto add = [&](Ints bits, const auto& half) HWY_ATTR {
-        sums.add(as_floats(bits),
-                 hn::TableLookupLanes(
-                     old_values, hn::IndicesFromVec(floats, half(hn::BitCast(ints, old_code)))),
-                 hn::TableLookupLanes(new_values,
-                                      hn::IndicesFromVec(floats, half(hn::BitCast(ints, code)))));
-      };
-      add(hn::ShiftLeft<16>(hn::BitCast(ints, x)),
-          [](Ints both) HWY_ATTR { return hn::And(both, splat(15)); });
-      add(hn::And(hn::BitCast(ints, x), splat(0xFFFF'0000)),
-          [](Ints both) HWY_ATTR { return hn::ShiftRight<16>(both); });
-    }
-    summed += patch.columns;
-    if (summed >= 1024 * lanes || row + 1 == patch.rows) {
-      sums.hand_over(tally);
-      summed = 0;
-    }
-  }
-  tally.codes_changed = tally.codes - same_codes;
-  const bool inside = hn::AllTrue(shorts, hn::Lt(farthest, all(seven + 1)));
-  return inside || (treatment & ignore_clipping) ? std::optional(tally) : std::nullopt;
-}
-
 template <class Type, class Codes>
 std::optional<Outcome> encode_uniform(const Patch& patch, const Encoding& encoding) {
   const Uniformity uniformity = find_uniformity(patch, encoding);
@@ -250,9 +181,12 @@ std::optional<Outcome> encode_uniform(const Patch& patch, const Encoding& encodi
 
   auto encode = uniformity.powers ? encode_uniform_as<Type, Codes, true>
                                   : encode_uniform_as<Type, Codes, false>;
-  if constexpr (Codes::looks_up && std::is_same_v<Type, Bf16>) {
-    if (uniformity.powers && patch.block_columns >= 2 * lanes && patch.column_phase == 0)
-      encode = encode_mxfp4;
+  if (std::is_same_v<Type, Bf16> && uniformity.positive &&
+      (patch.block_columns | patch.column_phase) % bytewise::step == 0) {
+    const Element element = patch.alphabet.element;
+    if (element == Element::e4m3 && uniformity.least_scale >= bytewise::ToE4m3::least_scale)
+      encode = bytewise::encode<bytewise::ToE4m3>;
+    if (element == Element::e2m1 && uniformity.powers) encode = bytewise::encode<bytewise::ToMxfp4>;
   }
   const std::optional<Tally> tally = encode(patch, encoding, uniformity.treatment);
   if (!tally) return std::nullopt;

@@ -214,42 +214,65 @@ TEST_CASE("every build encodes the usual patch as the plain one does") {
   }
 }
 
-TEST_CASE("every build encodes each BF16 value as MXFP4 as the plain one does") {
+/// Encodes every finite BF16 value under one scale, 64 at a time, over codes of all kinds.
+void check_each_bf16_value(Element element, float scale, u8 treatment) {
   constexpr u64 columns = 64;
-  const std::array scales{0.25F, 0.25F};
-  for (const u8 treatment : std::array<u8, 2>{0, encode_all | ignore_clipping}) {
-    const std::array treatments{treatment, treatment};
-    for (u32 first = 0; first < 0x1'0000; first += columns) {
-      std::array<u16, columns> values{};
-      std::array<u8, columns> codes{};
-      for (u32 i = 0; i < columns; ++i) {
-        values[i] = static_cast<u16>(first + i);
-        codes[i] = static_cast<u8>((8 + i) % 16);
-      }
-      if (!is_finite(bf16_value(first))) continue;
-      const Patch patch{float_alphabet(Element::e2m1),
-                        DType::BF16,
-                        1,
-                        columns,
-                        {reinterpret_cast<const u8*>(values.data())},
-                        {codes.data()},
-                        scales.data(),
-                        2,
-                        1,
-                        32};
-      const auto encode = [&](const Kernels& build) {
-        std::array<u8, columns> out{};
-        const Tally tally =
-            build.encode(patch, {scales.data(), treatments.data(), {out.data()}}).tally;
-        return std::tuple(out, tally.codes_changed, tally.clipped);
-      };
-      const auto expected = encode(plain::kernels);
-      for (const SimdTarget& target : simd_targets()) {
-        if (encode(kernels_for(target.name)) != expected) FAIL(target.name << " from " << first);
-      }
+  const Alphabet alphabet = float_alphabet(element);
+  const std::array scales{scale, scale};
+  const std::array treatments{treatment, treatment};
+  for (u32 first = 0; first < 0x1'0000; first += columns) {
+    if (!is_finite(bf16_value(first))) continue;
+    std::array<u16, columns> values{};
+    std::array<u8, columns> codes{};
+    for (u32 i = 0; i < columns; ++i) {
+      values[i] = static_cast<u16>(first + i);
+      const u32 sign = (i + 1) % 2 << alphabet.sign_position;
+      codes[i] = static_cast<u8>(sign | (first / columns + i / 2) % (alphabet.largest_code + 1));
+    }
+    const Patch patch{
+        alphabet,       DType::BF16,   1, columns, {reinterpret_cast<const u8*>(values.data())},
+        {codes.data()}, scales.data(), 2, 1,       32};
+    const auto encode = [&](const Kernels& build) {
+      std::array<u8, columns> out{};
+      const Tally tally =
+          build.encode(patch, {scales.data(), treatments.data(), {out.data()}}).tally;
+      return std::tuple(out, tally.codes_changed, tally.clipped);
+    };
+    const auto expected = encode(plain::kernels);
+    for (const SimdTarget& target : simd_targets()) {
+      if (encode(kernels_for(target.name)) != expected)
+        FAIL(target.name << " from " << first << " under " << scale);
     }
   }
+}
+
+TEST_CASE("every build encodes each BF16 value as MXFP4 and E4M3 as the plain one does") {
+  for (const u8 treatment : std::array<u8, 2>{0, encode_all | ignore_clipping}) {
+    for (const float scale : {0.25F, 0x1p-19F, 0x1p31F})
+      check_each_bf16_value(Element::e2m1, scale, treatment);
+    // The second and third have quotients that are ties, or all but.
+    for (const float scale : {0.000713F, 0.25F, 0.8671875F / 448, 0x1.3p-40F, 0x1.3p-99F, -0.01F})
+      check_each_bf16_value(Element::e4m3, scale, treatment);
+  }
   SUCCEED();
+}
+
+TEST_CASE("every build notices one value far outside, and one old code that is NaN") {
+  std::mt19937 random(5);
+  const Codes e4m3{float_alphabet(Element::e4m3), 256};
+  for (int exponent = 4; exponent < 128; ++exponent) {
+    Sample sample(e4m3, DType::BF16, {4, 64}, Kind::usual, random);
+    const u64 column = random() % Sample::columns;
+    if (exponent % 8 == 0) {
+      sample.codes[column] = 0x7F;
+    } else {
+      sample.put(0, column, std::ldexp(1.5F, exponent));
+    }
+    for (const SimdTarget& target : simd_targets()) {
+      CAPTURE(target.name, exponent);
+      check_encoding(kernels_for(target.name), sample);
+    }
+  }
 }
 
 TEST_CASE("a group whose r are all zero is never overlooked") {

@@ -133,6 +133,15 @@ class Jobs(QuantizeTest):
                 self.unquant("quantize", dense, dest, *flags, env=env)
                 self.assertTrue(visible(contents(dest)) == expected)
 
+    def test_mapped_inputs_and_shards_made_at_once_change_no_byte(self):
+        dense, reference = map(self.folder, large_model(3 * 1024))
+        plain = ("--max-shard-size=4MiB", "--io=read", "--threads=1")
+        expected = contents(self.quantize(dense, reference, *plain)[0])
+        self.assertEqual(sum(name.endswith(".safetensors") for name in expected), 3)
+        for threads in (2, 5):
+            dest, _ = self.quantize(dense, reference, plain[0], "--io=auto", "--threads", threads)
+            self.assertTrue(contents(dest) == expected)
+
     def test_both_sides_from_the_hub(self):
         dense, reference = map(self.folder, large_model(512))
         expected = contents(self.quantize(dense, reference)[0])

@@ -9,6 +9,7 @@ test(
     'families.cpp',
     'file_names.cpp',
     'json.cpp',
+    'mapping.cpp',
     'mount_decision.cpp',
     'output_tensor.cpp',
     'recipe.cpp',

@@ -102,13 +102,12 @@ class LookupStep {
   static constexpr hn::CappedTag<u8, most> bytes{};
   static constexpr u64 width = hn::MaxLanes(bytes);
 
-  HWY_INLINE void enter(const Slice& slice, u64 cell) {
-    tables_ = &cache_.find(slice.scales[cell], usable_);
-  }
-
- protected:
   using Bytes = hn::Vec<hn::CappedTag<u8, most>>;
 
+  HWY_INLINE void enter(const float& scale) { tables_ = &cache_.find(scale, usable_); }
+  HWY_INLINE void enter(const Slice& slice, u64 cell) { enter(slice.scales[cell]); }
+
+ protected:
   static HWY_INLINE Bytes look_up(const u8* table, Bytes indexes) {
     return hn::TableLookupBytes(hn::LoadDup128(bytes, table), indexes);
   }
@@ -172,11 +171,15 @@ class E4m3ToBf16Lookup : public LookupStep<E4m3Builder, 32> {
  public:
   HWY_INLINE explicit E4m3ToBf16Lookup(const Slice&) : peak_(hn::Zero(bytes)) {}
 
-  HWY_INLINE void decode(const u8* row, u64 column, u16* out) {
+  struct Results {
+    Bytes low;
+    Bytes high;
+  };
+
+  HWY_INLINE Results results(Bytes codes) {
     // What a code's top four bits add to the high byte.
     alignas(16) static constexpr u8 rises[16] = {0,    0,    1,    2,    3,    4,    5,    6,
                                                  0x80, 0x80, 0x81, 0x82, 0x83, 0x84, 0x85, 0x86};
-    const Bytes codes = hn::LoadU(bytes, row + column);
     const Bytes magnitudes = hn::And(codes, hn::Set(bytes, 0x7F));
     peak_ = hn::Max(peak_, magnitudes);
     const Bytes index = hn::And(codes, hn::Set(bytes, 15));
@@ -185,7 +188,12 @@ class E4m3ToBf16Lookup : public LookupStep<E4m3Builder, 32> {
     const Bytes low = hn::IfThenElse(small, look_up(smallest.low, index), look_up(next.low, index));
     const Bytes high =
         hn::IfThenElse(small, look_up(smallest.high, index), look_up(next.high, index));
-    store(low, hn::Add(high, look_up(rises, hn::ShiftRight<4>(codes))), out);
+    return {low, hn::Add(high, look_up(rises, hn::ShiftRight<4>(codes)))};
+  }
+
+  HWY_INLINE void decode(const u8* row, u64 column, u16* out) {
+    const auto [low, high] = results(hn::LoadU(bytes, row + column));
+    store(low, high, out);
   }
 
   HWY_INLINE bool succeeded() const {

@@ -27,19 +27,6 @@ namespace unquant::HWY_NAMESPACE {
 constexpr u64 tile_rows = 64;
 constexpr u64 tile_columns = 128;
 
-/// 16 bytes from each of as many rows as fill a vector, `pitch` elements apart.
-template <class Tag, class T>
-HWY_INLINE hn::Vec<Tag> load_pieces(Tag tag, const T* from, u64 pitch) {
-  constexpr u64 pieces = hn::MaxLanes(Tag()) * sizeof(T) / 16;
-  if constexpr (pieces == 1) {
-    return hn::LoadU(tag, from);
-  } else {
-    constexpr hn::Half<Tag> half;
-    return hn::Combine(tag, load_pieces(half, from + pieces / 2 * pitch, pitch),
-                       load_pieces(half, from, pitch));
-  }
-}
-
 /// Transposes as many columns as fit in 16 bytes, and as many rows as the widest vector has lanes.
 /// Interleaving row i with row i + n/2, log2(n) times over, transposes each n-by-n square.
 template <class T>

@@ -53,6 +53,19 @@ HWY_INLINE hn::Vec<Tag> load_bytes(Tag tag, const u8* from) {
   return hn::BitCast(tag, hn::LoadU(hn::Repartition<u8, Tag>(), from));
 }
 
+/// 16 bytes from each of as many rows as fill a vector, `pitch` elements apart.
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> load_pieces(Tag tag, const T* from, u64 pitch) {
+  constexpr u64 pieces = hn::MaxLanes(Tag()) * sizeof(T) / 16;
+  if constexpr (pieces == 1) {
+    return hn::LoadU(tag, from);
+  } else {
+    constexpr hn::Half<Tag> half;
+    return hn::Combine(tag, load_pieces(half, from + pieces / 2 * pitch, pitch),
+                       load_pieces(half, from, pitch));
+  }
+}
+
 HWY_INLINE Pair widen_f16(Shorts bits) {
   return {hn::PromoteTo(floats, hn::BitCast(halves, hn::LowerHalf(narrow_shorts, bits))),
           hn::PromoteTo(floats, hn::BitCast(halves, hn::UpperHalf(narrow_shorts, bits)))};
