@@ -29,16 +29,8 @@ bool matches_glob(const std::string& text, const std::string& glob) {
   return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
 }
 
-bool is_one_of(std::string_view text, Words choices) {
-  return std::ranges::find(choices, text) != choices.end();
-}
-
 bool is_among(std::string_view text, std::span<const std::string_view> choices) {
   return std::ranges::find(choices, text) != choices.end();
-}
-
-bool ends_with_any(std::string_view text, Words suffixes) {
-  return std::ranges::any_of(suffixes, [&](auto suffix) { return text.ends_with(suffix); });
 }
 
 bool is_digits(std::string_view text) {

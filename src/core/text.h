@@ -1,6 +1,7 @@
 // Strings for and from people.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -17,10 +18,16 @@ using Words = std::initializer_list<std::string_view>;
 std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 bool contains_any(std::string_view text, Words parts);
-bool is_one_of(std::string_view text, Words choices);
 bool is_among(std::string_view text, std::span<const std::string_view> choices);
-bool ends_with_any(std::string_view text, Words suffixes);
 bool is_digits(std::string_view text);
+
+// These two run many times for each tensor. Inline, they compare with constants.
+inline bool is_one_of(std::string_view text, Words choices) {
+  return std::ranges::find(choices, text) != choices.end();
+}
+inline bool ends_with_any(std::string_view text, Words suffixes) {
+  return std::ranges::any_of(suffixes, [&](auto suffix) { return text.ends_with(suffix); });
+}
 
 /// As a shell or Python's `fnmatch` would, except that `*` crosses slashes too.
 bool matches_glob(const std::string& text, const std::string& glob);

@@ -61,13 +61,21 @@ void check_experts(std::span<const OutputTensor> tensors, const Outline& outline
   }
 }
 
+/// Whether a component starts with an underscore, of which a name has fewer than of dots.
+bool has_private_component(std::string_view name) {
+  for (size_t at = name.find('_'); at != std::string_view::npos; at = name.find('_', at + 1)) {
+    if (at == 0 || name[at - 1] == '.') return true;
+  }
+  return false;
+}
+
 /// The rules that take out what torch.compile, FSDP and their like put into names.
 std::vector<std::string> unwrapping_rules(std::span<const OutputTensor> tensors,
                                           const OutputTensor*& example) {
   std::map<std::string_view, size_t> inside;  // The most that one name has.
   std::set<std::string_view> in_front;
   for (const OutputTensor& tensor : tensors) {
-    if (!tensor.name.starts_with('_') && !contains(tensor.name, "._")) continue;
+    if (!has_private_component(tensor.name)) continue;
     const auto components = split(module_of(tensor.name), '.');
     for (const std::string_view wrapper :
          {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}) {

@@ -21,8 +21,8 @@ std::string Outline::Member::text() const {
 
 std::vector<u32>& Outline::LastEntry::in(std::map<std::string_view, List>& lists,
                                          const NumberedName& name) {
-  if (!members || number != name.number || list != name.before)
-    *this = {name.before, name.number, &lists[name.before][name.number]};
+  if (!entries || list != name.before) *this = {name.before, &lists[name.before]};
+  if (!members || number != name.number) members = &(*entries)[number = name.number];
   return *members;
 }
 

@@ -51,6 +51,7 @@ class Outline {
   /// Neighbouring names nearly always belong to the same entry.
   struct LastEntry {
     std::string_view list;
+    List* entries = nullptr;
     u64 number = 0;
     std::vector<u32>* members = nullptr;
 

@@ -71,7 +71,9 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
   for (const Path& source : options.sources) {
     Findings own(findings.policy());
     try {
-      const auto model = loader.load(source, own);
+      auto& model = report.last_model;
+      model.reset();
+      model = loader.load(source, own);
       count_files(model->checkpoint, report);
       check_model(*model, source, options, own);
       if (reference) check_against(*model, *reference, own);

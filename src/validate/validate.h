@@ -1,6 +1,7 @@
 // The `validate` command.
 #pragma once
 
+#include "model/model.h"
 #include "model/output_types.h"
 #include "stream/engine.h"
 
@@ -29,6 +30,9 @@ struct ValidateReport {
   u64 tensors = 0;
   u64 bytes = 0;
   std::optional<EngineReport> engine;
+
+  /// Freeing a large model takes a tenth of the run, which a caller that is about to exit can save.
+  std::unique_ptr<Model> last_model;
 };
 
 void validate(const ValidateOptions& options, Findings& findings, Progress& progress,
