@@ -95,7 +95,9 @@ void Findings::add(Finding finding, Severity at_most) {
   exit_status_ = std::max(exit_status_, status);
   const size_t count = ++counts_[static_cast<size_t>(finding.code)];
   if (count == most_of_one_code) finding.message += " (more like this are not listed)";
-  if (count <= most_of_one_code) findings_.push_back(std::move(finding));
+  if (count > most_of_one_code) return;
+  if (whole_) whole_->add(finding, finding.severity);
+  findings_.push_back(std::move(finding));
 }
 
 std::vector<Finding> Findings::from(size_t first) const {

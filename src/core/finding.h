@@ -81,7 +81,9 @@ inline constexpr size_t most_faults_in_a_file = 10'000;
 /// count towards the exit status but are not kept.
 class Findings {
  public:
-  explicit Findings(Policy policy = {}) : policy_(std::move(policy)) {}
+  /// If these are a part of a `whole`, each is added there too, at once.
+  explicit Findings(Policy policy = {}, Findings* whole = nullptr)
+      : policy_(std::move(policy)), whole_(whole) {}
 
   void add(Finding finding, Severity at_most = Severity::error);
 
@@ -106,6 +108,7 @@ class Findings {
 
  private:
   Policy policy_;
+  Findings* whole_;
   mutable std::mutex mutex_;
   std::vector<Finding> findings_;
   std::vector<size_t> counts_ = std::vector<size_t>(all_codes().size());

@@ -65,6 +65,64 @@ void report_anomalies(const View& view, const Anomalies& seen, std::optional<DTy
   }
 }
 
+/// Reports what is wrong with each view as soon as it and all before it have been scanned, so that
+/// the order does not depend on the threads. Any thread may call it.
+class Reporter {
+ public:
+  Reporter(const ViewList& views, std::optional<DType> wanted, Findings& findings)
+      : views_(views), wanted_(wanted), findings_(findings), states_(views.size()) {}
+
+  void add(const Chunk& chunk) {
+    const std::lock_guard lock(mutex_);
+    State& state = states_[chunk.task.item];
+    state.units += chunk.task.end - chunk.task.begin;
+    state.seen += chunk.anomalies;
+    advance();
+  }
+
+  void add_fault(size_t item, Finding fault) {
+    const std::lock_guard lock(mutex_);
+    fault.location.tensor = views_[item].tensor->name;
+    faults_.try_emplace(item, std::move(fault));
+    advance();
+  }
+
+  /// After the scan, as is `has_fault`. The counts of a view with a fault are final only now.
+  void finish() {
+    advance();
+    if (next_ < views_.size()) throw std::logic_error("the scan left out part of a tensor");
+    for (const auto& [item, fault] : faults_)
+      report_anomalies(views_[item], states_[item].seen, wanted_, findings_);
+  }
+  bool has_fault(size_t item) const { return faults_.contains(item); }
+
+ private:
+  struct State {
+    u64 units = 0;
+    Anomalies seen;
+  };
+
+  void advance() {
+    for (; next_ < views_.size(); ++next_) {
+      if (const auto fault = faults_.find(next_); fault != faults_.end()) {
+        findings_.add(fault->second);
+      } else if (states_[next_].units == views_[next_].tensor->units()) {
+        report_anomalies(views_[next_], states_[next_].seen, wanted_, findings_);
+      } else {
+        return;
+      }
+    }
+  }
+
+  const ViewList& views_;
+  std::optional<DType> wanted_;
+  Findings& findings_;
+  std::mutex mutex_;
+  std::vector<State> states_;
+  std::map<size_t, Finding> faults_;
+  size_t next_ = 0;
+};
+
 /// Tiny values may have been rounded to zero by the type of the scan.
 bool is_zero_before_rounding(const View& view, Engine& engine) {
   const OutputTensor& tensor = *view.tensor;
@@ -91,14 +149,12 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
   Engine engine(options.resources, workload, findings);
   progress.total += workload.dense_bytes;
 
-  AnomalyLog log;
+  Reporter reporter(views, options.types.dtype, findings);
   std::vector<std::atomic<bool>> has_value(views.size());
-  std::mutex mutex;
-  std::map<size_t, Finding> faults;
   engine.stream(
       lists,
       [&](const Chunk& chunk) {
-        log.add(chunk);
+        reporter.add(chunk);
         if (chunk.task.begin == 0)
           progress.begin_shard(chunk.task.view.tensor->first_codes().file->path());
         std::atomic<bool>& seen = has_value[chunk.task.item];
@@ -107,21 +163,18 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
       },
       [&](const Task& task, const Error& error) {
         if (info(error.finding().code).topic != Topic::data) return false;
-        const std::lock_guard lock(mutex);
-        faults.try_emplace(task.item, error.finding()).first->second.location.tensor =
-            task.view.tensor->name;
+        reporter.add_fault(task.item, error.finding());
         return true;
       });
 
-  for (const auto& [item, fault] : faults) findings.add(fault);
-  for (const auto& [view, seen] : log.entries())
-    report_anomalies(view, seen, options.types.dtype, findings);
+  reporter.finish();
   for (size_t i = 0; i < views.size(); ++i) {
     const OutputTensor& tensor = *views[i].tensor;
     // Fused experts stack their biases, which are often zero.
     const bool matrix = !views[i].verbatim && tensor.shape.size() >= 2 && tensor.units() > 0 &&
                         !tensor.name.ends_with("bias");
-    if (!matrix || has_value[i] || faults.contains(i) || !is_zero_before_rounding(views[i], engine))
+    if (!matrix || has_value[i] || reporter.has_fault(i) ||
+        !is_zero_before_rounding(views[i], engine))
       continue;
     findings.add(Code::zero_matrix, tensor.location(),
                  "the matrix {} is all zero; it may never have been loaded or trained",

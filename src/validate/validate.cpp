@@ -69,7 +69,7 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
   const auto reference =
       options.reference ? open_reference(*options.reference, loader, findings) : nullptr;
   for (const Path& source : options.sources) {
-    Findings own(findings.policy());
+    Findings own(findings.policy(), &findings);
     try {
       auto& model = report.last_model;
       model.reset();
@@ -84,7 +84,6 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
     }
     report.verdicts.push_back(
         {source.string(), !own.failed(), own.count(Severity::error), own.count(Severity::warning)});
-    for (const Finding& finding : own.all()) findings.add(finding, finding.severity);
     if (std::ranges::count(own.all(), Code::interrupted, &Finding::code) > 0) return;
   }
   loader.finish(findings);

@@ -9,7 +9,7 @@ import struct
 import termios
 import threading
 
-from end_to_end.samples import checkpoint, fp8, scaled
+from end_to_end.samples import checkpoint, fp8, quantized_by, scaled
 from remote.hub_test import HubTest, is_data, noise
 from support.program import PATIENCE, Outcome, ProgramTest, start
 from support.tensors import filled
@@ -89,6 +89,36 @@ class LongRuns(HubTest):
         outcome = Outcome(process)
         self.assertEqual(outcome.status, 0, outcome)
         self.assertNotIn("unused-glob", outcome.stderr)
+
+    def test_a_deep_scan_tells_of_a_bad_tensor_before_it_has_read_the_rest(self):
+        bad, rest = filled("F32", [2**18], float("nan")), filled("F32", [2**23], 1)
+        self.publish(checkpoint({"a": bad, "b": rest}))
+        heard = threading.Event()
+        self.addCleanup(heard.set)
+
+        def hold_back_the_end(request, _):
+            if is_data(request) and request.span[0] > 24 * 2**20:
+                heard.wait(PATIENCE)
+
+        self.hub.script = hold_back_the_end
+        process = start("validate", "--deep", "hf://owner/tiny", "--threads=2")
+        self.assertTrue(any("[non-finite]" in line for line in process.stderr))
+        self.assertIsNone(process.poll())
+        heard.set()
+        self.assertIn("262,144 NaNs", Outcome(process).stdout)
+
+
+class Inspecting(ProgramTest):
+    def test_a_scale_for_each_row_is_called_that(self):
+        codes = filled("U8", [4, 8], 1)._replace(dtype="I8")
+        weights = {"a.weight": codes, "a.weight_scale": filled("F32", [4, 1], 1)}
+        scheme = {"weights": {"type": "int", "num_bits": 8, "strategy": "channel"}}
+        config = quantized_by(
+            "compressed-tensors", format="int-quantized", config_groups={"group_0": scheme}
+        )
+        self.assertIn(
+            "per row", self.plain("inspect", self.folder(checkpoint(weights, config))).stdout
+        )
 
 
 class Chart(ProgramTest):
