@@ -3,7 +3,8 @@ if not get_option('fuzzers')
   subdir_done()
 endif
 
-foreach target : ['adapter', 'header', 'gguf', 'index', 'config', 'recognition', 'remote', 'whole_model']
+targets = ['adapter', 'config', 'gguf', 'header', 'index', 'marker', 'recognition', 'remote', 'whole_model']
+foreach target : targets
   executable(
     target,
     target + '.cpp',
