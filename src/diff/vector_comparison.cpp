@@ -29,21 +29,6 @@ HWY_INLINE Floats load_as_floats(const u8* values, u64 i) {
   }
 }
 
-/// For finite values.
-template <class Type>
-HWY_INLINE Floats rounded_to(Floats values) {
-  if constexpr (std::is_same_v<Type, F32>) {
-    return values;
-  } else if constexpr (std::is_same_v<Type, F16>) {
-    return hn::PromoteTo(floats, hn::DemoteTo(halves, values));
-  } else {
-    const Words bits = hn::BitCast(words, values);
-    const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-    const Words sum = hn::Add(hn::Add(bits, hn::Set(words, 0x7FFF)), odd);
-    return hn::BitCast(floats, hn::And(sum, hn::Set(words, 0xFFFF'0000)));
-  }
-}
-
 /// Whether one value is the other, rounded to its type. Equal values are.
 template <class A, class B>
 HWY_INLINE auto match_when_rounded(Floats x, Floats y) {

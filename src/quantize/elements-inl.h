@@ -68,19 +68,7 @@ HWY_INLINE void prefetch_values(const u8* values, u64 bytes) {
   for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(values + at + 4 * KiB, 0, 2);
 }
 
-/// The only NaN that it may be given is the usual quiet one.
-template <class Type>
-HWY_INLINE Floats rounded_to(Floats values) {
-  if constexpr (std::is_same_v<Type, F32>) {
-    return values;
-  } else if constexpr (std::is_same_v<Type, F16>) {
-    return hn::PromoteTo(floats, hn::DemoteTo(halves, values));
-  } else {
-    const Ints bits = as_ints(values);
-    const Ints odd = hn::And(hn::ShiftRight<16>(bits), splat(1));
-    return as_floats(hn::And(hn::Add(hn::Add(bits, splat(0x7FFF)), odd), splat(0xFFFF'0000)));
-  }
-}
+using unquant::HWY_NAMESPACE::rounded_to;
 
 /// The sums of a tally, in registers. They lose precision as they grow, so they are handed over
 /// after about a thousand additions.

@@ -75,6 +75,23 @@ HWY_INLINE Pair operator*(const Pair& values, Floats factor) {
   return {hn::Mul(values.low, factor), hn::Mul(values.high, factor)};
 }
 
+/// For floats of any width. The only NaN that it may be given is the usual quiet one.
+template <class Type, class Vector>
+HWY_INLINE Vector rounded_to(Vector values) {
+  constexpr hn::DFromV<Vector> tag;
+  if constexpr (std::is_same_v<Type, F32>) {
+    return values;
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    return hn::PromoteTo(tag, hn::DemoteTo(hn::Rebind<hwy::float16_t, decltype(tag)>(), values));
+  } else {
+    constexpr hn::RebindToUnsigned<decltype(tag)> bits_tag;
+    const auto bits = hn::BitCast(bits_tag, values);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(bits_tag, 1));
+    const auto sum = hn::Add(hn::Add(bits, hn::Set(bits_tag, 0x7FFF)), odd);
+    return hn::BitCast(tag, hn::And(sum, hn::Set(bits_tag, 0xFFFF'0000)));
+  }
+}
+
 /// Rounds to `Out` and stores, remembering the largest magnitude.
 template <class Out>
 class Rounder {
