@@ -61,7 +61,7 @@ void check_experts(std::span<const OutputTensor> tensors, const Outline& outline
   }
 }
 
-/// Whether a component starts with an underscore, of which a name has fewer than of dots.
+/// Whether a component starts with an underscore. A name has few, so searching for them is quick.
 bool has_private_component(std::string_view name) {
   for (size_t at = name.find('_'); at != std::string_view::npos; at = name.find('_', at + 1)) {
     if (at == 0 || name[at - 1] == '.') return true;

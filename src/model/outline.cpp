@@ -22,7 +22,10 @@ std::string Outline::Member::text() const {
 std::vector<u32>& Outline::LastEntry::in(std::map<std::string_view, List>& lists,
                                          const NumberedName& name) {
   if (!entries || list != name.before) *this = {name.before, &lists[name.before]};
-  if (!members || number != name.number) members = &(*entries)[number = name.number];
+  if (!members || number != name.number) {
+    number = name.number;
+    members = &(*entries)[number];
+  }
   return *members;
 }
 

@@ -3,7 +3,8 @@
 //
 // From a value to its tally is a chain of some 70 cycles, and a processor looks hardly further
 // ahead than one such chain. So four vectors go through each stage together. Whatever need not be
-// known of each element is found out for the patch as a whole.
+// known of each element is found out for the patch as a whole. Two kinds of such a patch have a
+// quicker kernel still, in bytewise-inl.h.
 
 // Highway's include guard, which lets the file in once for each instruction set.
 #if defined(UNQUANT_QUANTIZE_UNIFORM_INL_H) == defined(HWY_TARGET_TOGGLE)

@@ -260,7 +260,7 @@ void recognize(Weight& weight) {
 
 /// The grids and the pitches stay those of the padded matrix.
 void trim_padding(Weight& weight, std::string_view module) {
-  if (!weight.about().labels_layers) return;
+  if (!weight.about().labels_layers) return;  // Spares every other model the lookups below.
   const Json label = find_label(weight.about(), module);
   const Json& stated = key_of(label, "orig_shape");
   if (!stated.is_set()) return;
