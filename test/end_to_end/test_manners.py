@@ -72,40 +72,43 @@ class Terminal(ProgramTest):
 
 
 class LongRuns(HubTest):
-    def test_a_warning_comes_while_the_run_goes_on_and_only_once(self):
-        self.publish(checkpoint({"a": noise(300_000)}))
+    def outcome_after_early(self, code, is_held, *arguments):
+        """The run cannot end until it has logged `code`, since the Hub holds some reads back."""
         heard = threading.Event()
         self.addCleanup(heard.set)
+        deadline = threading.Timer(PATIENCE, heard.set)
+        self.addCleanup(deadline.cancel)
+        deadline.start()
 
-        def hold_back_the_data(request, _):
-            if is_data(request):
-                heard.wait(PATIENCE)
+        def hold_back(request, reply):
+            if is_data(request) and is_held(request):
+                reply.held_until = heard
 
-        self.hub.script = hold_back_the_data
-        process = start("convert", "hf://owner/tiny", self.vacant(), "--exclude", "nothing")
-        self.assertTrue(any("[unused-glob]" in line for line in process.stderr))
-        self.assertIsNone(process.poll())
+        self.hub.script = hold_back
+        process = start(*arguments)
+        self.addCleanup(process.kill)
+        self.assertTrue(any(f"[{code}]" in line for line in process.stderr))
+        self.assertFalse(heard.is_set(), "it came only when the reads were answered")
         heard.set()
-        outcome = Outcome(process)
+        return Outcome(process)
+
+    def test_a_warning_comes_while_the_run_goes_on_and_only_once(self):
+        self.publish(checkpoint({"a": noise(300_000)}))
+        arguments = ("convert", "hf://owner/tiny", self.vacant(), "--exclude", "nothing")
+        outcome = self.outcome_after_early("unused-glob", lambda _: True, *arguments)
         self.assertEqual(outcome.status, 0, outcome)
         self.assertNotIn("unused-glob", outcome.stderr)
 
     def test_a_deep_scan_tells_of_a_bad_tensor_before_it_has_read_the_rest(self):
         bad, rest = filled("F32", [2**18], float("nan")), filled("F32", [2**23], 1)
         self.publish(checkpoint({"a": bad, "b": rest}))
-        heard = threading.Event()
-        self.addCleanup(heard.set)
 
-        def hold_back_the_end(request, _):
-            if is_data(request) and request.span[0] > 24 * 2**20:
-                heard.wait(PATIENCE)
+        def is_near_the_end(request):
+            return request.span[0] > 24 * 2**20
 
-        self.hub.script = hold_back_the_end
-        process = start("validate", "--deep", "hf://owner/tiny", "--threads=2")
-        self.assertTrue(any("[non-finite]" in line for line in process.stderr))
-        self.assertIsNone(process.poll())
-        heard.set()
-        self.assertIn("262,144 NaNs", Outcome(process).stdout)
+        arguments = ("validate", "--deep", "hf://owner/tiny", "--threads=2")
+        outcome = self.outcome_after_early("non-finite", is_near_the_end, *arguments)
+        self.assertIn("262,144 NaNs", outcome.stdout)
 
 
 class Inspecting(ProgramTest):

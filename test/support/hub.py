@@ -74,6 +74,7 @@ class Reply:
     body: bytes = b""
     cut_after: int | None = None  # Closes the connection after so many bytes of the body.
     silent: bool = False  # Never answers.
+    held_until: threading.Event | None = None  # Other requests are answered meanwhile.
     chunked: bool = False
 
 
@@ -121,6 +122,8 @@ class Handler(BaseHTTPRequestHandler):
             reply = hub.answer(request)
             reply = hub.script(request, reply) or reply
         time.sleep(hub.latency)
+        if reply.held_until:
+            reply.held_until.wait()
         if reply.silent:
             self.rfile.read()
         else:
@@ -169,7 +172,8 @@ class Hub:
     def __init__(self, latency=0.0, rate=None, mirror=False, prefix="", page_size=1000, tls=None):
         self.latency, self.rate, self.mirror = latency, rate, mirror
         self.prefix, self.page_size, self.tls = prefix, page_size, tls
-        self.script = lambda request, reply: None  # May change the reply, or return another.
+        # It may change the reply, or return another. It runs under the lock, so it must not wait.
+        self.script = lambda request, reply: None
         self.requests = []
         self.signature = "signature-1"  # Changing it makes the URLs that were given out expire.
         self.revisions = {}  # (repository, name or commit): commit
