@@ -104,6 +104,11 @@ struct Slice {
   const float* row_divisors = nullptr;
 };
 
+/// A rectangle of a slice, as it lies in the output.
+constexpr Rect output_rect(const Slice& slice, const Rect& rect) {
+  return slice.transposed ? rect.transposed() : rect;
+}
+
 /// Whether the CUDA kernels can decode it. The CPU decodes the others, under any --device.
 constexpr bool has_gpu_kernel(const Slice& slice) {
   return slice.coding.packing != Packing::blocks && slice.coding.packing != Packing::rotated;

@@ -15,6 +15,14 @@ void spread(const u8* from, u64 count, u64 stride, u8* to) {
   for (u64 i = 0; i < count; ++i) std::memcpy(to + i * stride * width, from + i * width, width);
 }
 
+/// Whether its matrices' rows lie side by side, as do those of Llama 4's gate and up weights.
+bool is_side_by_side(const Band& band) {
+  return std::ranges::all_of(band.segments, [](const Segment& segment) {
+    return segment.recipe.transposed && segment.run == segment.recipe.rows &&
+           segment.first % segment.run == 0;
+  });
+}
+
 Merger make_merger(const ReadLimits& limits) {
   // The sums and their rounded copy together are no larger than a chunk.
   const u64 most = std::max<u64>(limits.chunk_bytes / 2 / sizeof(float), 1);
@@ -126,16 +134,39 @@ RowReader::Piece RowReader::take(u64 units) {
   return taken;
 }
 
-/// A chunk of a band whose segments take turns. Each is decoded on its own, and copied into place.
+/// A chunk of a band whose segments take turns. Each is decoded on its own: in its place if they
+/// lie side by side, and else to be copied there.
 RowReader::Piece RowReader::weave_chunk() {
   const u64 width = dtype_width(form_.output.dtype);
-  const u64 most = std::min(limits_.ideal_chunk_bytes, limits_.chunk_bytes) / width;
+  const bool in_place = !form_.verbatim && is_side_by_side(band_);
+  const u64 most =
+      in_place ? band_.segments.size() * limits_.chunk_units(form_, band_.segments.front().recipe)
+               : std::min(limits_.ideal_chunk_bytes, limits_.chunk_bytes) / width;
   const u64 units = std::min(band_end_ - task_.begin, most);
   Piece chunk = take(units);
   chunk.bytes = {woven_.reserve(units * width), units * width};
-  for (size_t i = 0; i < band_.segments.size(); ++i)
-    weave_segment(band_.segments[i], feeds_[i], chunk);
+  for (size_t i = 0; i < band_.segments.size(); ++i) {
+    if (in_place) {
+      place_segment(band_.segments[i], feeds_[i].reader, chunk);
+    } else {
+      weave_segment(band_.segments[i], feeds_[i], chunk);
+    }
+  }
   return chunk;
+}
+
+u8* RowReader::place_of(const Segment& segment, u64 unit, const Chunk& chunk) {
+  const u64 position = segment.offset + unit / segment.run * segment.stride + unit % segment.run;
+  return woven_.data() + (position - chunk.task.begin) * dtype_width(form_.output.dtype);
+}
+
+void RowReader::place_segment(const Segment& segment, SegmentReader& reader, Chunk& chunk) {
+  const u64 end = segment.count_before(chunk.task.end);
+  for (u64 i = segment.count_before(chunk.task.begin); i < end;) {
+    const auto [units, seen] = reader.place(end - i, place_of(segment, i, chunk), segment.stride);
+    chunk.anomalies += seen;
+    i += units;
+  }
 }
 
 void RowReader::weave_segment(const Segment& segment, Feed& feed, Chunk& chunk) {
@@ -149,8 +180,7 @@ void RowReader::weave_segment(const Segment& segment, Feed& feed, Chunk& chunk) 
       chunk.anomalies += decoded.anomalies;
       feed.ready = decoded.bytes;
     }
-    const u64 position = segment.offset + i / segment.run * segment.stride + i % segment.run;
-    u8* to = woven_.data() + (position - chunk.task.begin) * width;
+    u8* to = place_of(segment, i, chunk);
     count = std::min(end - i, feed.ready.size() / width);
     if (segment.run == 1 && (width == 2 || width == 4)) {
       (width == 2 ? spread<2> : spread<4>)(feed.ready.data(), count, segment.stride, to);

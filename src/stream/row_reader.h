@@ -44,6 +44,8 @@ class RowReader {
   void start_band();
   Piece take(u64 units);
   Piece weave_chunk();
+  u8* place_of(const Segment& segment, u64 unit, const Chunk& chunk);
+  void place_segment(const Segment& segment, SegmentReader& reader, Chunk& chunk);
   void weave_segment(const Segment& segment, Feed& feed, Chunk& chunk);
 
   DecoderMaker make_decoder_;

@@ -12,15 +12,27 @@ void SegmentReader::start(const Task& task, const Segment& segment, Interval ran
   slice_end_ = range_.begin;
 }
 
-SegmentReader::Submitted SegmentReader::submit() {
+Rect SegmentReader::take_rect(u64 most) {
   if (range_.begin == slice_end_) load_next_slice();
-  Rect rect =
-      first_region(*recipe_, range_.begin, slice_end_, limits_.chunk_units(view_, *recipe_)).rect;
+  most = std::min(most, limits_.chunk_units(view_, *recipe_));
+  Rect rect = first_region(*recipe_, range_.begin, slice_end_, most).rect;
   rect.row -= loaded_.row;
   rect.column -= loaded_.column;
-  decoder_->submit(loaded_.slice, rect, view_.output);
   range_.begin += rect.size();
+  return rect;
+}
+
+SegmentReader::Submitted SegmentReader::submit() {
+  const Rect rect = take_rect(UINT64_MAX);
+  decoder_->submit(loaded_.slice, rect, view_.output);
   return {rect.size(), std::exchange(loaded_.zero_scales, 0)};
+}
+
+SegmentReader::Placed SegmentReader::place(u64 most, u8* out, u64 pitch) {
+  const Rect rect = take_rect(most);
+  Anomalies seen = decoder_->decode_into(loaded_.slice, rect, view_.output, out, pitch);
+  seen.zero_scales += std::exchange(loaded_.zero_scales, 0);
+  return {rect.size(), seen};
 }
 
 std::span<const u8> SegmentReader::copy() {

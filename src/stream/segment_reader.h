@@ -27,10 +27,21 @@ class SegmentReader {
   Submitted submit();
   Decoded collect() { return decoder_->collect(); }
 
+  struct Placed {
+    u64 units;
+    Anomalies anomalies;
+  };
+
+  /// Decodes the next chunk at once, of at most `most` units, with its rows `pitch` units apart.
+  /// It is whole rows, or a part of one.
+  Placed place(u64 most, u8* out, u64 pitch);
+
   /// The next chunk of a view that is copied.
   std::span<const u8> copy();
 
  private:
+  /// Of the loaded slice, with at most `most` units.
+  Rect take_rect(u64 most);
   void load_next_slice();
 
   std::unique_ptr<Decoder> decoder_;

@@ -7,6 +7,13 @@
 #include "core/waiting.h"
 
 namespace unquant {
+namespace {
+
+/// A transposed matrix may fill its lane's memory. Then the next is read only when the last claim
+/// on this one has ended, and short claims keep the other workers' wait short.
+constexpr u64 shared_transposed_units = 512 * KiB;
+
+}  // namespace
 
 TaskQueue::TaskQueue(std::span<const ViewList> lists, std::span<const ViewList> twins,
                      const Budget& budget)
@@ -96,7 +103,7 @@ bool TaskQueue::try_to_claim(Claim& claim) {
   claim.entries_ = entries;
   claim.list_ = entries[0]->list;
   claim.next_ = lane.next;
-  claim.end_ = lane.next = end_of_claim(claim.list_, lane.next, limit);
+  claim.end_ = lane.next = end_of_claim(claim.list_, lane.next, limit, lane.workers > 1);
   for (size_t side = 0; side < sides_.size(); ++side) {
     ++entries[side]->users;
     if (entries[side]->end == lane.next) lane.sides[side].pass();
@@ -106,7 +113,7 @@ bool TaskQueue::try_to_claim(Claim& claim) {
 }
 
 /// Small tensors are claimed many at a time, and large ones in pieces.
-Position TaskQueue::end_of_claim(size_t list, Position begin, Position limit) const {
+Position TaskQueue::end_of_claim(size_t list, Position begin, Position limit, bool shared) const {
   const ViewList& views = sides_[0][list];
   Position at = begin;
   u64 stop = 0;
@@ -121,9 +128,12 @@ Position TaskQueue::end_of_claim(size_t list, Position begin, Position limit) co
   for (const auto& side : sides_) {
     const View& view = side[list][at.item];
     const Recipe& recipe = view.tensor->band_at(at.unit).segments.front().recipe;
-    const u64 least = recipe.transposed ? budget_.read.chunk_units(view, recipe) : 0;
-    end =
-        std::max(end, budget_.read.cut(view, at.unit, std::max(budget_.fetch.claim_units, least)));
+    u64 units = budget_.fetch.claim_units;
+    if (recipe.transposed) {
+      if (shared) units = std::min(units, shared_transposed_units);
+      units = std::max(units, budget_.read.chunk_units(view, recipe));
+    }
+    end = std::max(end, budget_.read.cut(view, at.unit, units));
   }
   return position_in(views, at.item, std::min(end, stop));
 }

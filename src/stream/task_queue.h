@@ -53,7 +53,7 @@ class TaskQueue {
   bool renew(Claim& claim, bool may_wait);
   bool choose_lane(Claim& claim);
   bool try_to_claim(Claim& claim);
-  Position end_of_claim(size_t list, Position begin, Position limit) const;
+  Position end_of_claim(size_t list, Position begin, Position limit, bool shared) const;
   void read_ahead();
 
   std::vector<std::span<const ViewList>> sides_;

@@ -9,6 +9,14 @@
 namespace unquant::test {
 namespace {
 
+void damage(OwnedSlice& owned, std::mt19937_64& random) {
+  for (int i = 0; i < 3; ++i) {
+    std::fill_n(&owned.codes[random() % (owned.codes.size() / 8 - 1) * 8], 8, 0xFF);
+    if (!owned.scales.empty())
+      owned.scales[random() % owned.scales.size()] = std::numeric_limits<float>::max();
+  }
+}
+
 TEST_CASE("scattered NaNs and overflows give the reference's bytes and counts", "[redo]") {
   std::mt19937_64 random(1);
   u64 anomalies = 0;
@@ -16,11 +24,7 @@ TEST_CASE("scattered NaNs and overflows give the reference's bytes and counts", 
     for (const auto& [rows, columns] : {std::pair<u64, u64>{72, 328}, {1, 9000}}) {
       CAPTURE(kind.name, rows);
       OwnedSlice owned = OwnedSlice::sample(kind, rows, columns, random());
-      for (int i = 0; i < 3; ++i) {
-        std::fill_n(&owned.codes[random() % (owned.codes.size() / 8 - 1) * 8], 8, 0xFF);
-        if (!owned.scales.empty())
-          owned.scales[random() % owned.scales.size()] = std::numeric_limits<float>::max();
-      }
+      damage(owned, random);
       const Rect rect{rows / 8, 8, rows - rows / 8, columns - 11};
       const Output output{output_types[random() % 3], random() % 2 == 0};
       const Expected expected = reference_result(owned.view(), rect, output);
@@ -34,6 +38,34 @@ TEST_CASE("scattered NaNs and overflows give the reference's bytes and counts", 
     }
   }
   CHECK(anomalies > sample_kinds().size());
+}
+
+TEST_CASE("rows that are decoded into place leave what lies between them alone", "[redo]") {
+  std::mt19937_64 random(2);
+  const auto decoder = make_cpu_decoder();
+  for (const SampleKind& kind : sample_kinds()) {
+    for (const bool damaged : {false, true}) {
+      CAPTURE(kind.name, damaged);
+      OwnedSlice owned = OwnedSlice::sample(kind, 136, 328, random());
+      if (damaged) damage(owned, random);
+      const Rect rect{3, 0, 133, 320};
+      const Output output{output_types[random() % 3]};
+      const Expected expected = reference_result(owned.view(), rect, output);
+
+      const u64 width = dtype_width(output.dtype);
+      const u64 length = owned.view().transposed ? rect.rows : rect.columns;
+      const u64 pitch = length + 1 + random() % 200;
+      std::vector<u8> wanted(rect.size() / length * pitch * width, 0xA5);
+      std::vector<u8> bytes = wanted;
+      for (u64 i = 0; i < expected.bytes.size(); ++i)
+        wanted[i / (length * width) * pitch * width + i % (length * width)] = expected.bytes[i];
+
+      const Anomalies seen = decoder->decode_into(owned.view(), rect, output, bytes.data(), pitch);
+      CHECK((bytes == wanted));
+      CHECK(seen.nans == expected.anomalies.nans);
+      CHECK(seen.overflows == expected.anomalies.overflows);
+    }
+  }
 }
 
 }  // namespace

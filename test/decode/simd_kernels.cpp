@@ -60,7 +60,8 @@ class SimdKernel final : public FastKernel {
 
   bool decode(const Rect& rect, DType dtype, std::span<u8> out) override {
     u8* fenced = out_.put(out, at_end_);
-    const bool finite = target_.decode(slice_, rect, dtype, fenced);
+    const bool finite =
+        target_.decode(slice_, rect, dtype, fenced, output_rect(slice_, rect).columns);
     std::copy_n(fenced, out.size(), out.begin());
     return finite;
   }

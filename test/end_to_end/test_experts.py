@@ -87,6 +87,13 @@ class Fusing(ProgramTest):
                 stored = STORED | {f"{B}.router.weight": ONE}
                 self.check(stored, config(model_type), expected | {f"{router}.weight": ONE})
 
+    def test_transposed_matrices_of_several_strips_and_tiles(self):
+        shapes = {"gate_proj": (70, 300), "up_proj": (70, 300), "down_proj": (300, 70)}
+        stored, values = split_experts(shapes=shapes)
+        gate, up, down = values.values()
+        expected = dict(zip(FUSED, (turned(joined(gate, up)), turned(down)), strict=True))
+        self.check(stored, config("llama4"), expected)
+
     def test_each_spelling(self):
         for spelling in ("{B}.experts.{name}.{e}", "{B}.experts.experts.{e}.{name}"):
             stored, values = split_experts(spelling)
@@ -209,6 +216,17 @@ class Faults(ProgramTest):
                 source = self.folder(checkpoint(stored, config("llama4") | settings))
                 self.refuse(source, code)
                 self.refuse(source, code, "--include", "*.3.*")
+
+    def test_a_nan_or_a_zero_scale_in_the_right_half_of_a_stack(self):
+        up = f"{B}.experts.4.up_proj.weight"
+        nan = STORED[up]._replace(data=STORED[up].data[:-1] + b"\x7f")
+        for code, change in (
+            ("non-finite", {up: nan}),
+            ("zero-scale", {f"{up}_scale": filled("F32", [], 0)}),
+        ):
+            source = self.folder(checkpoint(STORED | change, config("llama4")))
+            outcome = self.unquant("validate", "--deep", source, status=1, error=code)
+            self.assertIn("gate_up_proj", outcome.finding(code))
 
     def test_selecting_a_stack_does_not_hide_a_fault_in_its_part(self):
         stored = {k: v for k, v in STORED.items() if k != f"{B}.experts.4.up_proj.weight_scale"}

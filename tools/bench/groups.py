@@ -101,6 +101,9 @@ def experts(bench: Bench) -> Iterator[Row]:
     for title, model_type in (("Stacked", "gemma4"), ("Stacked and transposed", "llama4")):
         with bench.job(workloads.split_experts(title, model_type)) as job:
             yield beside_floor(job, bench.rounds)
+    for title, layers in (("Llama 4's, one layer", 1), ("Llama 4's, four layers", 4)):
+        with bench.job(workloads.llama4_experts(title, layers)) as job:
+            yield beside_floor(job, bench.rounds, one_file=layers == 1)
 
 
 def memory(bench: Bench) -> Iterator[Row]:

@@ -82,6 +82,13 @@ def split_experts(title: str, model_type: str) -> Workload:
     return Workload(title, replace(checkpoints.FP8, model_type=model_type), matrices)
 
 
+def llama4_experts(title: str, layers: int) -> Workload:
+    """Eight experts in all, whose matrices are too large to be held whole."""
+    prefixes = (f"model.layers.{i % layers}.mlp.experts.{i // layers}" for i in range(8))
+    matrices = tuple(matrix for prefix in prefixes for matrix in mlp(prefix, 5120, 8192))
+    return Workload(title, replace(checkpoints.FP8, model_type="llama4"), matrices)
+
+
 def one_matrix(title: str, stored_as: Format, rows: int, columns: int) -> Workload:
     return Workload(title, stored_as, (Matrix("model.layers.0.mlp.up_proj", rows, columns),))
 

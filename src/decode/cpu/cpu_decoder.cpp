@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 
 #include "core/finding.h"
 #include "core/text.h"
@@ -40,8 +39,13 @@ const SimdTarget* active_target() {
 class Redo {
  public:
   Redo(const SimdTarget& target, const Slice& slice, const Rect& whole, const Output& output,
-       u8* out)
-      : target_(target), slice_(slice), whole_(whole), output_(output), out_(out) {}
+       u8* out, u64 pitch)
+      : target_(target),
+        slice_(slice),
+        whole_(output_rect(slice, whole)),
+        output_(output),
+        out_(out),
+        pitch_(pitch) {}
 
   Anomalies in_parts(const Rect& rect) {
     Anomalies seen;
@@ -64,34 +68,35 @@ class Redo {
 
   Anomalies decode(const Rect& part) {
     // Whole output rows, or a piece of one, can be decoded where they belong.
-    const Rect dense = oriented(part);
+    const Rect dense = output_rect(slice_, part);
     const u64 width = dtype_width(output_.dtype);
-    const Rect whole = oriented(whole_);
-    const u64 pitch = whole.columns * width;
-    u8* home = out_ + (dense.row - whole.row) * pitch + (dense.column - whole.column) * width;
-    const bool contiguous = dense.rows == 1 || dense.columns == whole.columns;
+    u8* home = out_ + ((dense.row - whole_.row) * pitch_ + dense.column - whole_.column) * width;
+    const bool contiguous = dense.rows == 1 || dense.columns == pitch_;
     u8* to = contiguous ? home : scratch_.reserve(part.size() * width);
 
     Anomalies seen;
-    if (!target_.decode(slice_, part, output_.dtype, to)) {
+    if (!target_.decode(slice_, part, output_.dtype, to, dense.columns)) {
       if (part.size() > small) return in_parts(part);
       seen = decode_reference(slice_, part, output_, to);
     }
-    const u64 row_bytes = dense.columns * width;
-    for (u64 r = 0; !contiguous && r < dense.rows; ++r)
-      std::memcpy(home + r * pitch, to + r * row_bytes, row_bytes);
+    if (!contiguous) copy_rows(to, dense, output_.dtype, home, pitch_);
     return seen;
   }
 
-  Rect oriented(const Rect& rect) const { return slice_.transposed ? rect.transposed() : rect; }
-
   const SimdTarget& target_;
   const Slice& slice_;
-  Rect whole_;
+  Rect whole_;  // As it lies in the output.
   Output output_;
   u8* out_;
+  u64 pitch_;
   Buffer scratch_;
 };
+
+Anomalies decode_by_simd(const SimdTarget& target, const Slice& slice, const Rect& rect,
+                         const Output& output, u8* out, u64 pitch) {
+  if (target.decode(slice, rect, output.dtype, out, pitch)) return {};
+  return Redo(target, slice, rect, output, out, pitch).in_parts(rect);
+}
 
 class CpuDecoder final : public Decoder {
  public:
@@ -111,6 +116,13 @@ class CpuDecoder final : public Decoder {
 
   Decoded collect() override { return result_; }
 
+  Anomalies decode_into(const Slice& slice, const Rect& rect, const Output& output, u8* out,
+                        u64 pitch) override {
+    if (!active_target() || slice.coding.packing == Packing::blocks)
+      return Decoder::decode_into(slice, rect, output, out, pitch);
+    return decode_by_simd(*active_target(), slice, rect, output, out, pitch);
+  }
+
  private:
   Arena arena_;
   Buffer out_;
@@ -125,8 +137,8 @@ Anomalies decode_on_cpu(const Slice& slice, const Rect& rect, const Output& outp
   if (slice.coding.packing == Packing::blocks) return decode_blocks(slice, rect, output, out);
   const SimdTarget* target = active_target();
   if (!target) return decode_reference(slice, rect, output, out);
-  if (target->decode(slice, rect, output.dtype, out)) return {};
-  return Redo(*target, slice, rect, output, static_cast<u8*>(out)).in_parts(rect);
+  return decode_by_simd(*target, slice, rect, output, static_cast<u8*>(out),
+                        output_rect(slice, rect).columns);
 }
 
 Anomalies cast_floats(DType from, const void* values, u64 count, DType to, void* out) {

@@ -17,11 +17,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace unquant::HWY_NAMESPACE {
 
-bool decode(const Slice& slice, const Rect& rect, DType dtype, void* out) {
+bool decode(const Slice& slice, const Rect& rect, DType dtype, void* out, u64 pitch) {
   assert(meets_preconditions(slice, rect));
-  if (dtype == DType::BF16) return decode_as<Bf16>(slice, rect, static_cast<u16*>(out));
-  if (dtype == DType::F16) return decode_as<F16>(slice, rect, static_cast<u16*>(out));
-  return decode_as<F32>(slice, rect, static_cast<u32*>(out));
+  if (dtype == DType::BF16) return decode_as<Bf16>(slice, rect, static_cast<u16*>(out), pitch);
+  if (dtype == DType::F16) return decode_as<F16>(slice, rect, static_cast<u16*>(out), pitch);
+  return decode_as<F32>(slice, rect, static_cast<u32*>(out), pitch);
 }
 
 }  // namespace unquant::HWY_NAMESPACE

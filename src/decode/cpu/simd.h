@@ -12,8 +12,8 @@ struct SimdTarget {
   std::string_view name;
 
   /// Like `decode_reference`. Returns false, leaving `out` to be redone, if any value is not
-  /// finite.
-  bool (*decode)(const Slice& slice, const Rect& rect, DType dtype, void* out);
+  /// finite. Output rows are `pitch` elements apart.
+  bool (*decode)(const Slice& slice, const Rect& rect, DType dtype, void* out, u64 pitch);
 };
 
 /// Those that this processor runs, best first. Older processors have none.

@@ -118,24 +118,24 @@ inline Slice gather_panel(const Slice& slice, const Rect& rect) {
 /// Transposes a strip of at most `tile_columns` columns.
 template <class Out>
 bool decode_strip(Kernel<Out> kernel, const Slice& slice, const Rect& strip,
-                  typename Out::Bits* out) {
+                  typename Out::Bits* out, u64 pitch) {
   HWY_ALIGN typename Out::Bits tile[tile_rows * tile_columns];
   bool finite = true;
   for (u64 r = 0; r < strip.rows; r += tile_rows) {
     const Rect part{strip.row + r, strip.column, std::min(tile_rows, strip.rows - r),
                     strip.columns};
     finite &= decode_rows<Out>(kernel, slice, part, tile, tile_columns);
-    transpose_tile(tile, part.rows, part.columns, out + r, strip.rows);
+    transpose_tile(tile, part.rows, part.columns, out + r, pitch);
   }
   return finite;
 }
 
 template <class Out>
-bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out) {
+bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out, u64 pitch) {
   Slice slice = given;
   if (!slice.scales) slice.scales = unscaled({}, nullptr, 0, nullptr).scales;
   const Kernel<Out> kernel = kernel_for<Out>(slice);
-  if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, rect.columns);
+  if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, pitch);
 
   // A panel holds every row of words, so it pays only if most of those rows are wanted.
   const bool panels =
@@ -144,12 +144,12 @@ bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out) {
   bool finite = true;
   for (u64 c = 0; c < rect.columns; c += width) {
     const Rect strip{rect.row, rect.column + c, rect.rows, std::min(width, rect.columns - c)};
-    typename Out::Bits* to = out + c * rect.rows;
+    typename Out::Bits* to = out + c * pitch;
     if (panels && strip.columns == width) {
       finite &= decode_strip<Out>(decode_word_rows<Out, panel_columns>, gather_panel(slice, strip),
-                                  {strip.row, 0, strip.rows, width}, to);
+                                  {strip.row, 0, strip.rows, width}, to, pitch);
     } else {
-      finite &= decode_strip<Out>(kernel, slice, strip, to);
+      finite &= decode_strip<Out>(kernel, slice, strip, to, pitch);
     }
   }
   return finite;
