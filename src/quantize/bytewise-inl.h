@@ -21,6 +21,7 @@
 
 #include "decode/cpu/lookup-inl.h"
 #include "quantize/elements-inl.h"
+#include "quantize/moves-inl.h"
 
 #if UNQUANT_TARGET_HAS_KERNELS
 HWY_BEFORE_NAMESPACE();
@@ -83,18 +84,21 @@ HWY_INLINE Pair widen(Shorts bf16) {
 
 using StepSums = SumsOf<decoders::FloatTag>;
 
-// Each of these two classes has `enter`, which moves it to a group; `encode`, which gives the codes
-// of magnitudes and adds to the sums; and `succeeded`.
+// Each of these two classes has `load` and `store` for a step's codes; `enter`, which moves it to a
+// group; `encode`, which gives the codes of magnitudes and adds to the sums; and `succeeded`.
 
 class ToE4m3 {
  public:
-  static constexpr int sign_position = 7;
+  static constexpr int bits = 8;
   static constexpr bool has_long_groups = true;
 
   /// From here up, an x that overflows the rounder also overflows the sums, where it is noticed.
   static constexpr float least_scale = 0x1p-40F;
 
   HWY_INLINE ToE4m3() : old_(Slice()), largest_(hn::Zero(bytes)) {}
+
+  static HWY_INLINE Bytes load(const u8* from) { return hn::LoadU(bytes, from); }
+  static HWY_INLINE void store(Bytes codes, u8* to) { hn::StoreU(codes, bytes, to); }
 
   HWY_INLINE void enter(const float& old_scale, const float& new_scale) {
     old_.enter(old_scale);
@@ -146,10 +150,13 @@ class ToE4m3 {
 /// Dividing by a power of two only subtracts from a value's bits, and BF16 holds every y.
 class ToMxfp4 {
  public:
-  static constexpr int sign_position = 3;
+  static constexpr int bits = 4;
   static constexpr bool has_long_groups = false;
 
   HWY_INLINE ToMxfp4() : groups_(all_groups().data()), farthest_(hn::Zero(bytes)) {}
+
+  static HWY_INLINE Bytes load(const u8* from) { return unpack_step(from, Packing::stream); }
+  static HWY_INLINE void store(Bytes codes, u8* to) { pack_step(codes, to, Packing::stream); }
 
   HWY_INLINE void enter(const float& old_scale, const float& new_scale) {
     old_ = groups_ + (load_unaligned<u32>(&old_scale) >> 23);
@@ -226,13 +233,13 @@ class ToMxfp4 {
 template <class Encoder>
 HWY_INLINE Bytes encode_step(Encoder& encoder, const u8* values, Bytes old_codes, Bytes never_kept,
                              StepSums& sums) {
-  const Bytes sign = each_byte(1 << Encoder::sign_position);
+  const Bytes sign = each_byte(1 << (Encoder::bits - 1));
   const Halves x = load_halves(values);
   const Halves magnitudes{hn::And(x.first, each_short(0x7FFF)),
                           hn::And(x.second, each_short(0x7FFF))};
   const Shorts signs_on_top = hn::BitCast(shorts, narrow(x.first, x.second));
   const Bytes signs =
-      hn::And(hn::BitCast(bytes, hn::ShiftRight<7 - Encoder::sign_position>(signs_on_top)), sign);
+      hn::And(hn::BitCast(bytes, hn::ShiftRight<8 - Encoder::bits>(signs_on_top)), sign);
   const Bytes nearest = hn::Or(encoder.encode(magnitudes, hn::Xor(old_codes, signs), sums), signs);
 
   const Bytes not_zeros =
@@ -258,10 +265,12 @@ HWY_FLATTEN std::optional<Tally> encode(const Patch patch, const Encoding encodi
       u8* out = encoding.codes[row];
       const auto take_step = [&](u64 column) HWY_ATTR {
         prefetch_values(values + 2 * column, 2 * step);
-        const Bytes old_codes = hn::LoadU(bytes, codes + column);
+        const u64 at = column / (8 / Encoder::bits);
+        __builtin_prefetch(codes + at + 2 * KiB);
+        const Bytes old_codes = Encoder::load(codes + at);
         const Bytes new_codes =
             encode_step(encoder, values + 2 * column, old_codes, never_kept, sums);
-        hn::StoreU(new_codes, bytes, out + column);
+        Encoder::store(new_codes, out + at);
         same_codes += hn::CountTrue(bytes, hn::Eq(new_codes, old_codes));
       };
       if constexpr (Encoder::has_long_groups) {

@@ -75,7 +75,7 @@ Slab DenseReader::read(const Weight& weight, u64 matrix, const Rect& rect) {
   const u64 width = dtype_width(weight.dtype);
   const u64 length = dense_row_length(recipe);
   const u64 first = matrix * recipe.rows * recipe.columns + rect.row * length + rect.column;
-  if (may_map_ && rect.columns == length) {
+  if (may_map_ && !recipe.transposed && rect.columns == length) {
     Slab slab = map_units(weight, {first, first + rect.size()}, length * width);
     if (slab.mapping) return slab;
   }

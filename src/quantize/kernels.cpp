@@ -58,6 +58,10 @@ u64 position_of(const Coding& coding, u64 column) {
   return (coding.packing == Packing::high_first ? column ^ 1 : column) * coding.bits;
 }
 
+std::optional<Outcome> try_nibbles(const Patch& /*patch*/, const Encoding& /*encoding*/) {
+  return std::nullopt;
+}
+
 void unpack(const Coding& coding, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to) {
   const Slice slice{.coding = coding, .codes = from.data, .pitch = from.pitch};
   for (u64 r = 0; r < rows; ++r) {
@@ -135,6 +139,6 @@ void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& en
   outcome.may_be_blank |= blank;
 }
 
-const Kernels kernels{survey, encode, unpack, pack, transpose};
+const Kernels kernels{survey, encode, try_nibbles, unpack, pack, transpose};
 
 }  // namespace unquant::encode::plain

@@ -4,6 +4,7 @@
 // new code decodes to. An element is changed if x is not r.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "quantize/alphabet.h"
@@ -26,7 +27,7 @@ struct Patch {
   u64 rows = 0;
   u64 columns = 0;
   Rows<const u8> values;
-  Rows<const u8> codes;  ///< REF's, one to a byte. A survey of peaks alone needs none.
+  Rows<const u8> codes;  ///< REF's, one to a byte but for `try_nibbles`. Peaks need none.
 
   const float* scales = nullptr;  ///< REF's.
   u64 grid_pitch = 0;
@@ -78,6 +79,10 @@ struct Outcome {
 struct Kernels {
   void (*survey)(const Patch&, const Surveys&);
   Outcome (*encode)(const Patch&, const Encoding&);
+
+  /// The same for old and new codes that are two to a byte, the low nibble first, if there is a
+  /// quick way for this patch. If there is none, the new codes mean nothing.
+  std::optional<Outcome> (*try_nibbles)(const Patch&, const Encoding&);
 
   /// Between packed rows, which start on a byte, and a code to a byte. Packing keeps spare bits.
   void (*unpack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);

@@ -1,7 +1,8 @@
 // Rows of a tensor in memory, which may be the file's own pages.
 //
 // Encoding is slow enough to hide the wait for memory, so it gains from mapping what would
-// otherwise be copied out of the page cache.
+// otherwise be copied out of the page cache. A transposed weight is not gone through in order, and
+// is quicker to copy.
 #pragma once
 
 #include "io/input.h"

@@ -54,7 +54,7 @@ Slab TileEncoder::load_codes() {
   const Recipe& recipe = weight_->recipe();
   const StoredTensor& codes = recipe.codes();
   codes_.reserve(tile_.codes.size() + code_padding);
-  if (may_map_ && is_made_anew(recipe, tile_)) {
+  if (may_map_ && !recipe.transposed && is_made_anew(recipe, tile_)) {
     Slab slab =
         Slab::map(*codes.file, codes.offset + tile_.codes.begin, tile_.codes.size(), recipe.pitch);
     if (slab.mapping) return slab;
@@ -120,11 +120,7 @@ Patch TileEncoder::load_patch(const Rect& rect, Rows<const u8> values, const Sla
   const Recipe& recipe = weight_->recipe();
   Patch patch{weight_->scheme.alphabet, weight_->dtype, rect.rows, rect.columns, values, {}};
   if (codes.rows.data) patch.codes = {codes.rows.data + offset_of(rect), recipe.pitch};
-  if (codes.rows.data && recipe.coding.bits != 8) {
-    const Rows<u8> unpacked{old_codes_.reserve(rect.size()), rect.columns};
-    kernels_.unpack(recipe.coding, patch.codes, rect.rows, rect.columns, unpacked);
-    patch.codes = for_reading(unpacked);
-  }
+  unpacked_ = false;
 
   const Parameter* grid = weight_->scales();
   if (!grid) {
@@ -158,11 +154,21 @@ Patch TileEncoder::load_patch(const Rect& rect, Rows<const u8> values, const Sla
   return patch;
 }
 
+Patch TileEncoder::with_byte_codes(Patch patch) {
+  const Coding& coding = weight_->recipe().coding;
+  if (coding.bits == 8) return patch;
+  const Rows<u8> codes{old_codes_.reserve(patch.rows * patch.columns), patch.columns};
+  if (!std::exchange(unpacked_, true))
+    kernels_.unpack(coding, patch.codes, patch.rows, patch.columns, codes);
+  patch.codes = for_reading(codes);
+  return patch;
+}
+
 Surveys TileEncoder::survey_patch(const Patch& patch) {
   peaks_.assign(cells_.size(), 0);
   marks_.assign(mode_ == ScaleMode::fresh ? 0 : cells_.size(), 0);
   const Surveys surveys{peaks_.data(), marks_.empty() ? nullptr : marks_.data()};
-  kernels_.survey(patch, surveys);
+  kernels_.survey(surveys.marks ? with_byte_codes(patch) : patch, surveys);
   return surveys;
 }
 
@@ -211,13 +217,20 @@ EncodedTile TileEncoder::encode(const Weight& weight, const Tiling& tiling, cons
 }
 
 Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values, const Slab& old_codes) {
-  const Patch patch = load_patch(rect, values, old_codes);
-  const Coding& coding = weight_->recipe().coding;
-  const Rows<u8> stored{codes_.data() + offset_of(rect), weight_->recipe().pitch};
-  // The old codes must outlast a first try, so the new ones go beside them unless they are mapped.
-  const bool in_place = coding.bits == 8 && old_codes.mapping;
-  const Rows<u8> codes =
-      in_place ? stored : Rows<u8>{new_codes_.reserve(rect.size()), rect.columns};
+  Patch patch = load_patch(rect, values, old_codes);
+  const Rows<u8> codes{codes_.data() + offset_of(rect), weight_->recipe().pitch};
+  if (!old_codes.mapping) {
+    // The old codes must outlast a first try, which writes over them.
+    const u64 pitch = packed_bytes(weight_->recipe().coding, rect.columns);
+    const Rows<u8> aside{set_aside_.reserve(rect.rows * pitch + code_padding), pitch};
+    for (u64 r = 0; r < rect.rows; ++r) {
+      // The rows of a strip lie too far apart for the processor to foresee them.
+      for (u64 at = 0; at <= std::min<u64>(pitch, 192); at += 64)
+        __builtin_prefetch(codes[std::min(r + 16, rect.rows - 1)] + at);
+      std::memcpy(aside[r], codes[r], pitch);
+    }
+    patch.codes = for_reading(aside);
+  }
 
   // Fine-tuning seldom moves a weight out of its group's range. So the old scales are simply tried,
   // and the survey is spared unless the result, or that of the last patch, gives cause for it.
@@ -235,18 +248,27 @@ Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values, const S
   if (outcome->overflows)
     fail(Code::overflow, weight_->dense_location(),
          "{} has values so large that they would decode to infinity", quote(weight_->name));
-
-  if (coding.bits != 8) {
-    kernels_.pack(coding, for_reading(codes), rect.rows, rect.columns, stored);
-  } else if (!in_place) {
-    for (u64 r = 0; r < rect.rows; ++r) std::memcpy(stored[r], codes[r], rect.columns);
-  }
   return outcome->tally;
+}
+
+Outcome TileEncoder::encode_codes(const Patch& patch, const float* scales, Rows<u8> codes) {
+  const Coding& coding = weight_->recipe().coding;
+  const Encoding stored{scales, treatments_.data(), codes};
+  if (coding.bits == 8) return kernels_.encode(patch, stored);
+  if (coding.bits == 4 && coding.packing == Packing::stream) {
+    if (const auto outcome = kernels_.try_nibbles(patch, stored)) return *outcome;
+  }
+  const Rows<u8> bytes{new_codes_.reserve(patch.rows * patch.columns), patch.columns};
+  const Outcome outcome =
+      kernels_.encode(with_byte_codes(patch), {scales, treatments_.data(), bytes});
+  if (!outcome.not_finite)
+    kernels_.pack(coding, for_reading(bytes), patch.rows, patch.columns, codes);
+  return outcome;
 }
 
 Outcome TileEncoder::encode_with_old_scales(const Patch& patch, Rows<u8> codes) {
   treatments_.assign(cells_.size(), mode_ == ScaleMode::fresh ? encode_all : 0);
-  return kernels_.encode(patch, {patch.scales, treatments_.data(), codes});
+  return encode_codes(patch, patch.scales, codes);
 }
 
 Outcome TileEncoder::encode_with_new_scales(const Patch& patch, Rows<u8> codes) {
@@ -269,7 +291,7 @@ Outcome TileEncoder::encode_with_new_scales(const Patch& patch, Rows<u8> codes) 
   }
   new_scales_.resize(cells_.size());
   read_scales(*weight_, cells, new_global_, new_scales_);
-  Outcome outcome = kernels_.encode(patch, {new_scales_.data(), treatments_.data(), codes});
+  Outcome outcome = encode_codes(patch, new_scales_.data(), codes);
   outcome.tally.groups_refitted = refitted;
   return outcome;
 }

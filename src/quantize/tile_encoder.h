@@ -67,8 +67,11 @@ class TileEncoder {
   /// Where a patch starts among the tile's bytes of codes.
   u64 offset_of(const Rect& rect) const;
 
-  /// `codes` are those of the tile, if they are wanted.
+  /// `codes` are those of the tile, if they are wanted. They stay packed.
   Patch load_patch(const Rect& rect, Rows<const u8> values, const Slab& codes);
+
+  /// The loaded patch with a code to a byte, as most kernels take it.
+  Patch with_byte_codes(Patch patch);
 
   /// Calls `visit(place, index, count)` for runs of the patch's cells, which lie at byte `place` of
   /// their tensor.
@@ -76,6 +79,7 @@ class TileEncoder {
 
   Surveys survey_patch(const Patch& patch);
   Tally encode_patch(const Rect& rect, Rows<const u8> values, const Slab& old_codes);
+  Outcome encode_codes(const Patch& patch, const float* scales, Rows<u8> codes);
   Outcome encode_with_old_scales(const Patch& patch, Rows<u8> codes);
   Outcome encode_with_new_scales(const Patch& patch, Rows<u8> codes);
 
@@ -100,7 +104,9 @@ class TileEncoder {
   // Of the patch.
   Rect cells_;
   Buffer turned_;
+  Buffer set_aside_;
   Buffer old_codes_;
+  bool unpacked_ = false;  // Into `old_codes_`.
   Buffer new_codes_;
   Buffer stored_cells_;
   std::vector<float> old_scales_;

@@ -64,7 +64,9 @@ Tiling::Tiling(const Weight& weight, const TileLimits& limits)
   }
   if (limits.forced_rows > 0 && tile_columns_ >= columns) rows = limits.forced_rows;
   tile_rows_ = rows >= stored_rows_ ? stored_rows_ : at_least_one_step(rows, row_step);
-  patch_rows_ = at_least_one_step(patch_units / std::min(slab_columns_, columns), group_rows);
+  // A transposed patch takes whole cache lines of DENSE's rows.
+  const u64 patch_step = recipe.transposed && group_rows == 1 ? 32 : group_rows;
+  patch_rows_ = at_least_one_step(patch_units / std::min(slab_columns_, columns), patch_step);
 }
 
 Tile Tiling::start_of(u64 index) const {

@@ -73,20 +73,22 @@ inline Uniformity find_uniformity(const Patch& patch, const Encoding& encoding) 
       all, (bits & sign_bit) == 0, (bits & ~infinity_bits) == 0, float_of(least)};
 }
 
-/// Whether each group starts with 16 codes that are not all zero.
-inline bool every_group_has_codes(const Patch& patch) {
-  constexpr u64 each_byte = 0x0101'0101'0101'0101;
+/// Whether each group starts with 16 codes that are not all zero. Each takes `bits`, 4 or 8.
+template <u64 bits>
+bool every_group_has_codes(const Patch& patch) {
+  constexpr u64 each_code = UINT64_MAX / ((1U << bits) - 1);
   const Alphabet& alphabet = patch.alphabet;
-  const u64 zeros = alphabet.nearest(0) * each_byte;
+  const u64 zeros = alphabet.nearest(0) * each_code;
   const u64 magnitudes =
-      (alphabet.is_integer() ? 0xFF : (1U << alphabet.sign_position) - 1) * each_byte;
+      ((1U << (alphabet.is_integer() ? bits : alphabet.sign_position)) - 1) * each_code;
   if (patch.block_columns < 16 || patch.row_phase != 0 || patch.column_phase != 0) return false;
   for (u64 row = 0; row < patch.rows; row += patch.block_rows) {
     const u8* codes = patch.codes[row];
     for (u64 column = 0; column < patch.columns; column += patch.block_columns) {
-      const u64 first = load_unaligned<u64>(codes + column) ^ zeros;
-      const u64 second = load_unaligned<u64>(codes + column + 8) ^ zeros;
-      if (((first | second) & magnitudes) == 0) return false;
+      u64 seen = 0;
+      for (u64 at = 0; at < 2 * bits; at += 8)
+        seen |= load_unaligned<u64>(codes + column * bits / 8 + at) ^ zeros;
+      if ((seen & magnitudes) == 0) return false;
     }
   }
   return true;
@@ -175,6 +177,22 @@ HWY_FLATTEN std::optional<Tally> encode_uniform_as(const Patch patch, const Enco
   return tally;
 }
 
+template <class Type, u64 bits>
+std::optional<Outcome> outcome_of(const std::optional<Tally>& tally, const Patch& patch,
+                                  const Uniformity& uniformity) {
+  if (!tally) return std::nullopt;
+  const Alphabet& alphabet = patch.alphabet;
+  const float least_r = uniformity.least_scale * (alphabet.is_integer() ? 1 : alphabet.value(1));
+  const bool surely_filled = !(uniformity.treatment & encode_all) && Type::round(least_r) != 0 &&
+                             every_group_has_codes<bits>(patch);
+  return Outcome{.tally = *tally, .may_be_blank = !surely_filled};
+}
+
+inline bool suits_bytewise(const Patch& patch, Element element) {
+  return patch.dtype == DType::BF16 && patch.alphabet.element == element &&
+         (patch.block_columns | patch.column_phase) % bytewise::step == 0;
+}
+
 template <class Type, class Codes>
 std::optional<Outcome> encode_uniform(const Patch& patch, const Encoding& encoding) {
   const Uniformity uniformity = find_uniformity(patch, encoding);
@@ -182,21 +200,19 @@ std::optional<Outcome> encode_uniform(const Patch& patch, const Encoding& encodi
 
   auto encode = uniformity.powers ? encode_uniform_as<Type, Codes, true>
                                   : encode_uniform_as<Type, Codes, false>;
-  if (std::is_same_v<Type, Bf16> && uniformity.positive &&
-      (patch.block_columns | patch.column_phase) % bytewise::step == 0) {
-    const Element element = patch.alphabet.element;
-    if (element == Element::e4m3 && uniformity.least_scale >= bytewise::ToE4m3::least_scale)
-      encode = bytewise::encode<bytewise::ToE4m3>;
-    if (element == Element::e2m1 && uniformity.powers) encode = bytewise::encode<bytewise::ToMxfp4>;
-  }
-  const std::optional<Tally> tally = encode(patch, encoding, uniformity.treatment);
-  if (!tally) return std::nullopt;
+  if (suits_bytewise(patch, Element::e4m3) && uniformity.positive &&
+      uniformity.least_scale >= bytewise::ToE4m3::least_scale)
+    encode = bytewise::encode<bytewise::ToE4m3>;
+  return outcome_of<Type, 8>(encode(patch, encoding, uniformity.treatment), patch, uniformity);
+}
 
-  const Alphabet& alphabet = patch.alphabet;
-  const float least_r = uniformity.least_scale * (alphabet.is_integer() ? 1 : alphabet.value(1));
-  const bool surely_filled = !(uniformity.treatment & encode_all) && Type::round(least_r) != 0 &&
-                             every_group_has_codes(patch);
-  return Outcome{.tally = *tally, .may_be_blank = !surely_filled};
+inline std::optional<Outcome> encode_uniform_nibbles(const Patch& patch, const Encoding& encoding) {
+  if (!suits_bytewise(patch, Element::e2m1)) return std::nullopt;
+  const Uniformity uniformity = find_uniformity(patch, encoding);
+  if (!uniformity.holds || !uniformity.powers) return std::nullopt;
+  return outcome_of<Bf16, 4>(
+      bytewise::encode<bytewise::ToMxfp4>(patch, encoding, uniformity.treatment), patch,
+      uniformity);
 }
 
 }  // namespace unquant::encode::HWY_NAMESPACE

@@ -236,6 +236,13 @@ bool has_only_zeros(const Patch& patch) {
   return seen == 0;
 }
 
+/// Anything that is not finite shows in the sums, and so do squares that F32 cannot hold.
+bool is_sound(const Tally& tally, const Patch& patch) {
+  return std::isfinite(tally.value_squares + tally.error_squares + tally.update_squares +
+                       tally.update_products) &&
+         (tally.value_squares > 1e-15 || has_only_zeros(patch));
+}
+
 Outcome encode(const Patch& patch, const Encoding& encoding) {
   const Outcome outcome =
       with_types(patch, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
@@ -244,18 +251,18 @@ Outcome encode(const Patch& patch, const Encoding& encoding) {
         }
         return encode_as<Type, Codes>(patch, encoding);
       });
-  // Anything that is not finite shows in the sums, and so do squares that F32 cannot hold.
-  const Tally& tally = outcome.tally;
-  const bool sound = std::isfinite(tally.value_squares + tally.error_squares +
-                                   tally.update_squares + tally.update_products) &&
-                     (tally.value_squares > 1e-15 || has_only_zeros(patch));
-  return sound ? outcome : plain::kernels.encode(patch, encoding);
+  return is_sound(outcome.tally, patch) ? outcome : plain::kernels.encode(patch, encoding);
+}
+
+std::optional<Outcome> try_nibbles(const Patch& patch, const Encoding& encoding) {
+  const std::optional<Outcome> outcome = encode_uniform_nibbles(patch, encoding);
+  return outcome && is_sound(outcome->tally, patch) ? outcome : std::nullopt;
 }
 
 }  // namespace
 
 const Kernels* vector_kernels() {
-  static constexpr Kernels kernels{survey, encode, unpack, pack, transpose};
+  static constexpr Kernels kernels{survey, encode, try_nibbles, unpack, pack, transpose};
   return &kernels;
 }
 

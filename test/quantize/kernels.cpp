@@ -3,6 +3,7 @@
 
 #include <array>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "decode/cpu/simd.h"
@@ -160,23 +161,42 @@ void check_survey(const Kernels& kernels, const Patch& patch) {
   }
 }
 
-void check_encoding(const Kernels& kernels, const Sample& sample) {
-  const auto encode = [&](const Kernels& build) {
-    std::vector<u8> codes(Sample::cells, 0xAA);
-    const Outcome outcome = build.encode(
-        sample.patch,
-        {sample.new_scales.data(), sample.treatments.data(), {codes.data(), Sample::columns}});
-    return std::pair(codes, outcome.tally);
+/// `Kernels::try_nibbles`, for a patch and an encoding that have a code to a byte.
+std::optional<Outcome> try_packed(const Kernels& build, Patch patch, Encoding encoding) {
+  if (patch.alphabet.element != Element::e2m1) return std::nullopt;
+  const Coding coding{Element::e2m1, Packing::stream, 4};
+  const u64 pitch = patch.columns / 2 + 3;
+  std::vector<u8> old_codes(patch.rows * pitch + code_padding);
+  std::vector<u8> new_codes(old_codes.size());
+  plain::kernels.pack(coding, patch.codes, patch.rows, patch.columns, {old_codes.data(), pitch});
+  patch.codes = {old_codes.data(), pitch};
+  const Rows<u8> out = std::exchange(encoding.codes, {new_codes.data(), pitch});
+  const std::optional<Outcome> outcome = build.try_nibbles(patch, encoding);
+  plain::kernels.unpack(coding, {new_codes.data(), pitch}, patch.rows, patch.columns, out);
+  return outcome;
+}
+
+/// Returns whether there was a quick way for packed codes too.
+bool check_encoding(const Kernels& kernels, const Sample& sample) {
+  std::vector<u8> codes(Sample::cells, 0xAA);
+  const Encoding encoding{
+      sample.new_scales.data(), sample.treatments.data(), {codes.data(), Sample::columns}};
+  const Tally expected = plain::kernels.encode(sample.patch, encoding).tally;
+  const std::vector<u8> expected_codes = codes;
+  const auto check = [&](const Tally& tally) {
+    CHECK(codes == expected_codes);
+    CHECK(std::array{tally.codes, tally.codes_changed, tally.clipped} ==
+          std::array{expected.codes, expected.codes_changed, expected.clipped});
+    CHECK(std::abs(tally.relative_error() - expected.relative_error()) <=
+          1e-4 * expected.relative_error());
+    if (expected.update_squares > 0)
+      CHECK(std::abs(tally.update_kept() - expected.update_kept()) <= 1e-4);
   };
-  const auto [codes, tally] = encode(kernels);
-  const auto [expected_codes, expected] = encode(plain::kernels);
-  CHECK(codes == expected_codes);
-  CHECK(std::array{tally.codes, tally.codes_changed, tally.clipped} ==
-        std::array{expected.codes, expected.codes_changed, expected.clipped});
-  CHECK(std::abs(tally.relative_error() - expected.relative_error()) <=
-        1e-4 * expected.relative_error());
-  if (expected.update_squares > 0)
-    CHECK(std::abs(tally.update_kept() - expected.update_kept()) <= 1e-4);
+  std::ranges::fill(codes, 0xAA);
+  check(kernels.encode(sample.patch, encoding).tally);
+  const std::optional<Outcome> packed = try_packed(kernels, sample.patch, encoding);
+  if (packed) check(packed->tally);
+  return packed.has_value();
 }
 
 TEST_CASE("every build surveys and encodes as the plain one does") {
@@ -207,7 +227,9 @@ TEST_CASE("every build encodes the usual patch as the plain one does") {
         const Sample sample(codes, dtype, {random() % 2 == 0 ? 1U : 4U, 32}, kind, random);
         for (const SimdTarget& target : simd_targets()) {
           CAPTURE(target.name, codes.alphabet.element, codes.count, dtype_name(dtype), kind);
-          check_encoding(kernels_for(target.name), sample);
+          const bool is_mxfp4 = codes.alphabet.element == Element::e2m1 && kind == Kind::powers;
+          CHECK(check_encoding(kernels_for(target.name), sample) ==
+                (is_mxfp4 && dtype == DType::BF16));
         }
       }
     }
@@ -232,16 +254,19 @@ void check_each_bf16_value(Element element, float scale, u8 treatment) {
     const Patch patch{
         alphabet,       DType::BF16,   1, columns, {reinterpret_cast<const u8*>(values.data())},
         {codes.data()}, scales.data(), 2, 1,       32};
-    const auto encode = [&](const Kernels& build) {
-      std::array<u8, columns> out{};
-      const Tally tally =
-          build.encode(patch, {scales.data(), treatments.data(), {out.data()}}).tally;
-      return std::tuple(out, tally.codes_changed, tally.clipped);
+    std::array<u8, columns> out{};
+    const Encoding encoding{scales.data(), treatments.data(), {out.data()}};
+    const auto result = [&](const Outcome& outcome) {
+      return std::tuple(std::exchange(out, {}), outcome.tally.codes_changed, outcome.tally.clipped);
     };
-    const auto expected = encode(plain::kernels);
+    const auto expected = result(plain::kernels.encode(patch, encoding));
     for (const SimdTarget& target : simd_targets()) {
-      if (encode(kernels_for(target.name)) != expected)
+      const Kernels& build = kernels_for(target.name);
+      if (result(build.encode(patch, encoding)) != expected)
         FAIL(target.name << " from " << first << " under " << scale);
+      const std::optional<Outcome> packed = try_packed(build, patch, encoding);
+      if (packed && result(*packed) != expected)
+        FAIL(target.name << ", packed, from " << first << " under " << scale);
     }
   }
 }
@@ -292,6 +317,22 @@ TEST_CASE("a group whose r are all zero is never overlooked") {
       CHECK(plain::kernels.encode(sample.patch, encoding).may_be_blank);
       for (const SimdTarget& target : simd_targets())
         CHECK(kernels_for(target.name).encode(sample.patch, encoding).may_be_blank);
+    }
+  }
+}
+
+TEST_CASE("a group of zeros is noticed among packed codes, and no other is taken for one") {
+  std::mt19937 random(6);
+  for (const SimdTarget& target : simd_targets()) {
+    Sample sample({float_alphabet(Element::e2m1), 16}, DType::BF16, {1, 32}, Kind::powers, random);
+    std::vector<u8> out(Sample::cells);
+    const Encoding encoding{
+        sample.new_scales.data(), sample.treatments.data(), {out.data(), Sample::columns}};
+    for (const bool blank : {false, true}) {
+      for (u64 i = 0; blank && i < 32; ++i)
+        sample.codes[3 * Sample::columns + 96 + i] = static_cast<u8>(random() & 8);
+      const auto outcome = try_packed(kernels_for(target.name), sample.patch, encoding);
+      CHECK((outcome && outcome->may_be_blank == blank));
     }
   }
 }
