@@ -24,7 +24,8 @@ constexpr hn::ScalableTag<float> wide;
 using Wide = hn::Vec<decltype(wide)>;
 constexpr u64 wide_lanes = hn::MaxLanes(wide);
 
-/// A tile's sums stay in registers, of which AVX2 has half as many as the others.
+/// A tile's sums stay in registers, of which AVX2 has half as many as the others. It takes ten to
+/// keep two multipliers busy.
 constexpr u64 tile_columns = 2 * wide_lanes;
 constexpr u64 tile_rows = HWY_TARGET == HWY_AVX2 ? low_rank_rows / 2 : low_rank_rows;
 static_assert(panel_columns % tile_columns == 0);
@@ -34,19 +35,19 @@ template <u64 rows>
 HWY_INLINE void add_tile(const float* left, const float* right, u64 rank, Wide scale, float* values,
                          u64 pitch) {
   Wide sums[rows][2];
-#pragma GCC unroll 8
+#pragma GCC unroll 12
   for (u64 r = 0; r < rows; ++r) sums[r][0] = sums[r][1] = hn::Zero(wide);
   for (u64 j = 0; j < rank; ++j, right += panel_columns) {
     const Wide low = hn::LoadU(wide, right);
     const Wide high = hn::LoadU(wide, right + wide_lanes);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (u64 r = 0; r < rows; ++r) {
       const Wide factor = hn::Set(wide, left[r * rank + j]);
       sums[r][0] = hn::MulAdd(factor, low, sums[r][0]);
       sums[r][1] = hn::MulAdd(factor, high, sums[r][1]);
     }
   }
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (u64 i = 0; i < 2 * rows; ++i) {
     float* at = values + i / 2 * pitch + i % 2 * wide_lanes;
     hn::StoreU(hn::Add(hn::LoadU(wide, at), hn::Mul(scale, sums[i / 2][i % 2])), wide, at);
@@ -85,6 +86,7 @@ void add_low_rank(const LowRank& product, const Rect& rect, float* values) {
   u64 row = 0;
   for (; row + tile_rows <= rect.rows; row += tile_rows)
     add_rows<tile_rows>(product, rect, row, values);
+  for (; row + 4 <= rect.rows; row += 4) add_rows<4>(product, rect, row, values);
   for (; row < rect.rows; ++row) add_rows<1>(product, rect, row, values);
 }
 

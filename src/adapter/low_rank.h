@@ -16,7 +16,7 @@ namespace unquant {
 inline constexpr u64 panel_columns = 32;
 
 /// The fast kernels do best on a multiple of this many rows.
-inline constexpr u64 low_rank_rows = 8;
+inline constexpr u64 low_rank_rows = 12;
 
 struct LowRank {
   const float* left;   ///< `rank` values for each row.
