@@ -139,10 +139,13 @@ RowReader::Piece RowReader::take(u64 units) {
 RowReader::Piece RowReader::weave_chunk() {
   const u64 width = dtype_width(form_.output.dtype);
   const bool in_place = !form_.verbatim && is_side_by_side(band_);
-  const u64 most =
-      in_place ? band_.segments.size() * limits_.chunk_units(form_, band_.segments.front().recipe)
-               : std::min(limits_.ideal_chunk_bytes, limits_.chunk_bytes) / width;
-  const u64 units = std::min(band_end_ - task_.begin, most);
+  const u64 left = band_end_ - task_.begin;
+  u64 most = std::min(limits_.ideal_chunk_bytes, limits_.chunk_bytes) / width;
+  if (in_place) {
+    const u64 each = limits_.chunk_units(form_, band_.segments.front().recipe);
+    most = band_.segments.size() * std::min(left, each);
+  }
+  const u64 units = std::min(left, most);
   Piece chunk = take(units);
   chunk.bytes = {woven_.reserve(units * width), units * width};
   for (size_t i = 0; i < band_.segments.size(); ++i) {
