@@ -11,6 +11,17 @@ namespace {
 
 thread_local Mapping* latest_mapping = nullptr;
 
+/// Linux answers a fault by mapping all the cached pages of an aligned window of this size.
+constexpr u64 fault_window = 64 * KiB;
+
+/// Prefetching does not reach a page that is not yet mapped. MAP_POPULATE would map them too, but
+/// it then looks each one up again, which costs more than these faults.
+void fault_in(std::span<const u8> pages) {
+  const volatile u8* bytes = pages.data();
+  for (u64 at = 0; at < pages.size(); at += fault_window) static_cast<void>(bytes[at]);
+  static_cast<void>(bytes[pages.size() - 1]);
+}
+
 }  // namespace
 
 Mapping::Mapping(const Descriptor& file, const Path& path, u64 offset, u64 length)
@@ -23,12 +34,13 @@ Mapping::Mapping(const Descriptor& file, const Path& path, u64 offset, u64 lengt
     sigaction(SIGBUS, &action, nullptr);
   });
 
-  void* start = mmap(nullptr, skip_ + length, PROT_READ, MAP_SHARED | MAP_POPULATE, file.number(),
+  void* start = mmap(nullptr, skip_ + length, PROT_READ, MAP_SHARED, file.number(),
                      static_cast<off_t>(offset - skip_));
   if (start == MAP_FAILED) fail_errno("map it (--io read may work)", path);
   pages_ = {static_cast<u8*>(start), skip_ + length};
   latest_mapping = this;
   std::atomic_signal_fence(std::memory_order_seq_cst);
+  fault_in(pages_);
 }
 
 Mapping::~Mapping() {

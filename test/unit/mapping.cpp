@@ -42,6 +42,17 @@ TEST_CASE("what a mapped file loses reads as zeros, and is then reported") {
   CHECK(kept->intact());
 }
 
+TEST_CASE("a file that shrinks between opening and mapping is reported too") {
+  const ScratchFile file;
+  const auto input = file.open(IoMethod::automatic);
+  REQUIRE(input->map(0, MiB));
+
+  std::filesystem::resize_file(file.path, MiB / 2);
+  const auto lost = input->map(0, MiB);
+  REQUIRE(lost);
+  CHECK_THROWS_AS(input->check_intact(*lost), Error);
+}
+
 TEST_CASE("nothing is mapped under --io read, or where the padding would pass the end") {
   const ScratchFile file;
   CHECK(!file.open(IoMethod::read)->map(0, MiB));

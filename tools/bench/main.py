@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tools/bench/run",
         description=__doc__,
-        epilog="groups:\n" + "\n".join(f"  {name:10}{g.__doc__}" for name, g in GROUPS.items()),
+        epilog="groups:\n" + "\n".join(f"  {name:12}{g.__doc__}" for name, g in GROUPS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
