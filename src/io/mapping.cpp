@@ -19,7 +19,7 @@ constexpr u64 fault_window = 64 * KiB;
 void fault_in(std::span<const u8> pages) {
   const volatile u8* bytes = pages.data();
   for (u64 at = 0; at < pages.size(); at += fault_window) static_cast<void>(bytes[at]);
-  static_cast<void>(bytes[pages.size() - 1]);
+  static_cast<void>(bytes[pages.size() - 1]);  // The pages need not start where a window does.
 }
 
 }  // namespace
