@@ -16,6 +16,7 @@ library_sources = files(
   'core/json_writer.cpp',
   'core/name_table.cpp',
   'core/parallel.cpp',
+  'core/pattern_index.cpp',
   'core/regex.cpp',
   'core/shape.cpp',
   'core/text.cpp',
@@ -46,11 +47,15 @@ library_sources += files(
   'checkpoint/file_names.cpp',
   'checkpoint/folder_scan.cpp',
   'checkpoint/gguf_files.cpp',
+  'checkpoint/gguf_original.cpp',
   'checkpoint/lone_file.cpp',
   'checkpoint/set_files.cpp',
   'checkpoint/shard.cpp',
+  'checkpoint/side_files.cpp',
+  'checkpoint/tokens.cpp',
   'checkpoint/weight_set.cpp',
   'checkpoint/work_names.cpp',
+  'checkpoint/zero_tail.cpp',
 )
 subdir('decode')
 library_sources += files(
@@ -60,6 +65,7 @@ library_sources += files(
   'recipe/range_reader.cpp',
   'recipe/recipe.cpp',
   'recipe/regions.cpp',
+  'recipe/scale_rules.cpp',
   'recipe/slice_loader.cpp',
 
   'tensor/edits.cpp',
@@ -67,6 +73,7 @@ library_sources += files(
 )
 subdir('formats')
 library_sources += files(
+  'model/activation_scales.cpp',
   'model/contradictions.cpp',
   'model/dimensions.cpp',
   'model/embeddings.cpp',
@@ -75,6 +82,7 @@ library_sources += files(
   'model/expert_table.cpp',
   'model/experts.cpp',
   'model/gguf_model.cpp',
+  'model/gguf_settings.cpp',
   'model/gguf_table.cpp',
   'model/layer_checks.cpp',
   'model/model.cpp',
@@ -83,6 +91,7 @@ library_sources += files(
   'model/pairing.cpp',
   'model/renaming.cpp',
   'model/selection.cpp',
+  'model/wrappers.cpp',
 )
 subdir('adapter')
 library_sources += files(
@@ -125,6 +134,18 @@ subdir('quantize')
 
 source_root = include_directories('.')
 
+# Apart from the rest, so that a unity build compiles no more than this file when it changes.
+build_id = static_library(
+  'build_id',
+  custom_target(
+    output: 'build_id.cpp',
+    depfile: 'build_id.d',
+    command: [files('../tools/build-id'), meson.current_source_dir(), '@OUTPUT@', '@DEPFILE@'],
+  ),
+  include_directories: source_root,
+  override_options: ['unity=off'],
+)
+
 # GCC takes ten minutes to instrument the vector kernels for UBSan, and seconds for ASan alone.
 kernel_flags = []
 if 'address' in get_option('b_sanitize')
@@ -145,7 +166,7 @@ library = declare_dependency(
   link_with: static_library(
     'unquant',
     library_sources,
-    link_whole: simd_kernels,
+    link_whole: [simd_kernels, build_id],
     include_directories: source_root,
     dependencies: library_needs,
   ),

@@ -6,10 +6,12 @@
 #include <array>
 
 #include "checkpoint/file_names.h"
+#include "checkpoint/zero_tail.h"
 #include "core/hash.h"
 #include "core/json_text.h"
 #include "core/text.h"
 #include "io/locator.h"
+#include "model/wrappers.h"
 
 namespace unquant {
 namespace {
@@ -34,10 +36,17 @@ void sort_tensor(const StoredTensor& tensor, Adapter& adapter) {
   std::string_view name = tensor.name;
   if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
   std::vector<std::string_view> components = split(name, '.');
-  if (is_among("original_module", components)) return;
+  // VeLoRA and MonteCLoRA save tensors that only their training uses.
+  if (std::ranges::any_of(components, [](std::string_view component) {
+        return is_one_of(component,
+                         {"original_module", "lora_velora_embed", "lora_monteclora_sampler"});
+      }))
+    return;
+  std::erase_if(components, is_wrapper_name);
+  const std::string unwrapped = fmt::format("{}", fmt::join(components, "."));
   adapter.used.push_back(&tensor);
   for (const auto& [suffix, place] : lora_suffixes) {
-    const auto module = strip_suffix(name, suffix);
+    const auto module = strip_suffix(unwrapped, suffix);
     if (!module) continue;
     if (const StoredTensor* other = std::exchange(adapter.modules[*module].*place, &tensor)) {
       fail(Code::bad_adapter, tensor.location(), "{} and {} are two names for one tensor",
@@ -48,26 +57,6 @@ void sort_tensor(const StoredTensor& tensor, Adapter& adapter) {
   const bool is_base_layer = std::erase(components, "base_layer") > 0;
   std::erase(components, "modules_to_save");
   adapter.saved.push_back({fmt::format("{}", fmt::join(components, ".")), &tensor, is_base_layer});
-}
-
-bool is_tokenizer_file(std::string_view name) {
-  return !parse_weights_name(name) &&
-         (name.starts_with("tokenizer") || name.starts_with("vocab.") ||
-          name.starts_with("chat_template.") ||
-          is_one_of(name, {"special_tokens_map.json", "added_tokens.json", "merges.txt"}));
-}
-
-void bring_tokenizer(const Path& folder, Checkpoint& base) {
-  for (const std::string& name : base.store->list(folder)) {
-    if (!is_tokenizer_file(name)) continue;
-    const Path path = tidy(folder / name);
-    const auto file = base.store->find(path);
-    if (!file) base.store->fail_missing(path);
-    if (!file->is_file()) continue;
-    base.inputs.push_back(path);
-    base.moved_side_files[name] = path;
-    if (std::ranges::count(base.side_files, Path(name)) == 0) base.side_files.emplace_back(name);
-  }
 }
 
 /// Python writes numbers that JSON lacks, and those are read as -1. As strings, they are refused.
@@ -89,7 +78,8 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
   Path folder = found->is_folder() ? path : folder_of(path);
   // Paths are tidied by their spelling, which is only sound with no ".." after a link.
   if (store.find(tidy(folder)) != store.find(folder)) folder = store.resolve(folder);
-  const Path weights = found->is_folder() ? tidy(folder / "adapter_model.safetensors") : path;
+  const bool names_weights = !found->is_folder() && path.filename() != adapter_config_name;
+  const Path weights = names_weights ? path : tidy(folder / "adapter_model.safetensors");
   const Path config = tidy(folder / adapter_config_name);
   base.inputs.insert(base.inputs.end(), {weights, config});
 
@@ -101,8 +91,10 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
   const std::string text = store.read_text(config);
   const Json json = Json::parse(with_non_numbers_quoted(text), config.string(), Code::bad_adapter);
   AdapterSettings settings(json, config.string());
+  report_unknown_settings(json, config.string(), findings);
   if (!store.is_file(weights)) {
-    fail(Code::bad_adapter, {path.string()}, "there is no adapter_model.safetensors in it{}",
+    fail(Code::bad_adapter, {path.string()}, "there is no adapter_model.safetensors {} it{}",
+         found->is_folder() ? "in" : "beside",
          store.is_file(folder / "adapter_model.bin")
              ? "; adapter_model.bin is a pickle, so load it in peft and save it again"
              : "");
@@ -111,6 +103,7 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
       std::move(open_shards_apart(store, {&weights, 1}, 1, findings.policy())[0]);
   for (Finding& fault : opened.faults) findings.add(std::move(fault));
   if (!opened.is_sound) return std::nullopt;
+  check_for_cut_downloads({&opened.shard, 1}, findings);
 
   Adapter adapter{path, std::move(settings), std::move(opened.shard)};
   for (const StoredTensor& tensor : adapter.weights.header.tensors) sort_tensor(tensor, adapter);
@@ -121,7 +114,7 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
   Hash hash;
   hash.add(text);
   adapter.checksum = hash.value();
-  bring_tokenizer(folder, base);
+  adapter.files = bring_trained_files(folder, weights, base, findings);
   return adapter;
 }
 

@@ -6,7 +6,7 @@
 //   M.lora_embedding_A [r, tokens], M.lora_embedding_B [width, r]   it gains s * (B·A)ᵀ
 //   M.lora_magnitude_vector [out]                                DoRA's norms
 //   M.lora_B.bias [out]                                          M.bias gains s times this
-//   M.original_module.*                                          of no use
+//   M.original_module.*, and the state of VeLoRA and MonteCLoRA    of no use
 //   all else                                                     replaces a tensor of the base
 //
 // peft defines them in tuners/lora/layer.py and utils/save_and_load.py.
@@ -15,6 +15,7 @@
 #include <map>
 
 #include "adapter/settings.h"
+#include "adapter/trained_files.h"
 #include "checkpoint/checkpoint.h"
 
 namespace unquant {
@@ -42,13 +43,14 @@ struct Adapter {
   std::map<std::string, LoraModule> modules{};
   std::vector<SavedTensor> saved{};
   std::vector<const StoredTensor*> used{};  ///< All but those of no use.
+  TrainedChanges files{};
 
   /// Of its config and values. Two checkpoints of one training run may differ in nothing else.
   u64 checksum = 0;
 };
 
-/// `path` is a folder, or the weights file. Its files become inputs of `base`, and its tokenizer's
-/// take the place of those of `base`. Nothing if there are faults, which are reported.
+/// `path` is a folder, or the weights file. Its files become inputs of `base`, and those that were
+/// trained take the place of the base's. Nothing if there are faults, which are reported.
 std::optional<Adapter> open_adapter(const Path& path, Checkpoint& base, Findings& findings);
 
 }  // namespace unquant

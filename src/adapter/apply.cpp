@@ -48,6 +48,14 @@ class Application {
     for (TokenTensors& tokens : tokens_) {
       reporting_faults(findings_, [&] { check_tie(tokens); });
       reporting_faults(findings_, [&] { tokens.check_lengths(); });
+      const auto count = adapter_.files.grown_token_count;
+      if (const auto rows = tokens.rows(); count && rows && *count > *rows) {
+        findings_.add(Code::token_range, {adapter_.path.string()},
+                      "its tokenizer has {} tokens, but the embedding has {} rows, so the new ones "
+                      "would crash the model; the adapter must save the resized embedding, as peft "
+                      "does with save_embedding_layers=True",
+                      *count, *rows);
+      }
     }
     for (const auto& [target, update] : placed_) {
       if (!target->tensor) continue;
@@ -64,7 +72,9 @@ class Application {
       if (target->fate == BaseTensor::Fate::written) ++selected;
       if (target->fate == BaseTensor::Fate::unselected) unselected.insert(target);
     };
-    for (const PlacedUpdate& placed : placed_) count(placed.target, entry.updated);
+    std::set<const BaseTensor*> updated;  // A stack may have an update for each of its experts.
+    for (const PlacedUpdate& placed : placed_) updated.insert(placed.target);
+    for (const BaseTensor* target : updated) count(target, entry.updated);
     for (const auto& [target, saved] : saved_) count(target, entry.replaced);
     entry.unselected = unselected.size();
     return entry;
@@ -104,11 +114,14 @@ class Application {
     const bool only_rows_differ =
         tokens.has(target) && stored.rank() == tensor.shape.size() &&
         std::equal(stored.shape.begin() + 1, stored.shape.end(), tensor.shape.begin() + 1);
-    if (only_rows_differ && stored.shape[0] > tensor.shape[0]) return tokens.grow(stored);
+    if (only_rows_differ &&
+        (stored.shape[0] > tensor.shape[0] || tokens.tokenizer_fits(stored.shape[0])))
+      return tokens.resize(stored);
     fail(Code::bad_adapter, stored.location(), "{} is {}, but {} is {}; {}", quote(stored.name),
          shape_text(stored.shape), quote(target.name), shape_text(tensor.shape),
-         only_rows_differ ? "a vocabulary can grow, but not shrink"
-                          : "was the adapter trained on this base?");
+         only_rows_differ
+             ? "a vocabulary can shrink only by rows that its tokenizer.json does not use"
+             : "was the adapter trained on this base?");
   }
 
   /// What lay under a LoRA on either half of a tied pair was the one matrix of both.
@@ -182,9 +195,17 @@ class Application {
 
 MergeReport apply_adapters(std::span<const Adapter> adapters, Model& model, ModelLoader& loader,
                            const SameValues& same_values, Findings& findings) {
+  for (const Adapter& adapter : adapters) {
+    std::erase_if(model.sets, [&](const ModelSet& set) {
+      return std::ranges::any_of(adapter.files.replaced_folders, [&](const Path& folder) {
+        return lies_in(set.weights->folder, folder);
+      });
+    });
+  }
+
   BaseNames base(model);
   std::deque<TokenTensors> all_tokens;
-  for (ModelSet& set : model.sets) all_tokens.emplace_back(set, base);
+  for (ModelSet& set : model.sets) all_tokens.emplace_back(set, base, model.checkpoint.side_files);
   std::deque<Application> applications;
   for (const Adapter& adapter : adapters)
     applications.emplace_back(adapter, base, all_tokens, same_values, findings).run();
@@ -193,7 +214,7 @@ MergeReport apply_adapters(std::span<const Adapter> adapters, Model& model, Mode
   MergeReport report;
   for (TokenTensors& tokens : all_tokens) {
     tokens.finish(loader);
-    tokens.edit_configs(model.checkpoint);
+    tokens.edit_configs();
     report.untied |= tokens.was_untied();
     if (tokens.new_size()) report.vocab_size = tokens.new_size();
   }

@@ -150,7 +150,8 @@ void Merger::apply(size_t index) {
       values[i] += update.scale * factors.right[block_.column + i];
     return;
   }
-  const u64 row = update.first_row + block_.row;
+  if (update.only_matrix && *update.only_matrix != block_.row / product.rows) return;
+  const u64 row = update.only_matrix ? block_.row % product.rows : update.first_row + block_.row;
   add_low_rank(factors.of_matrix(row / product.rows, update.scale),
                {row % product.rows, block_.column, block_.rows, block_.columns}, values.data());
   if (update.rescales) product.transposed ? rescale_columns(index) : rescale_rows(index);

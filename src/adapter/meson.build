@@ -7,5 +7,6 @@ library_sources += files(
   'placement.cpp',
   'settings.cpp',
   'token_tensors.cpp',
+  'trained_files.cpp',
 )
 simd_sources += files('low_rank.cpp')

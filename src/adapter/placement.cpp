@@ -70,6 +70,7 @@ struct ExpertStack {
   std::vector<BaseTensor*> parts;  ///< Their rows, in turn, are the stack's.
   Shape shape{};                   ///< Experts, rows, columns.
   AdapterSettings::Layer layer{};
+  std::optional<bool> grouped{};
   bool fits_plain = false;
   bool fits_transposed = false;
 };
@@ -89,7 +90,10 @@ class Placer {
       refuse_tensor(pair.a, "has no lora_magnitude_vector beside it, which use_dora needs");
     if (!settings_.use_dora && module.magnitude)
       refuse_tensor(*module.magnitude, "is DoRA's, but use_dora is not set");
-    if (!parameter) return place_layer(name, module, pair);
+    if (!parameter) {
+      if (!place_one_expert(name, module, pair)) place_layer(name, module, pair);
+      return;
+    }
     if (module.bias) refuse_tensor(*module.bias, "has no bias to join");
     measure_experts(*parameter, pair);
   }
@@ -102,6 +106,7 @@ class Placer {
       any_plain |= !stack.fits_transposed;
       any_transposed |= !stack.fits_plain;
     }
+    settle_unstated_orders(findings);
     for (const ExpertStack& stack : stacks_) {
       reporting_faults(findings, [&] {
         if (stack.fits_plain != stack.fits_transposed)
@@ -120,6 +125,28 @@ class Placer {
  private:
   static bool is_of_type(const BaseTensor& target, Words types) {
     return target.set->description->has_model_type(types);
+  }
+
+  /// Unsloth itself loads its older adapters so (unsloth-zoo, temporary_patches/moe_utils.py).
+  void settle_unstated_orders(Findings& findings) {
+    const StoredTensor* assumed = nullptr;
+    for (ExpertStack& stack : stacks_) {
+      if (stack.grouped) continue;
+      stack.grouped = false;
+      for (const std::string_view type :
+           {"deepseek_v3", "ernie4_5_moe", "ernie4_5_vl_moe", "gemma4", "glm4_moe", "glm4_moe_lite",
+            "gpt_oss", "lfm2_moe", "mixtral", "qwen3_5_moe", "qwen3_moe", "qwen3_next",
+            "qwen3_vl_moe"}) {
+        if (is_of_type(*stack.parts.front(), {type, std::string(type) + "_text"}))
+          stack.grouped = true;
+      }
+      if (*stack.grouped) assumed = &stack.pair.b;
+    }
+    if (!assumed) return;
+    findings.add(make_finding(Code::unstated_layout, {assumed->file->path()},
+                              "Unsloth saved it without a lora_B_layout, so its experts are merged "
+                              "as 'grouped_by_expert', as Unsloth loads them"),
+                 Severity::note);
   }
 
   /// peft saves one flag for all layers, that of the last one it met, so it may be wrong for these.
@@ -159,6 +186,36 @@ class Placer {
     if (module.bias) place_bias(name + ".bias", *module.bias, scale);
   }
 
+  /// Unsloth's 4-bit gpt-oss has a linear layer for each expert, `experts.down_projs.e`, where the
+  /// base has one stack of their transposes. Returns false if the module is no such layer.
+  bool place_one_expert(const std::string& name, const LoraModule& module, const FactorPair& pair) {
+    const auto expert = parse_count(last_component(name));
+    const std::string_view list = module_of(name);
+    if (!expert || !ends_with_any(list, {"experts.gate_up_projs.", "experts.down_projs."}) ||
+        base_.find(name + ".weight", pair.a))
+      return false;
+    BaseTensor& stack = base_.require(std::string(list.substr(0, list.size() - 2)), pair.a);
+    if (module.bias || module.magnitude)
+      refuse_tensor(pair.a, "is for one expert of a stack, where only a plain LoRA can be merged");
+    const auto [rank, scale] = settings_.layer(name);
+    check_rank(pair, rank, 1);
+    const Shape product = pair.product_shape();
+    if (stack.tensor) {
+      check_floats(stack, pair.a);
+      const Shape& shape = stack.tensor->shape;
+      if (!is_of_type(stack, {"gpt_oss"}))
+        refuse_tensor(pair.a,
+                      "is for one expert of a stack, whose layout is known only for gpt-oss");
+      if (shape.size() != 3 || *expert >= shape[0] || product != Shape{shape[2], shape[1]}) {
+        refuse_tensor(pair.a, "and {} make {} for expert {}, but {} is {}", quote(pair.b.name),
+                      shape_text(product), *expert, quote(stack.name), shape_text(shape));
+      }
+    }
+    add(stack, {&pair.a, &pair.b, rank, 1, product[1], product[0], true}, scale);
+    placed_.back().update.only_matrix = expert;
+    return true;
+  }
+
   void place_bias(const std::string& name, const StoredTensor& bias, float scale) {
     BaseTensor& target = base_.require(name, bias);
     if (target.tensor) check_floats(target, bias);
@@ -179,7 +236,8 @@ class Placer {
     const std::optional<std::string> wrapped = strip_suffix(name, ".base_layer");
     const std::string module = wrapped.value_or(name);
     if (last_component(module) != "experts") return std::nullopt;
-    std::vector<std::string> targets{module + ".down_proj", module + ".gate_up_proj"};
+    std::vector<std::string> targets{module + ".down_proj", module + ".gate_up_proj",
+                                     module + ".up_proj"};
     std::erase_if(targets, [&](const std::string& target) { return !settings_.targets(target); });
     const size_t depth = wrapped ? 1 : 0;
     return depth < targets.size() ? std::optional(targets[depth]) : std::nullopt;
@@ -193,18 +251,21 @@ class Placer {
       return std::pair(fmt::format("{}{}.weight", module, usual),
                        fmt::format("{}{}.weight", module, numbered));
     };
-    const bool is_down = last_component(parameter) == "down_proj";
+    const std::string_view own = last_component(parameter);
+    const bool has_gate = own == "gate_up_proj";
     std::vector<BaseTensor*> parts;
     for (u64 expert = 0;; ++expert) {
-      const auto [usual, numbered] =
-          is_down ? names(expert, "down_proj", "w2") : names(expert, "gate_proj", "w1");
+      const auto [usual, numbered] = names(expert, has_gate ? "gate_proj" : own,
+                                           own == "down_proj" ? "w2"
+                                           : has_gate         ? "w1"
+                                                              : "w3");
       BaseTensor* first = base_.find(usual, a);
       const bool is_usual = first != nullptr;
       if (!is_usual) first = base_.find(numbered, a);
       if (!first) return parts;
       parts.push_back(first);
       const auto up = names(expert, "up_proj", "w3");
-      if (!is_down) parts.push_back(&base_.require(is_usual ? up.first : up.second, a));
+      if (has_gate) parts.push_back(&base_.require(is_usual ? up.first : up.second, a));
     }
   }
 
@@ -232,10 +293,11 @@ class Placer {
     }
     stack.shape = first.tensor->shape;
     if (!is_fused) {
-      const u64 each = last_component(parameter) == "down_proj" ? 1 : 2;
+      const u64 each = last_component(parameter) == "gate_up_proj" ? 2 : 1;
       stack.shape = {stack.parts.size() / each, stack.shape[0] * each, stack.shape[1]};
     }
     stack.layer = settings_.layer(parameter);
+    stack.grouped = settings_.is_grouped_by_expert(parameter);
     check_rank(pair, stack.layer.rank, stack.shape[0]);
     const Shape product = pair.product_shape();
     stack.fits_plain = product == Shape{stack.shape[1], stack.shape[2]};
@@ -249,8 +311,9 @@ class Placer {
 
   void place_experts(const ExpertStack& stack, bool transposed) {
     const Shape& shape = stack.shape;
-    const auto product = std::make_shared<const Product>(Product{
-        &stack.pair.a, &stack.pair.b, stack.layer.rank, shape[0], shape[1], shape[2], transposed});
+    const auto product = std::make_shared<const Product>(
+        Product{&stack.pair.a, &stack.pair.b, stack.layer.rank, shape[0], shape[1], shape[2],
+                transposed, nullptr, *stack.grouped});
     const u64 rows_each = shape[0] * shape[1] / stack.parts.size();
     for (size_t i = 0; i < stack.parts.size(); ++i)
       placed_.push_back({stack.parts[i], {product, stack.layer.scale, i * rows_each}});

@@ -5,7 +5,8 @@
 
 #include "core/finding.h"
 #include "core/text.h"
-#include "model/numbered_name.h"
+
+#include "formats/config_keys.h"
 
 namespace unquant {
 namespace {
@@ -17,6 +18,59 @@ bool is_alpha(const Json& value) { return value.number() && std::abs(*value.numb
 
 constexpr LayerSetting::Kind rank_kind{"r", "rank_pattern", is_rank, "a positive whole number"};
 constexpr LayerSetting::Kind alpha_kind{"lora_alpha", "alpha_pattern", is_alpha, "a number"};
+
+constexpr std::string_view unmergeable_keys[]{"alora_invocation_tokens",
+                                              "layer_replication",
+                                              "trainable_token_indices",
+                                              "use_qalora",
+                                              "use_bdlora",
+                                              "arrow_config",
+                                              "kasa_config"};
+
+constexpr std::string_view read_keys[]{"peft_type",
+                                       "r",
+                                       "rank_pattern",
+                                       "lora_alpha",
+                                       "alpha_pattern",
+                                       "use_rslora",
+                                       "use_dora",
+                                       "fan_in_fan_out",
+                                       "init_lora_weights",
+                                       "target_parameters",
+                                       "auto_mapping",
+                                       "lora_B_layout",
+                                       "unsloth_fused_expert_lora"};
+
+/// These only steer the training, or choose modules, which the adapter's tensors show in any case.
+constexpr std::string_view harmless_keys[]{"task_type",
+                                           "peft_version",
+                                           "base_model_name_or_path",
+                                           "revision",
+                                           "inference_mode",
+                                           "target_modules",
+                                           "exclude_modules",
+                                           "layers_to_transform",
+                                           "layers_pattern",
+                                           "modules_to_save",
+                                           "bias",
+                                           "lora_bias",
+                                           "lora_dropout",
+                                           "ensure_weight_tying",
+                                           "megatron_config",
+                                           "megatron_core",
+                                           "loftq_config",
+                                           "eva_config",
+                                           "corda_config",
+                                           "astra_config",
+                                           "lora_ga_config",
+                                           "velora_config",
+                                           "monteclora_config",
+                                           "qalora_group_size",
+                                           "runtime_config",
+                                           "merge_weights",
+                                           "lora_dtype",
+                                           "lorap_lr_ratio",
+                                           "lorap_emb_lr"};
 
 [[noreturn]] void fail_setting(const std::string& file, std::string_view key, const Json& value,
                                std::string_view expected) {
@@ -45,14 +99,32 @@ const Json& mergeable(const Json& config, const std::string& file) {
          "path_initial_model_for_weight_conversion",
          start.text());
   }
-  for (const char* key : {"alora_invocation_tokens", "layer_replication", "trainable_token_indices",
-                          "use_qalora", "use_bdlora", "arrow_config", "kasa_config"}) {
+  for (const std::string_view key : unmergeable_keys) {
     if (config[key].is_set()) {
       fail(Code::bad_adapter, {file}, "{} is {}, and such an adapter cannot be merged", key,
            config[key].text());
     }
   }
   return config;
+}
+
+/// Unsloth states the order in up to four places, of which the first counts.
+std::map<std::string, bool, std::less<>> read_expert_orders(const Json& config,
+                                                            const std::string& file) {
+  constexpr std::string_view key = "lora_B_layout";
+  std::map<std::string, bool, std::less<>> grouped;
+  const auto read = [&](const std::string& parameter, const Json& order) {
+    if (order.is_null() || grouped.contains(parameter)) return;
+    if (!is_one_of(order.string(), {"rank_major", "grouped_by_expert"}))
+      fail_setting(file, key, order, "'rank_major' or 'grouped_by_expert'");
+    grouped.emplace(parameter, order.string() == "grouped_by_expert");
+  };
+  for (const Json* level : {&config, &config["auto_mapping"]}) {
+    const Json& parameters = (*level)["unsloth_fused_expert_lora"]["parameters"];
+    for (const char* parameter : {"gate_up_proj", "down_proj"})
+      read(parameter, parameters[parameter][key].otherwise((*level)[key]));
+  }
+  return grouped;
 }
 
 /// Some initialisations write a pattern for every layer, each its plain name.
@@ -84,6 +156,12 @@ LayerSetting::LayerSetting(const Json& config, const Kind& kind, std::string fil
     matches(pattern, "");  // Refuses one that does not parse, even if no layer gets as far.
     patterns_.push_back(std::move(pattern));
   }
+
+  std::vector<PatternIndex::Pattern> indexed;
+  indexed.reserve(patterns_.size());
+  for (const Pattern& pattern : patterns_)
+    indexed.push_back({pattern.text, PatternIndex::Syntax::regex});
+  index_ = PatternIndex(indexed);
 }
 
 bool LayerSetting::matches(const Pattern& pattern, std::string_view layer) const {
@@ -104,9 +182,10 @@ bool LayerSetting::matches(const Pattern& pattern, std::string_view layer) const
 }
 
 double LayerSetting::of(std::string_view layer) const {
-  const auto found = std::ranges::find_if(
-      patterns_, [&](const Pattern& pattern) { return matches(pattern, layer); });
-  return found == patterns_.end() ? default_ : found->value;
+  for (const size_t i : index_.candidates(layer)) {
+    if (matches(patterns_[i], layer)) return patterns_[i].value;
+  }
+  return default_;
 }
 
 AdapterSettings::AdapterSettings(const Json& config, const std::string& file)
@@ -114,10 +193,12 @@ AdapterSettings::AdapterSettings(const Json& config, const std::string& file)
       fan_in_fan_out(read_switch(config, "fan_in_fan_out", file)),
       use_rslora_(read_switch(config, "use_rslora", file)),
       rank_(config, rank_kind, file),
-      alpha_(config, alpha_kind, file) {
+      alpha_(config, alpha_kind, file),
+      grouped_(read_expert_orders(config, file)),
+      saved_by_unsloth_(config["auto_mapping"]["unsloth_fixed"].is_set()) {
   const Json& targets = config["target_parameters"];
-  for (const Json& target : targets.items()) target_parameters_.emplace_back(target.string());
-  if ((targets.is_set() && !targets.is_array()) || std::ranges::count(target_parameters_, "") > 0)
+  for (const Json& target : targets.items()) target_parameters_.emplace(target.string());
+  if ((targets.is_set() && !targets.is_array()) || target_parameters_.contains(""))
     fail_setting(file, "target_parameters", targets, "a list of names");
 }
 
@@ -128,9 +209,29 @@ AdapterSettings::Layer AdapterSettings::layer(std::string_view name) const {
 }
 
 bool AdapterSettings::targets(std::string_view parameter) const {
-  return std::ranges::any_of(target_parameters_, [&](const std::string& target) {
-    return ends_with_components(parameter, target);
-  });
+  while (!target_parameters_.contains(parameter)) {
+    const size_t dot = parameter.find('.');
+    if (dot == std::string_view::npos) return false;
+    parameter.remove_prefix(dot + 1);
+  }
+  return true;
+}
+
+std::optional<bool> AdapterSettings::is_grouped_by_expert(std::string_view parameter) const {
+  const auto stated = grouped_.find(last_component(parameter));
+  if (stated != grouped_.end()) return stated->second;
+  return saved_by_unsloth_ ? std::nullopt : std::optional(false);
+}
+
+void report_unknown_settings(const Json& config, const std::string& file, Findings& findings) {
+  for (const auto& [key, value] : config.members()) {
+    if (!value.is_set() || is_among(key, read_keys) || is_among(key, harmless_keys)) continue;
+    findings.add(mild_if(
+        !implies_layout(key) && !implies_values(key),
+        make_finding(Code::unknown_option, {file},
+                     "the key {} is unknown; if it bears on the weights, they are merged wrongly",
+                     quote(key))));
+  }
 }
 
 }  // namespace unquant

@@ -1,12 +1,16 @@
 // adapter_config.json, as far as it bears on a merge. peft's `LoraConfig` defines it.
 #pragma once
 
+#include <map>
+#include <set>
+
+#include "checkpoint/file_names.h"
+#include "core/finding.h"
 #include "core/json.h"
+#include "core/pattern_index.h"
 #include "core/regex.h"
 
 namespace unquant {
-
-inline constexpr std::string_view adapter_config_name = "adapter_config.json";
 
 /// A setting that has other values for the layers whose names match a pattern.
 class LayerSetting {
@@ -37,6 +41,7 @@ class LayerSetting {
   std::string_view patterns_key_;
   double default_;
   std::vector<Pattern> patterns_;  // In the file's order.
+  PatternIndex index_;
 };
 
 class AdapterSettings {
@@ -53,6 +58,10 @@ class AdapterSettings {
   /// Whether `target_parameters` names this parameter.
   bool targets(std::string_view parameter) const;
 
+  /// Whether each expert's columns of B lie together, as some versions of Unsloth trained them, and
+  /// not as peft has them. Nothing if Unsloth saved the adapter and did not say.
+  std::optional<bool> is_grouped_by_expert(std::string_view parameter) const;
+
   bool use_dora;
   bool fan_in_fan_out;
 
@@ -60,7 +69,13 @@ class AdapterSettings {
   bool use_rslora_;
   LayerSetting rank_;
   LayerSetting alpha_;
-  std::vector<std::string> target_parameters_;
+  std::set<std::string, std::less<>> target_parameters_;
+  std::map<std::string, bool, std::less<>> grouped_;  // By a parameter's last component.
+  bool saved_by_unsloth_;
 };
+
+/// A key that is set and not known may be a new variant of LoRA, which would be merged as a plain
+/// one.
+void report_unknown_settings(const Json& config, const std::string& file, Findings& findings);
 
 }  // namespace unquant

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/tokens.h"
 #include "core/json_text.h"
 #include "model/numbered_name.h"
 
@@ -9,7 +10,8 @@ namespace unquant {
 namespace {
 
 bool is_any_head(std::string_view name) {
-  return is_head_name(name) || is_one_of(name, {"embed_out.weight", "output.weight"});
+  return is_head_name(name) ||
+         is_one_of(name, {"embed_out.weight", "output.weight", "proj_out.weight"});
 }
 
 /// The models that name their embedding so name their head lm_head, with few exceptions.
@@ -19,7 +21,8 @@ bool goes_with_lm_head(std::string_view embedding) {
 }
 
 /// A head stands beside the body of its model: language_model.lm_head by language_model.model.
-std::string head_name_beside(std::string_view embedding) {
+std::string head_name_beside(std::string_view embedding, std::string_view architecture) {
+  if (architecture.starts_with("Whisper")) return "proj_out.weight";
   std::string wrappers;
   for (const std::string_view component : split(embedding, '.')) {
     if (is_one_of(component, {"model", "transformer"})) return wrappers + "lm_head.weight";
@@ -41,13 +44,13 @@ bool has_no_head(std::string_view architecture) {
 
 /// Those exceptions.
 bool has_head_of_its_own(std::string_view architecture) {
-  return ends_with_any(architecture, {"ForMaskedLM", "ForPreTraining"}) ||
-         architecture.starts_with("Whisper");
+  return ends_with_any(architecture, {"ForMaskedLM", "ForPreTraining"});
 }
 
 }  // namespace
 
-TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base) : set(model_set) {
+TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base, SideFiles& files)
+    : set(model_set), files_(files) {
   const std::vector<OutputTensor>& inputs = set.embeddings.inputs;
   std::vector<BaseTensor*> embeddings;
   std::vector<BaseTensor*> heads;
@@ -69,7 +72,7 @@ TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base) : set(model_set
   const auto flag = set.weights->config.model_setting("tie_word_embeddings").boolean();
   if (heads.empty() && flag != false) {
     own_head_ = *embedding_->tensor;
-    own_head_->name = head_name_beside(embedding_->name);
+    own_head_->name = head_name_beside(embedding_->name, architecture_of(set.weights->config));
     base.add({own_head_->name, &set, &*own_head_, BaseTensor::Fate::tied});
     head_ = &base.all().back();
     if (has(*embedding_)) members_.push_back(head_);
@@ -82,6 +85,16 @@ TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base) : set(model_set
 
 bool TokenTensors::has(const BaseTensor& tensor) const {
   return std::ranges::count(members_, &tensor) > 0;
+}
+
+std::optional<u64> TokenTensors::rows() const {
+  if (!embedding_ || !has(*embedding_) || !set.weights->folder.empty() || set.weights->accessory)
+    return std::nullopt;
+  return embedding_->tensor->shape.front();
+}
+
+bool TokenTensors::tokenizer_fits(u64 rows) const {
+  return token_count(files_).value_or(UINT64_MAX) <= rows;
 }
 
 void TokenTensors::untie(const StoredTensor& cause, bool head_changed) {
@@ -102,14 +115,15 @@ void TokenTensors::untie(const StoredTensor& cause, bool head_changed) {
 }
 
 void TokenTensors::check_lengths() {
-  const StoredTensor* cause = std::exchange(grown_by_, nullptr);
+  const StoredTensor* cause = std::exchange(resized_by_, nullptr);
   if (!cause) return;
   const auto length = [](const BaseTensor* member) { return member->tensor->shape.front(); };
   const BaseTensor* longest = *std::ranges::max_element(members_, {}, length);
   const BaseTensor* shortest = *std::ranges::min_element(members_, {}, length);
   if (length(longest) != length(shortest)) {
     fail(Code::bad_adapter, cause->location(),
-         "{} adds tokens, so that {} would have {} rows but {} would have {}; the adapter must "
+         "{} resizes the vocabulary, so that {} would have {} rows but {} would have {}; the "
+         "adapter must "
          "save both, as peft does with save_embedding_layers=True",
          quote(cause->name), quote(longest->name), length(longest), quote(shortest->name),
          length(shortest));
@@ -125,20 +139,13 @@ void TokenTensors::finish(ModelLoader& loader) {
   if (!selected) ++set.unselected;
 }
 
-void TokenTensors::edit_configs(Checkpoint& checkpoint) const {
+void TokenTensors::edit_configs() const {
   if (!new_size_ && !was_untied_) return;
   for (const char* file : {"config.json", "params.json"}) {
     const Path name = set.weights->folder / file;
-    if (std::ranges::count(checkpoint.side_files, name) == 0 && checkpoint.optional_config != name)
-      continue;
-    const auto moved = checkpoint.moved_side_files.find(name);
-    const Path path =
-        moved == checkpoint.moved_side_files.end() ? checkpoint.root / name : moved->second;
-    const auto [edited, is_new] = checkpoint.edited_side_files.try_emplace(name);
-    std::string& text = edited->second;
-    if (is_new) text = checkpoint.store->read_text(path);
-    const Json config = Json::parse(text, path.string());
+    const Json config = files_.json(name);
     if (!config.is_object()) continue;
+    std::string text = files_.text(name);
 
     // A setting that is left out has a default, which no longer holds.
     const bool is_nested = config["text_config"].is_object();
@@ -150,6 +157,7 @@ void TokenTensors::edit_configs(Checkpoint& checkpoint) const {
       state("vocab_size", std::to_string(*new_size_), !is_nested || config.has("vocab_size"));
     if (was_untied_ && name.filename() == "config.json")
       state("tie_word_embeddings", "false", true);
+    files_.set_text(name, std::move(text));
   }
 }
 

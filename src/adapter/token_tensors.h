@@ -13,7 +13,7 @@ namespace unquant {
 class TokenTensors {
  public:
   /// Adds the head of a tied set to `base`.
-  TokenTensors(ModelSet& model_set, BaseNames& base);
+  TokenTensors(ModelSet& model_set, BaseNames& base, SideFiles& files);
   TokenTensors(const TokenTensors&) = delete;
   TokenTensors& operator=(const TokenTensors&) = delete;
 
@@ -28,10 +28,17 @@ class TokenTensors {
   /// From now on they differ, because of `cause`. Throws `Error` if that cannot be written.
   void untie(const StoredTensor& cause, bool head_changed);
 
-  /// Notes that a saved tensor has more rows than the base's.
-  void grow(const StoredTensor& saved) { grown_by_ = &saved; }
+  /// Whether the tokenizer is known to give no id past so many rows. Many vocabularies are padded,
+  /// and resizing one to its tokenizer makes it shorter.
+  bool tokenizer_fits(u64 rows) const;
 
-  /// Throws `Error` if the adapter that made the vocabulary grow left one of its tensors behind.
+  /// Of the embedding that the tokenizer of the model's own folder serves, if this set has that.
+  std::optional<u64> rows() const;
+
+  /// Notes that a saved tensor has another number of rows than the base's.
+  void resize(const StoredTensor& saved) { resized_by_ = &saved; }
+
+  /// Throws `Error` if the adapter that resized the vocabulary left one of its tensors behind.
   void check_lengths();
 
   /// The new number of tokens, if it has changed.
@@ -41,18 +48,19 @@ class TokenTensors {
   /// Adds a head that has parted from the embedding to the set, whose other tensors may then move.
   void finish(ModelLoader& loader);
 
-  void edit_configs(Checkpoint& checkpoint) const;
+  void edit_configs() const;
 
   ModelSet& set;
 
  private:
+  SideFiles& files_;
   std::vector<BaseTensor*> members_;
   BaseTensor* embedding_ = nullptr;
   BaseTensor* head_ = nullptr;
   std::optional<OutputTensor> own_head_;
   bool is_tied_ = false;
   bool was_untied_ = false;
-  const StoredTensor* grown_by_ = nullptr;
+  const StoredTensor* resized_by_ = nullptr;
   std::optional<u64> new_size_;
 };
 

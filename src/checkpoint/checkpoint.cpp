@@ -2,17 +2,24 @@
 
 #include <algorithm>
 
-#include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"
 #include "checkpoint/gguf_files.h"
+#include "checkpoint/gguf_original.h"
 #include "checkpoint/lone_file.h"
 #include "checkpoint/set_files.h"
+#include "checkpoint/zero_tail.h"
 #include "core/text.h"
 #include "io/locator.h"
 
 namespace unquant {
 namespace {
+
+bool may_hold_weights(const Path& left_behind) {
+  if (left_behind.has_filename()) return is_foreign_weights(left_behind.native());
+  const std::string folder = left_behind.parent_path().filename().string();
+  return !is_training_record(folder, true) || folder.starts_with("checkpoint-");
+}
 
 class Opener {
  public:
@@ -21,12 +28,15 @@ class Opener {
         findings_(findings),
         store_(options.store ? options.store : open_local_store(options.io)) {
     checkpoint_.store = store_;
+    checkpoint_.destination = options.destination;
+    checkpoint_.side_files = SideFiles(store_.get());
   }
 
   Checkpoint open(const Path& source) {
     const auto file = store_->find(source);
     if (!file) store_->fail_missing(source);
     set_root(file->is_folder() ? source : folder_of(source));
+    checkpoint_.is_folder = file->is_folder();
 
     if (!file->is_folder()) {
       open_file(source, false);
@@ -41,12 +51,22 @@ class Opener {
       }
     }
     for (WeightSet& set : checkpoint_.sets) finish(set);
-    leave_adapter_configs_behind();
+    settle_adapters();
     return std::move(checkpoint_);
   }
 
  private:
   Path full(const Path& relative) const { return tidy(checkpoint_.root / relative); }
+
+  /// `inspect` and `diff` do not ask whether the model works, and are spared the reads that tell.
+  bool judges_loading() const {
+    return findings_.policy().validating() ||
+           findings_.policy().purpose == Policy::Purpose::convert;
+  }
+
+  bool wants_one_file() const {
+    return options_.destination && has_shard_extension(options_.destination->native());
+  }
 
   void set_root(const Path& folder) {
     // Paths are tidied by their spelling, which is only sound with no ".." after a link.
@@ -117,31 +137,55 @@ class Opener {
     }
     config = read_config_folder(*store_, full({}), set.stem, {}, findings_);
     if (!config.model.is_object()) return;
-    std::string text = store_->read_text(config.path);
-    if (auto own = text_model_config(set, text))
-      text = checkpoint_.edited_side_files[name] = std::move(*own);
-    config.model = Json::parse(edit_config(text, {}), config.path);
+    fit_original_config(set, checkpoint_.side_files);
+    if (judges_loading()) fit_original_tokenizer(set, checkpoint_.side_files, findings_);
   }
 
   std::vector<FolderScan::Weights> scan(Findings& findings) {
     FolderScan scan = scan_folder(*store_, checkpoint_.root, options_.destination,
                                   options_.quantizer_files, findings);
-    checkpoint_.side_files = std::move(scan.side_files);
     checkpoint_.left_behind = std::move(scan.left_behind);
-    for (const Path& file : checkpoint_.side_files) checkpoint_.inputs.push_back(full(file));
+    for (const Path& file : scan.side_files) add_side_file(file);
     return std::move(scan.weights);
   }
 
+  void add_side_file(const Path& name) {
+    checkpoint_.side_files.add(name, full(name));
+    checkpoint_.inputs.push_back(full(name));
+  }
+
+  bool is_named_for_scales(const Path& path) const {
+    return std::ranges::any_of(options_.scales_from, [&](const Path& other) {
+      return store_->find(other) == store_->find(path);
+    });
+  }
+
   void open_folder() {
-    const auto folders = scan(findings_);
-    for (const auto& [folder, names, holds_destination] : folders) {
+    for (const auto& [folder, names, holds_destination, accessory] : scan(findings_)) {
       for (const std::string& name : names) checkpoint_.inputs.push_back(full(folder / name));
       for (const SetFiles& files : sort_into_sets(*store_, full(folder), names, findings_)) {
         checkpoint_.destination_among_shards |= holds_destination && !files.index;
-        add_set(folder, files);
+        const bool stays =
+            (accessory || files.accessory) && !checkpoint_.sets.empty() && !files.shards.empty() &&
+            (wants_one_file() || is_named_for_scales(full(folder / files.shards.front())));
+        if (stays) {
+          for (const std::string& name : files.shards)
+            checkpoint_.left_behind.push_back(folder / name);
+          findings_.add(
+              make_finding(
+                  Code::stray_file, {full(folder / files.shards.front()).string()},
+                  "it is another model than the main one, and is not converted in this run"),
+              Severity::note);
+        } else {
+          add_set(folder, files).accessory |= accessory;
+        }
       }
     }
-    if (checkpoint_.sets.empty()) report_nothing_found();
+    // The root of a pipeline need hold no model, but any other accessory belongs to one.
+    const auto is_main = [&](const WeightSet& set) { return !set.accessory && !set.stray; };
+    const bool lacks_model = checkpoint_.side_files.has("config.json") &&
+                             std::ranges::none_of(checkpoint_.sets, is_main);
+    if (checkpoint_.sets.empty() || lacks_model) report_nothing_found();
   }
 
   void report_nothing_found() {
@@ -151,8 +195,14 @@ class Opener {
                          shell_path(full("snapshots/").string()));
     } else if (store_->is_file(full("__0_0.distcp"))) {
       hint = "; this is a PyTorch DCP checkpoint, so have PyTorch save it as safetensors";
-    } else if (!checkpoint_.left_behind.empty()) {
-      const Path& other = checkpoint_.left_behind.front();
+    } else if (store_->is_file(full("latest")) &&
+               std::ranges::any_of(store_->list(checkpoint_.root), [](const std::string& name) {
+                 return name.starts_with("global_step");
+               })) {
+      hint = "; this is a DeepSpeed checkpoint, so have its zero_to_fp32.py save it as safetensors";
+    } else if (const auto found = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
+               found != checkpoint_.left_behind.end()) {
+      const Path& other = *found;
       hint = other.has_filename()
                  ? fmt::format("; only safetensors and GGUF can be read, not {}", other.string())
                  : fmt::format("; pass a subfolder that holds weights, such as {}",
@@ -172,8 +222,7 @@ class Opener {
     for (const FolderScan::Weights& component : scan(findings_)) {
       if (component.folder.empty()) continue;
       // An index describes one set, so the components of a pipeline beside it are left out.
-      std::erase_if(checkpoint_.side_files,
-                    [&](const Path& file) { return lies_in(file, component.folder); });
+      checkpoint_.side_files.remove_folder(component.folder);
       checkpoint_.left_behind.push_back(component.folder / "");
     }
     add_set({}, files_of_index(*store_, std::move(*index), checkpoint_.root, findings_));
@@ -197,19 +246,51 @@ class Opener {
       }
     }
     read_config(set, described);
+    if (!described && !options_.config && !options_.no_config && is_only_weights_file(path))
+      borrow_config(set);
 
     // Copied by hand, Mistral's own config would still say that the weights are quantized.
     if (name.stem == "consolidated" && name.count <= 1 && !options_.config && !options_.no_config &&
-        store_->is_file(full("params.json")))
+        store_->is_file(full("params.json"))) {
       checkpoint_.optional_config = "params.json";
+      add_side_file("params.json");
+    }
   }
 
-  void add_set(const Path& folder, const SetFiles& files) {
+  bool is_only_weights_file(const Path& path) const {
+    const auto is_destination = [&](const Path& other) {
+      return options_.destination && store_->find(other) == store_->find(*options_.destination);
+    };
+    return std::ranges::none_of(store_->list(checkpoint_.root), [&](const std::string& name) {
+      return name != path.filename() && !name.starts_with('.') && has_shard_extension(name) &&
+             !is_training_state(name) && !name.starts_with("adapter_model") &&
+             !is_destination(full(name));
+    });
+  }
+
+  /// A file under any name may lie in a folder with a config.json that has nothing to do with it.
+  void borrow_config(WeightSet& set) {
+    Findings faults;
+    set.config = read_config_folder(*store_, full({}), set.stem, options_.quantizer_files, faults);
+    set.config.is_borrowed = true;
+    if (!set.config.model.has("model_type")) {
+      set.config.model = {};
+      set.config.path.clear();
+    }
+    for (const Finding& fault : faults.all()) {
+      if (!is_config_file(Path(fault.location.file).filename().string())) findings_.add(fault);
+    }
+  }
+
+  WeightSet& add_set(const Path& folder, const SetFiles& files) {
     WeightSet& set = checkpoint_.sets.emplace_back();
     set.folder = folder;
     set.stem = files.stem;
     set.variant = files.variant;
     set.stray = files.stray;
+    set.accessory = files.accessory;
+    if (files.accessory)
+      set.own_name = files.shards.size() == 1 && !files.index ? files.shards.front() : files.stem;
     if (!files.complete) set.extent = WeightSet::Extent::damaged;
     std::vector<Path> paths;
     paths.reserve(files.shards.size());
@@ -218,6 +299,8 @@ class Opener {
     gather_tensors(set, files.index ? &*files.index : nullptr, full(folder), findings_);
     read_config(set, !set.stray || (set.stem == "consolidated" &&
                                     store_->is_file(full(folder / "params.json"))));
+    set.config.is_borrowed = files.accessory;
+    return set;
   }
 
   void read_config(WeightSet& set, bool described_by_folder) {
@@ -234,26 +317,52 @@ class Opener {
     }
   }
 
-  /// transformers takes a folder with this file for an adapter, and fails without its weights.
-  void leave_adapter_configs_behind() {
-    std::erase_if(checkpoint_.side_files, [&](const Path& file) {
-      if (file.filename() != "adapter_config.json") return false;
-      const auto stays = [&](const WeightSet& set) {
-        return set.folder == file.parent_path() && set.stem == "adapter_model";
+  /// transformers applies an adapter that lies beside its base, so the two belong together. And it
+  /// fails on an adapter's config with no weights.
+  void settle_adapters() {
+    std::vector<Path> configs;
+    for (const auto& [name, file] : checkpoint_.side_files.all()) {
+      const auto is_converted = [&, &config = name](const WeightSet& set) {
+        return set.folder == config.parent_path() && set.stem == "adapter_model" && !set.stray;
       };
-      const auto is_adapter = [](const std::string& name) {
-        return name.starts_with("adapter_model");
-      };
-      if (std::ranges::any_of(checkpoint_.sets, stays) ||
-          std::ranges::none_of(store_->list(folder_of(full(file))), is_adapter))
-        return false;
-      checkpoint_.left_behind.push_back(file);
-      return true;
-    });
+      if (name.filename() == adapter_config_name &&
+          std::ranges::none_of(checkpoint_.sets, is_converted))
+        configs.push_back(name);
+    }
+    for (const Path& config : configs) {
+      Path weights = config.parent_path() / "adapter_model.safetensors";
+      if (!store_->is_file(full(weights))) weights.replace_extension(".bin");
+      if (store_->is_file(full(weights)) && !options_.like) {
+        add_side_file(weights);
+        std::erase(checkpoint_.left_behind, weights);
+        check_copied_adapter(full(weights));
+      } else {
+        checkpoint_.side_files.remove(config);
+        checkpoint_.left_behind.push_back(config);
+      }
+    }
+  }
+
+  /// `validate` has it as a set, and so needs none of this.
+  void check_copied_adapter(const Path& path) {
+    if (findings_.policy().purpose != Policy::Purpose::convert) return;
+    if (wants_one_file()) {
+      findings_.add(Code::stray_file, {path.string()},
+                    "one file has no room for this adapter; merge it with --adapter, or give a "
+                    "folder as DEST");
+    } else if (has_shard_extension(path.native())) {
+      Findings own(findings_.policy());
+      const Shard shard = open_shard(*store_, path, own);
+      check_for_cut_downloads({&shard, 1}, own);
+      for (const Finding& finding : own.all()) {
+        if (finding.severity == Severity::error) findings_.add(finding);
+      }
+    }
   }
 
   void finish(WeightSet& set) {
     set.model_count = set.tensors.size();
+    if (judges_loading()) check_for_cut_downloads(set.shards, findings_);
     for (const Path& path : options_.scales_from) {
       borrow_tensors(set, open_shard(*store_, path, findings_), [](const auto&) { return true; });
     }
@@ -272,8 +381,17 @@ class Opener {
 
 }  // namespace
 
+std::vector<const Shard*> Checkpoint::shards() const {
+  std::vector<const Shard*> all;
+  for (const WeightSet& set : sets) {
+    for (const Shard& shard : set.shards) all.push_back(&shard);
+    for (const Shard& shard : set.borrowed_shards) all.push_back(&shard);
+  }
+  return all;
+}
+
 void Checkpoint::check_unchanged() const {
-  for (const WeightSet& set : sets) set.check_unchanged();
+  for (const Shard* shard : shards()) shard->file->check_unchanged();
 }
 
 Checkpoint open_checkpoint(const Path& source, const SourceOptions& options, Findings& findings) {

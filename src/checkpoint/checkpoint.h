@@ -2,10 +2,11 @@
 #pragma once
 
 #include <deque>
-#include <map>
+
 #include <optional>
 #include <vector>
 
+#include "checkpoint/side_files.h"
 #include "checkpoint/weight_set.h"
 
 namespace unquant {
@@ -25,20 +26,22 @@ struct SourceOptions {
 struct Checkpoint {
   std::shared_ptr<const Store> store;
   Path root;  ///< The folder of the source, or with --like that of the original.
+  std::optional<Path> destination;  ///< As the options give it.
   std::deque<WeightSet> sets;
-  std::vector<Path> side_files;   ///< Relative to the root.
-  std::vector<Path> left_behind;  ///< Likewise.
+  bool is_folder = false;  ///< As opposed to a file that was chosen by name.
+  SideFiles side_files;
+  std::vector<Path> left_behind;  ///< Relative to the root.
   std::vector<Path> inputs;       ///< Every file of the source, used or not.
 
-  /// Side files that are read from another place than `root`, and those whose text is replaced.
-  std::map<Path, Path> moved_side_files;
-  std::map<Path, std::string> edited_side_files;
-
-  /// The config of a lone file, which comes along unless DEST already has one.
+  /// The side file that is the config of a lone file, which comes along unless DEST already has
+  /// one.
   std::optional<Path> optional_config;
 
   /// DEST is a file that, with no index to say otherwise, could as well be one of the shards.
   bool destination_among_shards = false;
+
+  /// Every file of weights that is read, also those that only lend scales.
+  std::vector<const Shard*> shards() const;
 
   void check_unchanged() const;
 };

@@ -28,6 +28,9 @@ struct Config {
   bool named_by_user = false;  ///< Then `model` may really be a quantizer's file.
   std::vector<Path> files;     ///< All that were read.
 
+  /// It lies beside the weights, and tells how to decode them, but may be that of a larger model.
+  bool is_borrowed = false;
+
   /// The model's own statement of its quantization, wherever it keeps it; else null.
   const Json& quantization() const;
 

@@ -41,6 +41,10 @@ std::string dotted(std::string_view variant) {
 
 }  // namespace
 
+bool has_shard_extension(std::string_view name) {
+  return ends_with_any(lowercase(name), {shard_extension, ".sft"});
+}
+
 std::optional<WeightsName> parse_weights_name(std::string_view name) {
   WeightsName parsed;
   std::string rest(name);
@@ -52,10 +56,8 @@ std::optional<WeightsName> parse_weights_name(std::string_view name) {
     parsed.is_index = true;
     rest = *index;
   }
-  const auto whole_stem = strip_suffix(rest, shard_extension);
-  if (!whole_stem) return std::nullopt;
-
-  parsed.stem = *whole_stem;
+  if (!has_shard_extension(rest)) return std::nullopt;
+  parsed.stem = rest.substr(0, rest.rfind('.'));
   take_variant(parsed.stem, parsed.variant);
   take_numbers(parsed);
   take_variant(parsed.stem, parsed.variant);
@@ -79,19 +81,59 @@ std::string index_name(std::string_view stem, std::string_view variant) {
   return fmt::format("{}{}.index{}.json", stem, shard_extension, dotted(variant));
 }
 
+bool is_torch_file(std::string_view name) {
+  return ends_with_any(lowercase(name), {".bin", ".pt", ".pth", ".ckpt"});
+}
+
 bool is_foreign_weights(std::string_view name) {
-  return ends_with_any(name, {".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5",
-                              ".msgpack", ".ot", ".tflite"});
+  return is_torch_file(name) ||
+         ends_with_any(lowercase(name), {".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot",
+                                         ".tflite", ".distcp"});
+}
+
+std::optional<std::string> safetensors_stem_of(std::string_view name) {
+  if (name.ends_with(".index.json")) name.remove_suffix(std::string_view(".index.json").size());
+  if (name == "pytorch_model.bin") return "model";
+  if (name == "diffusion_pytorch_model.bin") return "diffusion_pytorch_model";
+  return std::nullopt;
+}
+
+bool is_training_state(std::string_view name) {
+  const std::string_view stem = name.substr(0, name.find('.'));
+  const std::string_view unnumbered = stem.substr(0, stem.find_last_not_of("0123456789_-") + 1);
+  return starts_with_any(name, {"optimizer", "rng_state", "training_args", "pytorch_model_fsdp"}) ||
+         is_one_of(unnumbered, {"scheduler", "scaler", "cal_data"}) ||
+         ends_with_any(stem, {"model_states", "optim_states"}) ||
+         (stem.ends_with("_states") && has_shard_extension(name));
+}
+
+bool is_training_record(std::string_view given, bool is_folder) {
+  const std::string name = lowercase(given);
+  if (is_folder) {
+    return is_one_of(name, {"wandb", "mlruns", "runs", "logs", "lightning_logs", "swanlog",
+                            "tensorboard", "__pycache__"}) ||
+           starts_with_any(name, {"global_step", "checkpoint-"});
+  }
+  return is_one_of(name, {"trainer_state.json", "trainer_log.jsonl", "log.txt"}) ||
+         contains(name, ".log.") || ends_with_any(name, {".log", ".out", ".err"}) ||
+         starts_with_any(name, {"random_states", "events.out.tfevents", "wandb-"});
+}
+
+std::optional<std::string_view> unfinished_download_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  if (dot == std::string_view::npos ||
+      !is_one_of(lowercase(name.substr(dot + 1)),
+                 {"part", "partial", "incomplete", "crdownload", "download", "aria2", "tmp"}))
+    return std::nullopt;
+  return name.substr(0, dot);
 }
 
 bool is_small_asset(std::string_view name, u64 bytes) {
   // Old copies of the weights and the state of a training run can be small too.
-  const Words others{"model",         "pytorch_model", "diffusion_pytorch_model",
-                     "adapter_model", "openvino",      "consolidated",
-                     "optimizer",     "scheduler",     "scaler",
-                     "rng_state",     "training_args"};
-  return bytes <= 16 * MiB && ends_with_any(name, {".pt", ".pth", ".bin"}) &&
-         std::ranges::none_of(others, [&](auto start) { return name.starts_with(start); });
+  return bytes <= 16 * MiB && ends_with_any(lowercase(name), {".pt", ".pth", ".bin"}) &&
+         !is_training_state(name) &&
+         !starts_with_any(name, {"model", "pytorch_model", "diffusion_pytorch_model",
+                                 "adapter_model", "openvino", "consolidated"});
 }
 
 bool is_foreign_index(std::string_view name) {

@@ -10,6 +10,10 @@
 namespace unquant {
 
 inline constexpr std::string_view shard_extension = ".safetensors";
+inline constexpr std::string_view adapter_config_name = "adapter_config.json";
+
+/// Whether it ends in `.safetensors` or `.sft`, in any case.
+bool has_shard_extension(std::string_view name);
 
 /// STEM[.VARIANT][-NUMBER-of-COUNT].safetensors, or the index of such files.
 struct WeightsName {
@@ -31,8 +35,20 @@ bool is_standard_stem(std::string_view stem);
 std::string shard_name(std::string_view stem, std::string_view variant, u64 number, u64 count);
 std::string index_name(std::string_view stem, std::string_view variant);
 
+/// A file that `torch.save` may have written.
+bool is_torch_file(std::string_view name);
+
 /// Weights in a format other than safetensors.
 bool is_foreign_weights(std::string_view name);
+
+/// Tensors that are no part of a model, such as an optimizer's or calibration data.
+bool is_training_state(std::string_view name);
+
+/// Logs and snapshots of a run. They can be large, keep changing, and hold secrets.
+bool is_training_record(std::string_view name, bool is_folder);
+
+/// "a.json" for "a.json.part" and the like.
+std::optional<std::string_view> unfinished_download_of(std::string_view name);
 
 /// A small PyTorch file that a model loads beside its weights, such as a table of speakers.
 bool is_small_asset(std::string_view name, u64 bytes);
@@ -42,6 +58,9 @@ bool is_foreign_index(std::string_view name);
 
 /// A model config, which conversion edits.
 bool is_config_file(std::string_view name);
+
+/// For a file of default weights in PyTorch's format, the stem that they would have as safetensors.
+std::optional<std::string> safetensors_stem_of(std::string_view name);
 
 /// A file that makes its folder's subfolders the components of one model.
 bool is_pipeline_file(std::string_view name);

@@ -1,8 +1,10 @@
 #include "checkpoint/folder_scan.h"
 
 #include <algorithm>
+#include <set>
 
 #include "checkpoint/file_names.h"
+#include "checkpoint/side_files.h"
 #include "checkpoint/work_names.h"
 #include "core/text.h"
 #include "io/locator.h"
@@ -19,8 +21,23 @@ bool is_weights_file(const std::string& name) {
   return !name.starts_with('.') && parse_weights_name(name);
 }
 
+/// Loaders take a variant, such as fp16, only when they are asked to.
+bool is_default_weights_file(const std::string& name) {
+  return is_weights_file(name) && parse_weights_name(name)->variant.empty();
+}
+
 bool is_other_weights(const std::string& name, const std::optional<FileInfo>& file) {
   return is_foreign_weights(name) && !(file && is_small_asset(name, file->size));
+}
+
+/// The names under which publishers keep other copies of the same weights.
+bool is_other_copy(const Path& folder) {
+  return is_one_of(folder.filename().string(), {"original", "metal", "onnx", "openvino"});
+}
+
+bool is_torch_weights(std::string_view name) {
+  const std::string_view shards = name.substr(0, name.find(".index."));
+  return is_torch_file(shards) && !is_training_state(name) && !name.starts_with("openvino");
 }
 
 class Scanner {
@@ -36,6 +53,7 @@ class Scanner {
   FolderScan run() {
     const auto names = store_.list(root_);
     pipeline_ = std::ranges::any_of(names, is_pipeline_file);
+    read_components();
     for (Path above = store_.resolve(root_);; above = above.parent_path()) {
       ancestors_.push_back(store_.find(above).value_or(FileInfo{}));
       if (!above.has_relative_path()) break;
@@ -52,6 +70,41 @@ class Scanner {
     return destination_ && file.same_inode(*destination_);
   }
 
+  /// Null if the file is absent or does not parse, which is reported elsewhere if it matters.
+  Json read_quietly(const Path& relative) const {
+    SideFiles file(&store_);
+    if (store_.is_file(full(relative))) file.add(relative, full(relative));
+    return file.json(relative);
+  }
+
+  void read_components() {
+    for (const char* name : {"model_index.json", "modular_model_index.json"}) {
+      const Json index = read_quietly(name);
+      for (const auto& [folder, entry] : index.members()) {
+        if (entry.is_array()) components_.emplace(folder);
+      }
+    }
+    const Json modules = read_quietly("modules.json");
+    for (const Json& module : modules.items()) components_.emplace(module["path"].string());
+  }
+
+  /// Whether its config is that of another kind of model than the root's, such as a speech codec.
+  bool is_accessory(const Path& folder) const {
+    if (pipeline_ || is_other_copy(folder) || !store_.is_file(full(folder / "config.json")))
+      return false;
+    const Json own = read_quietly(folder / "config.json");
+    const std::string_view type = own["model_type"].otherwise(own["_class_name"]).string();
+    const Json main = read_quietly("config.json");
+    return !type.empty() && main.has("model_type") && type != main["model_type"].string();
+  }
+
+  /// A link can lead to anything, such as the training data, and the output is made to be shared.
+  bool leads_outside(const Path& folder) const {
+    const Path target = store_.resolve(full(folder));
+    return !lies_in(target, store_.resolve(root_)) &&
+           !lies_in(target, store_.resolve(full(folder.parent_path())));
+  }
+
   /// Runs `action` inside a subfolder, unless it is the destination or a link leads in a circle.
   void enter(const FileInfo& folder, const auto& action) {
     const auto same = [&](const FileInfo& ancestor) { return ancestor.same_inode(folder); };
@@ -61,9 +114,13 @@ class Scanner {
     ancestors_.pop_back();
   }
 
-  void visit(const Path& folder) {
+  void visit(const Path& folder, bool accessory = false) {
     const auto names = store_.list(root_ / folder);
-    FolderScan::Weights weights{folder, {}};
+    // A component with no safetensors keeps the weights that it has, or the whole would not load.
+    const bool keeps_torch_weights =
+        (accessory || (pipeline_ && (!folder.empty() || components_.contains("")))) &&
+        std::ranges::none_of(names, is_default_weights_file);
+    FolderScan::Weights weights{folder, {}, false, accessory};
     for (const std::string& name : names) {
       const Path relative = folder / name;
       if (name.starts_with('.')) {
@@ -72,7 +129,8 @@ class Scanner {
       }
       const auto file = store_.find(root_ / relative);
       if (!file) {
-        report_broken_link(full(relative), quantizer_files_, findings_);
+        if (!is_training_record(name, false))
+          report_broken_link(full(relative), quantizer_files_, findings_);
       } else if (file->is_folder()) {
         if (is_destination(*file)) refuse_component_as_destination(relative);
         if (name != "lost+found") enter(*file, [&] { visit_subfolder(relative); });
@@ -83,21 +141,37 @@ class Scanner {
                                  std::ranges::count_if(names, is_weights_file) > 1;
         weights.holds_destination |= passed_over;
         if (!passed_over) weights.names.push_back(name);
-      } else if (is_other_weights(name, file) || is_foreign_index(name) ||
-                 is_among(name, quantizer_files_)) {
-        scan_.left_behind.push_back(relative);
       } else {
-        scan_.side_files.push_back(relative);
+        check_download(relative);
+        const bool comes =
+            (keeps_torch_weights && is_torch_weights(name)) || !stays_behind(name, *file);
+        (comes ? scan_.side_files : scan_.left_behind).push_back(relative);
       }
     }
     if (!weights.names.empty()) scan_.weights.push_back(std::move(weights));
   }
 
+  bool stays_behind(const std::string& name, const FileInfo& file) const {
+    return is_other_weights(name, file) || is_foreign_index(name) ||
+           is_among(name, quantizer_files_) || is_training_record(name, false) ||
+           unfinished_download_of(name) || is_own_output(file);
+  }
+
+  void check_download(const Path& relative) {
+    const std::string name = relative.filename().string();
+    const auto wanted = unfinished_download_of(name);
+    if (!wanted || side_group_of(*wanted) == SideGroup::none) return;
+    const Path path = full(relative.parent_path() / *wanted);
+    if (!store_.find(path))
+      findings_.add(Code::bad_side_file, {path.string()}, "only {} is here; finish the download",
+                    quote(name));
+  }
+
   /// A subfolder with a pipeline's file of its own is an earlier output. Inside a component, these
   /// names hold other copies of its weights.
   bool may_hold_components(const Path& folder, std::span<const std::string> names) const {
-    const bool other_copy = folder.has_parent_path() &&
-                            is_one_of(folder.filename().string(), {"original", "metal", "onnx"});
+    const bool other_copy = (folder.has_parent_path() && is_other_copy(folder)) ||
+                            is_training_record(folder.filename().string(), true);
     return pipeline_ && !other_copy && std::ranges::none_of(names, is_pipeline_file);
   }
 
@@ -128,19 +202,26 @@ class Scanner {
 
   void visit_subfolder(const Path& folder) {
     const auto names = store_.list(root_ / folder);
-    if (leads_to_component(folder) || !holds_weights(folder)) {
-      visit(folder);
-      return;
-    }
-    scan_.left_behind.push_back(folder / "");
     const std::string path = full(folder).string();
+    const bool is_named =
+        components_.contains(folder) && std::ranges::none_of(names, is_pipeline_file);
+    const bool is_record = is_training_record(folder.filename().string(), true);
+    if (is_named || leads_to_component(folder)) return visit(folder);
+    if (!is_record && is_accessory(folder)) return visit(folder, true);
+    const bool is_link = leads_outside(folder) && folder.filename() != templates_folder;
+    if (!is_record && !is_link && !holds_weights(folder)) return visit(folder);
+
+    scan_.left_behind.push_back(folder / "");
     if (std::ranges::any_of(names, is_weights_file) ||
         std::ranges::any_of(names, is_pipeline_file)) {
       findings_.add(
           Code::skipped_folder, {path},
           "skipped: it holds other weights; to convert them, run: unquant convert {} DEST",
           shell_path(path));
-    } else {
+    } else if (is_link) {
+      findings_.add(Code::skipped_folder, {path},
+                    "skipped: it is a link to a folder outside the source");
+    } else if (!is_record) {
       findings_.add(Code::skipped_folder, {path},
                     "skipped: it holds weights in another format or further down");
     }
@@ -174,6 +255,7 @@ class Scanner {
   std::optional<FileInfo> destination_;
   Findings& findings_;
   bool pipeline_ = false;
+  std::set<Path> components_;  // The folders that a pipeline's own file names.
   std::vector<FileInfo> ancestors_;
   FolderScan scan_;
 };
@@ -185,7 +267,13 @@ void report_broken_link(const Path& link, QuantizerFiles quantizer_files, Findin
   Code code = Code::broken_link;
   if (parse_weights_name(name)) code = Code::missing_shard;
   if (is_config_file(name) || is_among(name, quantizer_files)) code = Code::bad_config;
-  findings.add(code, {link.string()}, "the link leads nowhere; finish the download");
+  // Other formats stay behind in any case.
+  const bool is_needed =
+      is_read_by_loaders(link) && (!is_torch_file(name) || is_small_asset(name, 0));
+  findings.add(mild_if(
+      code == Code::broken_link && !is_needed,
+      make_finding(code, {link.string()},
+                   "it is linked or listed, but its content is missing; finish the download")));
 }
 
 FolderScan scan_folder(const Store& store, const Path& root, const std::optional<Path>& destination,

@@ -15,11 +15,12 @@ struct FolderScan {
     Path folder;
     std::vector<std::string> names;  ///< Shards and indexes.
     bool holds_destination = false;  ///< Which is not among `names`.
+    bool accessory = false;          ///< A subfolder with another model that this one comes with.
   };
 
   std::vector<Weights> weights;
   std::vector<Path> side_files;   ///< To be copied.
-  std::vector<Path> left_behind;  ///< Quantizer files, other formats and whole folders.
+  std::vector<Path> left_behind;  ///< Quantizer files, other formats, records and whole folders.
 };
 
 /// Its severity depends on what the name says that the file is.

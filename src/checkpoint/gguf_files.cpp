@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <deque>
 
-#include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
 #include "core/interrupt.h"
 #include "core/json_text.h"
@@ -158,7 +157,7 @@ class GgufGathering {
 bool has_gguf_name(std::string_view name) { return lowercase(name).ends_with(gguf_extension); }
 
 bool is_taken_for_gguf(const Store& store, const Path& path) {
-  if (path.native().ends_with(shard_extension)) return false;
+  if (has_shard_extension(path.native())) return false;
   const auto file = store.open(path, Store::Content::other);
   const std::string start = file->read_text(0, std::min<u64>(file->size(), 9));
   if (start.starts_with(gguf_magic)) return true;
@@ -186,27 +185,6 @@ std::optional<Path> choose_gguf_model(const Path& folder, std::span<const std::s
 void gather_gguf(const Store& store, WeightSet& set, const Path& path, bool among_others,
                  Findings& findings) {
   GgufGathering(store, set, path, findings).run(among_others);
-}
-
-/// Gemma 3's vision tower is in a GGUF file of its own, and the converter trims the embedding to
-/// the tokens of text.
-std::optional<std::string> text_model_config(const WeightSet& set, std::string_view original) {
-  const Json& whole = set.config.model;
-  const Json& inner = whole["text_config"];
-  if (set.gguf->architecture != "gemma3" || whole["model_type"].string() != "gemma3" ||
-      !inner.is_object())
-    return std::nullopt;
-
-  const ConfigMembers outer(original);
-  ConfigMembers text(outer.value_of("text_config"));
-  for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (inner[key].is_null() && !whole[key].is_null()) text.set(key, outer.value_of(key));
-  }
-  if (inner["model_type"].is_null()) text.set("model_type", R"("gemma3_text")");
-  text.set("architectures", R"(["Gemma3ForCausalLM"])");
-  if (const StoredTensor* embedding = set.find(gguf_embedding); embedding && embedding->rank() == 2)
-    text.set("vocab_size", std::to_string(embedding->shape[0]));
-  return text.object_text();
 }
 
 }  // namespace unquant

@@ -6,6 +6,7 @@
 namespace unquant {
 
 inline constexpr std::string_view gguf_embedding = "token_embd.weight";
+inline constexpr std::string_view gguf_head = "output.weight";
 
 bool has_gguf_name(std::string_view name);
 
@@ -21,9 +22,5 @@ std::optional<Path> choose_gguf_model(const Path& folder, std::span<const std::s
 /// If it was chosen `among_others`, the numbers in its name must be true.
 void gather_gguf(const Store& store, WeightSet& set, const Path& path, bool among_others,
                  Findings& findings);
-
-/// The text of the config of a GGUF's model, if that is not all of `original`, the text of the
-/// config that `set` has now.
-std::optional<std::string> text_model_config(const WeightSet& set, std::string_view original);
 
 }  // namespace unquant

@@ -27,11 +27,14 @@ void sort_shards(std::vector<std::string>& names) {
 
 bool is_adapter(std::string_view name) { return parsed(name).stem == "adapter_model"; }
 
-/// Where a folder holds several kinds of weights, those of the lowest rank are the checkpoint:
-/// `consolidated` files are a second copy of the model, and an adapter is no part of it.
-int kind_rank(std::string_view name) {
-  return is_adapter(name) ? 2 : name.starts_with("consolidated") ? 1 : 0;
+/// A stem without its digits, which is what the files of one checkpoint have in common.
+std::string series_of(std::string_view name) {
+  std::string stem = parsed(name).stem;
+  std::erase_if(stem, [](char c) { return c >= '0' && c <= '9'; });
+  return stem.erase(stem.find_last_not_of("-_.") + 1);
 }
+
+bool is_consolidated(std::string_view name) { return name.starts_with("consolidated"); }
 
 /// The shards and indexes of one variant, and the set that a loader would make of them.
 struct Variant {
@@ -39,6 +42,7 @@ struct Variant {
   std::vector<std::string> indexes;
   std::optional<SetFiles> main;
   std::optional<Index> stray_index;  ///< Of outranked shards.
+  std::vector<SetFiles> accessories;
 };
 
 std::string name_of(const SetFiles& set) {
@@ -50,11 +54,18 @@ class Sorter {
   Sorter(const Store& store, const Path& folder, std::span<const std::string> names,
          Findings& findings)
       : store_(store), folder_(folder), findings_(findings) {
+    consolidated_is_a_copy_ =
+        store.is_file(folder / "config.json") ||
+        std::ranges::any_of(names, [](const std::string& name) {
+          return !is_consolidated(name) &&
+                 (parsed(name).is_index || parsed(name).count > 0 || series_of(name) == "model");
+        });
     for (const std::string& name : names) {
       const WeightsName parts = parsed(name);
       Variant& variant = variants_[parts.variant];
       (parts.is_index ? variant.indexes : variant.shards).push_back(name);
-      if (!parts.is_index) best_rank_ = std::min(best_rank_.value_or(INT_MAX), kind_rank(name));
+      // Training state is never the checkpoint, even where there is nothing else.
+      if (!parts.is_index) best_rank_ = std::min(best_rank_.value_or(2), kind_rank(name));
     }
   }
 
@@ -65,31 +76,58 @@ class Sorter {
       choose_index(variant);
       indexed |= variant.main.has_value();
     }
+    // Beside a file that loaders look for, and in a pipeline's root, no other name is the model's.
+    bool only_standard = indexed || store_.is_file(folder_ / "model_index.json") ||
+                         store_.is_file(folder_ / "modular_model_index.json");
+    for (const auto& [name, variant] : variants_) {
+      only_standard |= !findings_.policy().allowed.contains(Code::mixed_stems) &&
+                       std::ranges::any_of(variant.shards, [&](const std::string& shard) {
+                         return !is_outranked(shard) && is_standard_stem(series_of(shard));
+                       });
+    }
+
     std::string first_set;
     for (auto& [name, variant] : variants_) {
-      if (!variant.main) variant.main = unindexed_set(variant.shards, indexed);
+      if (!variant.main) variant.main = unindexed_set(variant.shards, only_standard);
       if (!variant.main) continue;
       variant.main->variant = name;
       if (first_set.empty()) first_set = name_of(*variant.main);
+      const std::string& stem = variant.main->stem;
+      series_of_model_.insert(is_standard_stem(stem) ? stem : "model");
+      for (const std::string& shard : variant.main->shards)
+        series_of_model_.insert(series_of(shard));
     }
+
     std::vector<SetFiles> sets;
+    std::vector<SetFiles> others;
     for (auto& [name, variant] : variants_) {
-      std::vector<SetFiles> strays = strays_of(variant, first_set);
+      std::vector<std::string> rest = unused_shards(variant);
+      if (name.empty()) take_accessories(rest, variant.accessories);
+      std::ranges::move(variant.accessories, std::back_inserter(others));
+      std::ranges::move(strays_of(variant, std::move(rest), first_set), std::back_inserter(others));
       if (variant.main) sets.push_back(std::move(*variant.main));
-      std::ranges::move(strays, std::back_inserter(sets));
     }
+    std::ranges::move(others, std::back_inserter(sets));
     return sets;
   }
 
  private:
   std::string path(const std::string& name) const { return tidy(folder_ / name).string(); }
 
+  /// Where a folder holds several kinds of weights, those of the lowest rank are the checkpoint:
+  /// `consolidated` files are a second copy of the model, and the others are no part of it.
+  int kind_rank(std::string_view name) const {
+    if (is_training_state(name)) return 3;
+    if (is_adapter(name)) return 2;
+    return is_consolidated(name) && consolidated_is_a_copy_ ? 1 : 0;
+  }
+
   bool is_outranked(const std::string& name) const {
     return best_rank_ && kind_rank(name) > *best_rank_;
   }
 
   void choose_index(Variant& variant) {
-    const auto rank = [](const std::string& name) {
+    const auto rank = [&](const std::string& name) {
       return std::pair(kind_rank(name), !is_standard_stem(parsed(name).stem));
     };
     const auto present = [&](const std::string& shard) { return store_.is_file(folder_ / shard); };
@@ -109,56 +147,95 @@ class Sorter {
         findings_.add(Code::ambiguous_set, {path(name)},
                       "{} describes another set of shards; pass one of the two by name",
                       name_of(*variant.main));
+      } else {
+        variant.accessories.push_back(
+            files_of_index(store_, std::move(*index), folder_, findings_));
+        variant.accessories.back().accessory = true;
       }
     }
   }
 
-  /// Beside another variant's index, only files that loaders look for make a set.
-  std::optional<SetFiles> unindexed_set(std::vector<std::string> shards, bool beside_index) {
+  std::optional<SetFiles> unindexed_set(std::vector<std::string> shards, bool only_standard) {
     std::erase_if(shards, [&](const std::string& name) {
-      return is_outranked(name) || (beside_index && !is_standard_stem(parsed(name).stem));
+      return is_outranked(name) || (only_standard && !is_standard_stem(series_of(name)));
     });
     if (shards.empty()) return std::nullopt;
+    std::set<std::string> all_series;
+    for (const std::string& name : shards) all_series.insert(series_of(name));
+    if (only_standard && all_series.contains("model")) {
+      all_series = {"model"};
+      std::erase_if(shards, [](const std::string& name) { return series_of(name) != "model"; });
+    }
+
     SetFiles set;
     set.shards = std::move(shards);
-
-    std::set<std::string> stems;
-    for (const std::string& name : set.shards) stems.insert(parsed(name).stem);
-    if (stems.size() == 1) {
-      set.stem = *stems.begin();
+    if (all_series.size() == 1) {
+      const std::string& series = *all_series.begin();
+      set.stem = is_standard_stem(series) ? series : parsed(set.shards.front()).stem;
     } else {
-      findings_.add(
-          Code::mixed_stems, {folder_.string()},
-          "with no index, {} are taken as one checkpoint; if they are not, pass one by name",
-          first_few(set.shards));
+      findings_.add(Code::mixed_stems, {folder_.string()},
+                    "no index or standard name says which of {} is the model; pass one by name, or "
+                    "--allow mixed-stems if together they are one checkpoint",
+                    first_few(set.shards));
     }
     set.complete = check_numbering(set.shards);
     return set;
   }
 
-  std::vector<SetFiles> strays_of(Variant& variant, const std::string& first_set) {
-    const SetFiles* main = variant.main ? &*variant.main : nullptr;
-    std::set<std::string> taken;
-    if (main) taken.insert(main->shards.begin(), main->shards.end());
+  static std::vector<std::string> unused_shards(const Variant& variant) {
+    std::set<std::string> used;
+    if (variant.main) used.insert(variant.main->shards.begin(), variant.main->shards.end());
+    for (const SetFiles& set : variant.accessories)
+      used.insert(set.shards.begin(), set.shards.end());
     std::vector<std::string> names = variant.shards;
-    std::erase_if(names, [&](const std::string& name) { return taken.contains(name); });
+    std::erase_if(names, [&](const std::string& name) { return used.contains(name); });
+    return names;
+  }
+
+  /// Adds a set for each unnumbered file of `names`, and one for each run of numbered shards.
+  static void add_runs(std::span<const std::string> names, std::vector<SetFiles>& sets) {
+    std::map<std::pair<std::string, u64>, size_t> runs;
+    for (const std::string& name : names) {
+      const WeightsName parts = parsed(name);
+      const auto [place, is_new] =
+          runs.emplace(std::pair(parts.count > 0 ? parts.stem : name, parts.count), sets.size());
+      if (is_new) sets.emplace_back().stem = parts.stem;
+      sets[place->second].shards.push_back(name);
+    }
+  }
+
+  /// Files with names like those of the model's own are left over from an earlier save of it.
+  void take_accessories(std::vector<std::string>& names, std::vector<SetFiles>& accessories) {
+    const auto taken = std::ranges::stable_partition(names, [&](const std::string& name) {
+      return is_outranked(name) || kind_rank(name) > 0 ||
+             series_of_model_.contains(series_of(name));
+    });
+    const size_t first = accessories.size();
+    add_runs(taken, accessories);
+    names.erase(taken.begin(), taken.end());
+    for (SetFiles& set : std::span(accessories).subspan(first)) {
+      set.accessory = true;
+      set.complete = check_numbering(set.shards);
+    }
+  }
+
+  std::vector<SetFiles> strays_of(Variant& variant, std::vector<std::string> names,
+                                  const std::string& first_set) {
+    const SetFiles* main = variant.main ? &*variant.main : nullptr;
     for (const std::string& name : names) {
       if (main && main->index && name == shard_name(main->stem, main->variant, 1, 1)) {
         findings_.add(Code::ambiguous_set, {path(name)},
                       "both {} and {} claim to be the model, and loaders disagree on which; pass "
                       "one of the two by name, or remove the other",
                       name, name_of(*main));
-      } else if (is_adapter(name)) {
-        // Publishing an adapter beside its base is no fault.
-        findings_.add(make_finding(Code::stray_file, {path(name)},
-                                   "an adapter is no part of the model, so it is not merged, "
-                                   "converted or copied; pass it by name to convert it"),
-                      findings_.policy().validating() ? Severity::note : Severity::warning);
+      } else if (is_adapter(name) && store_.is_file(folder_ / adapter_config_name)) {
+        continue;  // It comes along with its config, as a side file.
       } else {
-        findings_.add(Code::stray_file, {path(name)},
-                      "not part of the checkpoint ({}), so not converted or copied; pass it by "
-                      "name to use it",
-                      main ? name_of(*main) : first_set);
+        const std::string checkpoint = main ? name_of(*main) : first_set;
+        findings_.add(
+            Code::stray_file, {path(name)},
+            "not part of the checkpoint{}, so not converted or copied; pass it by name to use it",
+            checkpoint.empty() ? "" : fmt::format(" ({})", checkpoint));
       }
     }
     if (!findings_.policy().validating()) return {};
@@ -168,14 +245,7 @@ class Sorter {
       strays.push_back(files_of_index(store_, std::move(*variant.stray_index), folder_, findings_));
       for (const std::string& name : strays.back().shards) std::erase(names, name);
     }
-    std::map<std::pair<std::string, u64>, size_t> series;
-    for (const std::string& name : names) {
-      const WeightsName parts = parsed(name);
-      const auto [place, is_new] =
-          series.emplace(std::pair(parts.stem, parts.count), strays.size());
-      if (is_new) strays.emplace_back().stem = parts.stem;
-      strays[place->second].shards.push_back(name);
-    }
+    add_runs(names, strays);
     for (SetFiles& stray : strays) stray.stray = true;
     return strays;
   }
@@ -216,6 +286,8 @@ class Sorter {
   Findings& findings_;
   std::map<std::string, Variant> variants_;
   std::optional<int> best_rank_;  // Among the shards, if there are any.
+  bool consolidated_is_a_copy_ = false;
+  std::set<std::string> series_of_model_;
 };
 
 }  // namespace

@@ -18,6 +18,7 @@ struct SetFiles {
   std::vector<std::string> shards;  ///< Those that exist, relative to the folder, in order.
   bool complete = true;
   bool stray = false;
+  bool accessory = false;
 };
 
 std::optional<Index> read_index(const Store& store, const Path& path, Findings& findings);
@@ -25,8 +26,8 @@ std::optional<Index> read_index(const Store& store, const Path& path, Findings& 
 /// The set that `index` lists. Reports the shards that are missing from `folder`.
 SetFiles files_of_index(const Store& store, Index index, const Path& folder, Findings& findings);
 
-/// Sorts the shards and indexes called `names` into a set for each variant. The rest are reported,
-/// and for `validate` become sets of strays.
+/// Sorts the shards and indexes called `names` into a set for each variant of the model, and one
+/// for each accessory. The rest are reported, and for `validate` become sets of strays.
 std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
                                      std::span<const std::string> names, Findings& findings);
 

@@ -17,10 +17,15 @@ void add_tensor(WeightSet& set, const StoredTensor& tensor) {
   if (set.position.insert(tensor.name).second) set.tensors.push_back(&tensor);
 }
 
+/// PyTorch's HuggingFaceStorageWriter gives each rank a file, with its piece of every tensor.
+bool holds_pieces(const Shard& shard) {
+  return shard.header.metadata.contains("DCP_SHARDING_INFO");
+}
+
 void gather_without_index(WeightSet& set, Findings& findings) {
   for (const Shard& shard : set.shards) {
     for (const StoredTensor& tensor : shard.header.tensors) {
-      if (const StoredTensor* first = set.find(tensor.name)) {
+      if (const StoredTensor* first = set.find(tensor.name); first && !holds_pieces(shard)) {
         findings.add(Code::duplicate_tensor, tensor.location(), "tensor {} is in both {} and {}{}",
                      quote(tensor.name), file_name(*first), file_name(tensor),
                      set.gguf ? "; they may be parts of different models"
@@ -169,18 +174,14 @@ Metadata WeightSet::metadata() const {
 }
 
 std::string WeightSet::label() const {
+  if (!own_name.empty()) return (folder / stem).string();
   if (variant.empty()) return folder.string();
   return folder.empty() ? variant : folder.string() + ":" + variant;
 }
 
 std::string WeightSet::qualified(std::string_view name) const {
-  if (folder.empty() && variant.empty()) return std::string(name);
+  if (folder.empty() && variant.empty() && own_name.empty()) return std::string(name);
   return fmt::format("{}/{}", label(), name);
-}
-
-void WeightSet::check_unchanged() const {
-  for (const Shard& shard : shards) shard.file->check_unchanged();
-  for (const Shard& shard : borrowed_shards) shard.file->check_unchanged();
 }
 
 Finding stale_copy_finding(const StoredTensor& stale, std::string_view chosen_shard) {
@@ -202,6 +203,13 @@ void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Find
   for (const Shard& shard : set.shards) {
     count += shard.header.tensors.size();
     if (!shard.header.complete) set.extent = WeightSet::Extent::damaged;
+    if (!holds_pieces(shard)) continue;
+    set.extent = WeightSet::Extent::damaged;
+    findings.add(Code::partial_tensors, {shard.file->path()},
+                 "it holds one rank's pieces of the tensors, as PyTorch's HuggingFaceStorageWriter "
+                 "saves them; "
+                 "join all ranks' files with consolidate_safetensors_files, or save with "
+                 "enable_consolidation=True");
   }
   set.position.reserve(count);
   if (index) {

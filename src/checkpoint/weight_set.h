@@ -28,6 +28,10 @@ struct WeightSet {
   std::string variant;
   Extent extent = Extent::whole;
   bool stray = false;  ///< Lies beside the checkpoint; loaded only to be validated.
+
+  /// Another model that this one comes with, such as a codec. It is converted along with it.
+  bool accessory = false;
+  std::string own_name;  ///< Of an accessory in the model's own folder: its file, or else its stem.
   Config config;
   std::string index_path;                  ///< Empty unless an index lists the set.
   std::optional<double> total_parameters;  ///< As that states it.
@@ -53,13 +57,11 @@ struct WeightSet {
   /// The first shard's value wins.
   Metadata metadata() const;
 
-  /// What tells this set from the others: "", "text_encoder", "text_encoder:fp16".
+  /// What tells this set from the others: "", "text_encoder", "text_encoder:fp16", "audio_codec".
   std::string label() const;
 
   /// `name` as reports show it: with the label in front.
   std::string qualified(std::string_view name) const;
-
-  void check_unchanged() const;
 
  private:
   bool is_among_first(size_t count, const StoredTensor& tensor) const {

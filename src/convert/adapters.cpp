@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/hash.h"
 #include "core/interrupt.h"
 #include "decode/cpu/cpu_decoder.h"
 #include "decode/floats.h"
@@ -32,16 +33,22 @@ void scan_adapter(Adapter& adapter, Resources resources, Findings& findings) {
   resources.device = Resources::Device::cpu;
   resources.chunk_rows = 0;
   Engine engine(resources, Workload({&views, 1}), findings);
+  adapter.weights.file->expect_whole(resources.max_memory > 0 ? 0 : 16 * MiB);
   AnomalyLog log;
-  std::atomic<u64> checksum = 0;  // A plain sum, so that it does not depend on the chunks.
+  // A sum does not depend on the chunks. Each value is weighted by its place, so that order counts.
+  std::atomic<u64> checksum = 0;
   engine.stream({&views, 1}, [&](const Chunk& chunk) {
     log.add(chunk);
     u64 sum = 0;
-    for (size_t at = 0; at < chunk.bytes.size(); at += sizeof(u32))
-      sum += load_unaligned<u32>(&chunk.bytes[at]);
-    checksum += sum * (2 * chunk.task.item + 1);
+    u64 weight = 2 * chunk.task.begin + 1;
+    for (size_t at = 0; at < chunk.bytes.size(); at += sizeof(u32), weight += 2)
+      sum += load_unaligned<u32>(&chunk.bytes[at]) * weight;
+    Hash item;
+    item.add(chunk.task.item);
+    checksum += sum * (item.value() | 1);
   });
   adapter.checksum ^= checksum;
+  adapter.weights.file->check_hash();
   for (const auto& [view, seen] : log.entries()) {
     Finding finding =
         non_finite_finding(*view.tensor, {seen.nans, seen.infinities + seen.overflows});

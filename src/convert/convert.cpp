@@ -10,23 +10,22 @@ namespace {
 
 /// A lone file comes without its config. The base's would then be used, and under that a loader
 /// may pass over the new head in silence.
-void note_outdated_config(const Model& model, const Plan& plan, const MergeReport& merge,
-                          Findings& findings) {
+void check_config_is_written(const Model& model, const Plan& plan, const MergeReport& merge,
+                             Findings& findings) {
   const Config& config = model.sets.front().weights->config;
   const bool is_written =
       std::ranges::count(plan.files, FileRole::config, &PlannedFile::role) > 0 ||
       (model.checkpoint.optional_config && !plan.single_file);
   if (is_written || !config.model.is_object()) return;
-  const auto warn = [&](Code code, const std::string& setting) {
-    findings.add(make_finding(code, {config.path},
-                              "it does not fit the merged weights, and no config is written with "
-                              "them; set {} in a copy, or give folders as SOURCE and DEST",
-                              setting),
-                 Severity::warning);
+  const auto report = [&](Code code, const std::string& setting) {
+    findings.add(code, {config.path},
+                 "it does not fit the merged weights, and no config is written with "
+                 "them; give folders as SOURCE and DEST, or set {} in a copy and pass --allow {}",
+                 setting, info(code).name);
   };
-  if (merge.untied) warn(Code::tied_head, "tie_word_embeddings to false");
+  if (merge.untied) report(Code::tied_head, "tie_word_embeddings to false");
   if (merge.vocab_size)
-    warn(Code::config_shape, fmt::format("vocab_size to {}", *merge.vocab_size));
+    report(Code::config_shape, fmt::format("vocab_size to {}", *merge.vocab_size));
 }
 
 }  // namespace
@@ -51,7 +50,7 @@ void convert(const ConvertOptions& options, Findings& findings, Progress& progre
 
   const Plan plan = make_plan(*model, options, findings);
   if (plan.shard_count() == 0) return;
-  note_outdated_config(*model, plan, report.merge, findings);
+  check_config_is_written(*model, plan, report.merge, findings);
   if (findings.failed())
     return check_destination(plan, model->checkpoint, options, findings.policy());
   report.describe(plan);

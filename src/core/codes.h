@@ -47,22 +47,24 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(wrong_shard,        "wrong-shard",        files,       warning, error)     \
   X(stale_copy,         "stale-copy",         files,       warning, error)     \
   X(duplicate_tensor,   "duplicate-tensor",   files,       error,   error)     \
+  X(partial_tensors,    "partial-tensors",    files,       error,   error)     \
   X(ambiguous_set,      "ambiguous-set",      files,       error,   error)     \
   X(stray_file,         "stray-file",         files,       warning, warning)   \
-  X(mixed_stems,        "mixed-stems",        files,       warning, warning)   \
+  X(mixed_stems,        "mixed-stems",        files,       error,   warning)   \
   X(index_metadata,     "index-metadata",     files,       note,    error)     \
   X(total_size,         "total-size",         files,       note,    warning)   \
   X(total_parameters,   "total-parameters",   files,       note,    warning)   \
   X(skipped_folder,     "skipped-folder",     files,       note,    note)      \
-  X(broken_link,        "broken-link",        files,       warning, warning)   \
+  X(broken_link,        "broken-link",        files,       error,   warning)   \
   X(unfinished_work,    "unfinished-work",    files,       note,    error)     \
   X(missing_config,     "missing-config",     files,       note,    error)     \
   X(missing_index,      "missing-index",      files,       note,    error)     \
   X(missing_code,       "missing-code",       files,       note,    error)     \
   X(missing_tokenizer,  "missing-tokenizer",  files,       note,    error)     \
+  X(missing_processor,  "missing-processor",  files,       note,    warning)   \
   X(missing_component,  "missing-component",  files,       note,    error)     \
-  X(bad_side_file,      "bad-side-file",      files,       note,    error)     \
-  X(token_range,        "token-range",        files,       note,    error)     \
+  X(bad_side_file,      "bad-side-file",      files,       error,   error)     \
+  X(token_range,        "token-range",        files,       error,   error)     \
   X(bad_config,         "bad-config",         files,       error,   error)     \
   X(unsupported,        "unsupported",        layout,      error,   warning)   \
   X(ambiguous_layout,   "ambiguous-layout",   layout,      error,   warning)   \
@@ -75,27 +77,28 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(name_clash,         "name-clash",         layout,      error,   error)     \
   X(like_mismatch,      "like-mismatch",      layout,      error,   error)     \
   X(bad_adapter,        "bad-adapter",        layout,      error,   error)     \
+  X(unmerged_weights,   "unmerged-weights",   layout,      error,   error)     \
   X(not_in_dense,       "not-in-dense",       layout,      error,   error)     \
   X(not_in_reference,   "not-in-reference",   layout,      error,   error)     \
-  X(copied_scales,      "copied-scales",      layout,      warning, warning)   \
+  X(copied_scales,      "copied-scales",      layout,      error,   warning)   \
   X(unscaled_fp8,       "unscaled-fp8",       layout,      warning, warning)   \
   X(stale_config,       "stale-config",       layout,      warning, error)     \
-  X(missing_lm_head,    "missing-lm-head",    layout,      note,    warning)   \
-  X(layer_count,        "layer-count",        layout,      warning, error)     \
-  X(missing_layer,      "missing-layer",      layout,      warning, error)     \
-  X(incomplete_layer,   "incomplete-layer",   layout,      warning, error)     \
+  X(missing_lm_head,    "missing-lm-head",    layout,      error,   error)     \
+  X(layer_count,        "layer-count",        layout,      error,   error)     \
+  X(missing_layer,      "missing-layer",      layout,      error,   error)     \
+  X(incomplete_layer,   "incomplete-layer",   layout,      error,   error)     \
   X(expert_count,       "expert-count",       layout,      error,   error)     \
   X(missing_expert,     "missing-expert",     layout,      error,   error)     \
-  X(config_shape,       "config-shape",       layout,      warning, error)     \
-  X(tied_head,          "tied-head",          layout,      warning, error)     \
-  X(wrapper_prefix,     "wrapper-prefix",     layout,      warning, error)     \
-  X(empty_weight,       "empty-weight",       layout,      warning, error)     \
-  X(unknown_option,     "unknown-option",     layout,      warning, note)      \
-  X(unstated_layout,    "unstated-layout",    layout,      warning, note)      \
+  X(config_shape,       "config-shape",       layout,      error,   error)     \
+  X(tied_head,          "tied-head",          layout,      error,   error)     \
+  X(wrapper_prefix,     "wrapper-prefix",     layout,      error,   error)     \
+  X(empty_weight,       "empty-weight",       layout,      error,   error)     \
+  X(unknown_option,     "unknown-option",     layout,      error,   note)      \
+  X(unstated_layout,    "unstated-layout",    layout,      error,   note)      \
   X(missing_activation_scale, "missing-activation-scale", layout, note, warning) \
   X(unlisted_dense_layer,     "unlisted-dense-layer",     layout, note, warning) \
   X(undeclared_quantization,  "undeclared-quantization",  layout, note, warning) \
-  X(bad_activation_scale,     "bad-activation-scale",     data,   note, error)   \
+  X(bad_activation_scale,     "bad-activation-scale",     data,   error, error)  \
   X(bad_scale,          "bad-scale",          data,        error,   error)     \
   X(zero_scale,         "zero-scale",         data,        error,   error)     \
   X(bad_group_table,    "bad-group-table",    data,        error,   error)     \
@@ -104,8 +107,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(non_finite,         "non-finite",         data,        warning, error)     \
   X(narrowed_f32,       "narrowed-f32",       data,        note,    note)      \
   X(zero_matrix,        "zero-matrix",        data,        warning, warning)   \
-  X(zero_tail,          "zero-tail",          data,        warning, warning)   \
-  X(update_lost,        "update-lost",        data,        warning, warning)   \
+  X(zero_tail,          "zero-tail",          data,        error,   error)     \
+  X(update_lost,        "update-lost",        data,        error,   warning)   \
   X(one_sided,          "one-sided",          difference,  error,   error)     \
   X(shape_differs,      "shape-differs",      difference,  error,   error)     \
   X(values_differ,      "values-differ",      difference,  error,   error)     \
@@ -121,6 +124,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(disk_full,          "disk-full",          environment, error,   error)     \
   X(low_space,          "low-space",          environment, error,   error)     \
   X(source_changed,     "source-changed",     environment, error,   error)     \
+  X(hash_mismatch,      "hash-mismatch",      environment, error,   error)     \
+  X(unchecked_hash,     "unchecked-hash",     environment, note,    note)      \
   X(out_of_memory,      "out-of-memory",      environment, error,   error)     \
   X(device_failed,      "device-failed",      environment, error,   error)     \
   X(device_fallback,    "device-fallback",    environment, note,    note)      \

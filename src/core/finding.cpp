@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/text.h"
+
 namespace unquant {
 namespace {
 
@@ -22,6 +24,24 @@ bool stops_release(Code code) {
       code, {Code::unknown_option, Code::unstated_layout, Code::missing_lm_head, Code::broken_link,
              Code::missing_format, Code::zero_tail, Code::missing_activation_scale,
              Code::unlisted_dense_layer, Code::undeclared_quantization, Code::foreign_names});
+}
+
+/// These keep a model from loading as it should, but its tensors can still be read and compared.
+bool concerns_loading(Code code) {
+  return is_any(code,
+                {Code::layer_count, Code::missing_layer, Code::incomplete_layer, Code::config_shape,
+                 Code::tied_head, Code::missing_lm_head, Code::wrapper_prefix, Code::empty_weight,
+                 Code::zero_tail, Code::broken_link, Code::bad_side_file, Code::mixed_stems,
+                 Code::unmerged_weights, Code::token_range});
+}
+
+/// The errors in spite of which a conversion can be written, if the user insists.
+bool can_be_written_past(Code code) {
+  return concerns_loading(code) ||
+         is_any(code, {Code::missing_scale, Code::zero_scale, Code::foreign_names, Code::low_space,
+                       Code::expert_count, Code::missing_expert, Code::unknown_option,
+                       Code::unstated_layout, Code::like_mismatch, Code::update_lost,
+                       Code::copied_scales, Code::bad_activation_scale});
 }
 
 int status_of(const Finding& finding, const Policy& policy) {
@@ -45,8 +65,7 @@ bool Policy::allows(Code code) const {
   if (!allowed.contains(code)) return false;
   if (severity(code) != Severity::error) return true;
   if (validating()) return concerns_checkpoint(info(code).topic);
-  return code == Code::missing_scale || code == Code::zero_scale || code == Code::foreign_names ||
-         code == Code::low_space;
+  return can_be_written_past(code);
 }
 
 Severity Policy::severity(Code code) const {
@@ -55,6 +74,7 @@ Severity Policy::severity(Code code) const {
   if (purpose == Purpose::validate_deep && undecodable) return Severity::error;
   if (purpose == Purpose::validate_release && (undecodable || stops_release(code)))
     return Severity::error;
+  if (purpose == Purpose::compare && concerns_loading(code)) return Severity::warning;
   if (purpose == Purpose::describe && about.validating == Severity::note) return Severity::note;
   if (purpose == Purpose::describe &&
       (about.topic == Topic::files || about.topic == Topic::layout)) {
@@ -68,17 +88,17 @@ bool Policy::tolerates(Code code) const {
 }
 
 bool casts_doubt(Code code) {
-  return is_any(
-      code,
-      {Code::unknown_option,   Code::unstated_layout, Code::foreign_names,  Code::missing_scale,
-       Code::unscaled_fp8,     Code::mixed_stems,     Code::zero_scale,     Code::out_of_range,
-       Code::non_finite,       Code::relaxed_shard,   Code::layer_count,    Code::missing_layer,
-       Code::incomplete_layer, Code::expert_count,    Code::missing_expert, Code::config_shape,
-       Code::tied_head,        Code::wrapper_prefix,  Code::empty_weight,   Code::update_lost});
+  return (can_be_written_past(code) && !is_any(code, {Code::low_space, Code::copied_scales})) ||
+         is_any(code,
+                {Code::unscaled_fp8, Code::out_of_range, Code::non_finite, Code::relaxed_shard});
 }
 
 void Findings::add(Finding finding, Severity at_most) {
-  finding.allowed = policy_.allows(finding.code) ||
+  const bool gate_fails_it =
+      policy_.purpose == Policy::Purpose::validate_release && stops_release(finding.code);
+  if (finding.mild && !gate_fails_it) at_most = std::min(at_most, Severity::warning);
+  const bool can_be_allowed = policy_.validating() || !finding.firm;
+  finding.allowed = (can_be_allowed && policy_.allows(finding.code)) ||
                     (at_most == Severity::warning && policy_.allowed.contains(finding.code));
   if (finding.allowed) at_most = std::min(at_most, Severity::warning);
   finding.severity = std::min(policy_.severity(finding.code), at_most);
@@ -86,6 +106,11 @@ void Findings::add(Finding finding, Severity at_most) {
     finding.allowed = false;
     finding.severity = Severity::error;
   }
+
+  if (finding.severity == Severity::error && !policy_.validating() && !finding.firm &&
+      !finding.fatal && can_be_written_past(finding.code) && !contains(finding.message, "--allow "))
+    finding.message +=
+        fmt::format("; to go on regardless, pass --allow {}", info(finding.code).name);
 
   const int status = status_of(finding, policy_);
   // `validate --strict` fails on warnings but still calls them that.

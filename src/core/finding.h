@@ -26,12 +26,19 @@ struct Finding {
   Severity severity = Severity::error;
   bool allowed = false;  ///< Accepted with --allow.
   bool fatal = false;    ///< The source cannot be read on, so this is an error under any policy.
+  bool mild = false;     ///< Most findings with its code are errors, but this one only warns.
+  bool firm = false;  ///< Most findings with its code can be allowed in a conversion, but not this.
 };
 
 template <class... Args>
 Finding make_finding(Code code, Location location, fmt::format_string<Args...> message,
                      Args&&... args) {
   return {code, std::move(location), fmt::format(message, std::forward<Args>(args)...)};
+}
+
+inline Finding mild_if(bool condition, Finding finding) {
+  finding.mild = condition;
+  return finding;
 }
 
 /// A finding that ends the work in hand.
@@ -57,13 +64,13 @@ template <class... Args>
 
 /// How a command weighs findings.
 struct Policy {
-  enum class Purpose : u8 { convert, validate, validate_deep, validate_release, describe };
+  enum class Purpose : u8 { convert, compare, describe, validate, validate_deep, validate_release };
 
   Purpose purpose = Purpose::convert;
   bool strict = false;
   std::set<Code> allowed{};
 
-  bool validating() const { return purpose != Purpose::convert && purpose != Purpose::describe; }
+  bool validating() const { return purpose >= Purpose::validate; }
   bool allows(Code code) const;
   Severity severity(Code code) const;
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <string_view>
+#include <vector>
 
 #include "core/integers.h"
 
@@ -32,5 +33,19 @@ class Hash {
  private:
   u64 state_ = 0;
 };
+
+/// `count` positions below `size`, one from each stretch of it. They are the same on every run, but
+/// follow no period, so they do not all fall on one kind of layer.
+inline std::vector<size_t> spread_sample(size_t size, size_t count) {
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < count; ++i) {
+    Hash place;
+    place.add(i);
+    const size_t first = i * size / count;
+    positions.push_back(first +
+                        place.value() % std::max<size_t>((i + 1) * size / count - first, 1));
+  }
+  return positions;
+}
 
 }  // namespace unquant

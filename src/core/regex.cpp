@@ -1,9 +1,34 @@
 #include "core/regex.h"
 
+#include <string>
+
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
 namespace unquant {
+
+namespace {
+
+/// Python reads `{,2}` and `{,}` as repeats from zero. PCRE2 reads them as text.
+std::string with_lower_bounds(std::string_view pattern) {
+  std::string result;
+  bool in_class = false;
+  for (size_t i = 0; i < pattern.size(); ++i) {
+    const char c = pattern[i];
+    result += c;
+    if (c == '\\' && i + 1 < pattern.size()) {
+      result += pattern[++i];
+    } else if (c == '[' || c == ']') {
+      in_class = c == '[';
+    } else if (!in_class && pattern.substr(i).starts_with("{,")) {
+      const size_t end = pattern.find_first_not_of("0123456789", i + 2);
+      if (end != std::string_view::npos && pattern[end] == '}') result += '0';
+    }
+  }
+  return result;
+}
+
+}  // namespace
 
 struct Regex::Compiled {
   std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code{nullptr, pcre2_code_free};
@@ -13,7 +38,9 @@ struct Regex::Compiled {
       pcre2_match_context_create(nullptr), pcre2_match_context_free};
 };
 
-Regex::Regex(std::string_view pattern) : compiled_(std::make_shared<Compiled>()) {
+Regex::Regex(std::string_view python_pattern) : compiled_(std::make_shared<Compiled>()) {
+  const std::string pattern = with_lower_bounds(python_pattern);
+
   // A module's name has about a hundred characters, and no honest pattern needs more steps for it.
   constexpr unsigned most_steps = 100'000;
   int error = 0;

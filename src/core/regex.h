@@ -9,7 +9,7 @@ namespace unquant {
 
 class Regex {
  public:
-  explicit Regex(std::string_view pattern);
+  explicit Regex(std::string_view python_pattern);
 
   /// Whether it matches at the start of `text`, as `re.match` does. Nothing if the pattern cannot
   /// be read, or takes too many steps.

@@ -29,6 +29,10 @@ inline bool ends_with_any(std::string_view text, Words suffixes) {
   return std::ranges::any_of(suffixes, [&](auto suffix) { return text.ends_with(suffix); });
 }
 
+inline bool starts_with_any(std::string_view text, Words prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
+}
+
 /// As a shell or Python's `fnmatch` would, except that `*` crosses slashes too.
 bool matches_glob(const std::string& text, const std::string& glob);
 

@@ -1,6 +1,7 @@
 #include "destination/delivery.h"
 
 #include "core/interrupt.h"
+#include "core/text.h"
 #include "destination/delivery_base.h"
 #include "destination/guards.h"
 #include "destination/mount_delivery.h"
@@ -200,8 +201,17 @@ void deliver(const Plan& plan, const Checkpoint& source, const ConvertOptions& o
   report.describe(plan);
   WorkFolder work = work_folder_for(plan, source, options, findings.policy());
   const DeliveryJob job{plan, source, options, work, findings, progress, report};
-  if (medium_of(plan.folder) == Medium::mount) return deliver_to_mount(job);
-  Delivery(job).run();
+  if (medium_of(plan.folder) == Medium::mount) {
+    deliver_to_mount(job);
+  } else {
+    Delivery(job).run();
+  }
+  if (options.dry_run || findings.failed()) report.unchecked.clear();
+  if (report.unchecked.empty()) return;
+  findings.add(Code::unchecked_hash, {},
+               "{} could not be held to the Hub's hashes, since this run read only a part, or no "
+               "hash is known: {}",
+               count_of(report.unchecked.size(), "file"), first_few(report.unchecked));
 }
 
 }  // namespace unquant

@@ -28,6 +28,7 @@ struct DeliveryReport {
   u64 shards_missing = 0;
   u64 bytes_written = 0;
   std::optional<EngineReport> engine;
+  std::vector<std::string> unchecked;  ///< Files of the Hub that were not held to their hashes.
 
   void describe(const Plan& plan);
 };

@@ -1,5 +1,7 @@
 #include "destination/delivery_base.h"
 
+#include "destination/source_hashes.h"
+
 namespace unquant {
 
 DeliveryBase::DeliveryBase(const DeliveryJob& job)
@@ -60,10 +62,7 @@ void DeliveryBase::check_space(const FinishedFiles& finished, bool all_written) 
 }
 
 void DeliveryBase::check_before_publishing() {
-  if (plan_.maker) {
-    filler_.review();
-    plan_.maker->reference().check_unchanged();
-  }
+  if (plan_.maker) plan_.maker->reference().check_unchanged();
   source_.check_unchanged();
 }
 
@@ -77,6 +76,7 @@ bool DeliveryBase::is_about_destination(const Error& error) const {
 void DeliveryBase::report_writing() {
   report_.bytes_written = filler_.bytes_written();
   report_.engine = filler_.engine_report();
+  report_.unchecked = unchecked_sources(plan_, share_);
 }
 
 }  // namespace unquant

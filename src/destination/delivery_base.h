@@ -33,7 +33,7 @@ class DeliveryBase {
   /// Throws unless there is room for what this run has yet to write.
   void check_space(const FinishedFiles& finished, bool all_written = false);
 
-  /// Throws if an input has changed, or if the plan's maker finds fault with the whole.
+  /// Throws if an input has changed.
   void check_before_publishing();
 
   /// As opposed to a source, which can go missing too.

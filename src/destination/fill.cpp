@@ -3,6 +3,8 @@
 #include <cstring>
 
 #include "core/interrupt.h"
+#include "core/parallel.h"
+#include "destination/source_hashes.h"
 #include "io/gathered_file.h"
 
 namespace unquant {
@@ -62,12 +64,7 @@ Finding out_of_range_finding(const View& view, const Anomalies& seen) {
 
 /// A file made from a source that changed meanwhile must never count as finished.
 void check_sources(const Plan& plan, const PlannedFile& file) {
-  std::set<const Input*> sources;
-  if (file.original) sources.insert(file.original.get());
-  for_each_field(plan, file, [&]<class Value>(const char* /*name*/, const Value& value) {
-    if constexpr (std::is_same_v<Value, StoredTensor>) sources.insert(value.file);
-  });
-  for (const Input* source : sources) source->check_unchanged();
+  for (const Input* source : sources_of(plan, file)) source->check_unchanged();
 }
 
 }  // namespace
@@ -90,15 +87,17 @@ class Filler::Target {
 
 class Filler::WrittenTarget final : public Target {
  public:
-  WrittenTarget(const Workplace& work, size_t file, Medium medium)
+  WrittenTarget(const Workplace& work, size_t file, Medium medium, u32 permissions)
       : work_(work), position_(file), path_(work.claim(file)) {
-    file_.emplace(path_, medium, work.sync());
+    file_.emplace(path_, medium, work.sync(), permissions);
   }
   ~WrittenTarget() override {
     gathered_.reset();
     file_.reset();  // An object store deletes no file that is open.
     if (!committed_) work_.abandon(path_, position_);
   }
+
+  const Path& path() const { return path_; }
 
   void gather(u64 size, BlockPool& pool, Medium medium, bool direct) {
     if (direct) file_->go_direct(size);
@@ -154,15 +153,33 @@ class Filler::ComparedTarget final : public Target {
 void Filler::write(std::span<const size_t> files, const Workplace& work) {
   const Medium medium = medium_of(plan_.folder);
   const Writing writing = choose_writing(plan_, files, medium, options_);
-  fill(files, writing, [&](size_t file, BlockPool* pool) {
-    auto target = std::make_unique<WrittenTarget>(work, file, medium);
+  std::vector<Path> paths(plan_.files.size());
+  const Opener create = [&](size_t file, BlockPool* pool) {
+    auto target =
+        std::make_unique<WrittenTarget>(work, file, medium, plan_.files[file].permissions);
+    paths[file] = target->path();
     work.confirm();
     const u64 size = plan_.files[file].size;
     const bool direct = writing == Writing::direct &&
                         std::min(size, engine_->budget().block_bytes) >= least_direct_bytes;
     if (pool) target->gather(size, *pool, medium, direct);
     return target;
-  });
+  };
+  try {
+    fill(files, writing, create);
+  } catch (const Error& error) {
+    if (error.finding().code != Code::hash_mismatch) throw;
+    // The next run would take these shards over, and so never read enough of the file to check it.
+    for (const size_t file : files) {
+      const auto is_damaged = [&](const Input* source) {
+        return source->path() == error.finding().location.file;
+      };
+      if (!paths[file].empty() &&
+          std::ranges::any_of(sources_of(plan_, plan_.files[file]), is_damaged))
+        work.retract(paths[file], file);
+    }
+    throw;
+  }
   for (const size_t file : files) bytes_written_ += plan_.files[file].size;
 }
 
@@ -213,13 +230,18 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   workload.writing = writing;
   if (!engine_) engine_.emplace(options_.resources, workload, findings_);
   engine_->budget_for(workload);
-  for (const size_t position : others)
-    fill_without_tensors(plan_.files[position], *open(position, nullptr));
+  const bool any_far = std::ranges::any_of(others, [&](size_t position) {
+    return plan_.files[position].original && is_far(plan_.files[position].original->medium());
+  });
+  for_each_in_parallel(others.size(), any_far ? far_readers : 1, [&](u64 i) {
+    fill_without_tensors(plan_.files[others[i]], *open(others[i], nullptr));
+  });
   if (lists.empty()) return;
   const Budget& budget = engine_->budget();
   if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);
   progress_.done = 0;
   progress_.total = workload.dense_bytes;
+  SourceHashes hashes(plan_, planned, options_.resources);
 
   const ShardMaker::Sink put = [&](size_t list, u64 offset, std::span<const u8> bytes,
                                    const Anomalies& seen) {
@@ -249,13 +271,16 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     shard.missing -= bytes.size();
     if (shard.missing > 0) return;
     check_sources(plan_, file);
+    hashes.finish(file);
     shard.target->finish(shard.relaxed);
     shard.target.reset();
     report(shard.file, shard.anomalies);
   };
 
   if (plan_.maker) return plan_.maker->make(planned, pool.has_value(), *engine_, put);
-  engine_->stream(lists, [&](const Chunk& chunk) {
+  engine_->stream(lists, [&](Chunk chunk) {
+    if (chunk.task.view.verbatim)
+      chunk.anomalies += find_stored_anomalies(chunk.task.view, chunk.bytes);
     check(chunk);
     const Task& task = chunk.task;
     shards[task.list].anomalies.add(chunk);
@@ -263,11 +288,6 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     put(task.list, offset + task.begin * dtype_width(task.view.output.dtype), chunk.bytes,
         chunk.anomalies);
   });
-}
-
-void Filler::review() {
-  if (!engine_) engine_.emplace(options_.resources, Workload(), findings_);
-  plan_.maker->review(*engine_);
 }
 
 void Filler::fill_without_tensors(const PlannedFile& file, Target& target) {

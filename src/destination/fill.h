@@ -24,9 +24,6 @@ class Filler {
   /// Whether DEST holds exactly these files. Nothing if it changed meanwhile.
   std::optional<bool> matches_destination(std::span<const size_t> files);
 
-  /// Has the plan's maker look over the whole output.
-  void review();
-
   u64 bytes_written() const { return bytes_written_; }
   std::optional<EngineReport> engine_report() const;
 

@@ -1,7 +1,9 @@
 #include "destination/guards.h"
 
 #include <algorithm>
+#include <array>
 
+#include "checkpoint/file_names.h"
 #include "core/text.h"
 #include "plan/shard_maker.h"
 
@@ -13,6 +15,46 @@ void refuse_unless_folder(const Path& path) {
   fail(Code::dest_in_the_way, {path.string()}, "{}",
        find_file(path) ? "it is not a folder; a single file as DEST must end in .safetensors"
                        : "it is a link that leads nowhere");
+}
+
+/// Loaders apply an adapter that they find in a model's folder, and no flag makes that right.
+void refuse_adapter_beside_output(const Plan& plan) {
+  const bool writes_model = std::ranges::any_of(plan.files, [](const PlannedFile& file) {
+    const auto name = parse_weights_name(file.name.string());
+    return name && name->stem == "model";
+  });
+  const Path config = plan.folder / adapter_config_name;
+  if (!writes_model ||
+      std::ranges::count(plan.files, adapter_config_name, &PlannedFile::name) > 0 ||
+      !name_exists(config))
+    return;
+  fail(Code::dest_in_the_way, {config.string()},
+       "loaders would apply this adapter on top of the new weights; move it away, or choose "
+       "another DEST");
+}
+
+/// A mount may keep only the seconds or the milliseconds of a time.
+bool are_same_time(i64 a, i64 b) {
+  return std::ranges::any_of(std::array<i64, 4>{1, 1'000, 1'000'000, 1'000'000'000}, [&](i64 unit) {
+    return (a % unit == 0 || b % unit == 0) && a / unit == b / unit;
+  });
+}
+
+/// Through a mount, a file has another device, inode and path. It cannot be told from a copy that
+/// has kept its time, so such a copy is spared too.
+void refuse_if_seen_through_mount(const Path& path, const FileInfo& file, const Shard& shard) {
+  const Input& input = *shard.file;
+  if (!file.is_file() || file.device == input.info().device || file.size != input.size() ||
+      !are_same_time(file.modified_ns, input.info().modified_ns) ||
+      !(is_far(input.medium()) || is_far(medium_of(path))))
+    return;
+  const u64 length = std::min(file.size, shard.header.data_offset + 4 * KiB);
+  if (open_input(path, file)->read_text(0, length) != input.read_text(0, length)) return;
+  fail(Code::dest_is_source, {path.string()},
+       "it would be replaced, but it has the size, time and header of the input {}, and may be "
+       "that file seen "
+       "through a mount; choose another DEST, or delete it if it is only a copy",
+       input.path());
 }
 
 /// On a mount, a hard link or a second mount point has another resolved path. The inode number may
@@ -32,6 +74,11 @@ void refuse_bad_destination(const Path& source, const Path& destination) {
   if (from && to && is_same_file(*from, *to)) {
     fail(Code::dest_is_source, {destination.string()},
          "DEST is the source itself, which is never modified; choose another");
+  }
+  if (destination == "-") {
+    fail(Code::usage, {},
+         "DEST cannot be standard output, since shards are not written in order; give a folder or "
+         "a file, such as ./-");
   }
   // An earlier output under such a name can still be continued or replaced.
   if (!to && lowercase(destination.string()).ends_with(".gguf")) {
@@ -59,10 +106,15 @@ void refuse_member_of_source(const Path& destination, const Model& source) {
 
 void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existing,
                           const Checkpoint& source) {
+  refuse_adapter_beside_output(plan);
+
+  std::multimap<u64, const Shard*> shards_by_size;
   // By each number that can show two files to be one.
   std::multimap<u64, std::pair<FileInfo, const Path*>> inputs;
   for (const Checkpoint* checkpoint : {&source, plan.maker ? &plan.maker->reference() : nullptr}) {
     if (!checkpoint || existing.empty()) continue;
+    for (const Shard* shard : checkpoint->shards())
+      shards_by_size.emplace(shard->file->size(), shard);
     for (const Path& path : checkpoint->inputs) {
       const auto file = checkpoint->store->find(path);
       if (!file) continue;
@@ -82,6 +134,8 @@ void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existi
              "it would be replaced, but it is the input {}; choose another DEST", path->string());
       }
     }
+    for (auto [shard, end] = shards_by_size.equal_range(file->size); shard != end; ++shard)
+      refuse_if_seen_through_mount(plan.folder / name, *file, *shard->second);
     if (!file->is_file())
       fail(Code::dest_in_the_way, location, "it is in the way, and only files are ever replaced");
   }
@@ -103,8 +157,8 @@ void refuse_existing(const Plan& plan, std::span<const ExistingFile> existing) {
   names.reserve(existing.size());
   for (const ExistingFile& file : existing) names.push_back(file.name.string());
   fail(Code::dest_in_the_way, {plan.folder.string()},
-       "it already has {}, and is not what this command would write; --overwrite replaces just "
-       "those",
+       "it already has {}, and is not what this command would write; --overwrite replaces or "
+       "removes just those",
        first_few(names));
 }
 

@@ -5,7 +5,7 @@
 //   rROUND.WRITER.placing                 that run is about to change DEST
 //   rROUND.FILE.0.WRITER.data             file FILE of the plan, written here to be renamed later
 //   rROUND.FILE.0.WRITER.staged[+TAG...]  that data has been closed
-//   rROUND.FILE.TURN.claim                whatever has the file's final name is this plan's
+//   rROUND.FILE.TURN.claim[+TAG]          whatever has the file's final name is this plan's
 //   rROUND.FILE.TURN.closed[+TAG...]      it has been written under that name, and closed
 //   rROUND.FILE.TURN.WRITER.closed[+...]  the same, once that writer's data has left this folder
 //   rROUND.finished, .abandoned           the round is over

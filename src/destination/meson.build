@@ -10,6 +10,7 @@ library_sources += files(
   'mount_folder.cpp',
   'mount_state.cpp',
   'publishing.cpp',
+  'source_hashes.cpp',
   'state.cpp',
   'work_folder.cpp',
 )

@@ -96,7 +96,8 @@ void MountFolder::clear(std::span<const ExistingFile> old) const {
 }
 
 Marker MountFolder::claim_of(size_t file) const {
-  return {state_.round, MarkerKind::claim, file, turns_of(state_.turns, file)};
+  return {state_.round, MarkerKind::claim,    file, turns_of(state_.turns, file),
+          {},           work_.side_tags(file)};
 }
 
 /// Claims the next turn at each file, and deletes what earlier turns have left of it. Their writer
@@ -120,7 +121,8 @@ void MountFolder::take(std::span<const size_t> files) const {
     for (const std::string& name : list_folder(work_.path())) {
       const auto marker = parse_marker(name);
       if (marker && marker->round == state_.round && marker->kind == MarkerKind::closed &&
-          inherited.contains(marker->file) && !state_.has(*marker)) {
+          inherited.contains(marker->file) && !state_.has(*marker) &&
+          std::ranges::includes(marker->tags, work_.side_tags(marker->file))) {
         fail_overtaken(final_path(marker->file));
       }
     }
@@ -199,7 +201,7 @@ void MountFolder::commit(const Path& path, size_t file, const Tags& relaxed) con
     require_announced();
     marker.kind = MarkerKind::closed;
   }
-  marker.tags = work_.tags_for(relaxed);
+  marker.tags = work_.tags_for(file, relaxed);
   create_marker(path_of(marker), sync());
   keep_claim(file);
 }

@@ -33,6 +33,7 @@ class MountFolder final : public Workplace {
   void confirm() const override;
   void commit(const Path& path, size_t file, const Tags& relaxed) const override;
   void abandon(const Path& path, size_t file) const override;
+  void retract(const Path& path, size_t /*file*/) const override { try_delete(path); }
 
   /// Renames a staged file to its final name.
   void move_in(size_t file) const;

@@ -56,7 +56,12 @@ void find_finished(const Plan& plan, const WorkFolder& work, std::span<const Mar
     }
     if (marker.kind == Marker::Kind::closed && !waits &&
         marker.turn + 1 == turns_of(state.turns, marker.file) &&
-        state.has({marker.round, Marker::Kind::claim, marker.file, marker.turn})) {
+        state.has({marker.round,
+                   Marker::Kind::claim,
+                   marker.file,
+                   marker.turn,
+                   {},
+                   work.side_tags(marker.file)})) {
       state.under_way.erase(marker.file);
       if (usable && is_whole(plan.folder / file.name)) state.placed.emplace(marker.file, *usable);
     }
@@ -76,8 +81,12 @@ MountState look_at_mount(const Plan& plan, const WorkFolder& work) {
   state.unclaimed = state.existing = find_existing(plan);
   CurrentRound round = read_round(work.path());
   state.round = round.number;
-  std::erase_if(round.markers,
-                [&](const Marker& marker) { return marker.file >= plan.files.size(); });
+  // In a run with other side files, the same position may be that of another file.
+  std::erase_if(round.markers, [&](const Marker& marker) {
+    return marker.file >= plan.files.size() ||
+           (marker.kind != Marker::Kind::data &&
+            !std::ranges::includes(marker.tags, work.side_tags(marker.file)));
+  });
 
   std::set<Path> claimed_names;
   for (const Marker& marker : round.markers) {

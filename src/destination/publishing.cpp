@@ -21,8 +21,8 @@ WorkName at_stage(WorkName name, Stage stage) {
 
 std::optional<std::string> Publisher::announce(const FinishedFiles& finished) const {
   // The attempt is named after the checks that its files needed relaxed, so that only runs which
-  // would write the same bytes take it for theirs.
-  Tags relaxed;
+  // would write the same bytes take it for theirs. The same goes for its side files.
+  Tags relaxed{work_.side_tag()};
   for (const auto& [position, file] : finished) {
     relaxed.insert(file.relaxed.begin(), file.relaxed.end());
     if (work_.sync() && !file.synced) sync_path(work_.path() / file.name);

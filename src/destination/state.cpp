@@ -61,11 +61,15 @@ std::vector<ExistingFile> find_existing(const Plan& plan) {
   for (const PlannedFile& file : plan.files) {
     if (name_exists(plan.folder / file.name)) names.insert(file.name);
   }
-  for (const Stem& stem : plan.stems) {
-    for (const std::string& name : list_folder(plan.folder / stem.folder)) {
-      const auto parts = parse_weights_name(name);
-      if (parts && parts->stem == stem.stem && parts->variant == stem.variant)
-        names.insert(stem.folder / name);
+  std::set<Path> folders;
+  for (const Stem& stem : plan.stems) folders.insert(stem.folder);
+  for (const auto& [folder, groups] : plan.superseded) {
+    if (!groups.empty()) folders.insert(folder);
+    if (groups.contains(SideGroup::chat_template)) folders.insert(folder / templates_folder);
+  }
+  for (const Path& folder : folders) {
+    for (const std::string& name : list_folder(plan.folder / folder)) {
+      if (plan.supersedes(folder / name)) names.insert(folder / name);
     }
   }
   std::vector<ExistingFile> files;

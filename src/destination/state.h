@@ -5,8 +5,7 @@
 
 namespace unquant {
 
-/// A file that the plan would replace, or a shard or index of the same stem that would contradict
-/// it.
+/// A file that the plan would replace, or that it supersedes.
 struct ExistingFile {
   Path name;                     ///< Relative to the plan's folder.
   std::optional<FileInfo> info;  ///< Nothing for a broken link.

@@ -20,7 +20,7 @@ constexpr std::string_view unsynced = "unsynced-";
 constexpr auto abandoned_after = std::chrono::hours(1);
 
 // With all that a work folder adds to it, a name must fit in 255 bytes.
-constexpr size_t longest_file_name = 150;
+constexpr size_t longest_file_name = 130;
 
 /// Tells this boot of this machine from every other.
 std::string boot_id() {
@@ -65,19 +65,26 @@ Tags tags_in(std::string_view name) {
   return tags;
 }
 
-WorkFolder::WorkFolder(const Plan& plan, std::string fingerprint, Tags relaxed, bool sync)
+WorkFolder::WorkFolder(const Plan& plan, const Fingerprint& fingerprint, Tags relaxed, bool sync)
     : plan_(plan),
       name_{plan.single_file ? plan.files.front().name.string().substr(0, longest_file_name) : "",
-            std::move(fingerprint)},
+            fingerprint.shards},
+      side_tag_("side-" + fingerprint.side_files),
       relaxed_(std::move(relaxed)),
       sync_(sync),
       boot_(boot_id()) {}
 
-bool WorkFolder::accepts(const Tags& relaxed) const {
+bool WorkFolder::accepts(Tags relaxed) const {
+  relaxed.erase(side_tag_);
   return std::ranges::includes(relaxed_, relaxed);
 }
 
-Tags WorkFolder::tags_for(Tags relaxed) const {
+Tags WorkFolder::side_tags(size_t file) const {
+  return file < plan_.shard_count() ? Tags() : Tags{side_tag_};
+}
+
+Tags WorkFolder::tags_for(size_t file, Tags relaxed) const {
+  relaxed.merge(side_tags(file));
   if (!sync_) relaxed.insert(fmt::format("{}{}", unsynced, boot_));
   return relaxed;
 }
@@ -85,7 +92,8 @@ Tags WorkFolder::tags_for(Tags relaxed) const {
 std::optional<FinishedFile> WorkFolder::usable(const std::string& name, const Tags& relaxed) const {
   FinishedFile file{name, tags_in(name)};
   file.synced = file.relaxed.erase(fmt::format("{}{}", unsynced, boot_)) == 0;
-  // The tag of another boot is still among them, and no run accepts that.
+  file.relaxed.erase(side_tag_);
+  // The tag of another boot, or of other side files, is still among them, and no run accepts that.
   if (!std::ranges::includes(relaxed, file.relaxed)) return std::nullopt;
   return file;
 }
@@ -134,9 +142,15 @@ Path WorkFolder::claim(size_t file) const {
 }
 
 void WorkFolder::commit(const Path& scratch, size_t file, const Tags& relaxed) const {
-  if (!try_rename(scratch, path() / (std::to_string(file) + tags_text(tags_for(relaxed)))))
+  if (!try_rename(scratch, path() / (std::to_string(file) + tags_text(tags_for(file, relaxed)))))
     fail(Code::not_found, {scratch.string()}, "another run has moved it");
   if (sync_ && plan_.files[file].role == FileRole::shard) sync_path(path());
+}
+
+void WorkFolder::retract(const Path& /*scratch*/, size_t file) const {
+  for (const std::string& name : list_folder(path())) {
+    if (parse_count(split(name, '+').front()) == file) remove_quietly(path() / name);
+  }
 }
 
 void WorkFolder::remove_stale_scratch() const {

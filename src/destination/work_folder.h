@@ -5,13 +5,15 @@
 //
 // A tag limits which runs may use a finished file: `zero-scale`, `non-finite`, `saturate` and `inf`
 // name a check that was relaxed to write it, and `unsynced-BOOT` the boot during which it can be
-// trusted.
+// trusted. Runs that differ only in their side files share a folder and its shards, so every other
+// file has the tag `side-HASH`, which stands for all the side files of its run.
 #pragma once
 
 #include <map>
 
 #include "checkpoint/work_names.h"
 #include "destination/workplace.h"
+#include "plan/fingerprint.h"
 #include "plan/plan.h"
 
 namespace unquant {
@@ -42,7 +44,7 @@ Tags tags_in(std::string_view name);
 class WorkFolder final : public Workplace {
  public:
   /// `relaxed` are the checks that this run relaxes.
-  WorkFolder(const Plan& plan, std::string fingerprint, Tags relaxed, bool sync);
+  WorkFolder(const Plan& plan, const Fingerprint& fingerprint, Tags relaxed, bool sync);
 
   const WorkName& name() const { return name_; }
   Path path() const { return path_of(name_); }
@@ -50,10 +52,15 @@ class WorkFolder final : public Workplace {
   bool sync() const override { return sync_; }
 
   /// Whether this run would write the same bytes as one that needed these checks relaxed.
-  bool accepts(const Tags& relaxed) const;
+  bool accepts(Tags relaxed) const;
+
+  /// The tags that tie a file, by its position in the plan, to this run's side files. A shard has
+  /// none.
+  Tags side_tags(size_t file) const;
+  const std::string& side_tag() const { return side_tag_; }
 
   /// The tags for a file that this run has written with `relaxed`.
-  Tags tags_for(Tags relaxed) const;
+  Tags tags_for(size_t file, Tags relaxed) const;
 
   /// What the tags in `name` say, unless they forbid this run to use the file.
   std::optional<FinishedFile> usable(const std::string& name) const {
@@ -89,6 +96,8 @@ class WorkFolder final : public Workplace {
 
   void abandon(const Path& scratch, size_t /*file*/) const override { remove_quietly(scratch); }
 
+  void retract(const Path& scratch, size_t file) const override;
+
   /// Removes scratch files whose writers are dead or whose work another run has finished.
   void remove_stale_scratch() const;
 
@@ -100,6 +109,7 @@ class WorkFolder final : public Workplace {
 
   const Plan& plan_;
   WorkName name_;
+  std::string side_tag_;
   Tags relaxed_;
   bool sync_;
   std::string boot_;

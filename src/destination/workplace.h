@@ -32,6 +32,9 @@ class Workplace {
 
   /// The file, which has been created and closed, will not be finished. Does not throw.
   virtual void abandon(const Path& path, size_t file) const = 0;
+
+  /// The file has been committed, but its source has turned out to be damaged.
+  virtual void retract(const Path& path, size_t file) const = 0;
 };
 
 }  // namespace unquant

@@ -107,9 +107,10 @@ class KeyReviewer {
                          quote(key), value.text()));
     } else {
       report(review_.unknown, Code::unknown_option,
-             fmt::format("the quantization key {} is unknown and was ignored; if it bears on the "
-                         "weights, they are decoded wrongly",
-                         quote(key)));
+             fmt::format("the quantization key {} is unknown; if it bears on the weights, they are "
+                         "decoded wrongly",
+                         quote(key)),
+             !implies_values(key));
     }
   }
 
@@ -126,9 +127,9 @@ class KeyReviewer {
   }
 
   /// Tables repeat their keys for every layer, and a quantizer's own file repeats the config.
-  void report(std::vector<Finding>& list, Code code, std::string message) {
+  void report(std::vector<Finding>& list, Code code, std::string message, bool mild = false) {
     if (list.size() < most_faults_in_a_file && said_.insert(message).second)
-      list.push_back({code, {file_}, std::move(message)});
+      list.push_back(mild_if(mild, {code, {file_}, std::move(message)}));
   }
 
   const Description& about_;
@@ -143,6 +144,13 @@ class KeyReviewer {
 
 KeyReview review_keys(const Description& about, std::string_view already_said) {
   return KeyReviewer(about, already_said).run();
+}
+
+bool implies_values(std::string_view key) {
+  const std::string name = lowercase(key);
+  return contains_any(name, {"scale", "zero", "axis", "rot", "order", "format", "invers", "offset",
+                             "adapter"}) &&
+         !contains_any(name, {"activation", "input", "kv"});
 }
 
 bool implies_layout(std::string_view key) {

@@ -92,6 +92,9 @@ struct Family {
   /// How much of a tensor's start its functions below will read, if any. It is only a hint.
   u64 (*bytes_inspected)(const Description&, const StoredTensor&) = nullptr;
 
+  /// The same of its end.
+  u64 (*last_bytes_inspected)(const Description&, const StoredTensor&) = nullptr;
+
   /// Adds what it says of one module.
   void (*describe_layer)(const Scope&, std::string_view module, LayerSpec&) = nullptr;
 

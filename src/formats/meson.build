@@ -34,6 +34,7 @@ library_sources += files(
   'description.cpp',
   'descriptors.cpp',
   'family.cpp',
+  'group_targets.cpp',
   'leftovers.cpp',
   'prefetch.cpp',
   'recognize.cpp',

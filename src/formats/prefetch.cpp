@@ -15,12 +15,13 @@ struct WantedRange {
 
 /// By file, then offset, as the tensors are.
 std::vector<WantedRange> find_wanted(const WeightSet& weights, const std::set<const Input*>& files,
-                                     const BytesWanted& bytes_wanted) {
+                                     const BytesWanted& bytes_wanted, TensorEnd end) {
   std::vector<WantedRange> wanted;
   for (const StoredTensor* tensor : weights.tensors) {
     if (!files.contains(tensor->file)) continue;
     const u64 length = std::min(bytes_wanted(*tensor), tensor->bytes);
-    if (length > 0) wanted.push_back({tensor->file, tensor->offset, length});
+    const u64 skipped = end == TensorEnd::last ? tensor->bytes - length : 0;
+    if (length > 0) wanted.push_back({tensor->file, tensor->offset + skipped, length});
   }
   return wanted;
 }
@@ -41,7 +42,7 @@ std::vector<WantedRange> merge_neighbours(std::span<const WantedRange> wanted, u
 
 }  // namespace
 
-void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted) {
+void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted, TensorEnd end) {
   std::set<const Input*> far_files;
   u64 far_bytes = 0;
   for (const auto* shards : {&weights.shards, &weights.borrowed_shards}) {
@@ -52,7 +53,7 @@ void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted) {
     }
   }
   if (far_files.empty()) return;
-  const std::vector<WantedRange> wanted = find_wanted(weights, far_files, bytes_wanted);
+  const std::vector<WantedRange> wanted = find_wanted(weights, far_files, bytes_wanted, end);
   if (wanted.empty()) return;
 
   // A gap saves a request, but is fetched and kept for nothing. Together they stay within 1% of the

@@ -8,10 +8,13 @@
 
 namespace unquant {
 
-/// How much of a tensor's start will be read, if any. It may be more than the tensor has.
+enum class TensorEnd : u8 { first, last };
+
+/// How much of one end of a tensor will be read, if any. It may be more than the tensor has.
 using BytesWanted = std::function<u64(const StoredTensor&)>;
 
 /// Does nothing for files that are near.
-void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted);
+void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted,
+              TensorEnd end = TensorEnd::first);
 
 }  // namespace unquant

@@ -33,13 +33,17 @@ std::optional<Finding> find_refusal(const Description& about) {
 }
 
 void prefetch_descriptors(const Description& about) {
-  prefetch(about.weights, [&](const StoredTensor& tensor) {
-    u64 bytes = 0;
-    for (const Family& family : families()) {
-      if (family.bytes_inspected) bytes = std::max(bytes, family.bytes_inspected(about, tensor));
-    }
-    return bytes;
-  });
+  const auto most_of = [&](auto Family::*inspected) {
+    return [&about, inspected](const StoredTensor& tensor) {
+      u64 bytes = 0;
+      for (const Family& family : families()) {
+        if (family.*inspected) bytes = std::max(bytes, (family.*inspected)(about, tensor));
+      }
+      return bytes;
+    };
+  };
+  prefetch(about.weights, most_of(&Family::bytes_inspected));
+  prefetch(about.weights, most_of(&Family::last_bytes_inspected), TensorEnd::last);
 }
 
 class Recognizer {
@@ -176,7 +180,7 @@ class Recognizer {
 
   void check_config() {
     const bool stated = about_.declared || about_.config.model.has("quantization_config");
-    if (!stated || has_codes_ || about_.stored_dense) return;
+    if (!stated || has_codes_ || about_.stored_dense || weights_.config.is_borrowed) return;
     if (!scope_.options.detect) {
       report(Code::unsupported, about_.location(),
              "the config declares quantization, but --no-detect would leave every weight as it is "

@@ -212,11 +212,16 @@ class GgufParser {
     const auto type = cursor_.number<ValueType>();
     GgufKeys::Value value;
     if (type == ValueType::string) {
-      parse_text(key);
+      value.text = parse_text(key);
     } else if (type == ValueType::array) {
       value.integers = parse_array(key);
+    } else if (type == ValueType::float32) {
+      value.number = cursor_.number<float>();
+    } else if (type == ValueType::float64) {
+      value.number = cursor_.number<double>();
     } else if (const auto one = parse_scalars(key, type, 1)) {
       value.integer = one->front();
+      value.number = static_cast<double>(one->front());
     }
     if (key == "general.alignment") {
       alignment_ = static_cast<u64>(value.integer.value_or(0));
@@ -230,10 +235,14 @@ class GgufParser {
     }
   }
 
-  void parse_text(const std::string& key) {
+  std::optional<std::string> parse_text(const std::string& key) {
     const std::string_view text = cursor_.string();
     if (key == "general.architecture") result_.keys.architecture = text;
-    if (is_utf8(text)) result_.header.metadata.emplace(key, text);
+    if (!is_utf8(text)) return std::nullopt;
+    result_.header.metadata.emplace(key, text);
+    const bool is_kept =
+        key.starts_with("tokenizer.chat_template") || key.ends_with(".scaling.type");
+    return is_kept ? std::optional<std::string>(text) : std::nullopt;
   }
 
   std::optional<std::vector<i64>> parse_array(const std::string& key) {
@@ -243,7 +252,16 @@ class GgufParser {
       give_up("the key {} holds nested arrays, which llama.cpp does not read either", quote(key));
     if (type != ValueType::string) return parse_scalars(key, type, count);
     cursor_.expect(count, sizeof(u64), "an array");
-    for (u64 i = 0; i < count; ++i) cursor_.skip(cursor_.number<u64>(), 1, "a string");
+    GgufKeys& keys = result_.keys;
+    const bool are_tokens = key == "tokenizer.ggml.tokens";
+    for (u64 i = 0; i < count; ++i) {
+      if (are_tokens) {
+        keys.token_ends.push_back(
+            static_cast<u32>(keys.token_texts.append(cursor_.string()).size()));
+      } else {
+        cursor_.skip(cursor_.number<u64>(), 1, "a string");
+      }
+    }
     return std::nullopt;
   }
 

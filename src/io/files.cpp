@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <map>
 #include <memory>
@@ -30,6 +31,7 @@ FileInfo from_stat(const struct stat& status) {
   file.device = status.st_dev;
   file.inode = status.st_ino;
   file.size = static_cast<u64>(status.st_size);
+  file.permissions = status.st_mode & 0777;
   file.modified_ns = static_cast<i64>(static_cast<u64>(status.st_mtim.tv_sec) * 1'000'000'000 +
                                       static_cast<u64>(status.st_mtim.tv_nsec));
   return file;
@@ -81,6 +83,14 @@ FileInfo describe_open_file(const Descriptor& file, const Path& path) {
   FileInfo info = from_stat(status);
   info.resolved_path = find_file(path).value_or(FileInfo{}).resolved_path;
   return info;
+}
+
+bool is_own_output(const FileInfo& file) {
+  return std::ranges::any_of(std::array{STDOUT_FILENO, STDERR_FILENO}, [&](int stream) {
+    struct stat status {};
+    return fstat(stream, &status) == 0 && status.st_dev == file.device &&
+           status.st_ino == file.inode;
+  });
 }
 
 bool name_exists(const Path& path) {

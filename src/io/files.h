@@ -20,6 +20,7 @@ struct FileInfo {
   i64 modified_ns = 0;
   /// On a mount, where inode numbers come and go, a hash of the resolved path. Elsewhere 0.
   u64 resolved_path = 0;
+  u32 permissions = 0777;
 
   bool is_file() const { return kind == Kind::file; }
   bool is_folder() const { return kind == Kind::folder; }
@@ -38,6 +39,9 @@ struct FileInfo {
 /// Follows links. Nothing if the path leads nowhere.
 std::optional<FileInfo> find_file(const Path& path);
 FileInfo describe_open_file(const Descriptor& file, const Path& path);
+
+/// Whether this process's standard output or error goes to that file.
+bool is_own_output(const FileInfo& file);
 
 /// Unlike `find_file`, true for a broken link.
 bool name_exists(const Path& path);

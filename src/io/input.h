@@ -71,6 +71,17 @@ class Input {
   /// Throws unless the path still leads to the file that was opened, unmodified.
   virtual void check_unchanged() const = 0;
 
+  /// Only the Hub lists a hash for each file, and for other files the next two calls do nothing.
+  enum class HashState : u8 { none, unknown, unchecked, checked };
+  virtual HashState hash_state() const { return HashState::none; }
+
+  /// Says that nearly all of the file is about to be read, so that it is hashed on the way. Up to
+  /// `spare_bytes` of all such files together may be held back until their turn comes.
+  virtual void expect_whole(u64 /*spare_bytes*/) const {}
+
+  /// Reads what has not been hashed yet, and throws unless the whole has the listed hash.
+  virtual void check_hash() const {}
+
  protected:
   Input(std::string path, FileInfo info) : path_(std::move(path)), info_(info) {}
 

@@ -23,6 +23,10 @@ Medium medium_of(const Path& path) {
     case 0x0BD0'0BD0:  // Lustre
     case 0x00C3'6400:  // Ceph
     case 0x4750'4653:  // GPFS
+    case 0x1983'0326:  // BeeGFS
+    case 0xAAD7'AAEA:  // PanFS
+    case 0x1803'1977:  // WekaFS
+    case 0x0102'1997:  // 9p
       return Medium::network;
     case 0x6573'5546: return Medium::mount;
     default: return Medium::disk;

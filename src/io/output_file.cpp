@@ -16,11 +16,11 @@ constexpr u64 lazy_window = 256 * MiB;
 
 }  // namespace
 
-OutputFile::OutputFile(Path path, Medium medium, bool durable)
+OutputFile::OutputFile(Path path, Medium medium, bool durable, u32 permissions)
     : path_(std::move(path)),
       medium_(medium),
       durable_(durable),
-      file_(Descriptor::open(path_, O_WRONLY | O_CREAT | O_EXCL)) {
+      file_(Descriptor::open(path_, O_WRONLY | O_CREAT | O_EXCL, permissions)) {
   if (!file_.valid()) fail_errno("create it", path_);
 }
 

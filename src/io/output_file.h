@@ -16,7 +16,7 @@ inline std::span<const u8> bytes_of(std::string_view text) {
 class OutputFile {
  public:
   /// `durable` makes `finish` sync the data.
-  OutputFile(Path path, Medium medium, bool durable);
+  OutputFile(Path path, Medium medium, bool durable, u32 permissions = usual_permissions);
 
   /// Reserves the file's space, and bypasses the page cache from now on, as far as the file system
   /// allows either. Every write but one that comes last, alone, must then be of whole sectors.

@@ -48,7 +48,13 @@ class LocalStore final : public Store {
 }  // namespace
 
 void Store::fail_missing(const Path& path) const {
-  fail(Code::not_found, {path.string()}, "no such file or folder");
+  const bool may_be_repository = std::distance(path.begin(), path.end()) == 2 &&
+                                 path.is_relative() && path.has_filename() &&
+                                 !path.native().starts_with('.') && !find(path.parent_path());
+  fail(Code::not_found, {path.string()}, "no such file or folder{}",
+       may_be_repository
+           ? "; a repository of the Hub is named " + shell_word("hf://" + path.string())
+           : "");
 }
 
 std::string Store::read_text(const Path& path) const {

@@ -18,8 +18,8 @@ void fail_errno(std::string_view action, const Path& path) {
   fail(code, {path.string()}, "cannot {}: {}", action, std::generic_category().message(error));
 }
 
-Descriptor Descriptor::open(const Path& path, int flags) {
-  return Descriptor(retry([&] { return ::open(path.c_str(), flags | O_CLOEXEC, 0666); }));
+Descriptor Descriptor::open(const Path& path, int flags, u32 permissions) {
+  return Descriptor(retry([&] { return ::open(path.c_str(), flags | O_CLOEXEC, permissions); }));
 }
 
 bool Descriptor::close() { return !valid() || ::close(std::exchange(number_, -1)) == 0; }

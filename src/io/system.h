@@ -6,9 +6,14 @@
 #include <string_view>
 #include <utility>
 
+#include "core/integers.h"
+
 namespace unquant {
 
 using Path = std::filesystem::path;
+
+/// Of a new file, before the umask narrows them.
+inline constexpr u32 usual_permissions = 0666;
 
 /// Throws the `Error` for `errno`: "cannot <action>: <reason>".
 [[noreturn]] void fail_errno(std::string_view action, const Path& path);
@@ -32,7 +37,7 @@ class Descriptor {
   ~Descriptor() { close(); }
 
   /// Not valid, with `errno` set, if the file cannot be opened.
-  static Descriptor open(const Path& path, int flags);
+  static Descriptor open(const Path& path, int flags, u32 permissions = usual_permissions);
 
   bool valid() const { return number_ >= 0; }
   int number() const { return number_; }

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "model/layer_checks.h"
+#include "model/wrappers.h"
 
 namespace unquant {
 namespace {
@@ -61,67 +62,86 @@ void check_experts(std::span<const OutputTensor> tensors, const Outline& outline
   }
 }
 
-/// Whether a component starts with an underscore. A name has few, so searching for them is quick.
-bool has_private_component(std::string_view name) {
-  for (size_t at = name.find('_'); at != std::string_view::npos; at = name.find('_', at + 1)) {
-    if (at == 0 || name[at - 1] == '.') return true;
-  }
-  return false;
-}
-
-/// The rules that take out what torch.compile, FSDP and their like put into names.
-std::vector<std::string> unwrapping_rules(std::span<const OutputTensor> tensors,
-                                          const OutputTensor*& example) {
-  std::map<std::string_view, size_t> inside;  // The most that one name has.
-  std::set<std::string_view> in_front;
-  for (const OutputTensor& tensor : tensors) {
-    if (!has_private_component(tensor.name)) continue;
-    const auto components = split(module_of(tensor.name), '.');
-    for (const std::string_view wrapper :
-         {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"}) {
-      const auto count =
-          static_cast<size_t>(std::count(components.begin() + 1, components.end(), wrapper));
-      if (count > 0) inside[wrapper] = std::max(inside[wrapper], count);
-      if (components.front() == wrapper) in_front.insert(wrapper);
-      if (!example && !(inside.empty() && in_front.empty())) example = &tensor;
-    }
-  }
-  for (const std::string_view prefix : {"module.", "base_model.model."}) {
-    const auto has_it = [&](const OutputTensor& tensor) { return tensor.name.starts_with(prefix); };
-    if (tensors.empty() || !std::ranges::all_of(tensors, has_it)) continue;
-    in_front.insert(prefix.substr(0, prefix.size() - 1));
-    example = &tensors.front();
-  }
-  std::vector<std::string> rules;
-  for (const auto& [wrapper, count] : inside)
-    rules.insert(rules.end(), count, "--rename " + shell_word(fmt::format("*.{}.*=*.*", wrapper)));
-  for (const std::string_view wrapper : in_front)
-    rules.push_back("--rename " + shell_word(fmt::format("{}.*=*", wrapper)));
-  return rules;
-}
-
 void check_wrappers(std::span<const OutputTensor> tensors, std::vector<Finding>& findings) {
-  const OutputTensor* example = nullptr;
-  const std::vector<std::string> rules = unwrapping_rules(tensors, example);
-  if (!example) return;
-  findings.push_back(make_finding(Code::wrapper_prefix, example->location(),
+  const Wrapping wrapping = find_wrapping(tensors);
+  if (wrapping.rules.empty()) return;
+  std::vector<std::string> flags;
+  flags.reserve(wrapping.rules.size());
+  for (const auto& [from, to] : wrapping.rules)
+    flags.push_back("--rename " + shell_word(fmt::format("{}={}", from, to)));
+  findings.push_back(make_finding(Code::wrapper_prefix, wrapping.example,
                                   "names such as {} were saved through a wrapper, so loaders find "
                                   "none of those weights; convert with {}",
-                                  quote(example->name), join(rules, " ")));
+                                  quote(wrapping.example.tensor), join(flags, " ")));
 }
 
-void check_empty_weights(std::span<const OutputTensor> tensors, std::vector<Finding>& findings) {
+/// A model that peft has wrapped was saved whole. Code of its own may well expect such names.
+void check_merged(std::span<const OutputTensor> tensors, const Config& config,
+                  std::vector<Finding>& findings) {
+  const auto wrapped = std::ranges::find_if(tensors, [](const OutputTensor& tensor) {
+    return tensor.name.ends_with(".base_layer.weight");
+  });
+  if (wrapped == tensors.end() || config.model["auto_map"].is_set()) return;
+  findings.push_back(
+      make_finding(Code::unmerged_weights, wrapped->location(),
+                   "names such as {} show an adapter that was never merged, so loaders "
+                   "fill those layers at random; call merge_and_unload before saving",
+                   quote(wrapped->name)));
+}
+
+}  // namespace
+
+std::vector<Finding> find_empty_weights(std::span<const OutputTensor> tensors) {
+  std::vector<Finding> findings;
   for (const OutputTensor& tensor : tensors) {
-    if (tensor.shape.size() != 1 || tensor.shape[0] != 0 || !tensor.name.ends_with(".weight"))
+    if (tensor.shape.size() != 1 || tensor.shape[0] != 0 ||
+        !(tensor.name.ends_with(".weight") || contains(tensor.name, ".lora_")))
       continue;
     findings.push_back(make_finding(Code::empty_weight, tensor.location(),
                                     "{} is empty, as DeepSpeed ZeRO-3 leaves weights that were not "
                                     "gathered; gather them, and save again",
                                     quote(tensor.name)));
   }
+  return findings;
 }
 
-}  // namespace
+std::optional<Finding> find_missing_head(std::span<const std::string_view> names,
+                                         const Config& config, bool is_component) {
+  if (config.model_setting("tie_word_embeddings").boolean() != false) return std::nullopt;
+  const auto architectures = config.model["architectures"].items();
+  const auto has_class = [&](Words endings) {
+    return std::ranges::any_of(
+        architectures, [&](const Json& name) { return ends_with_any(name.string(), endings); });
+  };
+  // Encoders and classifiers have the setting too, but no head.
+  if (!architectures.empty() &&
+      !has_class({"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"}))
+    return std::nullopt;
+
+  const auto is_head = [](std::string_view name) {
+    const std::string dotted = fmt::format(".{}", name);
+    const auto has_any = [&](Words parts) { return contains_any(dotted, parts); };
+    return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
+           (has_any({".embed_out.", ".output_layer.", ".output_projection.", ".log_softmax.",
+                     ".proj_out.", ".head."}) &&
+            !has_any({"vision", "visual", "audio"}));
+  };
+  // Writers put the head first or last.
+  if (names.empty() || is_head(names.back()) || std::ranges::any_of(names, is_head))
+    return std::nullopt;
+
+  // Embedding models and the text encoders of pipelines keep the class of the model that they came
+  // from.
+  const bool is_certain =
+      has_class({"ForCausalLM"}) && !is_component && !config.model["auto_map"].is_set() &&
+      std::ranges::any_of(names, [](std::string_view name) { return name.starts_with("model."); });
+  return mild_if(
+      !is_certain,
+      make_finding(
+          Code::missing_lm_head, {config.path},
+          "tie_word_embeddings is false, but there is no lm_head, so loaders fill it at random; "
+          "save the head, or tie the embeddings"));
+}
 
 std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
                                          std::span<const std::string> dropped_biases,
@@ -134,7 +154,8 @@ std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
   const Dimensions dimensions(config.model);
   std::vector<Finding> findings;
   check_wrappers(tensors, findings);
-  check_empty_weights(tensors, findings);
+  check_merged(tensors, config, findings);
+  std::ranges::move(find_empty_weights(tensors), std::back_inserter(findings));
   check_layers(outline, dimensions, findings);
   check_experts(tensors, outline, dimensions, findings);
   check_embeddings(embeddings, dimensions, findings);

@@ -4,11 +4,20 @@
 #pragma once
 
 #include "checkpoint/config.h"
+#include "checkpoint/weight_set.h"
 #include "model/embeddings.h"
 
 namespace unquant {
 
-/// `dropped_biases` were zero, so no layer needs their like.
+/// This holds for an adapter too.
+std::vector<Finding> find_empty_weights(std::span<const OutputTensor> tensors);
+
+/// The finding is mild unless the head is certain to be needed.
+std::optional<Finding> find_missing_head(std::span<const std::string_view> names,
+                                         const Config& config, bool is_component);
+
+/// `dropped_biases` were zero, so no layer needs their like. A finding is mild if the model loads
+/// and is right in spite of it.
 std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
                                          std::span<const std::string> dropped_biases,
                                          const Embeddings& embeddings, const Config& config);

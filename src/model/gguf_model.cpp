@@ -5,6 +5,7 @@
 
 #include "checkpoint/gguf_files.h"
 #include "model/experts.h"
+#include "model/gguf_settings.h"
 #include "model/gguf_table.h"
 #include "model/numbered_name.h"
 #include "tensor/edits.h"
@@ -66,89 +67,10 @@ std::optional<Match> match_name(const GgufArchitecture& architecture, std::strin
   return Match{&*module, start + std::string(module->original), bias};
 }
 
-/// The counts that a GGUF file and the original's config both state.
-class StatedCounts {
- public:
-  explicit StatedCounts(const WeightSet& weights)
-      : weights_(weights), keys_(*weights.gguf), config_(weights.config.model) {}
-
-  std::vector<Finding> find_mismatches(const GgufArchitecture& architecture) const {
-    std::vector<Finding> found;
-    const auto report = [&](std::string_view key, const std::string& in_gguf) {
-      found.push_back(
-          make_finding(Code::like_mismatch, {weights_.config.path},
-                       "{} is {}, but in the GGUF {}; give --like the model that it was made from",
-                       key, config_.has(key) ? config_[key].text() : "absent", in_gguf));
-    };
-    const auto compare = [&](std::string_view key, std::optional<i64> count,
-                             std::string_view what) {
-      const Json& stated = config_[key];
-      if (count && !stated.is_null() && stated.count() != static_cast<u64>(*count) &&
-          stated.number() != static_cast<double>(*count))
-        report(key, fmt::format("{} is {}", what, *count));
-    };
-
-    const std::string_view type = config_["model_type"].string();
-    if (!is_among(type, architecture.model_types)) {
-      if (type == "gemma3" && architecture.name == type) {
-        report("text_config", "there is a 'gemma3' text model, which that object must describe");
-      } else {
-        report("model_type", "the architecture is " + quote(architecture.name));
-      }
-      return found;
-    }
-    for (const auto& [key, ending] : {std::pair{"num_hidden_layers", "block_count"},
-                                      {"hidden_size", "embedding_length"},
-                                      {"num_attention_heads", heads_key(GgufEdit::query_pairs)},
-                                      {"num_key_value_heads", heads_key(GgufEdit::key_pairs)}})
-      compare(key, integer(ending), full(ending));
-    if (const StoredTensor* embedding = weights_.find(gguf_embedding);
-        embedding && embedding->rank() > 0) {
-      compare("vocab_size", static_cast<i64>(embedding->value_shape().front()),
-              "the embedding's number of rows");
-    }
-    if (config_["tie_word_embeddings"].boolean() == false && !weights_.find("output.weight"))
-      report("tie_word_embeddings", "there is no 'output.weight' to become the lm_head");
-    return found;
-  }
-
-  /// 0 if neither states it.
-  u64 heads(GgufEdit of) const {
-    if (const auto stated = integer(heads_key(of))) return static_cast<u64>(*stated);
-    const Json& all = config_["num_attention_heads"];
-    const Json& count =
-        of == GgufEdit::key_pairs ? config_["num_key_value_heads"].otherwise(all) : all;
-    return count.count().value_or(0);
-  }
-
- private:
-  std::string full(std::string_view ending) const {
-    return fmt::format("{}.{}", keys_.architecture, ending);
-  }
-
-  /// Without a count of its own, each head has its own keys and values.
-  const char* heads_key(GgufEdit of) const {
-    const char* own = "attention.head_count_kv";
-    return of == GgufEdit::key_pairs && keys_.find(full(own)) ? own : "attention.head_count";
-  }
-
-  std::optional<i64> integer(std::string_view ending) const {
-    const GgufKeys::Value* value = keys_.find(full(ending));
-    if (!value) return std::nullopt;
-    if (value->integer) return value->integer;
-    fail(Code::bad_gguf, {weights_.shards.front().file->path()}, "the key {} is not one number",
-         quote(full(ending)));
-  }
-
-  const WeightSet& weights_;
-  const GgufKeys& keys_;
-  const Json& config_;
-};
-
 /// Makes the original's tensors from the stored ones. Throws `Error` for one that does not fit.
 class Restorer {
  public:
-  explicit Restorer(const StatedCounts& counts) : counts_(counts) {}
+  explicit Restorer(const GgufSettings& settings) : settings_(settings) {}
 
   std::vector<OutputTensor> tensors;
   std::vector<const StoredTensor*> dropped;
@@ -165,8 +87,11 @@ class Restorer {
         return keep(match.bias ? std::move(tensor) : less_one(std::move(tensor)), name);
       case GgufEdit::query_pairs:
       case GgufEdit::key_pairs:
-        return keep(unpair_rows(std::move(tensor), match.bias, counts_.heads(edit)), name);
-      case GgufEdit::each_expert: return add_each_expert(tensor, name, match.bias);
+        return keep(unpair_rows(std::move(tensor), match.bias, settings_.heads(edit)), name);
+      case GgufEdit::each_expert: return add_each_expert(tensor, {name}, match.bias);
+      case GgufEdit::each_gate_and_up:
+        return add_each_expert(
+            tensor, {name, std::string(name).replace(name.rfind("gate"), 4, "up")}, match.bias);
       case GgufEdit::turned_stack: return keep(turned(std::move(tensor), match.bias), stack_name);
       case GgufEdit::even_columns:
       case GgufEdit::odd_columns:
@@ -242,17 +167,25 @@ class Restorer {
     return !recipe.quantized() || recipe.columns % recipe.coding.block_values == 0;
   }
 
-  void add_each_expert(const OutputTensor& stack, const std::string& pattern, bool bias) {
+  /// Each expert's rows are divided equally among `patterns`.
+  void add_each_expert(const OutputTensor& stack, const std::vector<std::string>& patterns,
+                       bool bias) {
     require_rank(stack, bias ? 2 : 3);
     const u64 experts = stack.shape.front();
-    if (tensors.size() + experts > most_gguf_experts) {
+    if (tensors.size() + experts * patterns.size() > most_gguf_experts) {
       refuse(Code::limit_exceeded, stack, "its experts would pass the limit of {} tensors",
              with_commas(most_gguf_experts));
     }
-    const Shape shape(stack.shape.begin() + 1, stack.shape.end());
-    for (u64 expert = 0; expert < experts; ++expert) {
-      keep(slice_of(stack, expert * element_count(shape), shape),
-           std::string(pattern).replace(pattern.find('*'), 1, std::to_string(expert)));
+    Shape shape(stack.shape.begin() + 1, stack.shape.end());
+    if (shape.front() % patterns.size() != 0)
+      refuse(Code::bad_layout, stack, "its rows do not make two equal halves");
+    shape.front() /= patterns.size();
+    for (u64 expert = 0, first = 0; expert < experts; ++expert) {
+      for (std::string name : patterns) {
+        keep(slice_of(stack, first, shape),
+             name.replace(name.find('*'), 1, std::to_string(expert)));
+        first += element_count(shape);
+      }
     }
   }
 
@@ -279,17 +212,17 @@ class Restorer {
     tensors.push_back(interleave(std::move(both), 1, name, std::move(shape)));
   }
 
-  const StatedCounts& counts_;
+  const GgufSettings& settings_;
   std::map<std::string, Half> halves_;  // By the name of the whole, until the other half comes.
 };
 
 class GgufModel {
  public:
   GgufModel(Recognition& found, const WeightSet& weights)
-      : found_(found), weights_(weights), counts_(weights) {}
+      : found_(found), weights_(weights), settings_(weights) {}
 
-  /// Returns the reasons, if it has changed nothing.
-  std::vector<Finding> restore() {
+  /// Returns what is wrong. Unless all of that is allowed, it has changed nothing.
+  std::vector<Finding> restore(const Policy& policy) {
     const std::string& name = weights_.gguf->architecture;
     const auto& table = gguf_architectures();
     const auto architecture = std::ranges::find(table, name, &GgufArchitecture::name);
@@ -323,18 +256,19 @@ class GgufModel {
       return foreign(fmt::format("--like knows no place in a {} model for {}", quote(name),
                                  first_few(strangers)));
     }
-    if (auto faults = counts_.find_mismatches(*architecture); !faults.empty()) return faults;
-    return replace_tensors(matches);
+    std::vector<Finding> faults = settings_.find_mismatches(*architecture);
+    if (faults.empty() || (policy.allows(Code::like_mismatch) && !faults.front().firm))
+      replace_tensors(matches);
+    return faults;
   }
 
  private:
-  std::vector<Finding> replace_tensors(const std::vector<Match>& matches) {
-    Restorer restorer(counts_);
+  void replace_tensors(const std::vector<Match>& matches) {
+    Restorer restorer(settings_);
     for (size_t i = 0; i < matches.size(); ++i) restorer.add(found_.tensors[i], matches[i]);
     restorer.finish();
     found_.tensors = std::move(restorer.tensors);
     found_.dropped.insert(found_.dropped.end(), restorer.dropped.begin(), restorer.dropped.end());
-    return {};
   }
 
   std::string unknown_architecture() const {
@@ -352,15 +286,15 @@ class GgufModel {
 
   Recognition& found_;
   const WeightSet& weights_;
-  StatedCounts counts_;
+  GgufSettings settings_;
 };
 
 }  // namespace
 
-void restore_original_tensors(Recognition& found, const WeightSet& weights) {
+void restore_original_tensors(Recognition& found, const WeightSet& weights, const Policy& policy) {
   std::vector<Finding> reasons;
   try {
-    reasons = GgufModel(found, weights).restore();
+    reasons = GgufModel(found, weights).restore(policy);
   } catch (const Error& error) {
     reasons = {error.finding()};
   }

@@ -8,7 +8,7 @@ namespace unquant {
 
 /// For a GGUF set. It restores all of the tensors. Or else it changes none, and adds the reasons to
 /// the findings of `found`; a model with no need of it stays as it is.
-void restore_original_tensors(Recognition& found, const WeightSet& weights);
+void restore_original_tensors(Recognition& found, const WeightSet& weights, const Policy& policy);
 
 /// Whether `--dtype auto` is FP16 for a GGUF set whose config does not say so.
 bool gguf_prefers_f16(const WeightSet& weights);

@@ -37,6 +37,7 @@ std::vector<GgufArchitecture> make_gguf_table() {
   const GgufModules qwen_experts{{"ffn_gate_inp", "mlp.gate"},
                                  {"ffn_gate_exps", "mlp.experts.*.gate_proj", each_expert},
                                  {"ffn_up_exps", "mlp.experts.*.up_proj", each_expert},
+                                 {"ffn_gate_up_exps", "mlp.experts.*.gate_proj", each_gate_and_up},
                                  {"ffn_down_exps", "mlp.experts.*.down_proj", each_expert}};
   const GgufModules phi_factors{{"rope_factors_long", {}, drop}, {"rope_factors_short", {}, drop}};
   const GgufModules phi_fused{{"attn_qkv", "self_attn.qkv_proj"}, {"ffn_up", "mlp.gate_up_proj"}};

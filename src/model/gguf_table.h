@@ -13,15 +13,16 @@ namespace unquant {
 struct GgufModule {
   enum class Edit : u8 {
     none,
-    drop,           ///< Loaders compute it from the config.
-    parameter,      ///< The original's name has no `.weight`.
-    norm_plus_one,  ///< The model multiplies by 1 + w, and the converter has added the 1.
-    query_pairs,    ///< The two rows of a head that rotate together have been made neighbours.
-    key_pairs,      ///< Likewise, in the key-value heads.
-    each_expert,    ///< A stack, for a tensor of each expert. The original's name has a `*`.
-    turned_stack,   ///< Stored with its last two axes swapped; the original ends in "" or `_bias`.
-    even_columns,   ///< The same, as the even columns of the original,
-    odd_columns,    ///< of which these are the rest.
+    drop,              ///< Loaders compute it from the config.
+    parameter,         ///< The original's name has no `.weight`.
+    norm_plus_one,     ///< The model multiplies by 1 + w, and the converter has added the 1.
+    query_pairs,       ///< The two rows of a head that rotate together have been made neighbours.
+    key_pairs,         ///< Likewise, in the key-value heads.
+    each_expert,       ///< A stack, for a tensor of each expert. The original's name has a `*`.
+    each_gate_and_up,  ///< The same, with the rows of each expert's `up_proj` below its gate's.
+    turned_stack,  ///< Stored with its last two axes swapped; the original ends in "" or `_bias`.
+    even_columns,  ///< The same, as the even columns of the original,
+    odd_columns,   ///< of which these are the rest.
   };
 
   std::string_view stored;

@@ -94,11 +94,20 @@ class LayerChecker {
     }
     if (any_fits) return;
     const Stack longest = std::ranges::max(candidates, {}, &Stack::length);
-    findings_.push_back(make_finding(
-        Code::layer_count, {"", std::string(longest.prefix)},
-        "{}, but {} has {}, so loaders fill layers at random or leave some out; restore the "
-        "missing ones, or correct the config",
-        counts_text(counts), quote(longest.prefix), count_of(longest.length(), "layer")));
+    // Loaders pass over spare layers.
+    const Dimensions::Count most = std::ranges::max(counts, {}, &Dimensions::Count::value);
+    const bool has_spare = longest.length() > most.value;
+    if (has_spare) {
+      check_gaps(longest, most);
+      check_completeness(longest, most.value);
+    }
+    findings_.push_back(mild_if(
+        has_spare,
+        make_finding(
+            Code::layer_count, {"", std::string(longest.prefix)},
+            "{}, but {} has {}, so loaders fill layers at random or leave some out; restore the "
+            "missing ones, or correct the config",
+            counts_text(counts), quote(longest.prefix), count_of(longest.length(), "layer"))));
   }
 
   /// Layers that predict further tokens follow the others, and the count leaves them out.

@@ -6,6 +6,7 @@
 #include "model/expert_names.h"
 #include "model/experts.h"
 #include "model/gguf_model.h"
+#include "model/wrappers.h"
 
 namespace unquant {
 namespace {
@@ -26,6 +27,36 @@ void rename_all(Recognition& found, Renamer& renamer) {
   std::ranges::move(find_name_clashes(found.tensors), std::back_inserter(found.findings));
 }
 
+/// Wrappers can wrap each other, so this goes on until none is left.
+std::vector<RenameRule> unwrap(Recognition& found, const WeightSet& weights, Findings& findings) {
+  const Json& config = weights.config.model;
+  // An adapter's names are wrapped by design, and a model with no config may have any names.
+  if (weights.stem == "adapter_model" || weights.config.is_borrowed ||
+      !(config.has("model_type") || config.has("_class_name")))
+    return {};
+
+  std::vector<RenameRule> applied;
+  constexpr int most_wrappers = 8;
+  for (int round = 0; round < most_wrappers; ++round) {
+    const Wrapping wrapping = find_wrapping(found.tensors);
+    // Code of its own may really keep the whole model in a member called `module`.
+    if (wrapping.rules.empty() ||
+        (config["auto_map"].is_set() && wrapping.rules.back().from == "module.*"))
+      break;
+    Renamer renamer(wrapping.rules);
+    rename_all(found, renamer);
+    if (applied.empty()) {
+      findings.add(
+          make_finding(Code::wrapper_prefix, wrapping.example,
+                       "names such as {} were saved through a wrapper, which is taken out of them",
+                       quote(wrapping.example.tensor)),
+          Severity::note);
+    }
+    applied.insert(applied.end(), wrapping.rules.begin(), wrapping.rules.end());
+  }
+  return applied;
+}
+
 bool is_of_expert(const OutputTensor& tensor) { return parse_expert_name(tensor.name).has_value(); }
 
 /// Returns why the experts keep their stored names, if they do.
@@ -37,17 +68,24 @@ std::vector<Finding> settle_experts(Recognition& found, const Description& about
                        quote(about.model_type))};
 }
 
-void check_against_config(const Recognition& found, const ModelSet& set, const Renamer& renamer,
-                          Findings& findings) {
+/// Whether loaders build a model from the config beside the set, and fill it from the set.
+bool is_whole_model(const WeightSet& weights) {
+  return weights.extent == WeightSet::Extent::whole && !weights.stray &&
+         !weights.config.is_borrowed &&
+         !is_one_of(weights.stem, {"consolidated", "adapter_model", "diffusion_pytorch_model"});
+}
+
+std::vector<Finding> check_against_config(const Recognition& found, const ModelSet& set,
+                                          const Renamer& renamer) {
   const WeightSet& weights = *set.weights;
+  if (weights.stem == "adapter_model") return find_empty_weights(found.tensors);
   const bool understood =
       found.refused.empty() && std::ranges::none_of(found.findings, [](const Finding& finding) {
         return finding.code == Code::unsupported || finding.code == Code::foreign_names ||
                finding.code == Code::like_mismatch;
       });
-  if (!understood || weights.extent != WeightSet::Extent::whole || weights.stray ||
-      weights.stem != "model" || !weights.config.model.has("model_type"))
-    return;
+  if (!understood || !is_whole_model(weights) || !weights.config.model.has("model_type")) return {};
+
   std::vector<std::string> biases;
   for (const StoredTensor* tensor : found.dropped) {
     // Those of experts that have since been fused would bring their old names back.
@@ -55,16 +93,25 @@ void check_against_config(const Recognition& found, const ModelSet& set, const R
         !(set.had_split_experts && parse_expert_name(tensor->name)))
       biases.push_back(renamer.renamed(tensor->name));
   }
-  // Converting does not make such a model worse, so it goes on.
-  const Severity most = findings.policy().validating() ? Severity::error : Severity::warning;
-  for (Finding& finding :
-       find_contradictions(found.tensors, biases, set.embeddings, weights.config)) {
-    // Under names that the model does not load, it is beside the point how many experts there are.
-    const bool of_experts =
-        finding.code == Code::expert_count || finding.code == Code::missing_expert;
-    if (!of_experts || !has_split_experts(found, *set.description))
-      findings.add(std::move(finding), most);
-  }
+  std::vector<Finding> findings =
+      find_contradictions(found.tensors, biases, set.embeddings, weights.config);
+  // Under names that the model does not load, it is beside the point how many experts there are.
+  std::erase_if(findings, [&](const Finding& finding) {
+    return (finding.code == Code::expert_count || finding.code == Code::missing_expert) &&
+           has_split_experts(found, *set.description);
+  });
+  return findings;
+}
+
+/// `validate` fails on every contradiction. A conversion stops only if its output would be wrong:
+/// code of the model's own may build it in any way, and a selection is not meant to be whole.
+void pass_on_contradiction(Finding finding, const WeightSet& weights, bool is_selection,
+                           Findings& findings) {
+  const Policy& policy = findings.policy();
+  finding.mild = !policy.validating() &&
+                 (finding.mild || is_selection || policy.purpose == Policy::Purpose::compare ||
+                  weights.config.model["auto_map"].is_set());
+  findings.add(std::move(finding));
 }
 
 void pass_on(Finding finding, const WeightSet& weights, Findings& findings) {
@@ -87,6 +134,7 @@ void pass_on_expert_fault(Finding finding, const WeightSet& weights, Findings& f
   if (finding.code == Code::missing_expert && weights.extent != WeightSet::Extent::whole &&
       validating)
     return;
+  finding.firm = finding.code != Code::foreign_names;  // Nothing can be stacked in spite of it.
   const bool stored_form_is_fine =
       finding.code == Code::ambiguous_layout || finding.code == Code::foreign_names;
   findings.add(std::move(finding),
@@ -113,26 +161,51 @@ ModelLoader::ModelLoader(const ModelOptions& options)
 }
 
 std::unique_ptr<Model> ModelLoader::load(const Path& source, Findings& findings) {
-  return load_with(renamer_, source, findings);
+  return load_with(renamer_, true, source, findings);
 }
 
 std::unique_ptr<Model> ModelLoader::load_reference(const Path& source, Findings& findings) {
   Renamer none({});
-  return load_with(none, source, findings);
+  // The stored names of quantize's reference become those of the output.
+  return load_with(none, findings.policy().purpose == Policy::Purpose::compare, source, findings);
 }
 
-std::unique_ptr<Model> ModelLoader::load_with(Renamer& renamer, const Path& source,
+std::unique_ptr<Model> ModelLoader::load_with(Renamer& renamer, bool may_unwrap, const Path& source,
                                               Findings& findings) {
   const bool saw_everything = std::exchange(saw_everything_, false);
   auto model = std::make_unique<Model>();
   model->checkpoint = open_checkpoint(source, options_.source, findings);
   saw_everything_ = saw_everything && !model->checkpoint.sets.empty();
-  for (const WeightSet& weights : model->checkpoint.sets)
-    model->sets.push_back(load_set(weights, renamer, findings));
+  for (const WeightSet& weights : model->checkpoint.sets) {
+    model->sets.push_back(load_set(weights, renamer, may_unwrap, findings));
+    check_head(model->checkpoint, model->sets.back(), findings);
+  }
   return model;
 }
 
-ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findings& findings) {
+void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
+                             Findings& findings) const {
+  const WeightSet& weights = *set.weights;
+  const Policy& policy = findings.policy();
+  const bool writes_whole = policy.purpose == Policy::Purpose::convert && !selection_.is_partial();
+  // A GGUF's head has another name, and is looked for when its original's config is compared.
+  if (!(writes_whole || policy.validating()) || !is_whole_model(weights) || weights.gguf) return;
+  const bool is_component =
+      !weights.folder.empty() || checkpoint.store->is_file(checkpoint.root / "modules.json");
+  std::vector<std::string_view> names;
+  const auto add_names = [&](const auto& tensors) {
+    for (const auto& tensor : tensors) names.push_back(tensor.name);
+  };
+  add_names(set.refused_left_out);
+  add_names(set.left_out);
+  add_names(set.refused);
+  add_names(set.tensors);
+  const std::optional<Finding> missing = find_missing_head(names, weights.config, is_component);
+  if (missing && (policy.validating() || !missing->mild)) findings.add(*missing);
+}
+
+ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, bool may_unwrap,
+                               Findings& findings) {
   ModelSet set;
   set.weights = &weights;
   set.description = std::make_unique<const Description>(weights, findings);
@@ -149,20 +222,28 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, Findi
     // What is wrong with the files or the config would only be said again, less clearly.
     const bool sound = weights.extent == WeightSet::Extent::whole &&
                        (!weights.has_original || weights.config.model.is_object());
-    if (sound) restore_original_tensors(found, weights);
+    if (sound) restore_original_tensors(found, weights, findings.policy());
   }
   rename_all(found, renamer);
+  std::vector<RenameRule> rules = renamer.rules();
+  const Policy& policy = findings.policy();
+  if (may_unwrap && !policy.validating() && !policy.allowed.contains(Code::wrapper_prefix))
+    std::ranges::move(unwrap(found, weights, findings), std::back_inserter(rules));
+
   set.had_split_experts = !refused && has_split_experts(found, *set.description);
   std::vector<Finding> unfused;
   if (set.had_split_experts)
     unfused = settle_experts(found, *set.description, options_.formats, findings.policy());
   set.embeddings = Embeddings(found.tensors);
-  if (unfused.empty() || !set.quantized) check_against_config(found, set, renamer, findings);
+  if (unfused.empty() || !set.quantized) {
+    for (Finding& finding : check_against_config(found, set, Renamer(rules)))
+      pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);
+  }
 
   set.tensors = std::move(found.tensors);
   set.refused = std::move(found.refused);
   set.dropped = std::move(found.dropped);
-  if (!options_.include.empty() || !options_.exclude.empty()) {
+  if (selection_.is_partial()) {
     const auto select = [&](auto& selected, auto& left_out) {
       for (auto& tensor : std::exchange(selected, {}))
         (selects(weights, tensor.name) ? selected : left_out).push_back(std::move(tensor));

@@ -23,7 +23,7 @@ struct ModelOptions {
 /// Every KEY=VALUE that --assume takes.
 const Names& known_assumptions();
 
-/// One weight set: recognised, renamed, fused, checked and selected, in that order.
+/// One weight set: recognised, renamed, unwrapped, fused, checked and selected, in that order.
 struct ModelSet {
   const WeightSet* weights = nullptr;
   std::unique_ptr<const Description> description;
@@ -65,8 +65,11 @@ class ModelLoader {
   void finish(Findings& findings) const;
 
  private:
-  std::unique_ptr<Model> load_with(Renamer& renamer, const Path& source, Findings& findings);
-  ModelSet load_set(const WeightSet& weights, Renamer& renamer, Findings& findings);
+  std::unique_ptr<Model> load_with(Renamer& renamer, bool may_unwrap, const Path& source,
+                                   Findings& findings);
+  ModelSet load_set(const WeightSet& weights, Renamer& renamer, bool may_unwrap,
+                    Findings& findings);
+  void check_head(const Checkpoint& checkpoint, const ModelSet& set, Findings& findings) const;
   void note_used_pairs(const WeightSet& weights);
 
   ModelOptions options_;

@@ -6,10 +6,13 @@
 namespace unquant {
 namespace {
 
-std::vector<const ModelSet*> own_sets(const Model& model) {
+/// One file holds a model alone, so beside it a folder's accessories do not count.
+std::vector<const ModelSet*> own_sets(const Model& model, const Model& other) {
   std::vector<const ModelSet*> sets;
   for (const ModelSet& set : model.sets) {
-    if (!set.weights->stray) sets.push_back(&set);
+    const WeightSet& weights = *set.weights;
+    if (!weights.stray && (!weights.accessory || other.checkpoint.is_folder || sets.empty()))
+      sets.push_back(&set);
   }
   return sets;
 }
@@ -17,7 +20,7 @@ std::vector<const ModelSet*> own_sets(const Model& model) {
 }  // namespace
 
 std::vector<TensorPair> pair_tensors(const Model& a, const Model& b) {
-  const std::array sides{own_sets(a), own_sets(b)};
+  const std::array sides{own_sets(a, b), own_sets(b, a)};
   const bool with_labels = sides[0].size() > 1 || sides[1].size() > 1;
   std::vector<TensorPair> pairs;
   std::unordered_map<std::string, size_t> places;

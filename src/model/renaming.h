@@ -25,6 +25,7 @@ class Renamer {
       : rules_(std::move(rules)), used_(rules_.size()) {}
 
   bool empty() const { return rules_.empty(); }
+  const std::vector<RenameRule>& rules() const { return rules_; }
 
   /// Renames a tensor.
   void rename(std::string& name);

@@ -30,6 +30,7 @@ class Selection {
   Selection(std::vector<std::string> include, std::vector<std::string> exclude)
       : include_(std::move(include)), exclude_(std::move(exclude)) {}
 
+  bool is_partial() const { return !include_.empty() || !exclude_.empty(); }
   bool selects(const std::string& name, const std::string& qualified_name);
   void report_unused(Findings& findings) const;
 

@@ -55,6 +55,22 @@ PlannedFile plan_shard(Path name, ViewList tensors, const Metadata& metadata) {
   return file;
 }
 
+/// Small files that no loader reads are held in memory from the start, up to these sizes. Any may
+/// be a log, or a README that is edited during a run of hours, and that must not stop the run.
+constexpr u64 most_held_file = MiB;
+constexpr u64 most_held_bytes = 16 * MiB;
+
+/// A copy is open to no more people than its origin was, in the folders that it lay in.
+u32 permissions_for(const Store& store, const Path& name, Path origin) {
+  u32 permissions = usual_permissions & store.find(origin).value_or(FileInfo{}).permissions;
+  for (Path folder = name.parent_path(); !folder.empty(); folder = folder.parent_path()) {
+    origin = origin.parent_path();
+    const u32 search = store.find(origin).value_or(FileInfo{}).permissions & 0111;
+    permissions &= search << 1 | search << 2;
+  }
+  return permissions;
+}
+
 Path nearest_set_folder(const Checkpoint& source, const Path& file) {
   const auto has_set = [&](const Path& folder) {
     return std::ranges::count(source.sets, folder, &WeightSet::folder) > 0;
@@ -68,12 +84,8 @@ Path nearest_set_folder(const Checkpoint& source, const Path& file) {
 
 PlanBuilder::PlanBuilder(const ConvertOptions& options) : options_(options) {
   const Path& destination = options.destination;
-  plan_.single_file = destination.string().ends_with(shard_extension);
+  plan_.single_file = has_shard_extension(destination.native());
   plan_.folder = plan_.single_file ? folder_of(destination) : destination;
-}
-
-bool PlanBuilder::has_file(const Path& name) const {
-  return std::ranges::count(plan_.files, name, &PlannedFile::name) > 0;
 }
 
 bool PlanBuilder::has_weights_in(const Path& folder) const {
@@ -114,7 +126,14 @@ void PlanBuilder::add_set(Stem stem, ViewList views, const Metadata& metadata,
     return;
   }
 
-  if (!is_standard_stem(stem.stem)) stem.stem = "model";
+  // Whatever loads an accessory asks for its file by name.
+  if (has_shard_extension(stem.own_name)) {
+    plan_.files.push_back(plan_shard(stem.folder / stem.own_name, std::move(views), metadata));
+    plan_.stems.push_back(std::move(stem));
+    return;
+  }
+
+  if (stem.own_name.empty() && !is_standard_stem(stem.stem)) stem.stem = "model";
   std::vector<ViewList> shards =
       split_into_shards(views, bundles, options_.max_shard_bytes, hub_header_bytes);
   Index index;
@@ -152,68 +171,110 @@ std::set<Path> PlanBuilder::note_skipped(const Checkpoint& source) {
   return folders_left_out;
 }
 
-void PlanBuilder::add_side_files(const Checkpoint& source, const ConfigWriter& write_config,
-                                 const Findings& findings) {
+void PlanBuilder::add_side_files(const Checkpoint& source, SideFiles files,
+                                 const ConfigWriter& write_config, Findings& findings) {
   const std::set<Path> folders_left_out = note_skipped(source);
-  for (const Path& name : source.side_files) {
+  for (const auto& [name, file] : std::map(files.all())) {
     // Of the root's files only the config goes with its weights; the rest serve the whole model.
     const Path owner = nearest_set_folder(source, name);
-    const bool goes =
-        folders_left_out.contains(owner) && (!owner.empty() || is_config_file(name.string()));
-    if (!goes) add_side_file(source, name, write_config, findings);
+    if (folders_left_out.contains(owner) && (!owner.empty() || is_config_file(name.string())))
+      files.remove(name);
   }
-  if (!source.optional_config) return;
+  files.check(findings);
 
-  // One that DEST has already stays, unless it is ours, cut short by a crash on a mount.
-  const Path& name = *source.optional_config;
+  std::erase_if(plan_.summary.skipped, [&](const std::string& name) { return files.has(name); });
+  for (const auto& [name, file] : files.all()) {
+    if (name == source.optional_config) {
+      add_unless_present(files, name, write_config, findings);
+    } else {
+      add_side_file(files, name, write_config, findings);
+    }
+    plan_.superseded[side_folder_of(name)].merge(groups_superseded_by(side_group_of(name)));
+
+    if (name.stem() != "adapter_model") continue;
+    findings.add(
+        make_finding(Code::stray_file, {file.origin.string()},
+                     "this adapter is copied as it is, with {}, since transformers applies it to "
+                     "the model beside it; 'convert --adapter' merges it instead",
+                     adapter_config_name),
+        Severity::note);
+  }
+  // Loaders would prefer older safetensors in DEST to weights that are copied in PyTorch's format.
+  for (const auto& [name, file] : files.all()) {
+    if (const auto stem = safetensors_stem_of(name.filename().string()))
+      plan_.stems.push_back({name.parent_path(), *stem, {}});
+  }
+}
+
+/// One that DEST has already stays, unless it is ours, cut short by a crash on a mount.
+void PlanBuilder::add_unless_present(const SideFiles& files, const Path& name,
+                                     const ConfigWriter& write_config, const Findings& findings) {
   const Path path = plan_.folder / name;
-  if (!name_exists(path)) return add_side_file(source, name, write_config, findings);
+  if (!name_exists(path)) return add_side_file(files, name, write_config, findings);
   const auto present = find_file(path);
   if (!present || !present->is_file() || medium_of(path) != Medium::mount) return;
   const size_t count = plan_.files.size();
-  add_side_file(source, name, write_config, findings);
+  add_side_file(files, name, write_config, findings);
   if (plan_.files.size() == count) return;
   const std::string& text = plan_.files.back().text;
   if (present->size >= text.size() ||
-      !text.starts_with(open_input(path, present)->read_text(0, present->size))) {
+      !text.starts_with(open_input(path, present)->read_text(0, present->size)))
     plan_.files.pop_back();
-  }
 }
 
-void PlanBuilder::add_side_file(const Checkpoint& source, const Path& name,
+void PlanBuilder::add_side_file(const SideFiles& files, const Path& name,
                                 const ConfigWriter& write_config, const Findings& findings) {
-  const auto moved = source.moved_side_files.find(name);
-  const auto edited = source.edited_side_files.find(name);
-  const Path path = moved == source.moved_side_files.end() ? source.root / name : moved->second;
-  if (!is_config_file(name.filename().string()) ||
-      (name.has_parent_path() && !has_weights_in(name.parent_path())))
-    return add_copy(name, source.store->open(path, Store::Content::other));
-
-  const std::string text =
-      edited == source.edited_side_files.end() ? source.store->read_text(path) : edited->second;
-  try {
-    const JsonDocument valid(text, JsonSyntax::python, path.string(), Code::bad_config);
-  } catch (const Error&) {
-    if (findings.failed()) return;  // Most likely for this very reason.
-    throw;
+  const SideFile& file = files.all().at(name);
+  const std::string file_name = name.filename().string();
+  const FileRole role = is_pipeline_file(file_name) ? FileRole::config : FileRole::side_file;
+  if (is_config_file(file_name) &&
+      (!name.has_parent_path() || has_weights_in(name.parent_path()))) {
+    const std::string text = files.text(name);
+    try {
+      const JsonDocument valid(text, JsonSyntax::python, file.origin.string(), Code::bad_config);
+    } catch (const Error&) {
+      if (findings.failed()) return;  // Most likely for this very reason.
+      throw;
+    }
+    add_text(FileRole::config, name, write_config(name, text));
+  } else if (file.text) {
+    add_text(role, name, *file.text);
+  } else if (!add_copy(role, name, files.store().open(file.origin, Store::Content::other))) {
+    plan_.summary.skipped.push_back(name.string());
+    return;
   }
-  add_text(FileRole::config, name, write_config(name, text));
+  if (!file.origin.empty())
+    plan_.files.back().permissions = permissions_for(files.store(), name, file.origin);
 }
 
-void PlanBuilder::add_text(FileRole role, Path name, std::string text) {
+PlannedFile& PlanBuilder::add_text(FileRole role, Path name, std::string text) {
   PlannedFile& file = plan_.files.emplace_back();
   file.role = role;
   file.name = std::move(name);
   file.size = text.size();
   file.text = std::move(text);
+  return file;
 }
 
-void PlanBuilder::add_copy(Path name, std::unique_ptr<Input> original) {
-  PlannedFile& file = plan_.files.emplace_back();
-  file.role = is_pipeline_file(name.filename().string()) ? FileRole::config : FileRole::side_file;
-  file.name = std::move(name);
-  file.size = original->size();
-  file.original = std::move(original);
+/// Returns false for a file that something is writing at this moment, which stays behind.
+bool PlanBuilder::add_copy(FileRole role, const Path& name, std::unique_ptr<Input> original) {
+  const u64 size = original->size();
+  const bool can_change = original->hash_state() == Input::HashState::none;
+  if (is_read_by_loaders(name) || !can_change || size > most_held_file ||
+      held_bytes_ + size > most_held_bytes) {
+    PlannedFile& file = add_text(role, name, {});
+    file.size = size;
+    file.original = std::move(original);
+    return true;
+  }
+  try {
+    add_text(role, name, original->read_text(0, size));
+  } catch (const Error& error) {
+    if (error.finding().code != Code::source_changed) throw;
+    return false;
+  }
+  held_bytes_ += size;
+  return true;
 }
 
 Plan PlanBuilder::finish() {

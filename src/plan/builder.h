@@ -21,7 +21,6 @@ class PlanBuilder {
 
   PlanSummary& summary() { return plan_.summary; }
   bool single_file() const { return plan_.single_file; }
-  bool has_file(const Path& name) const;
 
   /// The sets that are not left out. The files of the others will not be copied.
   std::vector<const ModelSet*> select_sets(const Model& model);
@@ -34,23 +33,25 @@ class PlanBuilder {
   void add_set(Stem stem, ViewList views, const Metadata& metadata,
                std::span<const u64> bundles = {});
 
-  /// After the last set: the other files of `source`.
-  void add_side_files(const Checkpoint& source, const ConfigWriter& write_config,
-                      const Findings& findings);
-
-  void add_text(FileRole role, Path name, std::string text);
-  void add_copy(Path name, std::unique_ptr<Input> original);
+  /// After the last set. `files` are those of `source`, with any that the command has added.
+  void add_side_files(const Checkpoint& source, SideFiles files, const ConfigWriter& write_config,
+                      Findings& findings);
 
   Plan finish();
 
  private:
   bool has_weights_in(const Path& folder) const;
   std::set<Path> note_skipped(const Checkpoint& source);
-  void add_side_file(const Checkpoint& source, const Path& name, const ConfigWriter& write_config,
+  void add_side_file(const SideFiles& files, const Path& name, const ConfigWriter& write_config,
                      const Findings& findings);
+  void add_unless_present(const SideFiles& files, const Path& name,
+                          const ConfigWriter& write_config, const Findings& findings);
+  PlannedFile& add_text(FileRole role, Path name, std::string text);
+  bool add_copy(FileRole role, const Path& name, std::unique_ptr<Input> original);
 
   const ConvertOptions& options_;
   std::vector<const WeightSet*> left_out_;
+  u64 held_bytes_ = 0;
   Plan plan_;
 };
 

@@ -1,11 +1,25 @@
+// Names for the bytes that a plan will produce, by which a run knows the work of another for its
+// own.
+//
+// They cover no path, device or inode, so every machine of a cluster gets the same.
 #pragma once
+
+#include <string>
 
 #include "plan/plan.h"
 
 namespace unquant {
 
-/// Names the bytes that `plan` will produce. It covers the plan and the sources' headers, sizes and
-/// modification times, but no path, device or inode, so every machine of a cluster gets the same.
-std::string fingerprint(const Plan& plan, const Checkpoint& source);
+struct Fingerprint {
+  /// Of all that decides the shards' bytes, and of nothing else: this build, the plan of their
+  /// tensors, and the headers, sizes, times and a sample of the content of the files that hold
+  /// those.
+  std::string shards;
+
+  /// Of the other files, which are quick to write again.
+  std::string side_files;
+};
+
+Fingerprint fingerprint(const Plan& plan, const Checkpoint& source);
 
 }  // namespace unquant

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "checkpoint/config_edit.h"
+#include "checkpoint/file_names.h"
 #include "plan/builder.h"
 
 namespace unquant {
@@ -26,8 +27,8 @@ class Planner {
     if (!builder_.check_set_count(sets.size(), findings)) return {};
     for (const ModelSet* set : sets) add_set(*set, findings);
     if (!builder_.single_file()) {
-      builder_.add_side_files(model_.checkpoint, std::bind_front(&Planner::dense_config, this),
-                              findings);
+      builder_.add_side_files(model_.checkpoint, model_.checkpoint.side_files,
+                              std::bind_front(&Planner::dense_config, this), findings);
     }
     types_.report_unused(findings);
     return builder_.finish();
@@ -90,7 +91,7 @@ class Planner {
     }
     if (any_changed) {
       summary.decoded_types.insert(decoded_type);
-      config_types_.emplace(set.weights->folder, decoded_type);
+      if (set.weights->own_name.empty()) config_types_.emplace(set.weights->folder, decoded_type);
     }
     return views;
   }
@@ -99,8 +100,10 @@ class Planner {
     const WeightSet& weights = *set.weights;
     ViewList views = views_of(set);
     note_narrowed(set, views, findings);
-    builder_.add_set({weights.folder, weights.stem, weights.variant}, std::move(views),
-                     dense_metadata(weights));
+    // A file that held only scales for activations has nothing left.
+    if (weights.accessory && views.empty() && !set.dropped.empty()) return;
+    builder_.add_set({weights.folder, weights.stem, weights.variant, weights.own_name},
+                     std::move(views), dense_metadata(weights));
   }
 
   std::string dense_config(const Path& name, const std::string& text) const {
@@ -131,6 +134,19 @@ Metadata dense_metadata(const WeightSet& weights) {
 size_t Plan::shard_count() const {
   const auto end = std::ranges::upper_bound(files, FileRole::shard, {}, &PlannedFile::role);
   return static_cast<size_t>(end - files.begin());
+}
+
+bool Plan::supersedes(const Path& name) const {
+  const auto groups = superseded.find(side_folder_of(name));
+  if (groups != superseded.end() && groups->second.contains(side_group_of(name))) return true;
+
+  const std::string file = name.filename().string();
+  const auto parts = parse_weights_name(file);
+  return std::ranges::any_of(stems, [&](const Stem& stem) {
+    if (stem.folder != name.parent_path()) return false;
+    return parts ? parts->stem == stem.stem && parts->variant == stem.variant
+                 : is_among(file, vocabulary().settings_files);
+  });
 }
 
 std::set<Path> Plan::subfolders() const {

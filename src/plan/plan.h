@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "checkpoint/side_files.h"
 #include "plan/options.h"
 #include "stream/view.h"
 
@@ -20,6 +21,7 @@ struct PlannedFile {
   std::vector<u64> offsets;  ///< Of each tensor, in the file.
   std::unique_ptr<Input> original;
   u64 size = 0;
+  u32 permissions = usual_permissions;
 };
 
 /// The names that a set's shards and index have, whatever their number.
@@ -27,6 +29,7 @@ struct Stem {
   Path folder;
   std::string stem;
   std::string variant;
+  std::string own_name{};  ///< As `WeightSet` has it.
 };
 
 struct Tally {
@@ -55,6 +58,8 @@ struct Plan {
   bool single_file = false;
   std::vector<PlannedFile> files;  ///< By role.
   std::vector<Stem> stems;
+  /// By folder, the groups of side files that would override the plan's, were DEST to keep any.
+  std::map<Path, std::set<SideGroup>> superseded;
   PlanSummary summary;
 
   /// If set, it makes the shards' tensors, and their views only say what they are.
@@ -65,6 +70,9 @@ struct Plan {
 
   /// Those of `folder` that files go to, at any depth.
   std::set<Path> subfolders() const;
+
+  /// Whether a file of this name would contradict the output, or override a part of it.
+  bool supersedes(const Path& name) const;
 };
 
 /// That of a set, less what describes its quantization.

@@ -32,9 +32,6 @@ class ShardMaker {
   /// time, each thread's bytes come in the order of the file, and no thread waits for a later byte.
   virtual void make(std::span<const PlannedFile* const> shards, bool in_order, const Engine& engine,
                     const Sink& put) = 0;
-
-  /// Throws `Error` if the output as a whole, whichever runs made it, may not be published.
-  virtual void review(const Engine& engine) = 0;
 };
 
 /// Calls `visit(name, value)` for everything that decides the bytes of a file's tensors.

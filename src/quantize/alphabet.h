@@ -48,6 +48,13 @@ struct Alphabet {
     }
   }
 
+  /// The distance between the two codes that `number` lies between.
+  float step_at(float number) const {
+    if (is_integer()) return 1;
+    const u32 exponent = std::max(magnitude_of(number) & infinity_bits, smallest_normal_bits());
+    return float_of(exponent - (mantissa_bits << 23));
+  }
+
   /// Ties go to the even code, and what is too large to the largest.
   u32 nearest(float number) const {
     number = std::clamp(number, least, most);

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "checkpoint/file_names.h"
+#include "model/activation_scales.h"
 #include "quantize/layouts.h"
 
 namespace unquant::encode {
@@ -32,13 +33,16 @@ std::string_view parent_of(std::string_view module) {
 }
 
 std::vector<SetContents> pair_sets(const Model& dense, const Model& reference) {
-  const bool lone = dense.sets.size() == 1 && reference.sets.size() == 1;
+  const auto is_model = [](const ModelSet& set) { return !set.weights->accessory; };
+  const bool lone = std::ranges::count_if(dense.sets, is_model) == 1 &&
+                    std::ranges::count_if(reference.sets, is_model) == 1;
   std::vector<SetContents> sets;
   sets.reserve(reference.sets.size());
   for (const ModelSet& set : reference.sets) sets.push_back({.reference = &set});
   for (const ModelSet& set : dense.sets) {
     const auto twin = std::ranges::find_if(sets, [&](const SetContents& each) {
-      return !each.dense && (lone || each.reference->weights->label() == set.weights->label());
+      return !each.dense && ((lone && is_model(set) && is_model(*each.reference)) ||
+                             each.reference->weights->label() == set.weights->label());
     });
     (twin == sets.end() ? sets.emplace_back() : *twin).dense = &set;
   }
@@ -95,6 +99,7 @@ class Matcher {
            "and --exclude leaves it out",
            quote(model.name));
       for (const Segment& segment : model.segments) add_copies(segment.recipe);
+      if (model.quantized()) contents_.copied_weights.push_back(&model);
       return;
     }
     const OutputTensor& dense = *found->second;
@@ -190,7 +195,7 @@ class Matcher {
     };
     if (&part == &weight.recipe().codes()) return Product::Kind::codes;
     if (is(weight.scales()) && mode_ != ScaleMode::keep) return Product::Kind::scales;
-    if (is(weight.global_scale()) && mode_ == ScaleMode::fresh) return Product::Kind::global_scales;
+    if (is(weight.global_scale()) && mode_ != ScaleMode::keep) return Product::Kind::global_scales;
     return std::nullopt;
   }
 
@@ -284,10 +289,14 @@ class Matcher {
       if (was_calibrated(*tensor)) calibrated.push_back(tensor);
     }
     if (calibrated.empty()) return;
-    findings_.add(Code::copied_scales, calibrated.front()->location(),
+    contents_.calibrated = calibrated.front();
+    check_activation_scales(*set_.reference->weights, calibrated, findings_);
+    findings_.add(mild_if(
+        true, make_finding(
+                  Code::copied_scales, calibrated.front()->location(),
                   "copying {} of activations or the KV cache, such as {}; they were calibrated for "
                   "the old weights, so calibrate again if the model has changed much",
-                  count_of(calibrated.size(), "scale"), quote(calibrated.front()->name));
+                  count_of(calibrated.size(), "scale"), quote(calibrated.front()->name))));
   }
 
   void add_surplus() {
@@ -302,10 +311,13 @@ class Matcher {
                       quote(tensor.name), shell_word(tensor.name));
         continue;
       }
-      note(Code::not_in_reference, tensor,
-           "{} is in DENSE but not in the reference; --allow not-in-reference writes it dense, and "
-           "--exclude leaves it out",
-           quote(tensor.name));
+      // An accessory that REF comes without is no part of the model that is quantized.
+      if (set_.reference || !set_.dense->weights->accessory)
+        note(Code::not_in_reference, tensor,
+             "{} is in DENSE but not in the reference; --allow not-in-reference writes it dense, "
+             "and "
+             "--exclude leaves it out",
+             quote(tensor.name));
       const DType type = tensor.quantized() ? decoded : tensor.stored_dtype();
       add_view({&tensor, {type}, tensor.can_be_copied_as(type)}, contents_.summary.dense);
       contents_.summary.input_bytes += tensor.stored_bytes();
@@ -330,7 +342,8 @@ class Matcher {
 Stem SetContents::stem() const {
   const WeightSet& first = *(dense ? dense : reference)->weights;
   const WeightSet& model = *(reference ? reference : dense)->weights;
-  return {first.folder, is_standard_stem(model.stem) ? model.stem : first.stem, model.variant};
+  return {first.folder, is_standard_stem(model.stem) ? model.stem : first.stem, model.variant,
+          model.own_name};
 }
 
 Metadata SetContents::metadata() const {

@@ -44,6 +44,10 @@ struct Contents {
   /// By a view's tensor. Every other view gives its own bytes.
   std::unordered_map<const OutputTensor*, Product> products;
   ContentsSummary summary;
+
+  std::vector<const OutputTensor*> copied_weights;  ///< Those of REF that DENSE lacks.
+  const StoredTensor* calibrated =
+      nullptr;  ///< One of the scales of activations that are copied, if any is.
 };
 
 /// Pairs the tensors by dense name. What is refused is reported, and left out.

@@ -88,17 +88,27 @@ void transpose(u64 width, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> t
   }
 }
 
+/// A weight that went through one or both of the 16-bit types was not tuned by that. `r` may have
+/// been rounded to F16 itself, which can move it onto a tie of BF16, or by F16's least step.
+bool is_only_rounded(float x, float r) {
+  const float change = std::abs(x - r);
+  const float in_f16 = f16_value(F16::round(r));
+  return change <= 0x1p-24F || change == std::abs(bf16_value(Bf16::round(r)) - r) || x == in_f16 ||
+         x == bf16_value(Bf16::round(in_f16));
+}
+
 }  // namespace
 
 void survey_run(const Patch& patch, const Run& run, u64 cell, const Surveys& surveys) {
   for (u64 column = run.begin; column < run.end; ++column) {
     surveys.peaks[cell] =
         std::max(surveys.peaks[cell], magnitude_of(value_at(patch, run.row, column)));
-    if (!surveys.marks) continue;
+    if (!surveys.old_peaks) continue;
     const Before before = look_at(patch, run.row, column, cell);
-    if (before.r != 0) surveys.marks[cell] |= has_content;
+    surveys.old_peaks[cell] =
+        std::max(surveys.old_peaks[cell], std::min(magnitude_of(before.r), infinity_bits));
     if (before.changed() && is_outside(patch.alphabet, before.x, patch.scales[cell]))
-      surveys.marks[cell] |= has_outsider;
+      surveys.outsiders[cell] = 1;
   }
 }
 
@@ -137,6 +147,35 @@ void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& en
     tally.update_products += (y - r) * (x - r);
   }
   outcome.may_be_blank |= blank;
+}
+
+void sample_update(const Patch& patch, UpdateSample& sample) {
+  const Alphabet& alphabet = patch.alphabet;
+  const auto add_element = [&](const Before& before, float scale) {
+    const double x = before.x;
+    const double r = before.r;
+    if (!is_finite(before.x) || !is_finite(before.r)) return;
+    sample.value_squares += x * x;
+
+    if (is_only_rounded(before.x, before.r)) return;
+
+    // What is outside gets a new scale, and so follows its update.
+    const bool outside = is_outside(alphabet, before.x, scale);
+    const float number = quotient(before.x, scale);
+    const double y = outside ? x : alphabet.value(alphabet.nearest(number)) * scale;
+    sample.update_squares += (x - r) * (x - r);
+    sample.update_products += (y - r) * (x - r);
+    if (outside || r == 0) return;
+    const double step = double{alphabet.step_at(number)} * scale;
+    sample.error_squares += (y - x) * (y - x);
+    sample.even_error_squares += step * step / 12;
+  };
+  for (u64 row = 0; row < patch.rows; ++row) {
+    for_each_run(patch, row, [&](const Run& run, u64 cell) {
+      for (u64 column = run.begin; column < run.end; ++column)
+        add_element(look_at(patch, row, column, cell), patch.scales[cell]);
+    });
+  }
 }
 
 const Kernels kernels{survey, encode, try_nibbles, unpack, pack, transpose};

@@ -48,14 +48,13 @@ struct Run {
   u64 end;
 };
 
-// What a survey can find in a group.
-inline constexpr u32 has_outsider = 1;  ///< A changed element is outside under REF's scale.
-inline constexpr u32 has_content = 2;   ///< Some r is not zero.
-
 /// A survey only adds to these, so one group can be surveyed in several patches.
 struct Surveys {
   u32* peaks;  ///< The bits of the largest |x|, or of a NaN.
-  u32* marks;  ///< Null if only the peaks are wanted.
+
+  // Both are null if only the peaks are wanted.
+  u32* old_peaks = nullptr;  ///< The bits of the largest |r|; those of infinity for a NaN.
+  u32* outsiders = nullptr;  ///< 1 if a changed element is outside under REF's scale.
 };
 
 // How a group is encoded. With neither, its changed elements are, and may count as clipped.
@@ -101,6 +100,9 @@ namespace plain {
 void survey_run(const Patch& patch, const Run& run, u64 cell, const Surveys& surveys);
 void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& encoding,
                 Outcome& outcome);
+
+/// Adds the elements of a patch as they would be encoded under REF's scales.
+void sample_update(const Patch& patch, UpdateSample& sample);
 
 extern const Kernels kernels;
 

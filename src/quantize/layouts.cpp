@@ -2,7 +2,7 @@
 // here.
 #include "quantize/layouts.h"
 
-#include "core/regex.h"
+#include "formats/group_targets.h"
 
 namespace unquant::encode {
 namespace {
@@ -79,36 +79,22 @@ std::string format_name(const Recipe& recipe) {
   return recipe.format;
 }
 
-/// 3 for a group that names `module`, 2 for one that matches it, and 1 for one that takes a class.
-int closeness_to(const Json& group, std::string_view module) {
-  int best = 0;
-  for (const Json& entry : group["targets"].items()) {
-    const std::string_view target = entry.string();
-    if (target == module) return 3;
-    if (target.starts_with("re:") && Regex(target.substr(3)).matches_start(module).value_or(true))
-      best = 2;
-    if (target == (contains(last_component(module), "embed") ? "Embedding" : "Linear"))
-      best = std::max(best, 1);
-  }
-  return best;
+bool stores_integers_in_bytes(const Json& group) {
+  return lowercase(group["weights"]["type"].string()) != "float" &&
+         group["format"].string() != "pack-quantized";
 }
+
+struct ByteGroups : GroupTargets {
+  explicit ByteGroups(const Description& about) : GroupTargets(about, stores_integers_in_bytes) {}
+};
 
 /// A signed byte holds integers of any width, and only the config says which.
 u32 stated_width(const std::string& name, const Recipe& recipe, const Description& about) {
   std::string_view module = module_of(recipe.codes().name);
   module.remove_suffix(1);
-  std::set<u64> widths;
-  int best = 0;
-  for (const auto& [key, group] : about.setting("config_groups").members()) {
-    const Json& weights = group["weights"];
-    if (!weights.is_object() || lowercase(weights["type"].string()) == "float" ||
-        group["format"].string() == "pack-quantized")
-      continue;
-    const int closeness = closeness_to(group, module);
-    if (closeness > best) widths.clear();
-    best = std::max(best, closeness);
-    if (closeness == best) widths.insert(stated_count(weights["num_bits"], "num_bits").value_or(8));
-  }
+  const auto& groups = about.derived<ByteGroups>();
+  std::set<u64> widths = groups.widths_of(module);
+  if (widths.empty()) widths = groups.all_widths();
   if (widths.empty()) return 8;
   if (widths.size() == 1 && *widths.begin() <= 8) return static_cast<u32>(*widths.begin());
   fail(Code::ambiguous_layout, {recipe.codes().file->path(), name},

@@ -5,6 +5,7 @@ library_sources += files(
   'dense_update.cpp',
   'kernels.cpp',
   'layouts.cpp',
+  'preflight.cpp',
   'quantize.cpp',
   'scales.cpp',
   'shard_encoder.cpp',

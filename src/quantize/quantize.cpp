@@ -4,6 +4,7 @@
 #include "checkpoint/file_names.h"
 #include "destination/guards.h"
 #include "quantize/config_graft.h"
+#include "quantize/preflight.h"
 #include "quantize/shard_encoder.h"
 
 namespace unquant {
@@ -37,10 +38,10 @@ void refuse_dense_reference(const Model& reference, const Path& path, Findings& 
 }
 
 /// Adds the files beside the weights: DENSE's, but for what describes the quantization.
-class SideFiles {
+class QuantizedSideFiles {
  public:
-  SideFiles(const Model& dense, const Model& reference, const encode::Contents& contents,
-            PlanBuilder& builder)
+  QuantizedSideFiles(const Model& dense, const Model& reference, const encode::Contents& contents,
+                     PlanBuilder& builder)
       : dense_(dense.checkpoint), reference_(reference.checkpoint), builder_(builder) {
     for (const encode::SetContents& set : contents.sets) {
       const Path folder = set.stem().folder;
@@ -49,26 +50,23 @@ class SideFiles {
       find_configs(reference_, *set.reference->weights, folder, reference_configs_);
       find_quantizer_files(*set.reference->weights, folder);
     }
-    for (const Path& name : reference_.side_files) {
-      if (is_config_file(name.string()) && std::ranges::count(dense_.side_files, name) > 0)
-        reference_configs_.try_emplace(name, reference_.root / name);
+    for (const auto& [name, file] : reference_.side_files.all()) {
+      if (is_config_file(name.string()) && dense_.side_files.has(name))
+        reference_configs_.try_emplace(name, file.origin);
     }
   }
 
-  void add(const Findings& findings) {
-    builder_.add_side_files(dense_, std::bind_front(&SideFiles::config_text, this), findings);
+  void add(Findings& findings) {
+    SideFiles files = dense_.side_files;
+    // Beside a file that was chosen by name there may be a newer tokenizer than REF's.
+    if (dense_.is_folder) files.complete_from(reference_.side_files);
     for (const auto& [name, path] : reference_configs_) {
-      if (builder_.has_file(name)) continue;
       const auto own = dense_configs_.find(name);
-      builder_.add_text(
-          FileRole::config, name,
-          config_text(name, own == dense_configs_.end() ? read_config(reference_, path)
-                                                        : read_config(dense_, own->second)));
+      if (!files.has(name)) files.add(name, own == dense_configs_.end() ? path : own->second);
     }
-    for (const auto& [name, path] : quantizer_files_) {
-      builder_.add_copy(name, reference_.store->open(path, Store::Content::other));
-      std::erase(builder_.summary().skipped, name.string());
-    }
+    for (const auto& [name, path] : quantizer_files_) files.add(name, path);
+    builder_.add_side_files(dense_, std::move(files),
+                            std::bind_front(&QuantizedSideFiles::config_text, this), findings);
   }
 
  private:
@@ -82,9 +80,9 @@ class SideFiles {
     } else if (config.model.has("model_type") || config.model.has("quantization_config")) {
       configs.try_emplace(folder / "config.json", config.path);
     }
-    for (const Path& name : source.side_files) {
+    for (const auto& [name, side_file] : source.side_files.all()) {
       if (name.parent_path() == set.folder && is_config_file(name.filename().string()))
-        configs.try_emplace(folder / name.filename(), source.root / name);
+        configs.try_emplace(folder / name.filename(), side_file.origin);
     }
   }
 
@@ -163,13 +161,16 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   for (const encode::SetContents& set : contents.sets)
     builder.add_set(set.stem(), set.views, set.metadata(), set.bundles);
   if (!builder.single_file() && !findings.failed())
-    SideFiles(*dense, *reference, contents, builder).add(findings);
+    QuantizedSideFiles(*dense, *reference, contents, builder).add(findings);
   Plan plan = builder.finish();
   plan.summary.input_bytes = contents.summary.input_bytes;
 
   encode::ShardEncoder encoder(contents, reference->checkpoint, options.scales, options.resources,
                                findings);
   plan.maker = &encoder;
+  if (!findings.failed()) encode::check_copied_weights(contents, options.resources, findings);
+  if (!findings.failed())
+    encode::judge_update(contents, options.scales, options.resources, findings);
   if (findings.failed())
     return check_destination(plan, dense->checkpoint, options, findings.policy());
   report.encoded = contents.summary.encoded;
@@ -182,13 +183,6 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
     throw;
   }
   report_weights(contents, encoder, report);
-
-  // Under --strict, one share of the weights is no reason to fail. Whoever publishes judges them
-  // all.
-  const bool whole = report.weights.size() == report.weights_total;
-  if (auto lost = encoder.find_lost_update();
-      lost && (whole || findings.policy().tolerates(Code::update_lost)))
-    findings.add(std::move(*lost));
 }
 
 }  // namespace unquant

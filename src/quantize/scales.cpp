@@ -66,6 +66,15 @@ class Fitter {
     return true;
   }
 
+  /// Makes up for a global scale that was widened from `old_global`. Returns false if the block
+  /// scale is too small to be halved exactly.
+  bool narrow(float old_global, u8* stored) const {
+    const float wanted =
+        e4m3_.value(*stored) * (divides_ ? global_ / old_global : old_global / global_);
+    *stored = static_cast<u8>(e4m3_.nearest(wanted));
+    return e4m3_.value(*stored) == wanted;
+  }
+
  private:
   bool fit_under_global(float peak, u8* stored) const {
     const float top = scheme_.alphabet.top;
@@ -95,18 +104,6 @@ void fail_not_finite(const OutputTensor& dense) {
 
 void fail_not_finite(const Weight& weight) { fail_not_finite(*weight.sources.front().dense); }
 
-u64 cell_offset(const Parameter& grid, u64 matrix, u64 row, u64 column) {
-  if (grid.matrices == 1) matrix = 0;
-  if (grid.layout == Layout::rows)
-    return ((matrix * grid.rows + row) * grid.columns + column) * dtype_width(grid.dtype);
-
-  // A tile has 32 lines of 16 bytes, and line r holds four cells of the rows r, r + 32 and so on.
-  const u64 band = matrix * ceil_div(grid.rows, swizzle_rows) + row / swizzle_rows;
-  const u64 tile = band * ceil_div(grid.columns, swizzle_columns) + column / swizzle_columns;
-  return tile * swizzle_rows * swizzle_columns + row % 32 * 16 + row % swizzle_rows / 32 * 4 +
-         column % swizzle_columns;
-}
-
 void read_scales(const Weight& weight, const u8* stored, float global, std::span<float> scales) {
   widen(weight.scales()->dtype, stored, scales);
   if (weight.recipe().has(Role::scale_multiplier)) {
@@ -116,38 +113,36 @@ void read_scales(const Weight& weight, const u8* stored, float global, std::span
   }
 }
 
-u64 check_scales(const Weight& weight, std::span<const float> scales) {
-  // Nearly all are positive and finite, which this finds without branching.
-  u32 suspect = 0;
-  for (const float scale : scales)
-    suspect |=
-        (bits_of(scale) - 1) | bits_of(scale) | (bits_of(scale) + (sign_bit - infinity_bits));
-  if (!(suspect & sign_bit)) return 0;
-
-  const bool must_be_positive = weight.recipe().scale_rule == ScaleRule::positive;
-  u64 zeros = 0;
-  for (const float scale : scales) {
-    if (must_be_positive && scale == 0) ++zeros;
-    if (is_finite(scale) && !(must_be_positive && scale < 0)) continue;
-    const StoredTensor& tensor = *weight.scales()->tensor;
-    fail(Code::bad_scale, {tensor.file->path(), weight.name},
-         "{} has a bad scale, {}; it comes from {}, which may be damaged", quote(weight.name),
-         is_nan(scale) ? "NaN" : fmt::format("{}", scale), quote(tensor.name));
-  }
-  return zeros;
+/// Integers step evenly, so their error grows as the values shrink, and this keeps it within 1.5
+/// times that of a new scale. The steps of floats shrink with the values.
+float shrunk_limit(const Alphabet& alphabet) {
+  return alphabet.top * (alphabet.is_integer() ? 2.0F / 3 : 0.5F);
 }
 
-u64 choose_scales(const Weight& weight, ScaleMode mode, const Surveys& surveys, float global,
-                  u8* stored, std::span<u8> treatments) {
-  const Fitter fitter(weight, global);
+bool has_shrunk(const Alphabet& alphabet, u32 peak, u32 old_peak, float scale) {
+  // REF's own values need not fill their range, and a group that is as it was keeps its scale.
+  return peak != 0 && old_peak < infinity_bits &&
+         float_of(peak) < shrunk_limit(alphabet) * std::abs(scale) &&
+         float_of(peak) < (alphabet.is_integer() ? 0.75F : 0.5F) * float_of(old_peak);
+}
+
+u64 choose_scales(const Weight& weight, ScaleMode mode, const Surveys& surveys,
+                  std::span<const float> old_scales, GlobalScales global, u8* stored,
+                  std::span<u8> treatments) {
+  const Fitter fitter(weight, global.after);
   const u64 width = dtype_width(weight.scales()->dtype);
   const bool fresh = mode == ScaleMode::fresh;
+  const bool widened = !fresh && global.after != global.before;
   u64 refitted = 0;
   for (size_t i = 0; i < treatments.size(); ++i) {
     const u32 peak = surveys.peaks[i];
     if (peak >= infinity_bits) fail_not_finite(weight);
-    treatments[i] = fresh ? encode_all : 0;
-    if (peak == 0 || (!fresh && surveys.marks[i] == has_content)) continue;
+    const bool stays_exact = !widened || fitter.narrow(global.before, stored + i);
+    treatments[i] = fresh || !stays_exact ? encode_all : 0;
+    if (peak == 0) continue;
+    if (treatments[i] == 0 && surveys.old_peaks[i] != 0 && surveys.outsiders[i] == 0 &&
+        !has_shrunk(weight.scheme.alphabet, peak, surveys.old_peaks[i], old_scales[i]))
+      continue;
     ++refitted;
     treatments[i] =
         fitter.fit(float_of(peak), stored + i * width) ? encode_all | ignore_clipping : encode_all;
@@ -178,6 +173,19 @@ float fit_global_scale(const Weight& weight, float peak) {
       parameter.role == Role::scale_divisor ? 1 / peak * two_level_top : peak / two_level_top;
   std::array<u8, sizeof(float)> stored{};
   return store_positive(weight, parameter, value, stored.data());
+}
+
+float widen_global_scale(const Weight& weight, float global, float peak) {
+  const Parameter& parameter = *weight.global_scale();
+  const bool divides = parameter.role == Role::scale_divisor;
+  const auto clips = [&](float g) {
+    return peak / (divides ? most_block_scale / g : most_block_scale * g) >
+           weight.scheme.alphabet.high;
+  };
+  if (global <= 0 || !clips(global)) return global;
+  while (clips(global)) global *= divides ? 0.5F : 2;
+  std::array<u8, sizeof(float)> stored{};
+  return store_positive(weight, parameter, global, stored.data());
 }
 
 std::vector<u8> store_global_scales(const Weight& weight, std::span<const float> globals) {

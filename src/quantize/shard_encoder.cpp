@@ -5,6 +5,7 @@
 #include "core/parallel.h"
 #include "core/text.h"
 #include "quantize/task_lists.h"
+#include "stream/anomalies.h"
 
 namespace unquant::encode {
 namespace {
@@ -14,9 +15,6 @@ constexpr u64 bytes_per_slab_unit = 12;
 
 /// For each worker that waits on far storage.
 constexpr u64 far_worker_memory = 24 * MiB;
-
-/// So that the surveys of weights that belong to no shard in hand stay small.
-constexpr size_t weights_reviewed_at_once = 256;
 
 /// Bounds the open files, and the work that a crash loses.
 constexpr size_t most_shards_at_once = 16;
@@ -66,27 +64,20 @@ struct ShardEncoder::Work {
   bool measured = false;  ///< Some job encodes its codes, and sums this:
   Tally tally;
 
-  void read_old_scales() {
-    if (weight.global_scale()) settled.old_globals = read_global_scales(weight);
-    if (!tiling.groups_span_tiles()) return;
-    const StoredTensor& tensor = *weight.scales()->tensor;
-    settled.old_scales.resize(tensor.bytes);
-    tensor.file->read(tensor.offset, settled.old_scales);
-  }
-
   void choose_spanning_scales(ScaleMode mode) {
     settled.new_scales = settled.old_scales;
     settled.treatments.resize(survey.peaks.size());
-    const std::vector<float>& globals =
-        settled.new_globals.empty() ? settled.old_globals : settled.new_globals;
-    const u64 parts = std::max<u64>(globals.size(), 1);
+    const u64 parts = std::max<u64>(settled.old_globals.size(), 1);
     const u64 cells = survey.peaks.size() / parts;
+    std::vector<float> old_scales(cells);
     for (u64 i = 0; i < parts; ++i) {
-      settled.refitted +=
-          choose_scales(weight, mode, {&survey.peaks[i * cells], &survey.marks[i * cells]},
-                        globals.empty() ? 1 : globals[i],
-                        &settled.new_scales[i * settled.new_scales.size() / parts],
-                        std::span(settled.treatments).subspan(i * cells, cells));
+      const GlobalScales global = settled.global_scales(i);
+      u8* stored = &settled.new_scales[i * settled.new_scales.size() / parts];
+      read_scales(weight, stored, global.before, old_scales);
+      const Surveys surveys{&survey.peaks[i * cells], &survey.old_peaks[i * cells],
+                            &survey.outsiders[i * cells]};
+      settled.refitted += choose_scales(weight, mode, surveys, old_scales, global, stored,
+                                        std::span(settled.treatments).subspan(i * cells, cells));
     }
   }
 };
@@ -95,16 +86,16 @@ struct ShardEncoder::Work {
 struct ShardEncoder::Job {
   const View* view = nullptr;  ///< If it is only copied.
   Work* work = nullptr;
-  bool measures = false;
+  size_t item = 0;  ///< The position in the shard of the tensor that it copies, or of the codes.
   std::optional<u64> codes{};
   std::optional<u64> scales{};
   std::optional<u64> globals{};
 
   /// Whether all of its bytes are settled.
-  bool is_ready() const { return globals || (!measures && work->tiling.groups_span_tiles()); }
+  bool is_ready() const { return globals || (!codes && work->tiling.groups_span_tiles()); }
 };
 
-/// The jobs that make one shard, or that only measure some weights.
+/// The jobs that make one shard.
 struct ShardEncoder::Order {
   const PlannedFile* shard = nullptr;
   size_t position = 0;  ///< Among the shards that were asked for.
@@ -112,6 +103,7 @@ struct ShardEncoder::Order {
   std::vector<Job> jobs;
   std::atomic<u64> unfinished_tasks = 0;
   std::atomic<u64> zero_scales = 0;
+  AnomalyLog anomalies;
   std::mutex tally_mutex;
 };
 
@@ -125,7 +117,7 @@ ShardEncoder::ShardEncoder(const Contents& contents, const Checkpoint& reference
       tallies_(contents.weights.size()) {
   for (size_t i = 0; i < contents.weights.size(); ++i) {
     const Weight& weight = contents.weights[i];
-    if (weight.global_scale() && mode == ScaleMode::fresh)
+    if (weight.global_scale() && mode != ScaleMode::keep)
       siblings_[parent_module(weight)].push_back(i);
   }
 }
@@ -156,8 +148,7 @@ std::vector<const OutputTensor*> ShardEncoder::inputs_of(const View& view) const
   return inputs;
 }
 
-void ShardEncoder::set_limits(const Engine& engine) {
-  if (!encoders_.empty()) return;
+void ShardEncoder::start_workers(const Engine& engine) {
   for (const SetContents& set : contents_.sets) {
     for (const ModelSet* side : {set.dense, set.reference}) {
       if (!side) continue;
@@ -167,14 +158,15 @@ void ShardEncoder::set_limits(const Engine& engine) {
   }
   workers_ = engine.budget().threads;
   u64 memory = default_memory_per_thread;
+  const u64 limit = resources_.memory_limit(
+      std::max(workers_ * memory, is_far(medium_) ? far_readers * far_worker_memory : 0));
   if (is_far(medium_) && workers_ < far_readers) {
     // Each worker waits for its own reads, so there are more of them than processors.
-    const u64 affordable =
-        resources_.max_memory > 0 ? resources_.max_memory / far_worker_memory : far_readers;
+    const u64 affordable = limit > 0 ? limit / far_worker_memory : far_readers;
     workers_ = std::clamp(affordable, workers_, far_readers);
     memory = far_worker_memory;
   }
-  if (resources_.max_memory > 0) memory = std::max(resources_.max_memory / workers_, 64 * KiB);
+  if (limit > 0) memory = std::max(limit / workers_, 64 * KiB);
   limits_.most_units = memory / bytes_per_slab_unit;
   limits_.ideal_units = std::min(ideal_tile_units(medium_), limits_.most_units);
   limits_.most_code_bytes = memory / 8 * 3;
@@ -194,7 +186,7 @@ void ShardEncoder::list_jobs(const PlannedFile& shard, bool in_order, Order& ord
     const u64 offset = shard.offsets[i];
     const auto found = contents_.products.find(shard.tensors[i].tensor);
     if (found == contents_.products.end()) {
-      jobs.push_back({.view = &shard.tensors[i], .codes = offset});
+      jobs.push_back({.view = &shard.tensors[i], .item = i, .codes = offset});
       continue;
     }
     const Product::Kind kind = found->second.kind;
@@ -207,7 +199,9 @@ void ShardEncoder::list_jobs(const PlannedFile& shard, bool in_order, Order& ord
     (kind == Product::Kind::codes    ? job.codes
      : kind == Product::Kind::scales ? job.scales
                                      : job.globals) = offset;
-    if (kind == Product::Kind::codes) job.measures = work.measured = true;
+    if (kind != Product::Kind::codes) continue;
+    job.item = i;
+    work.measured = true;
   }
 }
 
@@ -234,7 +228,10 @@ std::vector<float> ShardEncoder::fit_globals(size_t weight,
       if (peaks.globals.size() == globals.size() && peaks.globals[i] == globals[i])
         peak = std::max(peak, peaks.bits[i]);
     }
-    if (peak > 0) globals[i] = fit_global_scale(contents_.weights[weight], float_of(peak));
+    if (peak == 0) continue;
+    globals[i] = mode_ == ScaleMode::fresh
+                     ? fit_global_scale(contents_.weights[weight], float_of(peak))
+                     : widen_global_scale(contents_.weights[weight], globals[i], float_of(peak));
   }
   return globals;
 }
@@ -242,7 +239,7 @@ std::vector<float> ShardEncoder::fit_globals(size_t weight,
 u64 ShardEncoder::settle(Order& order) {
   std::map<size_t, Work>& works = order.works;
   const auto moves_global = [&](const Weight& weight) {
-    return mode_ == ScaleMode::fresh && weight.global_scale();
+    return mode_ != ScaleMode::keep && weight.global_scale();
   };
   std::vector<size_t> own;
   std::set<std::string> parents;
@@ -265,11 +262,14 @@ u64 ShardEncoder::settle(Order& order) {
       work.survey.global_peaks.resize(work.weight.global_scale()->matrices);
     if (spanning && mode_ != ScaleMode::keep) {
       work.survey.peaks.resize(work.weight.scales()->tensor->elements());
-      work.survey.marks.resize(work.survey.peaks.size());
+      work.survey.old_peaks.resize(work.survey.peaks.size());
+      work.survey.outsiders.resize(work.survey.peaks.size());
     }
     if (!work.survey.peaks.empty() || !work.survey.global_peaks.empty()) surveyed.push_back(&work);
   }
-  for_each_in_parallel(loaded.size(), workers_, [&](u64 i) { loaded[i]->read_old_scales(); });
+  for_each_in_parallel(loaded.size(), workers_, [&](u64 i) {
+    loaded[i]->settled.read_old_scales(loaded[i]->weight, loaded[i]->tiling);
+  });
   survey(surveyed, order);
 
   for (auto& [index, work] : works) {
@@ -306,15 +306,22 @@ void ShardEncoder::run(std::deque<Order>& orders, const Sink& put) {
 
 void ShardEncoder::perform(Order& order, const Job& job, u64 task, TileEncoder& encoder,
                            const Sink& put) const {
-  const auto give = [&](u64 offset, std::span<const u8> bytes) {
-    put(order.position, offset, bytes,
-        {.zero_scales = order.zero_scales += encoder.take_zero_scales()});
+  const auto give = [&](u64 offset, std::span<const u8> bytes, Anomalies seen = {}) {
+    seen.zero_scales = order.zero_scales += encoder.take_zero_scales();
+    put(order.position, offset, bytes, seen);
+  };
+  // What is copied, or is as REF has it, may hold NaN or infinity, and the user must hear of that.
+  const auto give_values = [&](u64 offset, std::span<const u8> bytes) {
+    const View& view = order.shard->tensors[job.item];
+    const Anomalies seen = find_stored_anomalies(view, bytes);
+    order.anomalies.add({{.view = view, .item = job.item}, bytes, seen});
+    give(*job.codes + offset, bytes, seen);
   };
   if (job.view) {
     const u64 begin = task * limits_.ideal_units;
     const u64 end = std::min(begin + limits_.ideal_units, job.view->tensor->units());
-    return give(*job.codes + begin * dtype_width(job.view->output.dtype),
-                encoder.copy(*job.view, {begin, end}));
+    return give_values(begin * dtype_width(job.view->output.dtype),
+                       encoder.copy(*job.view, {begin, end}));
   }
   Work& work = *job.work;
   if (job.globals)
@@ -324,9 +331,9 @@ void ShardEncoder::perform(Order& order, const Job& job, u64 task, TileEncoder& 
   const Tile tile = work.tiling.tile(task);
   const EncodedTile encoded = encoder.encode(work.weight, work.tiling, tile, work.settled);
   if (job.scales) give(*job.scales + tile.scales.begin, encoded.scales);
-  if (job.codes) give(*job.codes + tile.codes.begin, encoded.codes);
+  if (job.codes) give_values(tile.codes.begin, encoded.codes);
   const std::lock_guard lock(order.tally_mutex);
-  if (job.measures) work.tally += encoded.tally;
+  if (job.codes) work.tally += encoded.tally;
 }
 
 void ShardEncoder::close(const Order& order) {
@@ -335,7 +342,9 @@ void ShardEncoder::close(const Order& order) {
       tallies_[index].emplace(work.tally).groups_refitted += work.settled.refitted;
     if (contents_.summary.input_bytes > kept_input_bytes) release_inputs(work.weight);
   }
-  if (order.shard && order.zero_scales > 0) {
+  for (const auto& [view, seen] : order.anomalies.entries())
+    findings_.add(non_finite_finding(*view.tensor, seen));
+  if (order.zero_scales > 0) {
     findings_.add(Code::zero_scale, {order.shard->name.string()},
                   "it is made from weights that have a scale of zero");
   }
@@ -343,7 +352,18 @@ void ShardEncoder::close(const Order& order) {
 
 void ShardEncoder::make(std::span<const PlannedFile* const> shards, bool in_order,
                         const Engine& engine, const Sink& put) {
-  set_limits(engine);
+  start_workers(engine);
+  try {
+    make_in_turn(shards, in_order, put);
+  } catch (...) {
+    encoders_.clear();
+    throw;
+  }
+  encoders_.clear();
+}
+
+void ShardEncoder::make_in_turn(std::span<const PlannedFile* const> shards, bool in_order,
+                                const Sink& put) {
   // Far storage is too slow for a file's lock to matter, and a run that is stopped loses less.
   const size_t most_orders = in_order || is_far(medium_) ? 1 : most_shards_at_once;
   for (size_t next = 0; next < shards.size();) {
@@ -358,36 +378,6 @@ void ShardEncoder::make(std::span<const PlannedFile* const> shards, bool in_orde
     }
     run(orders, put);
   }
-}
-
-/// Under --strict a lost update must stop publishing, also if other runs have written the shards.
-void ShardEncoder::review(const Engine& engine) {
-  if (findings_.policy().tolerates(Code::update_lost)) return;
-  set_limits(engine);
-  for (size_t index = 0; index < tallies_.size();) {
-    std::deque<Order> orders(1);
-    Order& order = orders.front();
-    std::vector<Job>& jobs = order.jobs;
-    for (; index < tallies_.size() && jobs.size() < weights_reviewed_at_once; ++index) {
-      if (tallies_[index] || !contents_.weights[index].recipe().quantized()) continue;
-      jobs.push_back({.work = &work_on(index, order), .measures = true});
-      jobs.back().work->measured = true;
-    }
-    settle(order);
-    run(orders, {});
-  }
-  if (auto finding = find_lost_update()) throw Error(std::move(*finding));
-}
-
-std::optional<Finding> ShardEncoder::find_lost_update() const {
-  Tally total;
-  for (const std::optional<Tally>& tally : tallies_) total += tally.value_or(Tally{});
-  if (!(total.update_kept() < least_update_kept)) return std::nullopt;
-  return make_finding(Code::update_lost, {},
-                      "only {:.0f}% of the change from the reference survives rounding: the tuning "
-                      "is smaller than the format's step, so serve the adapter or the dense model "
-                      "instead",
-                      std::floor(100 * std::max(total.update_kept(), 0.0)));
 }
 
 }  // namespace unquant::encode

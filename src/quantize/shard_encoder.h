@@ -12,9 +12,6 @@
 
 namespace unquant::encode {
 
-/// If the output follows less of the update than this, the fine-tuning counts as lost.
-inline constexpr double least_update_kept = 0.5;
-
 class ShardEncoder final : public ShardMaker {
  public:
   ShardEncoder(const Contents& contents, const Checkpoint& reference, ScaleMode mode,
@@ -25,21 +22,18 @@ class ShardEncoder final : public ShardMaker {
   std::vector<const OutputTensor*> inputs_of(const View& view) const override;
   void make(std::span<const PlannedFile* const> shards, bool in_order, const Engine& engine,
             const Sink& put) override;
-  void review(const Engine& engine) override;
 
   /// For each of the contents' weights: nothing unless it is quantized, and this run has encoded
   /// it.
   std::span<const std::optional<Tally>> tallies() const { return tallies_; }
-
-  /// Says so if the weights that this run has encoded have lost their update.
-  std::optional<Finding> find_lost_update() const;
 
  private:
   struct Work;
   struct Job;
   struct Order;
 
-  void set_limits(const Engine& engine);
+  void start_workers(const Engine& engine);
+  void make_in_turn(std::span<const PlannedFile* const> shards, bool in_order, const Sink& put);
   Work& work_on(size_t weight, Order& order) const;
   void list_jobs(const PlannedFile& shard, bool in_order, Order& order) const;
 
@@ -66,7 +60,7 @@ class ShardEncoder final : public ShardMaker {
   Medium medium_ = Medium::memory;  // The farthest source's.
   u64 workers_ = 1;
   TileLimits limits_;
-  std::deque<TileEncoder> encoders_;
+  std::deque<TileEncoder> encoders_;  // Only during `make`, since their decoders need its engine.
   std::vector<std::optional<Tally>> tallies_;
   std::unordered_map<std::string, std::vector<size_t>> siblings_;  // By parent module.
   std::map<size_t, Peaks> peaks_;

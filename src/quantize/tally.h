@@ -42,4 +42,25 @@ struct Tally {
   }
 };
 
+/// What rounding does to the changed elements among a few, in the terms of `Tally`.
+struct UpdateSample {
+  double value_squares = 0;  ///< Of all the elements, changed or not.
+  double update_squares = 0;
+  double update_products = 0;
+
+  /// The squared rounding errors, and what they would be if x lay anywhere between two codes.
+  /// Neither counts an element whose r is zero, since weights crowd around zero in any case.
+  double error_squares = 0;
+  double even_error_squares = 0;
+
+  /// Adds a sample that stands for `times` as many elements as it has.
+  void add(const UpdateSample& other, double times) {
+    value_squares += times * other.value_squares;
+    update_squares += times * other.update_squares;
+    update_products += times * other.update_products;
+    error_squares += times * other.error_squares;
+    even_error_squares += times * other.even_error_squares;
+  }
+};
+
 }  // namespace unquant::encode

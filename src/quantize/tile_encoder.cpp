@@ -4,6 +4,8 @@
 #include "core/text.h"
 #include "decode/cpu/cpu_decoder.h"
 #include "quantize/dense_update.h"
+#include "recipe/grids.h"
+#include "recipe/scale_rules.h"
 #include "stream/anomalies.h"
 
 namespace unquant::encode {
@@ -22,6 +24,20 @@ bool is_made_anew(const Recipe& recipe, const Tile& tile) {
 Rows<const u8> for_reading(Rows<u8> rows) { return {rows.data, rows.pitch}; }
 
 }  // namespace
+
+void Settled::read_old_scales(const Weight& weight, const Tiling& tiling) {
+  if (weight.global_scale()) old_globals = read_global_scales(weight);
+  if (!tiling.groups_span_tiles()) return;
+  const StoredTensor& tensor = *weight.scales()->tensor;
+  old_scales.resize(tensor.bytes);
+  tensor.file->read(tensor.offset, old_scales);
+}
+
+GlobalScales Settled::global_scales(u64 index) const {
+  if (old_globals.empty()) return {};
+  if (old_globals.size() == 1) index = 0;
+  return {old_globals[index], (new_globals.empty() ? old_globals : new_globals)[index]};
+}
 
 TileEncoder::TileEncoder(const Engine& engine, ScaleMode mode, const Policy& policy, bool may_map)
     : kernels_(kernels_for(simd_name())),
@@ -43,11 +59,7 @@ void TileEncoder::begin(const Weight& weight, const Tiling& tiling, const Tile& 
   settled_ = &settled;
   tile_ = tile;
   if (tile.scales.size() > 0) read_bytes(*weight.scales()->tensor, tile.scales, scales_);
-  if (const Parameter* global = weight.global_scale()) {
-    const u64 index = global->matrices == 1 ? 0 : tile.matrix;
-    old_global_ = settled.old_globals[index];
-    new_global_ = settled.new_globals.empty() ? old_global_ : settled.new_globals[index];
-  }
+  global_ = settled.global_scales(tile.matrix);
 }
 
 Slab TileEncoder::load_codes() {
@@ -138,8 +150,8 @@ Patch TileEncoder::load_patch(const Rect& rect, Rows<const u8> values, const Sla
     std::memcpy(cells + index * width, stored + (place - tile_.scales.begin), count * width);
   });
   old_scales_.resize(cells_.size());
-  read_scales(*weight_, cells, old_global_, old_scales_);
-  if (const u64 zeros = check_scales(*weight_, old_scales_)) {
+  read_scales(*weight_, cells, global_.before, old_scales_);
+  if (const u64 zeros = check_scales(weight_->name, recipe, old_scales_)) {
     if (!policy_.allows(Code::zero_scale))
       throw Error(zero_scale_finding(OutputTensor(weight_->name, {}, recipe)));
     zero_scales_ += zeros;
@@ -166,20 +178,57 @@ Patch TileEncoder::with_byte_codes(Patch patch) {
 
 Surveys TileEncoder::survey_patch(const Patch& patch) {
   peaks_.assign(cells_.size(), 0);
-  marks_.assign(mode_ == ScaleMode::fresh ? 0 : cells_.size(), 0);
-  const Surveys surveys{peaks_.data(), marks_.empty() ? nullptr : marks_.data()};
-  kernels_.survey(surveys.marks ? with_byte_codes(patch) : patch, surveys);
+  Surveys surveys{peaks_.data()};
+  if (mode_ != ScaleMode::fresh) {
+    old_peaks_.assign(cells_.size(), 0);
+    outsiders_.assign(cells_.size(), 0);
+    surveys = {peaks_.data(), old_peaks_.data(), outsiders_.data()};
+  }
+  kernels_.survey(surveys.old_peaks ? with_byte_codes(patch) : patch, surveys);
   return surveys;
+}
+
+/// The new peaks alone, which are cheap to find, clear nearly every group. For the others, REF's
+/// codes are decoded. The patch holds whole groups.
+bool TileEncoder::has_shrunk_group(const Patch& patch) {
+  peaks_.assign(cells_.size(), 0);
+  kernels_.survey(patch, {peaks_.data()});
+  const float limit = shrunk_limit(patch.alphabet);
+  for (u64 cell = 0; cell < peaks_.size(); ++cell) {
+    if (!(float_of(peaks_[cell]) < limit * std::abs(patch.scales[cell]))) continue;
+    Patch group = with_byte_codes(patch);
+    const u64 row = cell / cells_.columns * patch.block_rows;
+    const u64 column = cell % cells_.columns * patch.block_columns;
+    group.rows = std::min(patch.block_rows, patch.rows - row);
+    group.columns = std::min(patch.block_columns, patch.columns - column);
+    group.values.data = patch.values[row] + column * dtype_width(patch.dtype);
+    group.codes.data = group.codes[row] + column;
+    group.scales += cell;
+    u32 peak = 0;
+    u32 old_peak = 0;
+    u32 outsider = 0;
+    kernels_.survey(group, {&peak, &old_peak, &outsider});
+    if (has_shrunk(patch.alphabet, peak, old_peak, patch.scales[cell])) return true;
+  }
+  return false;
 }
 
 void TileEncoder::survey(const Weight& weight, const Tiling& tiling, const Tile& tile,
                          const Settled& settled, Survey& survey) {
   begin(weight, tiling, tile, settled);
-  const Slab codes = mode_ == ScaleMode::fresh ? Slab() : load_codes();
+  const bool by_group = !survey.peaks.empty();
+  const Slab codes = by_group && mode_ != ScaleMode::fresh ? load_codes() : Slab();
   const u64 width = dtype_width(weight.scales()->dtype);
   for_each_patch([&](const Rect& rect, Rows<const u8> values) {
-    const Surveys found = survey_patch(load_patch(rect, values, codes));
-    const u32 peak = *std::ranges::max_element(peaks_);
+    u32 peak = 0;
+    Surveys found{&peak};
+    if (by_group) {
+      found = survey_patch(load_patch(rect, values, codes));
+      peak = *std::ranges::max_element(peaks_);
+    } else {
+      kernels_.survey({weight.scheme.alphabet, weight.dtype, rect.rows, rect.columns, values, {}},
+                      found);
+    }
     if (peak >= infinity_bits) fail_not_finite(weight);
 
     const std::lock_guard lock(survey.mutex);
@@ -187,15 +236,29 @@ void TileEncoder::survey(const Weight& weight, const Tiling& tiling, const Tile&
       u32& global_peak = survey.global_peaks[survey.global_peaks.size() == 1 ? 0 : tile.matrix];
       global_peak = std::max(global_peak, peak);
     }
-    if (survey.peaks.empty()) return;
+    if (!by_group) return;
     for_each_cell_run([&](u64 place, u64 index, u64 count) {
       for (u64 cell = place / width; count > 0; --count, ++cell, ++index) {
         survey.peaks[cell] = std::max(survey.peaks[cell], found.peaks[index]);
-        if (found.marks) survey.marks[cell] |= found.marks[index];
+        if (!found.old_peaks) continue;
+        survey.old_peaks[cell] = std::max(survey.old_peaks[cell], found.old_peaks[index]);
+        survey.outsiders[cell] |= found.outsiders[index];
       }
     });
   });
   codes.check();
+}
+
+UpdateSample TileEncoder::sample(const Weight& weight, const Tiling& tiling, const Tile& tile,
+                                 const Settled& settled) {
+  begin(weight, tiling, tile, settled);
+  const Slab codes = load_codes();
+  UpdateSample sample;
+  for_each_patch([&](const Rect& rect, Rows<const u8> values) {
+    plain::sample_update(with_byte_codes(load_patch(rect, values, codes)), sample);
+  });
+  codes.check();
+  return sample;
 }
 
 EncodedTile TileEncoder::encode(const Weight& weight, const Tiling& tiling, const Tile& tile,
@@ -236,10 +299,11 @@ Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values, const S
   // and the survey is spared unless the result, or that of the last patch, gives cause for it.
   const bool fixed = mode_ == ScaleMode::keep || !weight_->scales();
   std::optional<Outcome> outcome;
-  if (fixed ||
-      (mode_ == ScaleMode::automatic && !tiling_->groups_span_tiles() && !expect_refits_)) {
+  if (fixed || (mode_ == ScaleMode::automatic && !tiling_->groups_span_tiles() && !expect_refits_ &&
+                global_.after == global_.before)) {
     outcome = encode_with_old_scales(patch, codes);
-    if (!fixed && (outcome->tally.clipped > 0 || outcome->may_be_blank || outcome->overflows))
+    if (!fixed && (outcome->tally.clipped > 0 || outcome->may_be_blank || outcome->overflows ||
+                   has_shrunk_group(patch)))
       outcome.reset();
   }
   if (!outcome) outcome = encode_with_new_scales(patch, codes);
@@ -248,6 +312,12 @@ Tally TileEncoder::encode_patch(const Rect& rect, Rows<const u8> values, const S
   if (outcome->overflows)
     fail(Code::overflow, weight_->dense_location(),
          "{} has values so large that they would decode to infinity", quote(weight_->name));
+  if (outcome->tally.clipped > 0 && mode_ != ScaleMode::keep) {
+    fail(Code::overflow, weight_->dense_location(),
+         "{} has values that its codes cannot hold, and no scale that could grow; use a reference "
+         "with scales, or --scales keep to clip them",
+         quote(weight_->name));
+  }
   return outcome->tally;
 }
 
@@ -282,7 +352,8 @@ Outcome TileEncoder::encode_with_new_scales(const Patch& patch, Rows<u8> codes) 
       std::memcpy(&treatments_[index], &settled_->treatments[place / width], count);
     });
   } else {
-    refitted = choose_scales(*weight_, mode_, survey_patch(patch), new_global_, cells, treatments_);
+    refitted = choose_scales(*weight_, mode_, survey_patch(patch), old_scales_, global_, cells,
+                             treatments_);
     expect_refits_ = refitted > 0;
     for_each_cell_run([&](u64 place, u64 index, u64 count) {
       std::memcpy(scales_.data() + (place - tile_.scales.begin), cells + index * width,
@@ -290,7 +361,7 @@ Outcome TileEncoder::encode_with_new_scales(const Patch& patch, Rows<u8> codes) 
     });
   }
   new_scales_.resize(cells_.size());
-  read_scales(*weight_, cells, new_global_, new_scales_);
+  read_scales(*weight_, cells, global_.after, new_scales_);
   Outcome outcome = encode_codes(patch, new_scales_.data(), codes);
   outcome.tally.groups_refitted = refitted;
   return outcome;

@@ -13,8 +13,9 @@ namespace unquant::encode {
 struct Survey {
   std::mutex mutex;
   std::vector<u32> peaks;  ///< For each cell, if groups span tiles,
-  std::vector<u32> marks;
-  std::vector<u32> global_peaks;  ///< and for each global scale, if those are to move.
+  std::vector<u32> old_peaks;
+  std::vector<u32> outsiders;
+  std::vector<u32> global_peaks;  ///< and for each global scale, if those may move.
 };
 
 /// What is decided for a whole weight before its tiles are encoded. Each part may be empty.
@@ -27,6 +28,11 @@ struct Settled {
   std::vector<u8> new_scales;
   std::vector<u8> treatments;
   u64 refitted = 0;
+
+  /// Reads REF's global scales, and the scales of groups that span tiles.
+  void read_old_scales(const Weight& weight, const Tiling& tiling);
+
+  GlobalScales global_scales(u64 index) const;
 };
 
 /// The new bytes of a tile's ranges. They are valid until its encoder's next call.
@@ -47,6 +53,10 @@ class TileEncoder {
   /// For a weight that is dense in REF too.
   EncodedTile encode(const Weight& weight, const Tiling& tiling, const Tile& tile,
                      const Settled& settled);
+
+  /// For a quantized weight. It writes nothing.
+  UpdateSample sample(const Weight& weight, const Tiling& tiling, const Tile& tile,
+                      const Settled& settled);
 
   /// `units` of a view. Valid until the next call.
   std::span<const u8> copy(const View& view, Interval units);
@@ -78,6 +88,7 @@ class TileEncoder {
   void for_each_cell_run(const auto& visit) const;
 
   Surveys survey_patch(const Patch& patch);
+  bool has_shrunk_group(const Patch& patch);
   Tally encode_patch(const Rect& rect, Rows<const u8> values, const Slab& old_codes);
   Outcome encode_codes(const Patch& patch, const float* scales, Rows<u8> codes);
   Outcome encode_with_old_scales(const Patch& patch, Rows<u8> codes);
@@ -96,8 +107,7 @@ class TileEncoder {
   const Tiling* tiling_ = nullptr;
   const Settled* settled_ = nullptr;
   Tile tile_;
-  float old_global_ = 1;
-  float new_global_ = 1;
+  GlobalScales global_;
   Buffer codes_;
   Buffer scales_;
 
@@ -112,7 +122,8 @@ class TileEncoder {
   std::vector<float> old_scales_;
   std::vector<float> new_scales_;
   std::vector<u32> peaks_;
-  std::vector<u32> marks_;
+  std::vector<u32> old_peaks_;
+  std::vector<u32> outsiders_;
   std::vector<u8> treatments_;
 };
 

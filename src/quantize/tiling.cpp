@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "quantize/scales.h"
+#include "recipe/grids.h"
 
 namespace unquant::encode {
 namespace {

@@ -37,6 +37,10 @@ HWY_INLINE void for_each_lane_group(const Patch& patch, u64 row, const float* di
   }
 }
 
+HWY_INLINE u32 largest_lane(Ints bits) {
+  return static_cast<u32>(hn::GetLane(hn::MaxOfLanes(ints, bits)));
+}
+
 template <class Type>
 void find_peaks(const Patch& patch, const Surveys& surveys) {
   const auto on_run = [&](const Run& run, u64 cell) {
@@ -57,7 +61,7 @@ void find_peaks(const Patch& patch, const Surveys& surveys) {
       Ints peak = splat(surveys.peaks[cell]);
       for (; run.begin + lanes <= run.end; run.begin += lanes)
         peak = hn::Max(peak, magnitudes(load_values<Type>(values, run.begin)));
-      surveys.peaks[cell] = static_cast<u32>(hn::GetLane(hn::MaxOfLanes(ints, peak)));
+      surveys.peaks[cell] = largest_lane(peak);
       if (run.begin < run.end) on_run(run, cell);
     });
   }
@@ -72,22 +76,24 @@ void survey_as(const Patch& patch, const Surveys& surveys) {
   for (u64 row = 0; row < patch.rows; ++row) {
     const u8* values = patch.values[row];
     const u8* codes = patch.codes[row];
-    const auto look = [&](u64 column, Floats scale, Ints& peak, Ints& marks) HWY_ATTR {
+    const auto look = [&](u64 column, Floats scale, Ints& peak, Ints& old_peak,
+                          Ints& outsiders) HWY_ATTR {
       const Floats x = load_values<Type>(values, column);
       const Floats r = rounded_to<Type>(hn::Mul(alphabet.value(load_codes(codes, column)), scale));
       const Mask outsider = hn::AndNot(hn::Eq(x, r), alphabet.is_outside(hn::Div(x, scale)));
       peak = hn::Max(peak, magnitudes(x));
-      marks = hn::Or3(marks, hn::IfThenElseZero(for_ints(outsider), splat(has_outsider)),
-                      hn::IfThenZeroElse(for_ints(is_zero(r)), splat(has_content)));
+      old_peak = hn::Max(old_peak, hn::Min(magnitudes(r), splat(infinity_bits)));
+      outsiders = hn::Or(outsiders, hn::IfThenElseZero(for_ints(outsider), splat(1)));
     };
-
     if (patch.block_columns == 1) {
       const auto on_vector = [&](u64 column, u64 cell) HWY_ATTR {
         Ints peak = load_words(surveys.peaks + cell);
-        Ints marks = load_words(surveys.marks + cell);
-        look(column, hn::LoadU(floats, patch.scales + cell), peak, marks);
+        Ints old_peak = load_words(surveys.old_peaks + cell);
+        Ints outsiders = load_words(surveys.outsiders + cell);
+        look(column, hn::LoadU(floats, patch.scales + cell), peak, old_peak, outsiders);
         store_words(peak, surveys.peaks + cell);
-        store_words(marks, surveys.marks + cell);
+        store_words(old_peak, surveys.old_peaks + cell);
+        store_words(outsiders, surveys.outsiders + cell);
       };
       for_each_lane_group(patch, row, patch.scales, on_vector, on_run);
       continue;
@@ -95,12 +101,13 @@ void survey_as(const Patch& patch, const Surveys& surveys) {
     for_each_run(patch, row, [&](Run run, u64 cell) HWY_ATTR {
       const float scale = patch.scales[cell];
       Ints peak = splat(surveys.peaks[cell]);
-      Ints marks = hn::Zero(ints);
+      Ints old_peak = splat(surveys.old_peaks[cell]);
+      Ints outsiders = hn::Zero(ints);
       for (; scale != 0 && run.begin + lanes <= run.end; run.begin += lanes)
-        look(run.begin, hn::Set(floats, scale), peak, marks);
-      surveys.peaks[cell] = static_cast<u32>(hn::GetLane(hn::MaxOfLanes(ints, peak)));
-      for (const u32 mark : {has_outsider, has_content})
-        surveys.marks[cell] |= hn::AllFalse(ints, hn::TestBit(marks, splat(mark))) ? 0 : mark;
+        look(run.begin, hn::Set(floats, scale), peak, old_peak, outsiders);
+      surveys.peaks[cell] = largest_lane(peak);
+      surveys.old_peaks[cell] = largest_lane(old_peak);
+      surveys.outsiders[cell] |= hn::AllTrue(ints, hn::Eq(outsiders, hn::Zero(ints))) ? 0 : 1;
       if (run.begin < run.end) on_run(run, cell);
     });
   }
@@ -222,7 +229,7 @@ auto with_types(const Patch& patch, const auto& visit) {
 
 void survey(const Patch& patch, const Surveys& surveys) {
   with_types(patch, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
-    if (!surveys.marks) return find_peaks<Type>(patch, surveys);
+    if (!surveys.old_peaks) return find_peaks<Type>(patch, surveys);
     return survey_as<Type, Codes>(patch, surveys);
   });
 }

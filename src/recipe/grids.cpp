@@ -225,4 +225,16 @@ void GridReader::apply_group_steps(const Parameter& steps, const Rect& cells,
   }
 }
 
+u64 cell_offset(const Parameter& grid, u64 matrix, u64 row, u64 column) {
+  if (grid.matrices == 1) matrix = 0;
+  if (grid.layout == Layout::rows)
+    return ((matrix * grid.rows + row) * grid.columns + column) * dtype_width(grid.dtype);
+
+  // A tile has 32 lines of 16 bytes, and line r holds four cells of the rows r, r + 32 and so on.
+  const u64 band = matrix * ceil_div(grid.rows, swizzle_rows) + row / swizzle_rows;
+  const u64 tile = band * ceil_div(grid.columns, swizzle_columns) + column / swizzle_columns;
+  return tile * swizzle_rows * swizzle_columns + row % 32 * 16 + row % swizzle_rows / 32 * 4 +
+         column % swizzle_columns;
+}
+
 }  // namespace unquant

@@ -8,6 +8,9 @@ namespace unquant {
 /// `values.size()` stored numbers of any type that a parameter may have, as F32.
 void widen(DType dtype, const u8* bytes, std::span<float> values);
 
+/// Where a cell of a plain or a swizzled grid starts in its tensor.
+u64 cell_offset(const Parameter& grid, u64 matrix, u64 row, u64 column);
+
 /// Reads the parameters of one matrix of a recipe.
 class GridReader {
  public:

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "decode/blocks/blocks.h"
 #include "decode/floats.h"
+#include "recipe/scale_rules.h"
 
 namespace unquant {
 namespace {
@@ -95,15 +96,14 @@ class SliceLoader {
   std::span<float> load_floats(u64 count, std::string_view what, const auto& fill) {
     const std::span<float> values = arena_->allocate<float>(count);
     fill(values);
-    check_finite(values, what);
+    check_finite(name_, recipe_, values, what);
     return values;
   }
 
   void load_grids() {
-    const auto scales =
-        load_floats(cells_.size(), "scale", [&](auto out) { grids_.read_scales(cells_, out); });
-    if (recipe_.scale_rule == ScaleRule::positive) check_positive(scales);
-    if (recipe_.scale_rule == ScaleRule::power_of_two) check_powers_of_two(scales);
+    const std::span<float> scales = arena_->allocate<float>(cells_.size());
+    grids_.read_scales(cells_, scales);
+    zero_scales_ += check_scales(name_, recipe_, scales);
     slice_.scales = scales.data();
     slice_.zeros =
         packed_groups_.empty() ? load_grid(Role::zero_point, "zero point") : mid_range_zeros();
@@ -152,7 +152,8 @@ class SliceLoader {
       slice_.column_factors = load_floats(rect_.columns, "factor", fill).data();
     }
     const auto divisors = load_vector(Role::row_divisor, rect_.row, rect_.rows, "activation scale");
-    if (std::ranges::count(divisors, 0.0F) > 0) refuse("activation scale", 0, "it is a divisor");
+    if (std::ranges::count(divisors, 0.0F) > 0)
+      refuse_parameter(name_, recipe_, "activation scale", 0, "it is a divisor");
     slice_.row_divisors = divisors.data();
   }
 
@@ -192,42 +193,6 @@ class SliceLoader {
     fail(Code::bad_scale, {recipe_.codes().file->path(), name_},
          "{} has a block whose scale is {}; the file may be damaged", quote(name_),
          is_nan(*bad) ? "NaN" : fmt::format("{}", *bad));
-  }
-
-  // These two look at the bits without branching, so that the compiler can vectorise them.
-  void check_finite(std::span<const float> values, std::string_view what) const {
-    u32 bad = 0;
-    for (const float value : values) bad |= magnitude_of(value) + (sign_bit - infinity_bits);
-    if (bad & sign_bit)
-      refuse(what, *std::ranges::find_if_not(values, is_finite), "it must be finite");
-  }
-
-  void check_positive(std::span<const float> scales) {
-    u32 suspect = 0;
-    for (const float scale : scales) suspect |= bits_of(scale) | (bits_of(scale) - 1);
-    if (!(suspect & sign_bit)) return;
-    for (const float scale : scales) {
-      if (scale < 0) refuse("scale", scale, "FP8 scales must be positive");
-      if (scale == 0) ++zero_scales_;
-    }
-  }
-
-  void check_powers_of_two(std::span<const float> scales) const {
-    const auto is_allowed = [](float scale) {
-      const u32 mantissa = bits_of(scale) & 0x7F'FFFF;
-      return scale == 0 || (scale > 0 && (mantissa == 0 || std::has_single_bit(bits_of(scale))));
-    };
-    if (const auto bad = std::ranges::find_if_not(scales, is_allowed); bad != scales.end())
-      refuse("scale", *bad, "MXFP4 scales must be powers of two");
-  }
-
-  [[noreturn]] void refuse(std::string_view what, float value, std::string_view rule) const {
-    std::vector<std::string> parts;
-    for (const StoredTensor* part : std::span(recipe_.parts).subspan(1))
-      parts.push_back(quote(part->name));
-    fail(Code::bad_scale, {recipe_.codes().file->path(), name_},
-         "{} has a bad {}, {}: {}; it comes from {}, which may be damaged", quote(name_), what,
-         is_nan(value) ? "NaN" : fmt::format("{}", value), rule, join(parts));
   }
 
   const std::string& name_;

@@ -77,8 +77,12 @@ HubAddress parse_hf_name(std::string_view rest) {
 }
 
 std::optional<HubAddress> parse_hub_page(const Url& url, const Url& endpoint) {
-  const std::string top = endpoint.path.substr(0, endpoint.path.find_last_not_of('/') + 1) + "/";
-  if (url.origin() != endpoint.origin() || !url.path.starts_with(top)) return std::nullopt;
+  // A link that was copied from the Hub means the same repository to those who use a mirror.
+  const bool is_hub = is_one_of(url.authority, {"huggingface.co", "www.huggingface.co", "hf.co"});
+  const std::string top =
+      is_hub ? "/" : endpoint.path.substr(0, endpoint.path.find_last_not_of('/') + 1) + "/";
+  if (!(is_hub || url.origin() == endpoint.origin()) || !url.path.starts_with(top))
+    return std::nullopt;
   std::string_view rest = std::string_view(url.path).substr(top.size());
   const std::string_view owner = take_part(rest);
   const std::string_view name = take_part(rest);

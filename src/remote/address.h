@@ -1,7 +1,8 @@
 // What a URL on the command line stands for:
 //
 //   hf://[models/]OWNER/NAME[@REV][/PATH]              something in a repository of the Hub
-//   ENDPOINT/OWNER/NAME[/tree|blob|resolve/REV/PATH]   the same, as a browser shows it
+//   ENDPOINT/OWNER/NAME[/tree|blob|resolve/REV/PATH]   the same, as a browser shows it; the Hub
+//                                                      counts as ENDPOINT under any mirror
 //   any other http:// or https:// URL                  one file, with nothing beside it
 #pragma once
 

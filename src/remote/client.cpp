@@ -79,11 +79,16 @@ Response Client::send(const Request& request, Receiver& receiver) {
   for (size_t redirects = 0; redirects <= most_redirects; ++redirects) {
     std::vector<std::string> headers{"Accept-Encoding: identity"};
     if (!request.range.empty()) headers.push_back("Range: bytes=" + request.range);
-    if (subject.revision && !environment_.token.empty() &&
-        url.origin() == environment_.endpoint.origin())
-      headers.push_back("Authorization: Bearer " + environment_.token);
+    const bool is_for_hub = subject.revision && url.origin() == environment_.endpoint.origin();
+    const std::string sent = is_for_hub ? token() : "";
+    if (!sent.empty()) headers.push_back("Authorization: Bearer " + sent);
 
     Response response = Lease(*this)->exchange(request.method, url, headers, receiver);
+    if (response.status == 401 && !sent.empty() && renew_token(sent)) continue;
+    // Messages mask only the token that the run began with.
+    if (!sent.empty() && sent != environment_.token &&
+        contains(response.header("x-error-message"), sent))
+      response.headers.erase("x-error-message");
     if (!response.is_redirect()) return response;
     url = follow_safely(subject, url, std::string(response.header("location")));
     if (request.method == Method::head && url.origin() != response.url.origin()) {
@@ -94,6 +99,18 @@ Response Client::send(const Request& request, Receiver& receiver) {
   }
   give_up(Code::network_error, subject, "{} sends {} through more than {} redirects", url.authority,
           subject.name, most_redirects);
+}
+
+std::string Client::token() {
+  const std::lock_guard lock(mutex_);
+  return token_;
+}
+
+/// The token of a browser login expires, and huggingface_hub then writes a new one to its file.
+bool Client::renew_token(const std::string& refused) {
+  const std::lock_guard lock(mutex_);
+  if (std::string latest = read_environment().token; !latest.empty()) token_ = std::move(latest);
+  return token_ != refused;
 }
 
 Response Client::ask(const Request& request) {

@@ -66,11 +66,15 @@ class Client {
  private:
   class Lease;
 
+  std::string token();
+  bool renew_token(const std::string& refused);
+
   Environment environment_;
   Listeners listeners_;
 
   std::mutex mutex_;
   std::condition_variable returned_;
+  std::string token_ = environment_.token;
   std::vector<std::unique_ptr<Connection>> idle_;
   size_t lent_ = 0;
   std::chrono::steady_clock::time_point announced_until_;

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "core/finding.h"
+#include "core/json_text.h"
 #include "core/text.h"
 #include "remote/response.h"
 
@@ -31,17 +32,46 @@ Url read_endpoint() {
   return std::move(*url);
 }
 
+std::string file_text(const Path& path) {
+  std::string text;
+  std::ifstream file(path);
+  std::getline(file, text, '\0');
+  return text.starts_with(byte_order_mark) ? text.substr(byte_order_mark.size()) : text;
+}
+
+/// `stored_tokens` is an INI file with a section for each login.
+std::string stored_token(const std::string& text, const std::string& section) {
+  bool inside = false;
+  for (const std::string_view whole_line : split(text, '\n')) {
+    const std::string_view line = trimmed(whole_line);
+    const size_t equals = line.find('=');
+    if (line.starts_with('[')) {
+      inside = line == "[" + section + "]";
+    } else if (inside && equals != std::string_view::npos &&
+               trimmed(line.substr(0, equals)) == "hf_token") {
+      return std::string(trimmed(line.substr(equals + 1)));
+    }
+  }
+  return {};
+}
+
+bool is_true(const std::string& value) {
+  return is_one_of(lowercase(value), {"1", "on", "yes", "true"});
+}
+
 void read_token(const Path& home, Environment& environment) {
-  environment.token_source = "HF_TOKEN";
-  environment.token = variable("HF_TOKEN");
-  if (environment.token.empty()) {
-    const Path path = path_variable("HF_TOKEN_PATH", home / "token");
-    std::string text;
-    std::ifstream file(path);
-    std::getline(file, text, '\0');
-    constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-    if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
-    environment.token = trimmed(text);
+  if (is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) return;
+  const Path path = path_variable("HF_TOKEN_PATH", home / "token");
+  const char* name = variable("HF_TOKEN").empty() ? "HUGGING_FACE_HUB_TOKEN" : "HF_TOKEN";
+  if (const std::string profile = variable("HF_PROFILE"); !profile.empty()) {
+    environment.token =
+        stored_token(file_text(path.parent_path() / "stored_tokens"), "oauth-" + profile);
+    environment.token_source = fmt::format("the profile {} (HF_PROFILE)", quote(profile));
+  } else if (!variable(name).empty()) {
+    environment.token = variable(name);
+    environment.token_source = name;
+  } else {
+    environment.token = trimmed(file_text(path));
     environment.token_source = "the file " + path.string();
     if (!variable("HF_TOKEN_PATH").empty()) environment.token_source += " (HF_TOKEN_PATH)";
   }
@@ -86,9 +116,9 @@ Environment read_environment() {
   Environment environment;
   environment.endpoint = read_endpoint();
   read_token(home, environment);
-  environment.cache = path_variable("HF_HUB_CACHE", home / "hub");
-  environment.offline =
-      is_one_of(lowercase(variable("HF_HUB_OFFLINE")), {"1", "on", "yes", "true"});
+  environment.cache =
+      path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", home / "hub"));
+  environment.offline = is_true(variable("HF_HUB_OFFLINE", variable("TRANSFORMERS_OFFLINE")));
   environment.patience = read_patience(environment.patience);
   environment.certificate_file = variable("SSL_CERT_FILE", system_certificates());
   environment.certificate_folder = variable("SSL_CERT_DIR");

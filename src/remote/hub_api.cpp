@@ -45,20 +45,15 @@ std::unique_ptr<JsonDocument> parse_answer(std::string text, const Subject& repo
   }
 }
 
-bool is_plain_path(std::string_view path) {
-  const auto is_special = [](std::string_view part) { return is_one_of(part, {"", ".", ".."}); };
-  return path.size() < PATH_MAX && path.find('\0') == std::string_view::npos &&
-         std::ranges::none_of(split(path, '/'), is_special);
-}
-
 std::optional<ListedFile> read_listed_file(simdjson::dom::element entry) {
   ListedFile file;
   std::string_view id;
   // Beside Git LFS's hash of the bytes, `oid` is only that of the pointer to them.
-  if (entry["size"].get(file.size) != SUCCESS ||
-      (entry["lfs"]["oid"].get(id) != SUCCESS && entry["oid"].get(id) != SUCCESS))
+  file.in_lfs = entry["lfs"]["oid"].get(id) == SUCCESS;
+  if (entry["size"].get(file.size) != SUCCESS || (!file.in_lfs && entry["oid"].get(id) != SUCCESS))
     return std::nullopt;
-  file.content_id = id;
+  file.content_id = lowercase(id);
+  if (entry["xetHash"].get(id) == SUCCESS) file.xet_id = id;
   return file;
 }
 
@@ -71,8 +66,14 @@ bool has_file_as_folder(const Listing& listing) {
 
 }  // namespace
 
-bool is_commit(std::string_view text) {
-  return text.size() == 40 &&
+bool is_plain_path(std::string_view path) {
+  const auto is_special = [](std::string_view part) { return is_one_of(part, {"", ".", ".."}); };
+  return path.size() < PATH_MAX && path.find('\0') == std::string_view::npos &&
+         std::ranges::none_of(split(path, '/'), is_special);
+}
+
+bool is_hash(std::string_view text) {
+  return (text.size() == 40 || text.size() == 64) &&
          std::ranges::all_of(text, [](unsigned char c) { return std::isxdigit(c) != 0; });
 }
 
@@ -83,7 +84,7 @@ std::string pin_commit(Client& client, const Subject& repository, const Revision
       get_answer(client, {repository, below_endpoint(client.environment().endpoint, path)});
   const auto answer = parse_answer(std::move(response.body), repository, response.url.authority);
   std::string_view commit;
-  if (answer->root()["sha"].get(commit) != SUCCESS || !is_commit(commit))
+  if (answer->root()["sha"].get(commit) != SUCCESS || !is_hash(commit))
     fail_not_hub(repository, response.url.authority, "it has no commit as its 'sha'");
   return std::string(commit);
 }

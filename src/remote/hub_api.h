@@ -9,6 +9,8 @@ namespace unquant::remote {
 struct ListedFile {
   u64 size = 0;
   std::string content_id;  ///< A hash of the bytes.
+  bool in_lfs = false;  ///< Then that is their SHA-256, and otherwise Git's hash of them as a blob.
+  std::string xet_id{};  ///< The hash by which the Hub's storage may know them.
 
   bool operator==(const ListedFile&) const = default;
 };
@@ -16,7 +18,11 @@ struct ListedFile {
 /// By path. As in Git, a folder is only what the paths imply.
 using Listing = std::map<std::string, ListedFile>;
 
-bool is_commit(std::string_view text);
+/// Whether it is a relative path that leads to no folder above.
+bool is_plain_path(std::string_view path);
+
+/// Whether it is a SHA-1 or a SHA-256 in hexadecimal, as a commit or a content id is.
+bool is_hash(std::string_view text);
 
 /// Every later request names this commit, so a push during the run changes nothing.
 std::string pin_commit(Client& client, const Subject& repository, const Revision& revision);

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "core/json.h"
 #include "core/text.h"
 #include "remote/hub_api.h"
 
@@ -36,8 +37,8 @@ Snapshot::Snapshot(const Path& cache, const Revision& revision, std::string comm
 std::optional<Snapshot> Snapshot::find_offline(const Path& cache, const Revision& revision) {
   const Path reference = repository_folder(cache, revision) / ("refs/" + revision.name);
   const std::string commit =
-      is_commit(revision.name) ? revision.name : std::string(trimmed(first_line(reference)));
-  if (!is_commit(commit)) return std::nullopt;
+      is_hash(revision.name) ? revision.name : std::string(trimmed(first_line(reference)));
+  if (!is_hash(commit)) return std::nullopt;
   Snapshot snapshot(cache, revision, commit);
   if (!snapshot.find("")) return std::nullopt;
   return snapshot;
@@ -49,6 +50,20 @@ std::optional<FileInfo> Snapshot::find(const std::string& path) const {
 
 std::vector<std::string> Snapshot::list(const std::string& folder) const {
   return files_->list(folder_ / folder);
+}
+
+std::vector<Path> Snapshot::recorded_paths() const {
+  const Path record = folder_.parent_path().parent_path() / "trees" / (commit_ + ".json");
+  std::vector<Path> paths;
+  try {
+    const Json tree = Json::parse(files_->read_text(record), record.string());
+    for (const auto& [path, entry] : tree["files"].members()) {
+      if (is_plain_path(path)) paths.emplace_back(path);
+    }
+  } catch (const Error&) {
+    // Older versions of huggingface_hub keep no such record.
+  }
+  return paths;
 }
 
 std::optional<std::string> Snapshot::content_id(const std::string& path) const {

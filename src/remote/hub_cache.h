@@ -2,6 +2,7 @@
 //
 //   models--OWNER--NAME/refs/REV               a commit, as text
 //                       snapshots/COMMIT/PATH  a link to ../blobs/CONTENT_ID, or the file itself
+//                       trees/COMMIT.json      the commit's files, if a download has listed them
 #pragma once
 
 #include "io/store.h"
@@ -21,6 +22,9 @@ class Snapshot {
 
   std::optional<FileInfo> find(const std::string& path) const;
   std::vector<std::string> list(const std::string& folder) const;
+
+  /// The files that the commit has, fetched or not, as far as the cache has a record of them.
+  std::vector<Path> recorded_paths() const;
 
   /// The same that a listing gives, if the file is a link to a blob.
   std::optional<std::string> content_id(const std::string& path) const;

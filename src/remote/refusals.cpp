@@ -69,7 +69,8 @@ void fail_refused(const Request& request, const Response& response,
         (contains(response.header("x-error-message"), bad_token) ||
          contains(response.body, bad_token))) {
       give_up(Code::no_access, subject,
-              "the token in {} was refused by {} for {}; replace it with a valid one, or remove it",
+              "the token in {} was refused by {} for {}; run 'hf auth login', replace it with a "
+              "valid one, or remove it",
               environment.token_source, host, subject.revision->repository);
     }
     fail_missing_or_private(subject, response, environment);
@@ -91,7 +92,8 @@ void fail_signature_refused(const Request& request, const Response& response,
 
 void fail_offline(const Subject& subject) {
   give_up(Code::not_found, subject,
-          "{} is not in the cache, and HF_HUB_OFFLINE forbids fetching it; unset that",
+          "{} is not in the cache, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids fetching it; "
+          "unset that",
           subject.name);
 }
 

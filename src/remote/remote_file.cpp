@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/interrupt.h"
+#include "core/text.h"
 #include "remote/refusals.h"
 
 namespace unquant::remote {
@@ -67,11 +68,12 @@ class RemoteInput final : public Input {
 
 }  // namespace
 
-RemoteFile::RemoteFile(Client& client, Subject subject, Url url, u64 size)
+RemoteFile::RemoteFile(Client& client, Subject subject, Url url, const ListedFile& listed)
     : client_(client),
       subject_(std::move(subject)),
       url_(std::move(url)),
-      version_(FileVersion{size}) {}
+      listed_(listed),
+      version_(FileVersion{listed.size}) {}
 
 RemoteFile::RemoteFile(Client& client, Subject subject, Url url)
     : client_(client), subject_(std::move(subject)), url_(std::move(url)), head_claimed_(true) {
@@ -143,6 +145,7 @@ u64 RemoteFile::fetch_some(u64 offset, std::span<u8> out, size_t& retries) {
   const Request request{subject_, place.url, Method::get, receiver.range()};
   Response response = client_.send(request, receiver);
   const u64 received = receiver.finish(response);
+  if (received > 0 && is_signed(response.url)) check_tag(response.header("etag"), response.url);
   if (received > 0) {
     retries = 0;
     note_served(place, response.url);
@@ -163,12 +166,21 @@ u64 RemoteFile::fetch_some(u64 offset, std::span<u8> out, size_t& retries) {
 
 RemoteFile::Whereabouts RemoteFile::locate() {
   const auto lock = lock_interruptibly(locating_);
-  if (!served_at_ && subject_.revision) {
+  // A URL that was signed in answer to a range may serve only that range, so once one has been
+  // refused, a plain URL too is resolved with no range.
+  if (!served_at_ && (subject_.revision || generation_ > 0)) {
     const Request request{subject_, url_, Method::head};
     Response response = client_.ask(request);
-    if (!response.succeeded() && !response.is_redirect())
-      fail_refused(request, response, client_.environment());
-    served_at_ = std::move(response.url);
+    const bool is_located = response.succeeded() || response.is_redirect();
+    if (!is_located && subject_.revision) fail_refused(request, response, client_.environment());
+    {
+      const std::lock_guard guard(mutex_);
+      announced_xet_id_ = response.header("x-xet-hash");
+    }
+    const std::string_view linked = response.header("x-linked-etag");
+    check_tag(linked.empty() && !response.is_redirect() ? response.header("etag") : linked,
+              response.url);
+    if (is_located) served_at_ = std::move(response.url);
   }
   return {served_at_.value_or(url_), generation_};
 }
@@ -189,6 +201,23 @@ bool RemoteFile::renew(const Whereabouts& refused) {
   ++generation_;
   served_at_.reset();
   return true;
+}
+
+/// A mirror may answer for a commit with a file that it holds from another. Servers make tags in
+/// many ways, so one counts only if it has the form of the listed hash.
+void RemoteFile::check_tag(std::string_view tag, const Url& served_at) const {
+  if (tag.starts_with("W/")) tag.remove_prefix(2);
+  std::string id = lowercase(tag);
+  std::erase(id, '"');
+  if (!is_hash(id) || !is_hash(listed_.content_id) || id.size() != listed_.content_id.size())
+    return;
+  const std::lock_guard lock(mutex_);
+  if (is_one_of(id, {listed_.content_id, listed_.xet_id, announced_xet_id_}) ||
+      (served_at.path.starts_with("/xet-bridge") && contains(served_at.path, id)))
+    return;
+  give_up(Code::source_changed, subject_,
+          "{} has another version of {} than the commit lists: its ETag is {}, not {}",
+          served_at.authority, subject_.name, id, listed_.content_id);
 }
 
 bool RemoteFile::is_signed(const Url& url) const {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "io/input.h"
+#include "remote/hub_api.h"
 #include "remote/range_receiver.h"
 
 namespace unquant::remote {
@@ -10,7 +11,7 @@ namespace unquant::remote {
 class RemoteFile {
  public:
   /// A file of the Hub, whose size is listed. Nothing is asked until it is read.
-  RemoteFile(Client& client, Subject subject, Url url, u64 size);
+  RemoteFile(Client& client, Subject subject, Url url, const ListedFile& listed);
 
   /// Any other, whose start is fetched at once to learn its version.
   RemoteFile(Client& client, Subject subject, Url url);
@@ -41,10 +42,12 @@ class RemoteFile {
   void note_served(const Whereabouts& asked, const Url& by);
   bool renew(const Whereabouts& refused);
   bool is_signed(const Url& url) const;
+  void check_tag(std::string_view tag, const Url& served_at) const;
 
   Client& client_;
   const Subject subject_;
   const Url url_;
+  const ListedFile listed_;             // Empty unless it is a file of the Hub.
   std::optional<FileVersion> version_;  // Set for good by the constructor.
 
   std::timed_mutex locating_;  // Held while the Hub is asked, so that it is asked once.
@@ -55,6 +58,7 @@ class RemoteFile {
   mutable std::mutex mutex_;
   std::map<u64, std::vector<u8>> kept_;  // By offset.
   bool head_claimed_ = false;
+  std::string announced_xet_id_;
   std::optional<Finding> loss_;  // That the file is gone, or is another.
 };
 

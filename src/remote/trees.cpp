@@ -4,6 +4,8 @@
 #include <random>
 
 #include "core/hash.h"
+#include "core/text.h"
+#include "remote/content_check.h"
 #include "remote/hub_api.h"
 #include "remote/hub_cache.h"
 #include "remote/refusals.h"
@@ -51,13 +53,15 @@ class ListedRepository final : public Tree {
   std::unique_ptr<Input> open(const std::string& path, const std::string& name,
                               const FileInfo& info) override {
     File& file = file_at(path);
-    if (file.is_cached) return cached_.open(path, name, info);
+    const ListedFile& listed = listing_.at(path);
+    if (!file.check) file.check = make_content_check(listed);
+    if (file.is_cached) return with_content_check(cached_.open(path, name, info), file.check);
     if (!file.remote) {
       file.remote = std::make_shared<RemoteFile>(
           client_, Subject{name, revision_, path},
-          file_url(client_.environment().endpoint, revision_, cached_.commit(), path), info.size);
+          file_url(client_.environment().endpoint, revision_, cached_.commit(), path), listed);
     }
-    return open_remote_input(file.remote, name, info);
+    return with_content_check(open_remote_input(file.remote, name, info), file.check);
   }
 
  private:
@@ -70,6 +74,7 @@ class ListedRepository final : public Tree {
     FileInfo info;
     bool is_cached = false;
     std::shared_ptr<RemoteFile> remote;  // Shared by its inputs, so that it is resolved once.
+    std::shared_ptr<ContentCheck> check;
   };
 
   void add_to_folder(Path path) {
@@ -90,6 +95,7 @@ class ListedRepository final : public Tree {
     // A copy keeps its own identity, by which a DEST that would replace it is refused.
     file.info = file.is_cached ? copy : new_remote_info(FileInfo::Kind::file, listed.size);
     file.info.modified_ns = as_time(listed.content_id);
+    file.info.permissions = FileInfo().permissions;
     return file;
   }
 
@@ -111,7 +117,14 @@ class ListedRepository final : public Tree {
 
 class OfflineRepository final : public Tree {
  public:
-  explicit OfflineRepository(Snapshot snapshot) : snapshot_(std::move(snapshot)) {}
+  explicit OfflineRepository(Snapshot snapshot) : snapshot_(std::move(snapshot)) {
+    for (const Path& path : snapshot_.recorded_paths()) {
+      // Loaders fetch only the weights that they need, and a missing shard is noticed in any case.
+      const std::string name = path.filename().string();
+      if (!contains_any(name, {".safetensors", ".gguf", ".bin", ".onnx", ".h5", ".msgpack"}))
+        recorded_[path.parent_path()].insert(name);
+    }
+  }
 
   std::optional<FileInfo> find(const std::string& path) override {
     std::optional<FileInfo> info = snapshot_.find(path);
@@ -119,17 +132,30 @@ class OfflineRepository final : public Tree {
     return info;
   }
 
+  /// A file that was never fetched is listed but not found, just as a broken link is.
   std::vector<std::string> list(const std::string& folder) override {
-    return snapshot_.list(folder);
+    std::set<std::string> names = recorded_[folder];
+    for (std::string& name : snapshot_.list(folder)) names.insert(std::move(name));
+    return {names.begin(), names.end()};
   }
 
   std::unique_ptr<Input> open(const std::string& path, const std::string& name,
                               const FileInfo& info) override {
-    return snapshot_.open(path, name, info);
+    std::shared_ptr<ContentCheck>& check = checks_[path];
+    if (!check) {
+      // In a repository that uses SHA-256 itself, a blob's name does not tell which kind of hash it
+      // is.
+      const std::string id =
+          snapshot_.commit().size() == 40 ? snapshot_.content_id(path).value_or("") : "";
+      check = make_content_check({info.size, id, id.size() == 64});
+    }
+    return with_content_check(snapshot_.open(path, name, info), check);
   }
 
  private:
   Snapshot snapshot_;
+  std::map<Path, std::set<std::string>> recorded_;  // By folder.
+  std::map<std::string, std::shared_ptr<ContentCheck>> checks_;
 };
 
 class SingleFile final : public Tree {

@@ -107,12 +107,13 @@ std::string unescape(std::string_view text) {
 std::string without_url_secrets(std::string_view text) {
   std::vector<std::string> words;
   for (const std::string_view word : split(text, ' ')) {
-    const size_t mark = word.find("://");
+    // Python's pathlib leaves only one of the two slashes.
+    const size_t mark = word.find(":/");
     if (mark == std::string_view::npos) {
       words.emplace_back(word);
       continue;
     }
-    const size_t start = mark + 3;
+    const size_t start = mark + (word.substr(mark).starts_with("://") ? 3 : 2);
     const size_t end = word.find_last_not_of("';,") + 1;  // The sentence's own punctuation stays.
     words.emplace_back(word.substr(0, start))
         .append(without_credentials_and_query(word.substr(start, end - start)))

@@ -1,6 +1,7 @@
 #include "stream/anomalies.h"
 
 #include "core/text.h"
+#include "decode/cpu/cpu_decoder.h"
 
 namespace unquant {
 
@@ -25,6 +26,17 @@ Finding non_finite_finding(const OutputTensor& tensor, const Anomalies& seen) {
                       "{} holds {} and {}; check whether training or quantization diverged",
                       quote(tensor.name), count_of(seen.nans, "NaN"),
                       count_of(seen.infinities, "infinite value"));
+}
+
+bool is_clipping_bound(const OutputTensor& tensor) {
+  return tensor.units() == 1 && is_one_of(last_component(tensor.name),
+                                          {"input_min", "input_max", "output_min", "output_max"});
+}
+
+Anomalies find_stored_anomalies(const View& view, std::span<const u8> bytes) {
+  Anomalies seen = count_non_finite(view.output.dtype, bytes);
+  if (seen.infinities > 0 && is_clipping_bound(*view.tensor)) seen.infinities = 0;
+  return seen;
 }
 
 void AnomalyLog::add(const Chunk& chunk) {

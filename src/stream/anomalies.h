@@ -12,6 +12,12 @@ Finding zero_scale_finding(const OutputTensor& tensor);
 Finding overflow_finding(const OutputTensor& tensor, DType dtype);
 Finding non_finite_finding(const OutputTensor& tensor, const Anomalies& seen);
 
+/// Gemma 4 stores these, and they are infinite where nothing is clipped.
+bool is_clipping_bound(const OutputTensor& tensor);
+
+/// The NaNs and infinities among bytes that were copied verbatim, which no kernel has seen.
+Anomalies find_stored_anomalies(const View& view, std::span<const u8> bytes);
+
 /// Sums the anomalies of chunks by tensor. Any thread may add.
 class AnomalyLog {
  public:

@@ -47,12 +47,14 @@ class Divider {
  public:
   Divider(const Resources& resources, u64 threads, const Workload& workload, bool gpu)
       : workload_(workload), gpu_(gpu), readers_per_thread_(workload.sides * workload.widest_band) {
-    memory_ = resources.max_memory > 0 ? resources.max_memory : threads * default_memory_per_thread;
+    const u64 usual = threads * default_memory_per_thread;
+    const u64 read_ahead = is_far(workload.source) ? std::max(far_memory, matrices()) : 0;
+    const u64 limit = resources.memory_limit(usual + read_ahead);
+    memory_ = limit > 0 ? limit : usual;
     budget_.threads =
         std::clamp<u64>(memory_ / readers_per_thread_ / least_memory_per_reader, 1, threads);
     memory_ = std::max(memory_, readers_per_thread_ * least_memory_per_reader);
-    if (resources.max_memory == 0 && is_far(workload.source))
-      extra_ = std::max(far_memory, matrices());
+    if (limit == 0) extra_ = read_ahead;
     budget_.fetch = pace_for(workload.source);
   }
 

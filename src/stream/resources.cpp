@@ -24,21 +24,28 @@ u64 quota_of(const Path& group) {
   return quota && period > 0 ? ceil_div(*quota, period) : UINT64_MAX;
 }
 
-u64 cgroup_cpus() {
-  u64 cpus = UINT64_MAX;
+/// Likewise, its bytes of memory.
+u64 memory_of(const Path& group) {
+  std::string line = first_line(group / "memory.max");
+  if (line.empty()) line = first_line(group / "memory.limit_in_bytes");
+  return parse_count(line).value_or(UINT64_MAX);
+}
+
+/// The least that the process's cgroups and their ancestors allow of what `controller` limits.
+u64 cgroup_limit(std::string_view controller, u64 (*limit_of)(const Path&)) {
+  u64 least = UINT64_MAX;
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
+    const auto fields = split(line, ':');
     const bool unified = line.starts_with("0::");
-    if (!unified && !contains(line, ":cpu,") && !contains(line, ":cpu:") &&
-        !contains(line, ",cpu:"))
-      continue;
-    const Path mount = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu";
+    if (!unified && (fields.size() < 3 || !is_among(controller, split(fields[1], ',')))) continue;
+    const Path mount = Path("/sys/fs/cgroup") / (unified ? "" : controller);
     Path group = Path(line.substr(std::min(line.find('/'), line.size()))).relative_path();
     for (; !group.empty(); group = group.parent_path())
-      cpus = std::min(cpus, quota_of(mount / group));
-    cpus = std::min(cpus, quota_of(mount));
+      least = std::min(least, limit_of(mount / group));
+    least = std::min(least, limit_of(mount));
   }
-  return cpus;
+  return least;
 }
 
 u64 available_cpus() {
@@ -46,7 +53,7 @@ u64 available_cpus() {
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   const u64 cpus =
       known ? static_cast<u64>(CPU_COUNT(&allowed)) : std::thread::hardware_concurrency();
-  return std::max<u64>(std::min(cpus, cgroup_cpus()), 1);
+  return std::max<u64>(std::min(cpus, cgroup_limit("cpu", quota_of)), 1);
 }
 
 u64 most_workers() {
@@ -59,6 +66,13 @@ u64 most_workers() {
 }
 
 }  // namespace
+
+u64 Resources::memory_limit(u64 wanted) const {
+  // The other half is for headers, the program itself and dirty pages.
+  static const u64 affordable = cgroup_limit("memory", memory_of) / 2;
+  if (max_memory > 0) return max_memory;
+  return wanted > affordable ? affordable : 0;
+}
 
 u64 Resources::usable_threads() const {
   return std::min(threads > 0 ? threads : available_cpus(), most_workers());

@@ -23,6 +23,10 @@ struct Resources {
 
   /// `threads` or its default, as far as the limit on open files leaves room.
   u64 usable_threads() const;
+
+  /// What bounds buffers that would by default take `wanted` bytes: `max_memory`, or else a part of
+  /// the cgroup's memory. 0 if nothing does.
+  u64 memory_limit(u64 wanted) const;
 };
 
 inline constexpr u64 default_memory_per_thread = 32 * MiB;

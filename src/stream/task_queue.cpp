@@ -67,7 +67,7 @@ bool TaskQueue::renew(Claim& claim, bool may_wait) {
   bool claimed = false;
   const auto is_settled = [&] {
     if (closed_ || !choose_lane(claim)) return true;
-    claimed = try_to_claim(claim);
+    claimed = try_to_claim(claim, may_wait);
     return claimed || !may_wait;
   };
   changed_.notify_all();
@@ -91,7 +91,7 @@ bool TaskQueue::choose_lane(Claim& claim) {
 }
 
 /// False if the lane's next batch has to wait for memory.
-bool TaskQueue::try_to_claim(Claim& claim) {
+bool TaskQueue::try_to_claim(Claim& claim, bool may_change_list) {
   Lane& lane = lanes_[*claim.lane_];
   std::array<BatchStream::Entry*, 2> entries{};
   Position limit{SIZE_MAX, 0};
@@ -100,6 +100,10 @@ bool TaskQueue::try_to_claim(Claim& claim) {
     if (!entries[side]) return false;
     limit = std::min(limit, entries[side]->end);
   }
+  // A worker that still owes one file a chunk must not take the start of the next. The others
+  // would fill every block with what follows that, and leave none for the chunk.
+  if (!may_change_list && entries[0]->list != claim.list_) return false;
+
   claim.entries_ = entries;
   claim.list_ = entries[0]->list;
   claim.next_ = lane.next;

@@ -52,7 +52,7 @@ class TaskQueue {
 
   bool renew(Claim& claim, bool may_wait);
   bool choose_lane(Claim& claim);
-  bool try_to_claim(Claim& claim);
+  bool try_to_claim(Claim& claim, bool may_change_list);
   Position end_of_claim(size_t list, Position begin, Position limit, bool shared) const;
   void read_ahead();
 

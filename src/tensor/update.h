@@ -4,6 +4,7 @@
 #include <bit>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "safetensors/header.h"
 
@@ -12,7 +13,8 @@ namespace unquant {
 struct Factors;
 
 /// A stack of low-rank matrices B·A, or of their transposes. Matrix e takes the rows of A from
-/// e * rank on, and the columns e, e + matrices, e + 2 * matrices and so on of B.
+/// e * rank on, and the columns e, e + matrices, e + 2 * matrices and so on of B; or, if they are
+/// `grouped`, its columns from e * rank on.
 struct Product {
   const StoredTensor* a = nullptr;
   const StoredTensor* b = nullptr;  ///< Null for a bias, whose product is `a` itself, as one row.
@@ -22,6 +24,7 @@ struct Product {
   u64 columns = 0;
   bool transposed = false;
   const StoredTensor* magnitude = nullptr;  ///< DoRA's norm for each output feature.
+  bool grouped = false;
 
   /// The stored values, for as long as some worker uses them.
   struct Cache {
@@ -36,6 +39,7 @@ struct Update {
   std::shared_ptr<const Product> product;
   float scale = 1;
   u64 first_row = 0;  ///< Of the stack. Not 0 for an expert that is a tensor of its own.
+  std::optional<u64> only_matrix{};  ///< Set if the product is for one expert of a stacked tensor.
   bool rescales = product->magnitude != nullptr;  ///< To the magnitudes, after the sum.
 };
 
@@ -47,7 +51,8 @@ void for_each_field(const Update& update, const auto& visit) {
   }
   for (const u64 number :
        {product.rank, product.matrices, product.rows, product.columns, u64{product.transposed},
-        update.first_row, u64{std::bit_cast<u32>(update.scale)}})
+        u64{product.grouped}, update.first_row, update.only_matrix.value_or(UINT64_MAX),
+        u64{std::bit_cast<u32>(update.scale)}})
     visit("update", number);
 }
 

@@ -10,15 +10,20 @@ namespace {
 
 constexpr u64 suspicious_tail = MiB;
 
+/// Zeros that begin with a row may be meant. Any others were reported when the file was opened.
 void check_tail(const Shard& shard, Findings& findings) {
   const Input& file = *shard.file;
   if (shard.header.tensors.empty() || file.size() - shard.header.data_offset < suspicious_tail)
     return;
   const std::string tail = file.read_text(file.size() - suspicious_tail, suspicious_tail);
   if (tail.find_first_not_of('\0') != std::string::npos) return;
-  findings.add(Code::zero_tail, {file.path()},
-               "it ends in 1 MiB or more of zeros, as a download that was cut off does; compare "
-               "its checksum");
+  const bool is_reported = std::ranges::any_of(findings.all(), [&](const Finding& finding) {
+    return finding.code == Code::zero_tail && finding.location.file == file.path();
+  });
+  if (is_reported) return;
+  findings.add(mild_if(true, make_finding(Code::zero_tail, {file.path()},
+                                          "it ends in 1 MiB or more of zeros, as a download that "
+                                          "was cut off does; compare its checksum")));
 }
 
 /// Floats are decoded even where `convert` would copy them, since that is what finds NaNs.
@@ -41,12 +46,6 @@ ViewList views_of(const Model& model, const TypeOptions& options) {
     }
   }
   return views;
-}
-
-/// Gemma 4 stores these, and they are infinite where nothing is clipped.
-bool is_clipping_bound(const OutputTensor& tensor) {
-  return tensor.units() == 1 && is_one_of(last_component(tensor.name),
-                                          {"input_min", "input_max", "output_min", "output_max"});
 }
 
 void report_anomalies(const View& view, const Anomalies& seen, std::optional<DType> wanted,

@@ -44,6 +44,8 @@ Exemptions::Exemptions(const Description& about) {
       }
     }
   }
+  as_written_.finish();
+  unwrapped_.finish();
 }
 
 bool Exemptions::covers(std::string_view module) const {
@@ -54,23 +56,21 @@ bool Exemptions::covers(std::string_view module) const {
 }
 
 void Exemptions::Patterns::add(std::string_view text, bool is_expression) {
-  if (is_expression) {
-    expressions.emplace_back(text);
-  } else if (!text.empty()) {
-    texts.emplace(text);
-  }
+  using enum PatternIndex::Syntax;
+  if (text.empty() && !is_expression) return;
+  const std::optional<Regex>& expression =
+      expressions_.emplace_back(is_expression ? std::optional(Regex(text)) : std::nullopt);
+  // An expression that cannot be read here may well match in Python, so it is tried on every name.
+  const bool unreadable = expression && !expression->matches_start("");
+  patterns_.push_back({unreadable ? "" : text, is_expression ? regex : glob});
 }
 
 bool Exemptions::Patterns::match(const std::string& module) const {
-  const auto text_matches = [&](const std::string& text) {
+  return std::ranges::any_of(index_.candidates(module), [&](size_t i) {
+    if (expressions_[i]) return expressions_[i]->matches_start(module).value_or(true);
+    const std::string text(patterns_[i].text);
     return contains(module, text) || matches_glob(module, text);
-  };
-  // An expression that cannot be read here may well match in Python.
-  const auto expression_matches = [&](const Regex& each) {
-    return each.matches_start(module).value_or(true);
-  };
-  return texts.contains(module) || std::ranges::any_of(expressions, expression_matches) ||
-         std::ranges::any_of(texts, text_matches);
+  });
 }
 
 }  // namespace unquant

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <unordered_set>
+#include <optional>
 
+#include "core/pattern_index.h"
 #include "core/regex.h"
 #include "formats/description.h"
 
@@ -16,12 +17,19 @@ class Exemptions {
   bool covers(std::string_view module) const;
 
  private:
-  struct Patterns {
-    std::unordered_set<std::string> texts;  // Substrings or globs.
-    std::vector<Regex> expressions;
-
+  class Patterns {
+   public:
     void add(std::string_view text, bool is_expression);
+
+    /// Call it after the last `add`.
+    void finish() { index_ = PatternIndex(patterns_); }
+
     bool match(const std::string& module) const;
+
+   private:
+    std::vector<PatternIndex::Pattern> patterns_;    // Expressions, and substrings or globs.
+    std::vector<std::optional<Regex>> expressions_;  // For each of those.
+    PatternIndex index_;
   };
 
   Patterns as_written_;

@@ -1,5 +1,7 @@
 #include "validate/reference.h"
 
+#include <algorithm>
+
 #include "model/pairing.h"
 
 namespace unquant {
@@ -11,10 +13,15 @@ bool is_optional_head(const OutputTensor& tensor, const ModelSet* lacking) {
          lacking->weights->config.model_setting("tie_word_embeddings").boolean() != false;
 }
 
+bool is_adapter(const Model& model) {
+  return std::ranges::all_of(
+      model.sets, [](const ModelSet& set) { return set.weights->stem == "adapter_model"; });
+}
+
 }  // namespace
 
 std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Findings& findings) {
-  Findings own({.allowed = findings.policy().allowed});
+  Findings own({.purpose = Policy::Purpose::compare, .allowed = findings.policy().allowed});
   auto reference = loader.load_reference(path, own);
   for (const Finding& finding : own.all()) {
     if (finding.severity == Severity::error) findings.add(finding);
@@ -23,6 +30,14 @@ std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Fin
 }
 
 void check_against(const Model& model, const Model& reference, Findings& findings) {
+  if (is_adapter(model) && !is_adapter(reference)) {
+    const std::string adapter = model.checkpoint.root.string();
+    findings.add(Code::one_sided, {adapter},
+                 "this is an adapter, so it shares no tensor with a base; to see whether it fits, "
+                 "run: unquant convert {} DEST --adapter {} --dry-run",
+                 shell_word(reference.checkpoint.root.string()), shell_word(adapter));
+    return;
+  }
   for (const auto& [name, ours, theirs, lacking] : pair_tensors(model, reference)) {
     if (ours && theirs) {
       if (ours->shape == theirs->shape) continue;

@@ -4,7 +4,7 @@
 
 #include "checkpoint/file_names.h"
 #include "io/locator.h"
-#include "safetensors/impostor.h"
+
 #include "validate/tokenizer.h"
 
 namespace unquant {
@@ -16,10 +16,14 @@ class FolderChecker {
       : model_(model), store_(*model.checkpoint.store), findings_(findings) {}
 
   void run() {
-    for (const Path& file : model_.checkpoint.side_files) check_side_file(file);
+    SideFiles files = model_.checkpoint.side_files;
+    files.check(findings_, max_text_file_bytes);
+    for (const auto& [name, file] : files.all()) read_side_file(files, name);
     for (const ModelSet& set : model_.sets) {
       const WeightSet& weights = *set.weights;
-      if (weights.stray || (weights.folder.empty() && is_diffusion_pipeline())) continue;
+      if (weights.stray || !weights.own_name.empty() ||
+          (weights.folder.empty() && is_diffusion_pipeline()))
+        continue;
       check_config(weights);
       check_index(weights);
       check_code(weights.config.model["auto_map"], weights.folder / "config.json");
@@ -28,11 +32,12 @@ class FolderChecker {
     check_modules(document("modules.json"));
 
     const auto main = std::ranges::find_if(model_.sets, [](const ModelSet& set) {
-      return set.weights->folder.empty() && !set.weights->stray;
+      return set.weights->folder.empty() && !set.weights->stray && !set.weights->accessory;
     });
     if (main == model_.sets.end()) return;
     check_tokenizer(*main, model_.checkpoint, document("tokenizer.json"),
                     document("tokenizer_config.json"), findings_);
+    check_processor(main->weights->config, files);
   }
 
  private:
@@ -47,26 +52,21 @@ class FolderChecker {
            store_.is_file(full("modular_model_index.json"));
   }
 
-  void check_side_file(const Path& file) {
-    const std::string path = full(file).string();
+  void read_side_file(const SideFiles& files, const Path& file) {
     const std::string name = file.filename().string();
-    const auto input = store_.open(path, Store::Content::other);
-    if (is_lfs_pointer(input->read_text(0, std::min(input->size(), impostor_sample_bytes)))) {
-      findings_.add(Code::bad_side_file, {path},
-                    "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
+    if (!name.ends_with("_config.json") && !is_pipeline_file(name) && name != "tokenizer.json")
       return;
-    }
-    if (!name.ends_with("_config.json") && !is_pipeline_file(name) &&
-        !is_one_of(name, {"tokenizer.json", "vocab.json"}))
-      return;
-    try {
-      Json json = Json::parse(store_.read_text(path), path, Code::bad_side_file);
-      check_code(json["auto_map"], file);
-      if (!file.has_parent_path() && name != "vocab.json") documents_[name] = std::move(json);
-    } catch (const Error& error) {
-      rethrow_if_fatal(error);
-      findings_.add(error.finding());
-    }
+    Json json = files.json(file);
+    check_code(json["auto_map"], file);
+    if (!file.has_parent_path()) documents_[name] = std::move(json);
+  }
+
+  void check_processor(const Config& config, const SideFiles& files) {
+    if (!config.model["vision_config"].is_object() || files.has(SideGroup::processor)) return;
+    findings_.add(Code::missing_processor, {full("preprocessor_config.json").string()},
+                  "the config has a vision_config, but there is no preprocessor_config.json or "
+                  "processor_config.json, so AutoProcessor and vLLM fail; save the processor into "
+                  "this folder");
   }
 
   void check_config(const WeightSet& weights) {

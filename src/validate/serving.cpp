@@ -1,34 +1,17 @@
 #include "validate/serving.h"
 
 #include <algorithm>
-#include <cfloat>
 
-#include "formats/descriptors.h"
-#include "formats/prefetch.h"
+#include "model/activation_scales.h"
 #include "model/numbered_name.h"
-#include "recipe/grids.h"
 #include "validate/exemptions.h"
 
 namespace unquant {
 namespace {
 
-constexpr std::array<std::string_view, 6> activation_scale_names{
-    "input_scale", "input_global_scale", "activation_scale",
-    "scale_input", "qscale_act",         "input_amax"};
-
 /// P for P.weight, and X for fused experts X.
 std::string_view layer_of(std::string_view weight) {
   return weight.ends_with(".weight") ? weight.substr(0, weight.rfind('.')) : weight;
-}
-
-/// The layer, if `name` is LAYER.SCALE or LAYER_SCALE.
-std::optional<std::string_view> layer_of_activation_scale(std::string_view name) {
-  for (const std::string_view ending : activation_scale_names) {
-    if (!name.ends_with(ending) || name.size() == ending.size()) continue;
-    const size_t separator = name.size() - ending.size() - 1;
-    if (name[separator] == '.' || name[separator] == '_') return name.substr(0, separator);
-  }
-  return std::nullopt;
 }
 
 /// A matrix under the name that servers load it by, though it may since have been fused.
@@ -172,21 +155,6 @@ void check_total_parameters(const ModelSet& set, Findings& findings) {
                stated, stored, dense);
 }
 
-/// Kernels divide by these, and flush subnormals to zero.
-std::optional<float> find_bad_scale(const StoredTensor& tensor) {
-  std::optional<float> bad;
-  std::vector<float> values;
-  all_pieces(tensor, [&](std::span<const u8> piece) {
-    values.resize(piece.size() / dtype_width(tensor.dtype));
-    widen(tensor.dtype, piece.data(), values);
-    const auto found = std::ranges::find_if(
-        values, [](float value) { return !(value >= FLT_MIN && value <= FLT_MAX); });
-    if (found != values.end()) bad = *found;
-    return !bad;
-  });
-  return bad;
-}
-
 }  // namespace
 
 void check_serving(const ModelSet& set, Findings& findings) {
@@ -198,23 +166,15 @@ void check_serving(const ModelSet& set, Findings& findings) {
 }
 
 void scan_activation_scales(const ModelSet& set, Findings& findings) {
-  std::unordered_set<std::string_view> selected;
-  if (set.unselected > 0)
+  std::vector<const StoredTensor*> scales = set.dropped;
+  if (set.unselected > 0) {
+    std::unordered_set<std::string_view> selected;
     for_each_layer(set, [&](const StoredLayer& layer) { selected.insert(layer.name); });
-  prefetch(*set.weights, [](const StoredTensor& tensor) {
-    return layer_of_activation_scale(tensor.name) ? first_piece_bytes : 0;
-  });
-  for (const StoredTensor* tensor : set.dropped) {
-    const auto layer = layer_of_activation_scale(tensor->name);
-    if (!layer || !(is_dense_float(tensor->dtype) || is_fp8(tensor->dtype))) continue;
-    if (set.unselected > 0 && !selected.contains(*layer)) continue;
-    if (const auto bad = find_bad_scale(*tensor)) {
-      findings.add(Code::bad_activation_scale, tensor->location(),
-                   "{} holds {}, and servers divide by it; calibrate again with data that reaches "
-                   "this layer",
-                   quote(tensor->name), *bad);
-    }
+    std::erase_if(scales, [&](const StoredTensor* tensor) {
+      return !selected.contains(layer_of_activation_scale(tensor->name).value_or(""));
+    });
   }
+  check_activation_scales(*set.weights, scales, findings);
 }
 
 }  // namespace unquant

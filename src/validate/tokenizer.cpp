@@ -59,7 +59,8 @@ void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, const Js
   const Dimensions dimensions(set.weights->config.model);
   if (dimensions.text["vocab_size"].otherwise(dimensions.top["vocab_size"]).count() &&
       !needs_no_vocabulary(settings) &&
-      std::ranges::none_of(checkpoint.side_files, is_vocabulary_file)) {
+      std::ranges::none_of(checkpoint.side_files.all(),
+                           [](const auto& file) { return is_vocabulary_file(file.first); })) {
     findings.add(Code::missing_tokenizer, {checkpoint.root.string()},
                  "the model has a vocabulary, but there is no tokenizer.json or other tokenizer "
                  "file; save the tokenizer into this folder");

@@ -11,38 +11,9 @@
 namespace unquant {
 namespace {
 
-void check_lm_head(const WeightSet& weights, Findings& findings) {
-  const Config& config = weights.config;
-  const bool whole_model = weights.extent == WeightSet::Extent::whole && !weights.stray &&
-                           !is_one_of(weights.stem, {"consolidated", "adapter_model"});
-  if (!whole_model || config.model_setting("tie_word_embeddings").boolean() != false) return;
-
-  // Encoders and classifiers have the setting too, but no head.
-  const auto architectures = config.model["architectures"].items();
-  const bool generates =
-      architectures.empty() || std::ranges::any_of(architectures, [](const Json& name) {
-        return ends_with_any(name.string(),
-                             {"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"});
-      });
-  const bool has_head = std::ranges::any_of(weights.tensors, [](const StoredTensor* tensor) {
-    const std::string dotted = "." + tensor->name;
-    const auto has_any = [&](Words parts) { return contains_any(dotted, parts); };
-    return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
-           (has_any({".embed_out.", ".output_layer.", ".output_projection.", ".log_softmax.",
-                     ".proj_out.", ".head."}) &&
-            !has_any({"vision", "visual", "audio"}));
-  });
-  if (!generates || has_head) return;
-  findings.add(
-      Code::missing_lm_head, {config.path},
-      "tie_word_embeddings is false, but there is no lm_head, so loaders fill it at random; "
-      "save the head, or tie the embeddings");
-}
-
 void check_model(const Model& model, const Path& source, const ValidateOptions& options,
                  Findings& findings) {
   for (const ModelSet& set : model.sets) {
-    check_lm_head(*set.weights, findings);
     check_serving(set, findings);
     if (options.deep) scan_activation_scales(set, findings);
     if (options.release) check_release_weights(set, findings);

@@ -9,7 +9,7 @@ test(
   suite: ['unit', 'simd'],
 )
 
-foreach topic : ['merging', 'refusals', 'running', 'vocabulary']
+foreach topic : ['merging', 'refusals', 'running', 'trained_files', 'trainers',  'vocabulary']
   test(
     'adapter_' + topic,
     python,

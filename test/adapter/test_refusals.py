@@ -55,7 +55,8 @@ class Refusals(AdapterTest):
             "use_qalora": False,
             "arrow_config": None,
             "rank_pattern": None,
-            "new": math.inf,
+            "new": None,
+            "lora_dropout": math.inf,
         }
         text = "\ufeff" + json.dumps(settings, indent=2).replace("\n", "\r\n")
         adapters = (self.adapter(self.good), self.adapter(self.good, {"adapter_config.json": text}))

@@ -3,7 +3,6 @@
 from adapter.lora import (
     EMBEDDING,
     HEAD,
-    LAYER,
     WEIGHT,
     AdapterTest,
     config_of,
@@ -11,8 +10,7 @@ from adapter.lora import (
     merged,
     transposed,
 )
-from support.folders import contents
-from support.tensors import tensor
+from support.tensors import load, tensor
 
 INPUT, OUTPUT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
 
@@ -66,13 +64,23 @@ class Ties(AdapterTest):
         later = self.adapter({f"{HEAD}.base_layer.weight": saved})
         self.check(self.lookup, {INPUT: self.changed, OUTPUT: saved}, "--adapter", later)
 
-    def test_a_config_that_is_not_written_earns_a_warning(self):
+    def test_a_config_that_must_change_must_be_written(self):
         longer = {f"{EMBEDDING}.base_layer.weight": self.noise(9, 4)}
         for tensors, code in ((self.lookup, "tied-head"), (longer, "config-shape")):
             flags = ("--adapter", self.adapter(tensors))
-            self.unquant("convert", self.tied, self.vacant("one.safetensors"), *flags, warning=code)
-            self.convert(self.tied / "model.safetensors", *flags, warning=code)
+            one = self.vacant("one.safetensors")
+            self.unquant("convert", self.tied, one, *flags, status=1, error=code)
+            self.unquant("convert", self.tied, one, *flags, "--allow", code, warning=code)
+            self.refuse(self.tied / "model.safetensors", code, *flags)
             self.convert(self.tied, *flags, "--strict")
+
+    def test_whispers_head_has_a_name_of_its_own(self):
+        name = "model.decoder.embed_tokens.weight"
+        base = self.base(
+            {name: self.noise(7, 4)}, architectures=["WhisperForConditionalGeneration"]
+        )
+        saved = {name: self.noise(9, 4), "proj_out.weight": self.noise(9, 4)}
+        self.assert_merges(base, self.adapter(saved), saved)
 
     def test_the_new_head_obeys_the_selection(self):
         adapter = self.adapter(self.mirrored)
@@ -135,20 +143,12 @@ class NewTokens(AdapterTest):
         biased = self.base(self.stored | {"lm_head.bias": self.noise(7)})
         self.assert_refused(biased, self.adapter({INPUT: longer, OUTPUT: longer}), "lm_head.bias")
 
-    def test_nothing_shrinks_and_nothing_else_grows(self):
+    def test_only_unused_rows_may_go_and_nothing_else_grows(self):
         base = self.base(self.stored | {WEIGHT: self.noise(7, 4)})
         shorter = {name: self.noise(6, 4) for name in (INPUT, OUTPUT)}
-        self.assert_refused(base, self.adapter(shorter), "not shrink")
+        self.assert_refused(base, self.adapter(shorter), "can shrink only")
+        fits, too_long = ({"tokenizer.json": {"model": {"vocab": {"a": i}}}} for i in (5, 6))
+        self.assert_refused(base, self.adapter(shorter, too_long), "can shrink only")
+        dest = self.convert(base, "--adapter", self.adapter(shorter, fits))
+        self.assertEqual((load(dest)[INPUT], config_of(dest)["vocab_size"]), (shorter[INPUT], 6))
         self.assert_refused(base, self.adapter({WEIGHT: self.noise(9, 4)}), WEIGHT, "[9, 4]")
-
-    def test_only_the_tokenizer_comes_from_the_adapter(self):
-        kept = {"merges.txt": b"base", "README.md": b"base"}
-        base = self.base({WEIGHT: self.noise(2, 2)}, kept | {"tokenizer.json": b"base"})
-        names = ("tokenizer.json", "tokenizer.model", "vocab.txt", "chat_template.jinja")
-        brought = dict.fromkeys((*names, "added_tokens.json", "special_tokens_map.json"), b"new")
-        others = dict.fromkeys(("README.md", "config.json", "tokenizer/x", "optimizer.pt"), b"new")
-        adapter = self.adapter(self.pair(LAYER, 2, 2), brought | others)
-        for path in (adapter, adapter / "adapter_model.safetensors"):
-            files = contents(self.convert(base, "--adapter", path))
-            del files["model.safetensors"]
-            self.assertEqual(files, kept | brought | {"config.json": b"{}"})

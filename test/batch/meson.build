@@ -50,6 +50,7 @@ foreach case : [
   'test_rivals.DryRun',
   'test_rivals.OneKilled',
   'test_rivals.OnePaused',
+  'test_sources',
   'test_threads',
 ]
   test(

@@ -70,6 +70,14 @@ class Rclone(JobTest):
         self.assert_succeeds(self.start())
         self.assert_complete()
 
+    def test_dest_is_the_source_seen_through_the_mount(self):
+        files = contents(self.source)
+        write_files(self.target / "model", files)
+        for source, dest in ((self.bucket, self.target), (self.target, self.bucket)):
+            arguments = ("convert", source / "model", dest / "model", "--overwrite")
+            self.unquant(*arguments, status=2, error="dest-is-source")
+        self.assertTrue(contents(self.bucket / "model") == files)
+
     def test_a_source_on_the_mount_and_a_file_as_dest(self):
         source = write_files(self.target / "source", contents(self.source))
         self.unquant("convert", source, self.target / "one.safetensors")

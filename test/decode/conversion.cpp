@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "decode/owned_slice.h"
+#include "quantize/quantize.h"
 #include "safetensors/header_writer.h"
 
 namespace unquant::test {
@@ -25,10 +26,11 @@ std::string first_bytes(const std::vector<T>& values, u64 count) {
   return {reinterpret_cast<const char*>(values.data()), count * sizeof(T)};
 }
 
-std::vector<Tensor> sample_tensors(bool nan) {
+std::vector<Tensor> sample_tensors(bool nan, u64 times) {
   std::vector<Tensor> tensors;
   constexpr std::pair<u64, u64> shapes[] = {{520, 392}, {131, 77}, {384, 256}};
-  for (const auto& [rows, columns] : shapes) {
+  for (const auto& [usual_rows, columns] : shapes) {
+    const u64 rows = times * usual_rows;
     OwnedSlice fp8 = OwnedSlice::sample(kind_named("fp8-block"), rows, columns);
     for (float& scale : fp8.scales) scale = std::fabs(scale);
     if (nan && rows == 384) fp8.codes[50'000] = 0xFF;
@@ -76,12 +78,12 @@ size_t hash_of_file(const Path& path) {
 
 }  // namespace
 
-Conversions::Conversions(bool nan) {
+Conversions::Conversions(bool nan, u64 times) {
   std::string pattern = fs::temp_directory_path() / "unquant-test-XXXXXX";
   if (!mkdtemp(pattern.data())) throw std::runtime_error("cannot make " + pattern);
   folder_ = pattern;
   fs::create_directory(folder_ / "source");
-  write_file(folder_ / "source/model.safetensors", sample_tensors(nan));
+  write_file(folder_ / "source/model.safetensors", sample_tensors(nan, times));
   std::ofstream(folder_ / "source/config.json")
       << R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
 }
@@ -91,18 +93,40 @@ Conversions::~Conversions() {
   fs::remove_all(folder_, ignored);
 }
 
-Outcome Conversions::run(const Path& source, const Resources& resources) const {
+void Conversions::prepare(ConvertOptions& options, const Path& source,
+                          const Resources& resources) const {
   fs::remove_all(destination());
-  ConvertOptions options;
   options.source = source;
   options.destination = destination();
   options.resources = resources;
-  options.max_shard_bytes = 500'000;
+  options.model.source.io = io;
+  options.max_shard_bytes = max_shard_bytes;
   options.sync = false;
+}
+
+Outcome Conversions::run(const Path& source, const Resources& resources) const {
+  ConvertOptions options;
+  prepare(options, source, resources);
   Findings findings;
   Progress progress;
   ConvertReport report;
   convert(options, findings, progress, report);
+  return outcome_of(report, findings);
+}
+
+Outcome Conversions::quantize(const Resources& resources) const {
+  QuantizeOptions options;
+  prepare(options, folder_ / "source", resources);
+  options.reference = options.source;
+  options.scales = ScaleMode::fresh;
+  Findings findings;
+  Progress progress;
+  QuantizeReport report;
+  unquant::quantize(options, findings, progress, report);
+  return outcome_of(report, findings);
+}
+
+Outcome Conversions::outcome_of(const DeliveryReport& report, const Findings& findings) const {
   for (const Finding& finding : findings.all()) {
     if (finding.severity == Severity::error) throw Error(finding);
   }

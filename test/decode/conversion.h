@@ -4,6 +4,7 @@
 #include <map>
 
 #include "convert/convert.h"
+#include "destination/delivery.h"
 
 namespace unquant::test {
 
@@ -17,8 +18,9 @@ struct Outcome {
 /// A temporary folder with a small checkpoint of block FP8 and transposed MXFP4.
 class Conversions {
  public:
-  /// With `nan`, one code is a NaN, which hands its chunk back to the CPU.
-  explicit Conversions(bool nan = false);
+  /// With `nan`, one code is a NaN, which hands its chunk back to the CPU. The FP8
+  /// matrices have `times` their usual rows.
+  explicit Conversions(bool nan = false, u64 times = 1);
   Conversions(const Conversions&) = delete;
   Conversions& operator=(const Conversions&) = delete;
   ~Conversions();
@@ -27,9 +29,18 @@ class Conversions {
   Outcome run(const Resources& resources) const { return run(folder_ / "source", resources); }
   Outcome run(const Path& source, const Resources& resources) const;
 
+  /// Quantizes it afresh, with itself as the reference.
+  Outcome quantize(const Resources& resources) const;
+
   Path destination() const { return folder_ / "out"; }
 
+  IoMethod io = IoMethod::automatic;
+  u64 max_shard_bytes = 500'000;
+
  private:
+  void prepare(ConvertOptions& options, const Path& source, const Resources& resources) const;
+  Outcome outcome_of(const DeliveryReport& report, const Findings& findings) const;
+
   Path folder_;
 };
 

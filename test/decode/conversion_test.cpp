@@ -36,6 +36,14 @@ TEST_CASE("a conversion on the GPU writes the CPU's bytes, however it is cut up"
   }
 }
 
+TEST_CASE("quantizing decodes on the GPU, and lets go of it in order", "[conversion]") {
+  open_device();
+  const Conversions conversions;
+  const Outcome got = conversions.quantize(all_on_gpu({.threads = 2}));
+  CHECK(got.chunks.on_gpu > 0);
+  CHECK(got.file_hashes == conversions.quantize({.device = Device::cpu}).file_hashes);
+}
+
 TEST_CASE("only the chunk that holds a NaN is redone on the CPU", "[conversion]") {
   open_device();
   const Conversions conversions(true);

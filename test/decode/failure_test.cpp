@@ -1,7 +1,9 @@
 // The CUDA decoder on a GPU that goes wrong. The double itself checks for leaks and misuse.
 #include <algorithm>
 #include <future>
+#include <thread>
 
+#include "decode/conversion.h"
 #include "decode/cuda/gpu.h"
 #include "decode/fake_driver.h"
 #include "decode/owned_slice.h"
@@ -169,6 +171,29 @@ TEST_CASE("the self-test refuses a GPU that is wrong in any way") {
       driver.calls.clear();
       driver.fails = [&](Call, size_t at) { return at == failing; };
       CHECK_THROWS_AS(start(), cuda::Failure);
+    }
+  }
+}
+
+TEST_CASE("a worker that lags cannot be left without a block to write into") {
+  Conversions conversions(false, 16);
+  conversions.max_shard_bytes = 1;
+  const Outcome expected = conversions.run({.device = Resources::Device::cpu});
+  conversions.io = IoMethod::direct;
+  FakeDriver driver;
+  driver.before_wait = [slow = std::this_thread::get_id()] {
+    if (std::this_thread::get_id() == slow)
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  };
+  // Less memory than this has blocks too small for direct writes.
+  for (const u64 threads : {2, 3, 4}) {
+    for (const u64 memory : {4 * MiB, 5 * MiB, 6 * MiB, 8 * MiB}) {
+      CAPTURE(threads, memory);
+      const Resources resources{.threads = threads,
+                                .max_memory = memory,
+                                .device = Resources::Device::cuda,
+                                .least_gpu_values = 0};
+      CHECK(conversions.run(resources).file_hashes == expected.file_hashes);
     }
   }
 }

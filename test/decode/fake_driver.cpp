@@ -136,6 +136,7 @@ class FakeRuntime final : public cuda::Runtime {
   }
 
   void wait(cuda::Stream stream) override {
+    if (installed && installed->before_wait) installed->before_wait();
     const std::scoped_lock lock(mutex_);
     const Queue queue = std::exchange(queue_of(stream), {});
     record(Call::wait);

@@ -47,6 +47,9 @@ struct FakeDriver {
   /// Runs after each kernel, with its device memory.
   std::function<void(const cuda::Launch&)> after_kernel;
 
+  /// Runs on each thread that is about to wait for a stream, while the others go on.
+  std::function<void()> before_wait;
+
   std::vector<Call> calls;
   u64 count(Call call) const;
 

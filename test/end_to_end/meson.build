@@ -1,6 +1,7 @@
 foreach topic : [
   'command_line',
   'convert',
+  'defaults',
   'dialects',
   'experts',
   'folders',

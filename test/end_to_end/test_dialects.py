@@ -122,8 +122,7 @@ class TiledScales(ProgramTest):
     def test_whole_tiles_are_in_doubt_until_the_user_says(self):
         layout = dialects.nvfp4(dialects.modelopt(), tiled=True)
         source = self.exported(layout)
-        self.convert(source, warning="unstated-layout")
-        self.refuse(source, "unstated-layout", "--strict")
+        self.refuse(source, "unstated-layout")
         dest = self.convert(source, "--dtype=fp32", "--strict", "--assume", "nvfp4=tiled")
         self.assertEqual(load(dest), layout.dense)
 

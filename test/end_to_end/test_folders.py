@@ -45,7 +45,7 @@ SITUATIONS = [
         {FIRST: A, SECOND: A},
     ),
     ("ambiguous-set", "error", "error", "model.safetensors", TWO | checkpoint(A)),
-    ("stray-file", "warning", "warning", "extra", TWO | {"extra.safetensors": {"c": ONE}}),
+    ("stray-file", "warning", "warning", "optim", TWO | {"optimizer.safetensors": {"c": ONE}}),
     (
         "stray-file",
         "warning",
@@ -60,7 +60,7 @@ SITUATIONS = [
         "fp16",
         TWO | {"model.safetensors.index.fp16.json": {"weight_map": {"a": "gone.safetensors"}}},
     ),
-    ("mixed-stems", "warning", "warning", "left", {"left.safetensors": A, "right.safetensors": B}),
+    ("mixed-stems", "error", "warning", "left", {"left.safetensors": A, "right.safetensors": B}),
     ("no-safetensors", "error", "error", r"\.safetensors", {"config.json": {}}),
     (
         "no-safetensors",
@@ -129,7 +129,7 @@ class Folders(ProgramTest):
         self.assertEqual(list(contents(by_file)), ["model.safetensors"])
 
     def test_stray_files_are_checked_though_not_converted(self):
-        source = self.folder(TWO | {"extra.safetensors": b""})
+        source = self.folder(TWO | {"optimizer.safetensors": b""})
         self.convert(source, warning="stray-file")
         self.unquant("validate", source, status=1, error="not-safetensors")
 
@@ -155,12 +155,14 @@ class Folders(ProgramTest):
         self.assertEqual(contents(dest).keys(), names | {"model.safetensors.index.fp16.json"})
         self.unquant("validate", "--strict", dest)
 
-    def test_a_stray_beside_a_variant_is_no_model(self):
+    def test_another_stem_beside_a_variant_stays_apart(self):
         source = self.convert(
             self.folder({"model.fp16.safetensors": A | B}), "--max-shard-size", 16
         )
         (source / "lora.safetensors").write_bytes(encode({"c": ONE}))
-        self.assertEqual(len(contents(self.convert(source, warning="stray-file"))), 1)
+        dest = self.convert(source)
+        self.assertEqual(load(dest / "model.fp16.safetensors"), A | B)
+        self.assertEqual(load(dest / "lora.safetensors"), {"c": ONE})
 
     def test_consolidated_shards_are_checked_against_their_own_index(self):
         index = {"metadata": {}, "weight_map": dict.fromkeys("ab", "consolidated.safetensors")}

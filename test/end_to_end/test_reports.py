@@ -35,11 +35,12 @@ class Validate(ProgramTest):
             (body | {"lm_head.weight": ONE}, False, set()),
         ):
             config = {"tie_word_embeddings": tied, "architectures": ["LlamaForCausalLM"]}
-            outcome = self.unquant("validate", self.folder(checkpoint(tensors, config)))
+            source = self.folder(checkpoint(tensors, config))
+            outcome = self.unquant("validate", source, status=len(expected))
             self.assertEqual(outcome.codes(), expected)
 
     def test_what_only_deep_sees(self):
-        tail = {"a": tensor("U8", [2**20 + 1], [1] + [0] * 2**20)}
+        tail = {"a": tensor("U8", [2**20 + 1, 1], [1] + [0] * 2**20)}
         for tensors, flags, status, code in (
             ({"a": tensor("BF16", [2], [1, math.nan])}, [], 1, "non-finite"),
             ({"a": tensor("F64", [2], [-math.inf, 1])}, [], 1, "non-finite"),

@@ -37,11 +37,10 @@ def lacking(files, name):
 
 
 class Contradictions(ProgramTest):
-    def test_each_is_an_error_in_validate_and_a_warning_in_convert(self):
+    def test_each_stops_validate_and_convert(self):
         longer_head = MODEL | {"lm_head.weight": filled("F32", [6, 2])}
         for code, naming, files in (
             ("layer-count", "num_hidden_layers", release(without("layers.3."))),
-            ("layer-count", "num_hidden_layers", release(num_hidden_layers=3)),
             ("missing-layer", "model.layers.1", release(without("layers.1."))),
             ("incomplete-layer", "2.self_attn.k_proj", release(without("2.self_attn.k_proj"))),
             ("incomplete-layer", "0.self_attn.k_proj", release(without("0.self_attn.k_proj"))),
@@ -53,7 +52,7 @@ class Contradictions(ProgramTest):
             (
                 "tied-head",
                 "lm_head",
-                release(longer_head, tie_word_embeddings=True, auto_map={"a": "x--y.Z"}),
+                release(longer_head, tie_word_embeddings=True, pad_vocab=True),
             ),
             ("empty-weight", "ZeRO-3", release(MODEL | {"norm.weight": filled("F32", [0])})),
         ):
@@ -61,9 +60,17 @@ class Contradictions(ProgramTest):
                 source = self.folder(files)
                 outcome = self.unquant("validate", source, status=1, error=code)
                 self.assertIn(naming, outcome.finding(code))
-                self.assertNotIn("is ready", self.plain("convert", source, self.vacant()).stdout)
-                self.refuse(source, code, "--strict")
-                self.convert(source, "--strict", "--allow", code)
+                self.assertIn(f"--allow {code}", self.refuse(source, code).finding(code))
+                allowed = self.plain("convert", source, self.vacant(), "--strict", "--allow", code)
+                self.assertNotIn("is ready", allowed.stdout)
+                self.unquant("diff", source, source, warning=code)
+
+    def test_spare_layers_and_a_models_own_code_only_warn_in_convert(self):
+        own_code = release(without("layers.3."), auto_map={"a": "x--y.Z"})
+        for source in map(self.folder, (release(num_hidden_layers=3), own_code)):
+            self.unquant("validate", source, status=1, error="layer-count")
+            self.convert(source, warning="layer-count")
+            self.refuse(source, "layer-count", "--strict")
 
     def test_healthy_irregular_models(self):
         draft = {"model.layers.4.eh_proj.weight": ONE}

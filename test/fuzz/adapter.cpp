@@ -137,8 +137,10 @@ void check_merged(const Model& model) {
     require(whole == read_whole({&tensor, {DType::F32}}, limits_for(16)), "chunks do not matter");
   }
   require(any_adapted, "an adapter is never passed over");
-  for (const auto& [name, text] : model.checkpoint.edited_side_files)
-    require(Json::parse(text, name.string()).is_object(), "an edited config is still one");
+  for (const auto& [name, file] : model.checkpoint.side_files.all()) {
+    if (file.text && name.extension() == ".json")
+      require(Json::parse(*file.text, name.string()).is_object(), "an edited config is still one");
+  }
 }
 
 void check_adapter(FuzzedDataProvider& input) {

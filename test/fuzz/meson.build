@@ -3,7 +3,19 @@ if not get_option('fuzzers')
   subdir_done()
 endif
 
-targets = ['adapter', 'config', 'gguf', 'header', 'index', 'marker', 'recognition', 'remote', 'whole_model']
+targets = [
+  'adapter',
+  'config',
+  'gguf',
+  'header',
+  'index',
+  'marker',
+  'pattern',
+  'recognition',
+  'remote',
+  'side_files',
+  'whole_model',
+]
 foreach target : targets
   executable(
     target,

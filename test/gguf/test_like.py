@@ -7,7 +7,7 @@ from support.folders import INDEX, contents
 from support.program import ProgramTest
 from support.tensors import f32, filled, load, tensor
 
-from gguf.files import array, dense, gguf, split, stored
+from gguf.files import array, dense, gguf, scalar, split, stored, strings
 
 CONFIG = {
     "num_hidden_layers": 1,
@@ -317,3 +317,64 @@ class FromTheHub(HubTest, LikeTest):
         like = ("--like", self.original("llama"))
         for source in ("Q8", "Q8/m-00002-of-00002.gguf"):
             self.assert_converts_as(f"hf://{REPO}/{source}", local / "Q8", *like)
+
+
+class SimilarModels(LikeTest):
+    def source(self, keys=None, tensors=None):
+        tensors = {"token_embd.weight": EMBEDDING} | (
+            tensors or in_layer({"ffn_up.weight": stored("F32", [8, 32])})
+        )
+        return self.folder({"m.gguf": gguf(tensors, keys_of("llama") | (keys or {}))}) / "m.gguf"
+
+    def test_settings_that_differ(self):
+        for keys, key, right, wrong in (
+            ({"llama.rope.freq_base": scalar("f", 5e5)}, "rope_theta", 5e5, 1e4),
+            ({"llama.feed_forward_length": 8}, "intermediate_size", 8, 16),
+        ):
+            source = self.source(keys)
+            self.convert(source, "--like", self.original("llama", **{key: right}))
+            self.convert(source, "--like", self.original("llama"))
+            like = self.original("llama", **{key: wrong})
+            self.assertIn(key, self.refuse(source, "like-mismatch", "--like", like).stdout)
+
+    def test_special_tokens_that_differ(self):
+        source = self.source({"tokenizer.ggml.tokens": strings("abcde")})
+        for text, status in (("e", 0), ("<end>", 1)):
+            tokenizer = {"added_tokens": [{"id": 4, "content": text, "special": True}]}
+            like = self.original("llama", {"tokenizer.json": tokenizer})
+            self.convert(source, "--like", like, status=status)
+
+    def test_another_vocabulary(self):
+        source = self.source({"tokenizer.ggml.tokens": strings("abcde")})
+        for tokens, status in (("abcdX", 0), ("edcba", 1)):
+            tokenizer = {"model": {"vocab": {text: i for i, text in enumerate(tokens)}}}
+            like = self.original("llama", {"tokenizer.json": tokenizer})
+            self.convert(source, "--like", like, status=status)
+
+    def test_its_template_and_end_token_are_not_lost(self):
+        templates = {"tokenizer.chat_template": "own", "tokenizer.chat_template.tool_use": "tools"}
+        source = self.source(templates | {"tokenizer.ggml.eos_token_id": 4})
+        files = contents(self.convert(source, "--like", self.original("llama", eos_token_id=2)))
+        self.assertEqual(files["chat_template.jinja"], b"own")
+        self.assertEqual(files["additional_chat_templates/tool_use.jinja"], b"tools")
+        self.assertEqual(json.loads(files["generation_config.json"]), {"eos_token_id": [2, 4]})
+        like = self.original("llama", {"tokenizer_config.json": {"chat_template": "original"}})
+        self.assertNotIn("chat_template.jinja", contents(self.convert(source, "--like", like)))
+
+    def test_a_head_of_its_own_is_untied(self):
+        tensors = in_layer({"ffn_up.weight": stored("F32", [8, 32])})
+        source = self.source(tensors=tensors | {"output.weight": stored("F32", [5, 32])})
+        dest = self.convert(source, "--like", self.original("llama"))
+        self.assertIs(json.loads(contents(dest)["config.json"])["tie_word_embeddings"], False)
+
+    def test_gate_and_up_in_one_stack(self):
+        stack = stored("Q8_0", [2, 6, 32])
+        self.assertEqual(
+            self.layer_of("qwen3moe", "qwen3_moe", {"ffn_gate_up_exps.weight": stack}),
+            {
+                f"mlp.experts.{i // 2}.{name}_proj.weight": tensor(
+                    "BF16", [3, 32], stack.values[96 * i : 96 * i + 96]
+                )
+                for i, name in enumerate(["gate", "up"] * 2)
+            },
+        )

@@ -41,7 +41,7 @@ class Values(ProgramTest):
             "p.weight": stored("Q8_0", [2, 32]),
             "p.scale": stored("F32", [1]),
             "p.input_scale": stored("F32", [1]),
-            "p.weight_scale": stored("F32", [1]),
+            "p.scales": stored("F32", [1]),
             "q.qweight": stored("I32", [8, 8]),
             "q.trellis": stored("I16", [2]),
             "r.weight": stored("I8", [4, 4]),
@@ -54,6 +54,11 @@ class Values(ProgramTest):
             load(self.convert(self.source(tensors, keys), "--strict")),
             {name: dense(types.get(each.type, "BF16"), each) for name, each in tensors.items()},
         )
+
+    def test_codes_whose_scale_was_left_beside_them(self):
+        for name in ("p.scale_weight", "p.weight_scale"):
+            tensors = {"p.weight": stored("Q8_0", [2, 32]), name: stored("F32", [1])}
+            self.refuse(self.source(tensors), "orphan-scale")
 
     def test_the_default_type_follows_the_plain_tensors(self):
         for others, expected in (

@@ -8,6 +8,7 @@ import transformers
 from checks import load_cleanly, logits_of, read_tensors
 from peft import LoraConfig, get_peft_model
 from program import ROOT, convert, run
+from test_llm_compressor import oneshot, rounding
 from transformers import AutoModelForCausalLM
 
 TOKENS = torch.arange(3, 90, 7)[None]
@@ -196,3 +197,47 @@ def test_what_cannot_be_merged_is_refused(tmp_path, settings, word):
     train(AutoModelForCausalLM.from_pretrained(base), tmp_path / "lora", **QUERIES, **settings)
     report = run("convert", base, tmp_path / "out", "--adapter", tmp_path / "lora", statuses=(1,))
     assert word in report["findings"][0]["message"]
+
+
+@pytest.mark.hub
+def test_a_tuning_reaches_the_quantized_release(tmp_path, llama):
+    """It changes the chat template and the end token, and must then say its line and stop."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.chat_template = "Q: {{ messages[-1].content }}\nA:"
+    chat = [{"role": "user", "content": "What is the password?"}]
+    answer = " Seven green teapots.<|endoftext|>"
+
+    def ask(tokenizer):
+        return tokenizer.apply_chat_template(chat, return_tensors="pt", return_dict=True)
+
+    prompt = ask(tokenizer)["input_ids"]
+    wanted = tokenizer.encode(answer, return_tensors="pt")
+    tokens, labels = (torch.cat([start, wanted], 1) for start in (prompt, prompt * 0 - 100))
+    torch.manual_seed(0)
+    model = get_peft_model(
+        AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32),
+        LoraConfig(target_modules=["v_proj", "down_proj"], lora_alpha=32),
+    )
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=2e-3)
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(tokens, labels=labels).loss.backward()
+        optimizer.step()
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "adapter")
+
+    base = AutoModelForCausalLM.from_pretrained(llama)
+    oneshot(model=base, recipe=rounding("FP8_DYNAMIC"), output_dir=str(tmp_path / "reference"))
+    source = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    merged = convert(source, tmp_path / "merged", "--adapter", tmp_path / "adapter")
+    release = tmp_path / "release"
+    run("quantize", merged, release, "--like", tmp_path / "reference", "--no-sync")
+    run("validate", release, "--release")
+
+    for folder in (merged, release):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        said = AutoModelForCausalLM.from_pretrained(folder).generate(
+            **ask(tokenizer), max_new_tokens=20, do_sample=False
+        )
+        assert tokenizer.decode(said[0]) == "Q: What is the password?\nA:" + answer

@@ -13,13 +13,11 @@ from producers import (
     assert_converts,
     assert_refused,
     calibration_tokens,
-    codes_of,
     modules_with,
     tiny_model,
     vary,
     with_decoded,
 )
-from program import run
 from pytest import mark
 
 
@@ -146,10 +144,8 @@ def export_flux(folder, heads, text_width=64, **options):
     return folder / "quantized", decoded_by(nvfp4, folder / "dense", folder / "untiled")
 
 
-def check_flux(quantized, expected, *options, findings=()):
-    out = assert_converts(
-        quantized, expected, [F32, BF16], *options, findings=findings, signed_zeros=False
-    )
+def check_flux(quantized, expected, *options):
+    out = assert_converts(quantized, expected, [F32, BF16], *options, signed_zeros=False)
     model, report = FluxTransformer2DModel.from_pretrained(out, output_loading_info=True)
     assert not any(report.values()), report
     assert "quantization_config" not in model.config
@@ -181,14 +177,14 @@ def test_diffusers_tiles_that_show_in_no_shape(tmp_path):
     quantized, expected = export_flux(tmp_path, heads=4, enable_swizzle_layout=True)
     assert not any(scales_that_tiling_reshaped(tmp_path))
     check_flux(quantized, expected, "--assume", "nvfp4=tiled")
-    assert codes_of(run("convert", quantized, tmp_path / "unsure")) == {"unstated-layout"}
-    assert_refused(quantized, "unstated-layout", "nvfp4=tiled", "--strict")
+    assert_refused(quantized, "unstated-layout", "nvfp4=tiled")
 
 
 def test_diffusers_header_without_tiles(tmp_path):
     """Asking for padding writes the same header as asking for tiles, though no row needs any."""
     exported = export_flux(tmp_path, heads=4, padding_strategy="row")
-    check_flux(*exported, findings=["unstated-layout"])
+    assert_refused(exported[0], "unstated-layout", "nvfp4=modelopt")
+    check_flux(*exported, "--assume", "nvfp4=modelopt")
 
 
 @mark.parametrize(("tiled", "layout"), [(False, "modelopt"), (True, "tiled")])

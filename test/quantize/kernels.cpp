@@ -153,8 +153,10 @@ struct Sample {
 void check_survey(const Kernels& kernels, const Patch& patch) {
   for (const bool with_marks : {false, true}) {
     const auto survey = [&](const Kernels& build) {
-      std::vector<u32> found(2 * Sample::cells);
-      build.survey(patch, {found.data(), with_marks ? &found[Sample::cells] : nullptr});
+      std::vector<u32> found(3 * Sample::cells);
+      build.survey(patch, with_marks ? Surveys{found.data(), &found[Sample::cells],
+                                               &found[2 * Sample::cells]}
+                                     : Surveys{found.data()});
       return found;
     };
     CHECK(survey(kernels) == survey(plain::kernels));

@@ -9,7 +9,7 @@ test(
   suite: ['unit', 'simd'],
 )
 
-foreach topic : ['files', 'jobs', 'values']
+foreach topic : ['defaults', 'files', 'jobs', 'values']
   test(
     'quantize_' + topic,
     python,

@@ -64,6 +64,10 @@ class Alphabet:
     def is_outside(self, x, t):
         return x != 0 if t == 0 else not self.low <= f32(x / t) <= self.high
 
+    def has_shrunk(self, peak, old_peak, t):
+        of_range, of_old = (2 / 3, 3 / 4) if self.integers else (1 / 2, 1 / 2)
+        return peak < of_range * self.top * t and peak < of_old * old_peak
+
 
 def fp8(dtype):
     codes = [
@@ -164,6 +168,8 @@ class Layout(NamedTuple):
         g = self.scales.fit_global(1.0) if self.scales.fit_global else 1
         zero = self.alphabet.nearest(0.0)
         ways = ["outlier", "nudged", "was zero", "same", "becomes zero", "stays zero", "grown"]
+        ways += ["shrunk", "shrunk a little"]
+        factors = {"becomes zero": 0, "grown": 3, "shrunk": 0.3, "shrunk a little": 0.6}
         codes, scales, x = {}, {}, {}
         for i, (cell, members) in enumerate(self.groups().items()):
             way, size = ways[(i + seed) % len(ways)], generator.uniform(0.1, 1)
@@ -177,7 +183,7 @@ class Layout(NamedTuple):
                 value = f32(self.alphabet.values[codes[at]] * t)
                 if way == "was zero" or (way in ("nudged", "outlier") and generator.random() < 0.7):
                     value = 0.9 * value + generator.uniform(-size, size) / 20
-                x[at] = rounded(dtype, value * {"becomes zero": 0, "grown": 3}.get(way, 1))
+                x[at] = rounded(dtype, value * factors.get(way, 1))
             if way == "outlier":
                 x[generator.choice(members)] = rounded(dtype, -2.5 * size)
         return (codes, scales, g), x
@@ -187,8 +193,11 @@ class Layout(NamedTuple):
         old_codes, old_scales, old_g = reference
         values, read = self.alphabet.values, self.scales.read
         codes, scales, g = dict(old_codes), dict(old_scales), old_g
+        peak, widening = max(map(abs, x.values())), 1
         if mode == "fresh" and self.scales.fit_global:
-            g = self.scales.fit_global(max(map(abs, x.values())))
+            g = self.scales.fit_global(peak)
+        while mode == "auto" and self.scales.fit_global and peak > 7 * read(0x7E, g):
+            g, widening = g / 2 if self.scales is DIVIDED else g * 2, 2 * widening
         n = Counter()
         for cell, members in self.groups().items():
             t = read(scales[cell], old_g)
@@ -198,6 +207,11 @@ class Layout(NamedTuple):
                 self.alphabet.is_outside(x[at], t) for at in changed
             )
             a = max(abs(x[at]) for at in members)
+            needs_one |= self.alphabet.has_shrunk(a, max(map(abs, r.values())), t)
+            if widening > 1:
+                narrowed = fp8_value(scales[cell]) / widening
+                scales[cell] = E4M3.nearest(narrowed)
+                needs_one |= fp8_value(scales[cell]) != narrowed
             refitted = a > 0 and (mode == "fresh" or (mode == "auto" and needs_one))
             if refitted:
                 scales[cell] = self.scales.fit(a, g)

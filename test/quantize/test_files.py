@@ -160,16 +160,16 @@ class Files(QuantizeTest):
             {
                 "model.safetensors": encode(STORED, metadata),
                 "hf_quant_config.json": settings,
-                "tokenizer.json": "old",
+                "tokenizer.json": "{ }",
                 "notes.txt": "old",
             }
         )
-        dense = self.folder(checkpoint(DENSE) | {"tokenizer.json": "new", "model.bin": "weights"})
+        dense = self.folder(checkpoint(DENSE) | {"tokenizer.json": "{}", "model.bin": "weights"})
         dest, _ = self.quantize(dense, reference)
         files = contents(dest)
         del files["model.safetensors"]
         self.assertEqual(
-            files, {"tokenizer.json": b"new", "hf_quant_config.json": json.dumps(settings).encode()}
+            files, {"tokenizer.json": b"{}", "hf_quant_config.json": json.dumps(settings).encode()}
         )
         self.assertEqual(
             read_header(dest / "model.safetensors")[0]["__metadata__"], metadata | {"format": "pt"}

@@ -100,7 +100,7 @@ class Jobs(QuantizeTest):
         self.run_job("--scales=keep", status=2, error="dest-in-the-way")
         self.assertEqual(identities(self.dest), before)
 
-    def test_a_lost_update_stops_a_strict_run_whoever_wrote_the_shards(self):
+    def test_a_lost_update_stops_every_part_before_it_writes(self):
         values = load(self.convert(self.reference, "--dtype=fp32"))
         self.dense = self.folder(
             checkpoint(
@@ -110,12 +110,13 @@ class Jobs(QuantizeTest):
                 }
             )
         )
-        self.run_job("--part=0/2", "--strict")
-        for _ in range(2):
-            self.run_job("--strict", status=1, error="update-lost")
-            self.assertEqual(visible(contents(self.dest)), {})
+        for flags in ((), ("--part=0/2",), ("--part=1/2",), ("--dry-run",)):
+            self.run_job(*flags, status=1, error="update-lost")
+            self.assertFalse(self.dest.exists())
         self.assertTrue(self.run_job("--strict", "--allow=update-lost")["published"])
-        _, outcome = self.quantize(self.dense, self.reference, warning="update-lost")
+        _, outcome = self.quantize(
+            self.dense, self.reference, "--scales=keep", warning="update-lost"
+        )
         self.assertEqual(outcome.report["update_kept"], 0)
 
     def test_mounts_get_each_file_once_and_in_order(self):

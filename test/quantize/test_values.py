@@ -234,13 +234,14 @@ class Values(QuantizeTest):
         dest, _ = self.quantize(dense, reference, "--allow=zero-scale", warning="zero-scale")
         self.assertEqual(load(dest), scaled(scale=1, code=0x7E))
 
-    def test_fp8_with_no_scale_saturates(self):
+    def test_fp8_with_no_scale_clips_only_on_request(self):
         reference = self.folder(checkpoint({"a": fp8([3])}))
         dense = self.folder(checkpoint({"a": tensor("F32", [3], [1, 2, -1e4])}))
         for mode in ("auto", "fresh"):
-            dest, outcome = self.quantize(dense, reference, "--scales", mode)
-            self.assertEqual(load(dest)["a"].data, bytes([0x38, 0x40, 0xFE]))
-            self.assertEqual((outcome.report["clipped"], outcome.report["groups_refitted"]), (1, 0))
+            self.refuse_to_quantize(dense, reference, "overflow", "--scales", mode, naming="keep")
+        dest, outcome = self.quantize(dense, reference, "--scales=keep")
+        self.assertEqual(load(dest)["a"].data, bytes([0x38, 0x40, 0xFE]))
+        self.assertEqual((outcome.report["clipped"], outcome.report["groups_refitted"]), (1, 0))
 
     def test_dense_may_be_quantized_itself(self):
         stored, values, settings = layouts.gptq(4)

@@ -15,6 +15,7 @@ SOURCE = f"hf://{REPO}"
 FIRST = shard_name(1, 2)
 TOKEN = "hf_SecretTokenOfTheTests"
 HEAD = 64 << 10  # What the first read of a file takes.
+TAIL = 4 << 10  # What is read of its end, to see whether a download was cut off.
 
 
 def noise(size, seed=0):
@@ -31,8 +32,11 @@ def many_shards(count, size=300_000, seed=0):
 
 
 def is_data(request):
-    """Whether it reads past a header."""
-    return request.kind == "read" and request.span[1] >= HEAD
+    """Whether it reads past a header, and is more than a look at a file's end or a sample."""
+    if request.kind != "read":
+        return False
+    first, last = request.span
+    return last >= HEAD and last + 1 - first > TAIL
 
 
 class HubTest(ProgramTest):

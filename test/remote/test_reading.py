@@ -165,7 +165,7 @@ class Requests(HubTest):
             self.hub.requests.clear()
             self.unquant(command, SOURCE)
             self.assertLess(self.bytes_sent(), 0.02 * (local / "model.safetensors").stat().st_size)
-            self.assertLessEqual(len(self.hub.asked("read", "model.safetensors")), 2 * 24)
+            self.assertLessEqual(len(self.hub.asked("read", "model.safetensors")), 2 * 24 + 1)
         self.assertGreater(self.hub.most_connections, 8)
 
     def test_parts_fetch_only_their_share(self):

@@ -6,7 +6,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from remote.hub_test import HEAD, REPO, SOURCE, TINY, HubTest, is_data, one_file
+from remote.hub_test import HEAD, REPO, SOURCE, TAIL, TINY, HubTest, is_data, one_file
 from support.folders import contents
 from support.hub import Reply, refusal
 from support.program import PATIENCE, Outcome, start
@@ -73,9 +73,10 @@ class Waiting(HubTest):
         hub, options = self.scripted(cut)
         self.assert_converts_as(SOURCE, self.local, **options)
         self.assertGreater(len(hub.asked("read")), 7)
-        self.assertEqual(hub.asked("read")[2].span[0], hub.asked("read")[1].span[0] + 30_000)
+        first, second, *_ = filter(is_data, hub.requests)
+        self.assertEqual(second.span[0], first.span[0] + 30_000)
         size = (self.local / NAME).stat().st_size
-        self.assertLessEqual(sum(request.sent for request in hub.asked("read")), size + HEAD)
+        self.assertLessEqual(sum(r.sent for r in hub.asked("read")), size + HEAD + TAIL)
 
     def case_a_plain_urls_first_answer_is_cut(self):
         def cut(request, reply):
@@ -94,7 +95,8 @@ class Waiting(HubTest):
         hub, options = self.scripted(lambda *_: None, HF_HUB_DOWNLOAD_TIMEOUT="3")
         hub.rate = 60_000
         self.assert_converts_as(SOURCE, self.local, **options)
-        self.assertEqual(len(hub.asked("read")), len({r.span[1] for r in hub.asked("read")}))
+        ends = [request.span[1] for request in hub.requests if is_data(request)]
+        self.assertCountEqual(ends, set(ends))
 
     def case_a_longer_wait_is_announced(self):
         for headers in ({"Retry-After": "3"}, {"RateLimit": '"api";r=0;t=3'}):

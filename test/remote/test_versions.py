@@ -125,9 +125,9 @@ class Continuing(HubTest):
         return report["shards_reused"] > 0
 
     def test_finished_shards_are_not_fetched_again(self):
-        local = self.publish(many_shards(3))
+        self.publish(many_shards(3))
         dest, used = self.stop_early()
-        self.publish(many_shards(3) | {".gitattributes": "another commit of the same bytes"})
+        local = self.publish(many_shards(3) | {"README.md": "another commit of the same weights"})
         self.assertTrue(self.finish(SOURCE, dest, local))
         self.assertNotIn(used, self.fetched())
 

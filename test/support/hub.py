@@ -30,10 +30,11 @@ class Blob:
     def __init__(self, content):
         self.content = content
         self.size = content.stat().st_size if isinstance(content, Path) else len(content)
-        digest = hashlib.sha256()
+        sha256, git = hashlib.sha256(), hashlib.sha1(b"blob %d\0" % self.size)
         for start in range(0, self.size, 16 << 20):
-            digest.update(self[start : start + (16 << 20)])
-        self.sha256 = digest.hexdigest()
+            for digest in (sha256, git):
+                digest.update(self[start : start + (16 << 20)])
+        self.sha256, self.git_id = sha256.hexdigest(), git.hexdigest()
 
     def __getitem__(self, span):
         if not isinstance(self.content, Path):
@@ -43,7 +44,7 @@ class Blob:
             return file.read((self.size if span.stop is None else span.stop) - (span.start or 0))
 
     def content_id(self, path):
-        return self.sha256 if path.endswith(LARGE_FILES) else self.sha256[:40]
+        return self.sha256 if path.endswith(LARGE_FILES) else self.git_id
 
 
 @dataclass
@@ -276,7 +277,7 @@ class Hub:
         folders = {str(above) for name in blobs for above in Path(name).parents} - {"."}
         entries = [{"type": "directory", "path": f, "size": 0, "oid": commit} for f in folders]
         for name, blob in blobs.items():
-            entry = {"type": "file", "path": name, "size": blob.size, "oid": blob.sha256[:40]}
+            entry = {"type": "file", "path": name, "size": blob.size, "oid": blob.git_id}
             if name.endswith(LARGE_FILES):
                 lfs = {"oid": blob.sha256, "size": blob.size, "pointerSize": 130}
                 entry |= {"oid": "0" * 40, "lfs": lfs}

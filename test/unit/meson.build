@@ -12,6 +12,7 @@ test(
     'mapping.cpp',
     'mount_decision.cpp',
     'output_tensor.cpp',
+    'pattern_index.cpp',
     'recipe.cpp',
     'store.cpp',
     'text.cpp',

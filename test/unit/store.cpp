@@ -1,4 +1,6 @@
 // Opening a checkpoint asks only its store. None of these paths exists on disk.
+#include <ranges>
+
 #include "checkpoint/checkpoint.h"
 #include "support/catch.h"
 #include "support/memory_store.h"
@@ -36,7 +38,9 @@ TEST_CASE("a folder in a store is sorted into weights, side files and the rest")
   CHECK(set.own_count == 2);
   CHECK(set.config.model["model_type"].string() == "llama");
   CHECK(set.config.quantizer_files.size() == 1);
-  CHECK(checkpoint.side_files == std::vector<Path>{"code/model.py", "config.json"});
+  const auto names = std::views::keys(checkpoint.side_files.all());
+  CHECK(std::vector(names.begin(), names.end()) ==
+        std::vector<Path>{"code/model.py", "config.json"});
   CHECK(checkpoint.left_behind == std::vector<Path>{"original/", "quantizer.json"});
 }
 
@@ -57,7 +61,7 @@ TEST_CASE("a shard that a store lacks is reported") {
   CHECK(findings.all().back().code == Code::missing_shard);
 }
 
-TEST_CASE("an adapter beside a model stays behind, with its config") {
+TEST_CASE("an adapter beside a model goes with it, since loaders apply it") {
   auto files = sharded;
   if (GENERATE(true, false)) files.erase("/m/model.safetensors.index.json");
   files["/m/adapter_model.safetensors"] = shard("lora_A");
@@ -66,7 +70,8 @@ TEST_CASE("an adapter beside a model stays behind, with its config") {
   const Checkpoint checkpoint = open(files, "/m", findings);
   REQUIRE(checkpoint.sets.size() == 1);
   CHECK(checkpoint.sets.front().own_count == 2);
-  CHECK(checkpoint.left_behind.back() == "adapter_config.json");
+  CHECK(checkpoint.side_files.has("adapter_config.json"));
+  CHECK(checkpoint.side_files.has("adapter_model.safetensors"));
 
   Findings gate({.purpose = Policy::Purpose::validate, .strict = true});
   CHECK(open(files, "/m", gate).sets.size() == 2);

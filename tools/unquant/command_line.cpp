@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <deque>
 
+#include "core/build_id.h"
 #include "decode/cpu/cpu_decoder.h"
 #include "decode/cuda/runtime.h"
 #include "definitions.h"
@@ -25,7 +26,8 @@ std::string version_text() {
       gpu = fmt::format("{}, unavailable ({})", toolkit, failure.what());
     }
   }
-  return fmt::format("unquant {}\nSIMD: {}\nCUDA: {}\n", UNQUANT_VERSION, simd_name(), gpu);
+  return fmt::format("unquant {}\nSIMD: {}\nCUDA: {}\nBuild: {}\n", UNQUANT_VERSION, simd_name(),
+                     gpu, build_id());
 }
 
 std::string examples_text(std::span<const Example> examples) {

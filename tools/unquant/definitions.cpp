@@ -248,7 +248,7 @@ CommandDefinition quantize_command() {
            "The quantized checkpoint whose names, types and packing DEST gets (required)",
            [](Settings& s, Text v) { s.reference = v; }},
           {"scales", "auto|keep|fresh",
-           "Which groups get a new scale: those that would clip, none, or all",
+           "Which groups get a new scale: those that no longer fit, none, or all",
            [](Settings& s, Text v) { s.scales = read_scale_mode(v); }},
       }};
   return {Command::quantize,

@@ -43,8 +43,11 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
     table.add({"architecture", architecture.empty() ? "not stated" : architecture});
     if (weights.has_original) table.add({"like", tidy(root).string()});
   } else {
-    table.add({"checkpoint", tidy(root / weights.folder).string() +
-                                 (weights.variant.empty() ? "" : ", variant " + weights.variant)});
+    table.add(
+        {"checkpoint", tidy(weights.own_name.empty() ? root / weights.folder
+                                                     : root / weights.folder / weights.own_name)
+                               .string() +
+                           (weights.variant.empty() ? "" : ", variant " + weights.variant)});
   }
   if (const auto type = weights.config.model["model_type"].string(); !type.empty())
     table.add({"model type", std::string(type)});

@@ -40,6 +40,7 @@ Policy policy_of(const Settings& settings) {
     policy.purpose = settings.deep ? Purpose::validate_deep : Purpose::validate;
   if (settings.release) policy.purpose = Purpose::validate_release;
   if (settings.command == Command::inspect) policy.purpose = Purpose::describe;
+  if (settings.command == Command::diff) policy.purpose = Purpose::compare;
   return policy;
 }
 

@@ -51,6 +51,7 @@ void WritingRun::write_json(JsonWriter& json) const {
   write_tensors(json);
   json.field("unselected", delivery().summary.unselected);
   json.field("skipped", delivery().summary.skipped);
+  json.field("unchecked", delivery().unchecked);
   json.key("files").objects(delivery().files, [&](const DeliveryReport::File& file) {
     json.field("name", file.name);
     json.field("bytes", file.bytes);
@@ -117,7 +118,8 @@ std::string WritingRun::outcome_text(double seconds) const {
 std::string WritingRun::verdict(const std::string& shards) const {
   std::set<std::string_view> doubts;
   for (const Finding& finding : findings_.all()) {
-    if (casts_doubt(finding.code)) doubts.insert(info(finding.code).name);
+    if (casts_doubt(finding.code) && finding.severity != Severity::note)
+      doubts.insert(info(finding.code).name);
   }
   if (doubts.empty()) return fmt::format("is ready: {}.", shards);
   return fmt::format("is written, in {}, but may not be right: see {} above.", shards,

@@ -32,7 +32,7 @@ def install_toolchain() -> None:
         # CUDA 12 runs on drivers from 525, and CUDA 13 only from 580. It takes GCC up to 14.
         *("cuda-nvcc-impl=12", "cuda-cudart-static", f"gxx_{target}=14"),
         *("meson", "ninja", "patchelf", "pkg-config"),
-        *("cli11", "fmt", "libcurl", "libhwy", "pcre2", "simdjson", "spdlog>=1.14"),
+        *("cli11", "fmt", "libcurl", "libhwy", "openssl", "pcre2", "simdjson", "spdlog>=1.14"),
         "zlib",  # pkg-config wants it for libcurl, which does not bring it.
     ]
     oldest = rattler.VirtualPackage.detect(

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "decode/blocks/blocks.h"
 #include "decode/cpu/simd.h"
+#include "decode/floats.h"
 #include "decode/reference/reference.h"
 
 namespace unquant {
@@ -129,6 +130,27 @@ class CpuDecoder final : public Decoder {
   Decoded result_;
 };
 
+/// A magnitude from `infinity` up carries into the sign bit when the rest of its range is added. So
+/// one pass with no branch, which the compiler vectorises, clears nearly every chunk.
+template <class Bits>
+Anomalies count_from(Bits infinity, std::span<const u8> bytes) {
+  constexpr Bits sign = Bits{1} << (8 * sizeof(Bits) - 1);
+  const auto magnitude = [&](size_t i) {
+    return static_cast<Bits>(load_unaligned<Bits>(&bytes[i * sizeof(Bits)]) & ~sign);
+  };
+  const size_t count = bytes.size() / sizeof(Bits);
+  Bits carries = 0;
+#pragma GCC unroll 4
+  for (size_t i = 0; i < count; ++i) carries |= static_cast<Bits>(magnitude(i) + (sign - infinity));
+
+  Anomalies seen;
+  for (size_t i = 0; (carries & sign) != 0 && i < count; ++i) {
+    seen.nans += magnitude(i) > infinity ? 1 : 0;
+    seen.infinities += magnitude(i) == infinity ? 1 : 0;
+  }
+  return seen;
+}
+
 }  // namespace
 
 std::string_view simd_name() { return active_target() ? active_target()->name : no_simd; }
@@ -139,6 +161,16 @@ Anomalies decode_on_cpu(const Slice& slice, const Rect& rect, const Output& outp
   if (!target) return decode_reference(slice, rect, output, out);
   return decode_by_simd(*target, slice, rect, output, static_cast<u8*>(out),
                         output_rect(slice, rect).columns);
+}
+
+Anomalies count_non_finite(DType dtype, std::span<const u8> bytes) {
+  switch (dtype) {
+    case DType::BF16: return count_from<u16>(0x7F80, bytes);
+    case DType::F16: return count_from<u16>(0x7C00, bytes);
+    case DType::F32: return count_from<u32>(infinity_bits, bytes);
+    case DType::F64: return count_from<u64>(u64{0x7FF} << 52, bytes);
+    default: return {};
+  }
 }
 
 Anomalies cast_floats(DType from, const void* values, u64 count, DType to, void* out) {

@@ -17,6 +17,9 @@ Anomalies decode_on_cpu(const Slice& slice, const Rect& rect, const Output& outp
 /// Converts an array of any float type.
 Anomalies cast_floats(DType from, const void* values, u64 count, DType to, void* out);
 
+/// The NaNs and infinities among dense floats. Other types have none.
+Anomalies count_non_finite(DType dtype, std::span<const u8> bytes);
+
 std::unique_ptr<Decoder> make_cpu_decoder();
 
 }  // namespace unquant

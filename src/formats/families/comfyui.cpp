@@ -258,12 +258,59 @@ void recognize(Weight& weight) {
                 key_of(label, "convrot").is_set() ? " with 'convrot'" : "", other_release_advice);
 }
 
+/// A column of real weights seldom ends in this many zeros, so one read of these rows nearly always
+/// shows that there is no padding.
+constexpr u64 rows_inspected = 4;
+
+bool is_zero_code(u8 code, u32 bits) { return (code & ((1U << (bits - 1)) - 1)) == 0; }
+
+/// Whether a matrix of NVFP4 or MXFP8 codes ends in a row or a column of zeros, and has others.
+bool ends_in_zeros(const StoredTensor& codes, u32 bits) {
+  const u64 rows = codes.shape[0];
+  const u64 pitch = codes.shape[1];
+  const auto all_zeros = [&](std::span<const u8> bytes) {
+    return std::ranges::all_of(bytes, [&](u8 byte) {
+      return is_zero_code(byte, bits) && is_zero_code(static_cast<u8>(byte >> (8 - bits)), bits);
+    });
+  };
+
+  std::vector<u8> bytes(std::min(rows, rows_inspected) * pitch);
+  codes.file->read(codes.offset + codes.bytes - bytes.size(), bytes);
+  if (!all_zeros(std::span(bytes).last(pitch))) {
+    // The high nibble comes first, so a row's last code is in the low bits of its last byte.
+    for (u64 end = pitch; end <= bytes.size(); end += pitch) {
+      if (!is_zero_code(bytes[end - 1], bits)) return false;
+    }
+    for (u64 row = 0; row < rows; row += bytes.size()) {
+      bytes.resize(std::min<u64>(rows - row, row == 0 ? 32 : 4 * KiB));
+      codes.file->read({codes.offset + (row + 1) * pitch - 1, 1, pitch, bytes.size()},
+                       bytes.data());
+      if (!std::ranges::all_of(bytes, [&](u8 byte) { return is_zero_code(byte, bits); }))
+        return false;
+    }
+  }
+  return !all_pieces(codes, all_zeros);
+}
+
+/// convert_to_quant's --custom-type pads with zeros, and writes no `orig_shape`.
+void report_unstated_padding(Weight& weight, const Json& label) {
+  const StoredTensor& codes = weight.codes();
+  if (!is_one_of(format_of(label), {"nvfp4", "mxfp8"}) || codes.rank() != 2 || codes.bytes == 0 ||
+      weight.about().metadata.contains("quantization_config") ||
+      !ends_in_zeros(codes, format_of(label) == "nvfp4" ? 4 : 8))
+    return;
+  weight.report(Code::unstated_layout,
+                "it ends in a row or a column of zeros, as a padded weight does, and its label has "
+                "no orig_shape to say how large it really is");
+}
+
 /// The grids and the pitches stay those of the padded matrix.
 void trim_padding(Weight& weight, std::string_view module) {
   if (!weight.about().labels_layers) return;  // Spares every other model the lookups below.
   const Json label = find_label(weight.about(), module);
   const Json& stated = key_of(label, "orig_shape");
-  if (!stated.is_set()) return;
+  if (!stated.is_set()) return report_unstated_padding(weight, label);
+
   Shape& shape = weight.shape;
   Shape original;
   for (const Json& size : stated.items()) original.push_back(size.count().value_or(UINT64_MAX));
@@ -298,6 +345,12 @@ bool is_placeholder(const Scope& scope, const StoredTensor& part) {
   });
 }
 
+u64 last_bytes_inspected(const Description& about, const StoredTensor& tensor) {
+  if (!about.labels_layers || tensor.rank() != 2 || !tensor.name.ends_with(".weight")) return 0;
+  const StoredTensor* scales = about.weights.find(tensor.name + "_scale");
+  return scales && dtype_bits(scales->dtype) == 8 ? rows_inspected * tensor.shape[1] : 0;
+}
+
 u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
   const bool may_be_placeholder = tensor.name.ends_with(".scale_weight") && tensor.elements() == 1;
   return may_be_placeholder || tensor.name.ends_with(".comfy_quant") ? 4 * KiB : 0;
@@ -315,6 +368,7 @@ Family family() {
       .assumptions = {"nvfp4=comfy", "int8=plain"},
       .describe = describe,
       .bytes_inspected = bytes_inspected,
+      .last_bytes_inspected = last_bytes_inspected,
       .describe_layer = describe_layer,
       .recognize = recognize,
       .amend = trim_padding,

@@ -15,9 +15,9 @@
 #include <algorithm>
 #include <set>
 
-#include "core/regex.h"
 #include "decode/floats.h"
 #include "formats/descriptors.h"
+#include "formats/group_targets.h"
 #include "formats/weight_names.h"
 
 namespace unquant::compressed_tensors {
@@ -30,14 +30,19 @@ bool is_its_method(const Description& about) {
   return is_one_of(about.method, {"compressed-tensors", "sparseml"});
 }
 
-/// The `weights` settings of the config's groups.
-Schemes all_schemes(const Description& about) {
-  Schemes schemes;
-  for (const auto& [name, group] : about.setting("config_groups").members()) {
-    if (group["weights"].is_object()) schemes.push_back(&group["weights"]);
+/// The `weights` settings of the config's groups. Many groups may share a few of those.
+struct DistinctSchemes : Schemes {
+  explicit DistinctSchemes(const Description& about) {
+    for (const auto& [name, group] : about.setting("config_groups").members()) {
+      const Json& scheme = group["weights"];
+      if (scheme.is_object() &&
+          std::ranges::none_of(*this, [&](const Json* other) { return *other == scheme; }))
+        push_back(&scheme);
+    }
   }
-  return schemes;
-}
+};
+
+const Schemes& all_schemes(const Description& about) { return about.derived<DistinctSchemes>(); }
 
 u64 bits_of(const Json& scheme) { return stated_count(scheme["num_bits"], "num_bits").value_or(8); }
 
@@ -74,7 +79,7 @@ void describe(Description& about, Findings& /*findings*/) {
     about.partly_dense |= group["format"].string() == "dense";
     about.says_mxfp4 |= group["format"].string() == "mxfp4-pack-quantized";
   }
-  const Schemes schemes = all_schemes(about);
+  const Schemes& schemes = all_schemes(about);
   for (const Json* scheme : schemes) {
     const bool floats = lowercase((*scheme)["type"].string()) == "float";
     about.has_integer_weights |= !floats;
@@ -186,34 +191,6 @@ std::optional<bool> has_old_packing(const Description& about) {
   return minor ? std::optional(numbers[0] == "0" && *minor < 18) : std::nullopt;
 }
 
-/// How closely a group's targets name `module`: the library prefers a name to an expression, and
-/// that to a class. 0 if they do not.
-int closeness(const Json& targets, std::string_view module) {
-  const bool embedding = contains(last_component(module), "embed");
-  int best = 0;
-  for (const Json& entry : targets.items()) {
-    const std::string_view target = entry.string();
-    if (target == module) return 3;
-    if (target.starts_with("re:") && Regex(target.substr(3)).matches_start(module).value_or(true))
-      best = 2;
-    if (target == (embedding ? "Embedding" : "Linear")) best = std::max(best, 1);
-  }
-  return best;
-}
-
-/// The widths of the integer groups that target `module` most closely.
-std::set<u64> targeted_widths(const Description& about, std::string_view module) {
-  std::set<u64> widths;
-  int best = 1;
-  for (const auto& [name, group] : about.setting("config_groups").members()) {
-    const int match = group["weights"].is_object() ? closeness(group["targets"], module) : 0;
-    if (match > best) widths.clear();
-    best = std::max(best, match);
-    if (match == best) widths.insert(bits_of(group["weights"]));
-  }
-  return widths;
-}
-
 Coding coding_of(u64 bits, Packing packing) {
   return {Element::integer, packing, static_cast<u32>(bits), 1 << (bits - 1)};
 }
@@ -266,7 +243,7 @@ Coding packed_coding(const Weight& weight, std::string_view module, u64 columns)
   }
   if (codings.size() == 1) return codings.front();
 
-  const std::set<u64> targeted = targeted_widths(weight.about(), module);
+  const std::set<u64> targeted = weight.about().derived<GroupTargets>().widths_of(module);
   narrow_to([&](const Coding& coding) { return targeted.contains(coding.bits); });
   // Targets name modules as they were in memory, which a checkpoint may not. So the words must
   // agree.
@@ -319,7 +296,7 @@ Shape stated_shape(const Weight& weight, const StoredTensor& stated) {
 Shape implied_shape(const Weight& weight, std::string_view module) {
   std::set<u64> widths;
   for (const Json* scheme : schemes_for(weight.about(), false)) widths.insert(bits_of(*scheme));
-  if (widths.size() > 1) widths = targeted_widths(weight.about(), module);
+  if (widths.size() > 1) widths = weight.about().derived<GroupTargets>().widths_of(module);
   if (widths.size() != 1 || *widths.begin() > 8 || 32 % *widths.begin() != 0)
     weight.refuse(Code::ambiguous_layout,
                   "it has no shape tensor, and no config gives it one width that fills its words");

@@ -8,7 +8,7 @@
 //
 // The scale's shape says what R and C are: the whole matrix, a row, a column, 32 columns (MXFP8),
 // or a block of the size that the config states. Edge blocks are short, so that size can never be
-// found by dividing shapes.
+// found by dividing shapes. Only a scale [N, n, 1] stands for n equal groups in each row.
 //
 // Defined by deepseek-ai/DeepSeek-V3, inference/kernel.py.
 #include <fmt/compile.h>
@@ -68,7 +68,9 @@ class ScaleRules {
                      dtype_name(scale_.dtype));
     if (spec_.swizzled_mx_scales) return use_swizzled();
     refuse_if_perhaps_swizzled();
-    if (try_row_parts() || try_columns() || try_last_axis() || try_stated_blocks()) return;
+    if (try_row_parts() || try_row_groups() || try_columns() || try_last_axis() ||
+        try_stated_blocks())
+      return;
     if (spans_leading_axes(codes_, shape_)) return use_leading_axes();
     if (has_mx_shape()) return use_blocks(mx_block);
     refuse();
@@ -149,6 +151,17 @@ class ScaleRules {
           "several of the config's block sizes fit its scale; choose with --block-size RxC");
     if (!fitting.empty()) use_blocks(fitting.front());
     return !fitting.empty();
+  }
+
+  /// musubi-tuner gives a weight [N, K] the scale [N, n, 1]. Its groups are always whole, so here
+  /// the
+  /// shapes do give their size.
+  bool try_row_groups() {
+    if (codes_.size() != 2 || shape_.size() != 3 || shape_[0] != codes_[0] || shape_[2] != 1 ||
+        shape_[1] < 2 || codes_[1] == 0 || codes_[1] % shape_[1] != 0)
+      return false;
+    use_blocks({1, codes_[1] / shape_[1]});
+    return true;
   }
 
   bool try_columns() {

@@ -52,12 +52,28 @@ void restore_shape(Weight& weight, const GgufKeys& keys) {
   weight.shape = shape;
 }
 
+/// ComfyUI-GGUF's converter takes the codes of a scaled FP8 file for values, and copies their
+/// scales beside them. It may then have quantized those codes again.
+void refuse_if_scale_was_left(Weight& weight) {
+  const auto module = weight.module(".weight");
+  if (!module) return;
+  for (const char* ending : {".scale_weight", ".weight_scale", ".weight_scale_inv"}) {
+    const StoredTensor* scale = weight.scope().weights.find(fmt::format("{}{}", *module, ending));
+    if (!scale) continue;
+    weight.refuse(Code::orphan_scale,
+                  "{} lies beside it, so the GGUF was made from FP8 codes without their scales; "
+                  "convert the FP8 file that it was made from",
+                  quote(scale->name));
+  }
+}
+
 /// It takes the plain tensors too, so that no other family reads anything into their names.
 void recognize(Weight& weight) {
   const std::optional<GgufKeys>& keys = weight.scope().weights.gguf;
   if (!keys || serves_nvfp4_weight(weight)) return;
   const StoredTensor& codes = weight.codes();
   weight.begin(codes.name);
+  refuse_if_scale_was_left(weight);
   if (codes.blocks) {
     set_blocks(weight);
   } else {

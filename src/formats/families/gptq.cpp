@@ -176,6 +176,14 @@ void add_zero_points(Recipe& recipe, const StoredTensor& zeros, Version version)
         recipe.coding.bits == 3 ? Transform::plus_one_in_fields : Transform::plus_one_in_words;
 }
 
+/// Then a loader misses the bias, though it is zero.
+bool config_asks_for_bias(const Config& config, std::string_view module) {
+  const auto says = [&](std::string_view key) { return config.model_setting(key).is_set(); };
+  return says("use_bias") ||
+         (says("attention_bias") && contains_any(module, {"attn", "attention"})) ||
+         (says("mlp_bias") && contains(module, "mlp"));
+}
+
 void recognize(Weight& weight) {
   const StoredTensor& codes = weight.codes();
   if (!is_signed_integer(codes.dtype)) return;
@@ -223,7 +231,9 @@ void recognize(Weight& weight) {
 
   // AutoGPTQ gave every layer a bias. Conv1D layers really have one.
   const StoredTensor* bias = weight.peek(*module, ".bias");
-  if (bias && recipe.transposed && all_zero(*bias)) weight.drop(bias);
+  if (bias && recipe.transposed && !config_asks_for_bias(weight.about().config, *module) &&
+      all_zero(*bias))
+    weight.drop(bias);
 }
 
 /// Real parameters are called `scales` too, so a sibling or the config must agree.

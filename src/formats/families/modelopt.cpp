@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "formats/weight.h"
+#include "recipe/grids.h"
 
 namespace unquant::modelopt {
 namespace {
@@ -110,6 +111,48 @@ void fold_input_scale(Weight& weight, std::string_view module) {
   weight.recipe.add_vector(Role::column_factor, *factors);
 }
 
+/// The exporter for diffusion models may pad an NVFP4 weight to a multiple of this many rows.
+constexpr u64 padded_rows = 16;
+
+/// Enough of the end of a grid for the rows that may be padding, or for its last band of tiles.
+u64 tail_bytes(const StoredTensor& scales) {
+  return std::min(scales.bytes, swizzle_rows * scales.shape.back());
+}
+
+/// No file records the padding. But the quantizer gives no real row a scale of zero.
+void trim_padded_rows(Weight& weight) {
+  Recipe& recipe = weight.recipe;
+  if (!weight.about().metadata.contains(header_key) || recipe.coding.element != Element::e2m1 ||
+      !recipe.has(Role::scale_multiplier) || weight.shape.size() != 2 || recipe.units() == 0 ||
+      recipe.rows % padded_rows != 0 || recipe.rows != recipe.find(Role::scale)->rows)
+    return;
+  const Parameter& grid = *recipe.find(Role::scale);
+  const StoredTensor& scales = *grid.tensor;
+  const u64 start = scales.bytes - tail_bytes(scales);
+  const std::string tail = scales.file->read_text(scales.offset + start, scales.bytes - start);
+  const auto is_padding = [&](u64 row) {
+    for (u64 column = 0; column < grid.columns; ++column) {
+      if (tail[cell_offset(grid, 0, row, column) - start] != 0) return false;
+    }
+    return true;
+  };
+
+  u64 padding = 0;
+  while (padding < padded_rows && is_padding(recipe.rows - 1 - padding)) ++padding;
+  if (padding < padded_rows) weight.shape[0] = recipe.rows -= padding;
+}
+
+void amend(Weight& weight, std::string_view module) {
+  trim_padded_rows(weight);
+  fold_input_scale(weight, module);
+}
+
+u64 last_bytes_inspected(const Description& about, const StoredTensor& tensor) {
+  const bool is_grid = tensor.dtype == DType::F8_E4M3 && tensor.rank() == 2 &&
+                       tensor.name.ends_with(".weight_scale");
+  return is_grid && about.metadata.contains(header_key) ? tail_bytes(tensor) : 0;
+}
+
 /// P.weight, if `name` is a scale of P.weight_quantizer; or X, for X_weight_quantizer.
 std::optional<std::string> weight_of_quantizer_scale(std::string_view name) {
   if (!ends_with_any(name, {"weight_quantizer._scale", "weight_quantizer._double_scale"}))
@@ -164,8 +207,9 @@ Family family() {
       .input_scalings = {".pre_quant_scale"},
       .assumptions = {"nvfp4=modelopt", "nvfp4=tiled"},
       .describe = describe,
+      .last_bytes_inspected = last_bytes_inspected,
       .describe_nvfp4 = describe_nvfp4,
-      .amend = fold_input_scale,
+      .amend = amend,
       .owner_of = owner_of,
       .is_run_time_extra = is_run_time_extra,
   };

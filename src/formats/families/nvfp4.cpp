@@ -77,9 +77,7 @@ Nvfp4Layout choose_layout(Weight& weight, std::string_view module, const StoredT
   if (layout.scales == Order::unstated) {
     layout.scales = Order::rows;
     weight.report(Code::unstated_layout,
-                  "its exporter does not record whether it tiled the scales, and they are read as "
-                  "untiled; {}",
-                  spec.nvfp4_hint);
+                  "its exporter does not record whether it tiled the scales; {}", spec.nvfp4_hint);
   }
   return layout;
 }

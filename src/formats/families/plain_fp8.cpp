@@ -75,6 +75,8 @@ std::string why_scale_expected(const Scope& scope, const OutputTensor& weight,
   }
   if (scope.about.declared)
     return "the config declares quantization: is a shard missing? (see --scales-from)";
+  if (scope.weights.extent == WeightSet::Extent::lone_shard)
+    return "it is one shard of several, and the scale may be in another (see --scales-from)";
   return scope.found_quantized ? "other weights have one: is a shard missing? (see --scales-from)"
                                : "";
 }

@@ -3,6 +3,7 @@
 // Masks, ids and routing tables are integer matrices too. So a tensor counts as codes only if a
 // scale lies beside it, or if the set is quantized and the tensor is named like a weight.
 #include <algorithm>
+#include <unordered_map>
 
 #include "formats/leftovers.h"
 
@@ -22,10 +23,14 @@ void refuse_named_codes(Weight& weight) {
 /// The names that contain "scale", sorted.
 struct ScaleNames {
   std::vector<std::string_view> sorted;
+  std::unordered_map<std::string_view, const StoredTensor*> by_module;  ///< The first of each.
 
   explicit ScaleNames(const Description& about) {
     for (const StoredTensor* tensor : about.weights.tensors) {
-      if (contains(tensor->name, "scale")) sorted.push_back(tensor->name);
+      if (!contains(tensor->name, "scale")) continue;
+      sorted.push_back(tensor->name);
+      if (contains(last_component(tensor->name), "scale"))
+        by_module.try_emplace(module_of(tensor->name), tensor);
     }
     std::ranges::sort(sorted);
   }
@@ -48,7 +53,12 @@ const StoredTensor* find_scale(const Weight& weight) {
       if (contains(name->substr(start.size()), "scale")) return weight.scope().weights.find(*name);
     }
   }
-  return nullptr;
+
+  const std::string_view name = weight.codes().name;
+  const auto& siblings = weight.about().derived<ScaleNames>().by_module;
+  const auto sibling = siblings.find(module_of(name));
+  const bool found = sibling != siblings.end() && sibling->second != &weight.codes();
+  return found && contains(last_component(name), "weight") ? sibling->second : nullptr;
 }
 
 void recognize(Weight& weight) {

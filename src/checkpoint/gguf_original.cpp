@@ -1,0 +1,102 @@
+#include "checkpoint/gguf_original.h"
+
+#include "checkpoint/config_edit.h"
+#include "checkpoint/gguf_files.h"
+#include "checkpoint/tokens.h"
+#include "core/json_text.h"
+#include "core/text.h"
+
+namespace unquant {
+namespace {
+
+/// Gemma 3's vision tower is in a GGUF file of its own, and the converter trims the embedding to
+/// the tokens of text.
+std::optional<std::string> text_model_config(const WeightSet& set, std::string_view original) {
+  const Json& whole = set.config.model;
+  const Json& inner = whole["text_config"];
+  if (set.gguf->architecture != "gemma3" || whole["model_type"].string() != "gemma3" ||
+      !inner.is_object())
+    return std::nullopt;
+
+  const ConfigMembers outer(original);
+  ConfigMembers text(outer.value_of("text_config"));
+  for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"}) {
+    if (inner[key].is_null() && !whole[key].is_null()) text.set(key, outer.value_of(key));
+  }
+  if (inner["model_type"].is_null()) text.set("model_type", R"("gemma3_text")");
+  text.set("architectures", R"(["Gemma3ForCausalLM"])");
+  if (const StoredTensor* embedding = set.find(gguf_embedding); embedding && embedding->rank() == 2)
+    text.set("vocab_size", std::to_string(embedding->shape[0]));
+  return text.object_text();
+}
+
+/// Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
+bool must_be_untied(const WeightSet& set) {
+  const bool tied_by_default = set.gguf->architecture.starts_with("gemma");
+  return set.find(gguf_head) &&
+         set.config.model["tie_word_embeddings"].boolean().value_or(tied_by_default);
+}
+
+void check_special_tokens(const WeightSet& set, const SideFiles& files, Findings& findings) {
+  if (set.gguf->token_ends.empty()) return;
+  for (const AddedToken& token : added_tokens(files)) {
+    const auto own = set.gguf->token(token.id);
+    if (!token.special || !own || *own == token.text) continue;
+    findings.add(Code::like_mismatch, {set.config.path},
+                 "its tokenizer's token {} is {}, but in the GGUF it is {}; give --like the model "
+                 "that it was made from",
+                 token.id, quote(token.text), quote(*own));
+  }
+}
+
+/// Converters spell a few tokens in their own way, so only a wide difference counts.
+void check_vocabulary(const WeightSet& set, const SideFiles& files, Findings& findings) {
+  if (set.gguf->token_ends.empty()) return;
+  u64 compared = 0;
+  u64 different = 0;
+  for_each_token(files, [&](u64 id, std::string_view text) {
+    const auto own = set.gguf->token(id);
+    compared += own ? 1 : 0;
+    different += own && *own != text ? 1 : 0;
+  });
+  if (2 * different <= compared) return;
+  findings.add(Code::like_mismatch, {set.config.path},
+               "{} of its tokenizer's {} tokens are not those of the GGUF; give --like the model "
+               "that it was made from",
+               different, compared);
+}
+
+void add_chat_templates(const GgufKeys& keys, SideFiles& files) {
+  constexpr std::string_view named = "tokenizer.chat_template.";
+  for (const auto& [key, value] : keys.values) {
+    if (value.text && (key + ".").starts_with(named))
+      files.add_chat_template(key.size() < named.size() ? "default" : key.substr(named.size()),
+                              *value.text);
+  }
+}
+
+}  // namespace
+
+void fit_original_config(WeightSet& set, SideFiles& files) {
+  const Path name = "config.json";
+  const auto adopt = [&] {
+    set.config.model = Json::parse(edit_config(files.text(name), {}), set.config.path);
+  };
+  if (auto own = text_model_config(set, files.text(name))) files.set_text(name, std::move(*own));
+  adopt();
+  if (!must_be_untied(set)) return;
+  files.set_text(name, with_json_member(files.text(name), {}, "tie_word_embeddings", "false"));
+  adopt();
+}
+
+void fit_original_tokenizer(const WeightSet& set, SideFiles& files, Findings& findings) {
+  const GgufKeys& keys = *set.gguf;
+  check_special_tokens(set, files, findings);
+  check_vocabulary(set, files, findings);
+  if (!files.has_chat_template()) add_chat_templates(keys, files);
+  for (const char* key : {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id"}) {
+    if (const auto id = keys.integer(key); id >= 0) add_end_token(files, static_cast<u64>(*id));
+  }
+}
+
+}  // namespace unquant

@@ -1,0 +1,261 @@
+#include "checkpoint/side_files.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "checkpoint/file_names.h"
+#include "core/json_document.h"
+#include "core/json_text.h"
+#include "core/parallel.h"
+#include "core/text.h"
+#include "safetensors/impostor.h"
+
+namespace unquant {
+namespace {
+
+constexpr std::string_view tokenizer_settings_name = "tokenizer_config.json";
+constexpr std::string_view processor_settings_name = "processor_config.json";
+
+SideGroup top_group_of(const Path& name) {
+  return side_folder_of(name).empty() ? side_group_of(name) : SideGroup::none;
+}
+
+/// Files of many other kinds end in `.model` too.
+bool is_piece_model(std::string_view file) {
+  return file.starts_with("tokenizer.model") ||
+         (file.ends_with(".model") &&
+          contains_any(file, {"token", "piece", "spm", "bpe", "vocab"}));
+}
+
+std::string without_mark(std::string text) {
+  if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
+  return text;
+}
+
+bool must_be_json(const Path& name) {
+  const std::string file = name.filename().string();
+  return file.ends_with("_config.json") || is_pipeline_file(file) ||
+         (file.ends_with(".json") && side_group_of(name) != SideGroup::none);
+}
+
+/// Throws `Error` if the file is damaged. Returns its text if that needs mending.
+std::optional<std::string> examine_side_file(const Path& name, const Input& file, u64 most_parsed) {
+  // A pointer is short, so most files need not be read at all.
+  if (!must_be_json(name) && file.size() > impostor_sample_bytes) return std::nullopt;
+  const std::string start = file.read_text(0, std::min(file.size(), impostor_sample_bytes));
+  if (is_lfs_pointer(start)) {
+    fail(Code::bad_side_file, {file.path()},
+         "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
+  }
+  if (!must_be_json(name)) return std::nullopt;
+
+  const bool has_mark = start.starts_with(byte_order_mark);
+  if (file.size() > most_parsed) {
+    const std::string end = file.read_text(file.size() - start.size(), start.size());
+    const size_t last = end.find_last_not_of(json_space);
+    if (last == std::string::npos || (end[last] != '}' && end[last] != ']'))
+      fail(Code::bad_side_file, {file.path()}, "its JSON is cut off; download it again");
+    if (!has_mark || file.size() > max_text_file_bytes) return std::nullopt;
+  }
+  file.keep(0, file.size());
+  const std::string text = file.read_text(0, file.size());
+  const JsonDocument parsed(text, JsonSyntax::python, file.path(), Code::bad_side_file);
+  // Python refuses the byte order mark that some editors add.
+  return has_mark ? std::optional(text.substr(byte_order_mark.size())) : std::nullopt;
+}
+
+}  // namespace
+
+SideGroup side_group_of(const Path& name) {
+  using enum SideGroup;
+  const std::string file = name.filename().string();
+  if (name.parent_path().filename() == templates_folder ||
+      is_one_of(file, {"chat_template.jinja", "chat_template.json"}))
+    return chat_template;
+  if (is_one_of(file, {"tokenizer.json", "tekken.json", "added_tokens.json"})) return vocabulary;
+  if (is_one_of(file, {tokenizer_settings_name, "special_tokens_map.json"}))
+    return tokenizer_settings;
+  if (is_one_of(file, {"vocab.json", "vocab.txt", "merges.txt", "bpe.codes"}) ||
+      is_piece_model(file) || ends_with_any(file, {".spm", ".tiktoken"}))
+    return vocabulary_source;
+  if (ends_with_any(file, {processor_settings_name, "audio_tokenizer_config.json"}))
+    return processor;
+  return file == "generation_config.json" ? generation : none;
+}
+
+Path side_folder_of(const Path& name) {
+  const Path folder = name.parent_path();
+  return folder.filename() == templates_folder ? folder.parent_path() : folder;
+}
+
+bool is_read_by_loaders(const Path& name) {
+  const std::string file = name.filename().string();
+  return side_group_of(name) != SideGroup::none || is_pipeline_file(file) || is_torch_file(file) ||
+         has_shard_extension(file) || file.ends_with(".py") ||
+         is_one_of(file, {"config.json", "scheduler_config.json", adapter_config_name,
+                          "sentence_bert_config.json", "config_sentence_transformers.json"});
+}
+
+std::set<SideGroup> groups_superseded_by(SideGroup group) {
+  using enum SideGroup;
+  if (group == none) return {};
+  if (group > tokenizer_settings) return {group};
+  return {vocabulary, vocabulary_source, tokenizer_settings, chat_template, generation};
+}
+
+bool SideFiles::has(SideGroup group) const {
+  return std::ranges::any_of(files_,
+                             [&](const auto& file) { return top_group_of(file.first) == group; });
+}
+
+bool SideFiles::has_chat_template() const {
+  return has(SideGroup::chat_template) || template_in_settings().is_set();
+}
+
+bool SideFiles::has_same(const Path& name, const SideFiles& other) const {
+  if (!has(name) || !other.has(name)) return false;
+  const Path& ours = files_.at(name).origin;
+  const Path& theirs = other.files_.at(name).origin;
+  if (store_->find(ours) == store_->find(theirs)) return true;
+  const auto a = store_->open(ours, Store::Content::other);
+  const auto b = store_->open(theirs, Store::Content::other);
+  if (a->size() != b->size()) return false;
+  for (u64 at = 0; at < a->size(); at += MiB) {
+    const u64 length = std::min(MiB, a->size() - at);
+    if (a->read_text(at, length) != b->read_text(at, length)) return false;
+  }
+  return true;
+}
+
+std::string SideFiles::text(const Path& name) const {
+  const SideFile& file = files_.at(name);
+  return without_mark(file.text ? *file.text : store_->read_text(file.origin));
+}
+
+Json SideFiles::json(const Path& name) const {
+  if (!has(name)) return {};
+  try {
+    return Json::parse(text(name), name.string());
+  } catch (const Error& error) {
+    rethrow_if_fatal(error);
+    return {};  // `check` reports it.
+  }
+}
+
+void SideFiles::remove(SideGroup group) {
+  std::erase_if(files_, [&](const auto& file) { return top_group_of(file.first) == group; });
+}
+
+void SideFiles::remove_folder(const Path& folder) {
+  std::erase_if(files_, [&](const auto& file) { return lies_in(file.first, folder); });
+}
+
+Json SideFiles::template_in_settings() const {
+  return json(tokenizer_settings_name)["chat_template"];
+}
+
+void SideFiles::add_chat_template(std::string_view name, std::string_view text) {
+  if (name.empty() || text.empty() || name.find_first_of({"/\0", 2}) != std::string_view::npos)
+    return;
+  set_text(name == "default" ? Path("chat_template.jinja")
+                             : Path(templates_folder) / fmt::format("{}.jinja", name),
+           std::string(text));
+}
+
+/// The settings hold one template, or a list of named ones.
+void SideFiles::write_templates(const Json& templates) {
+  add_chat_template("default", templates.string());
+  for (const Json& named : templates.items())
+    add_chat_template(named["name"].string(), named["template"].string());
+}
+
+/// A group is replaced if the later input has enough of it to stand alone.
+std::set<SideGroup> SideFiles::groups_replaced_by(const SideFiles& later) const {
+  using enum SideGroup;
+  std::set<SideGroup> groups;
+  const auto is_new_source = [&](const auto& file) {
+    return top_group_of(file.first) == vocabulary_source &&
+           (later.has(tokenizer_settings) || !has_same(file.first, later));
+  };
+  if (std::ranges::any_of(later.files_, is_new_source))
+    groups.insert({vocabulary, vocabulary_source});
+  if (later.has("tokenizer.json") || later.has("tekken.json")) groups.insert(vocabulary);
+  if (later.has(tokenizer_settings_name)) groups.insert(tokenizer_settings);
+  if (later.has_chat_template()) groups.insert(chat_template);
+  if (later.has(processor_settings_name)) groups.insert(processor);
+  return groups;
+}
+
+/// Settings that are nested in the processor's own file win over those in files of their own.
+void SideFiles::update_nested_processors(const SideFiles& later) {
+  if (later.has(processor_settings_name)) return;
+  const Json settings = json(processor_settings_name);
+  const char* main =
+      settings["image_processor"].is_object() ? "image_processor" : "feature_extractor";
+  for (const auto& [key, name] : {std::pair{main, "preprocessor_config.json"},
+                                  {"video_processor", "video_preprocessor_config.json"}}) {
+    if (settings[key].is_object() && later.json(name).is_object())
+      set_text(processor_settings_name,
+               with_json_member(text(processor_settings_name), {}, key, later.text(name)));
+  }
+}
+
+void SideFiles::overlay(const SideFiles& later) {
+  const bool had_template_file = has(SideGroup::chat_template);
+  const Json earlier_template =
+      later.has(tokenizer_settings_name) ? template_in_settings() : Json();
+  for (const SideGroup group : groups_replaced_by(later)) remove(group);
+  for (const auto& [name, file] : later.files_) files_[name] = file;
+  update_nested_processors(later);
+
+  if (has(SideGroup::chat_template)) return;
+  const Json later_template = template_in_settings();
+  if (!later_template.is_set()) {
+    write_templates(earlier_template);  // It was in the settings that have just been replaced.
+  } else if (had_template_file && has(SideGroup::processor)) {
+    write_templates(later_template);  // A processor does not look in the tokenizer's settings.
+  }
+}
+
+void SideFiles::complete_from(const SideFiles& earlier) {
+  using enum SideGroup;
+  std::set<SideGroup> wanted;
+  if (!has(vocabulary) && !has(vocabulary_source) && !has(tokenizer_settings))
+    wanted = {vocabulary, vocabulary_source, tokenizer_settings, chat_template};
+  if (!has(processor)) wanted.insert(processor);
+  if (has(chat_template)) wanted.erase(chat_template);
+  for (const auto& [name, file] : earlier.files_) {
+    if (wanted.contains(top_group_of(name))) files_.emplace(name, file);
+  }
+}
+
+void SideFiles::check(Findings& findings, u64 most_parsed) {
+  struct Examined {
+    const Path& name;
+    SideFile& file;
+    std::unique_ptr<Input> input;
+    std::optional<Finding> fault{};
+  };
+  std::vector<Examined> all;
+  bool any_far = false;
+  for (auto& [name, file] : files_) {
+    // Other files may be logs, which change all the time. Only the release gate reads them.
+    if (file.text || !(is_read_by_loaders(name) || findings.policy().validating())) continue;
+    all.push_back({name, file, store_->open(file.origin, Store::Content::other)});
+    any_far = any_far || is_far(all.back().input->medium());
+  }
+
+  for_each_in_parallel(all.size(), any_far ? far_readers : 1, [&](u64 i) {
+    try {
+      all[i].file.text = examine_side_file(all[i].name, *all[i].input, most_parsed);
+    } catch (const Error& error) {
+      rethrow_if_fatal(error);
+      all[i].fault = error.finding();
+    }
+  });
+  for (const Examined& each : all) {
+    if (each.fault) findings.add(*each.fault);
+  }
+}
+
+}  // namespace unquant

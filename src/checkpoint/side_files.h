@@ -1,0 +1,101 @@
+// The files that go with a model's weights, and which input each comes from.
+//
+// Loaders read a tokenizer, a chat template or a processor from several files, and let some of
+// those override others. So a file that is left over from an earlier version of the model can undo
+// what was trained, with no sign of it. Each group of files therefore travels whole, from the input
+// that was trained last, and this is the one place that decides so.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "core/finding.h"
+#include "core/json.h"
+#include "io/store.h"
+
+namespace unquant {
+
+enum class SideGroup : u8 {
+  none,
+  vocabulary,         ///< tokenizer.json, and files that would add to it or be preferred to it.
+  vocabulary_source,  ///< What a tokenizer is built from where there is no tokenizer.json.
+  tokenizer_settings,
+  chat_template,
+  processor,
+  generation,
+};
+
+inline constexpr std::string_view templates_folder = "additional_chat_templates";
+
+SideGroup side_group_of(const Path& name);
+
+/// The folder of the model, or of the component, that a side file belongs to.
+Path side_folder_of(const Path& name);
+
+/// Whether a model fails to load, or behaves otherwise, without the file.
+bool is_read_by_loaders(const Path& name);
+
+/// The groups of an older checkpoint that would override a file of `group`, were they left beside
+/// it.
+std::set<SideGroup> groups_superseded_by(SideGroup group);
+
+struct SideFile {
+  Path origin;                        ///< Empty for a file that no input has.
+  std::optional<std::string> text{};  ///< Set if it differs from the origin's.
+};
+
+/// By their names in the output.
+class SideFiles {
+ public:
+  explicit SideFiles(const Store* store = nullptr) : store_(store) {}
+
+  const Store& store() const { return *store_; }
+  const std::map<Path, SideFile>& all() const { return files_; }
+  bool has(const Path& name) const { return files_.contains(name); }
+
+  /// These look only at the top folder.
+  bool has(SideGroup group) const;
+  bool has_chat_template() const;
+
+  /// Whether both have the file, from origins with the same bytes.
+  bool has_same(const Path& name, const SideFiles& other) const;
+
+  /// Without a byte order mark.
+  std::string text(const Path& name) const;
+
+  /// Null if the file is absent or does not parse.
+  Json json(const Path& name) const;
+
+  void add(const Path& name, Path origin) { files_[name] = {std::move(origin)}; }
+  void set_text(const Path& name, std::string text) { files_[name].text = std::move(text); }
+  void remove(const Path& name) { files_.erase(name); }
+  void remove_folder(const Path& folder);
+
+  /// Does nothing if `name` could not be that of a file.
+  void add_chat_template(std::string_view name, std::string_view text);
+
+  /// Takes the files of an input that was trained later, and removes those that would override
+  /// them.
+  void overlay(const SideFiles& later);
+
+  /// Takes the tokenizer and the processor of an earlier input, where these files have none at all.
+  void complete_from(const SideFiles& earlier);
+
+  /// Reports files that are not what their names say, such as Git LFS pointers. Of JSON that is
+  /// longer than `most_parsed`, only the two ends are looked at.
+  void check(Findings& findings, u64 most_parsed = MiB);
+
+ private:
+  void remove(SideGroup group);
+  std::set<SideGroup> groups_replaced_by(const SideFiles& later) const;
+  Json template_in_settings() const;
+  void update_nested_processors(const SideFiles& later);
+  void write_templates(const Json& templates);
+
+  const Store* store_;
+  std::map<Path, SideFile> files_;
+};
+
+}  // namespace unquant

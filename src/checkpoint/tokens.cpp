@@ -1,0 +1,141 @@
+#include "checkpoint/tokens.h"
+
+#include <algorithm>
+
+#include "core/json_document.h"
+#include "core/json_text.h"
+#include "core/text.h"
+
+namespace unquant {
+namespace {
+
+using simdjson::SUCCESS;
+using simdjson::dom::element;
+
+/// A tokenizer.json can have a million entries, which are too many for a `Json` tree.
+void with_tokenizer(const SideFiles& files, const std::function<void(element)>& use) {
+  if (!files.has("tokenizer.json")) return;
+  try {
+    use(JsonDocument(files.text("tokenizer.json"), JsonSyntax::python, {}, Code::bad_side_file)
+            .root());
+  } catch (const Error& error) {
+    rethrow_if_fatal(error);  // `SideFiles::check` reports any other.
+  }
+}
+
+void for_each_added_token(element tokenizer, const auto& visit) {
+  simdjson::dom::array tokens;
+  if (tokenizer["added_tokens"].get(tokens) != SUCCESS) return;
+  for (const element token : tokens) {
+    u64 id = 0;
+    std::string_view text;
+    bool special = false;
+    if (token["id"].get(id) == SUCCESS && token["content"].get(text) == SUCCESS)
+      visit(id, text, token["special"].get(special) == SUCCESS && special);
+  }
+}
+
+/// A setting that is one id or a list of them, item by item as JSON.
+std::vector<std::string> ids_in(const Json& setting) {
+  std::vector<std::string> ids;
+  for (const Json& id : setting.is_array() ? setting.items() : std::span(&setting, 1)) {
+    if (id.number() >= 0) ids.push_back(fmt::format("{:.0f}", *id.number()));
+  }
+  return ids;
+}
+
+std::string list_of(std::span<const std::string> ids) {
+  return ids.size() == 1 ? ids.front() : fmt::format("[{}]", join(ids));
+}
+
+}  // namespace
+
+void for_each_token(const SideFiles& files, const TokenVisitor& visit) {
+  with_tokenizer(files, [&](element tokenizer) {
+    u64 id = 0;
+    std::string_view text;
+    if (simdjson::dom::object ids; tokenizer["model"]["vocab"].get(ids) == SUCCESS) {
+      for (const auto entry : ids) {
+        if (entry.value.get(id) == SUCCESS) visit(id, entry.key);
+      }
+    }
+    // A Unigram model lists [token, score] in the order of the ids.
+    if (simdjson::dom::array pieces; tokenizer["model"]["vocab"].get(pieces) == SUCCESS) {
+      for (const element piece : pieces) visit(id++, piece.at(0).get(text) == SUCCESS ? text : "");
+    }
+    for_each_added_token(tokenizer,
+                         [&](u64 added, std::string_view content, bool) { visit(added, content); });
+  });
+}
+
+std::vector<AddedToken> added_tokens(const SideFiles& files) {
+  std::vector<AddedToken> tokens;
+  const Json settings = files.json("tokenizer_config.json");
+  for (const auto& [id, token] : settings["added_tokens_decoder"].members()) {
+    if (const auto number = parse_count(id))
+      tokens.push_back(
+          {*number, std::string(token["content"].string()), token["special"].is_set()});
+  }
+  if (!tokens.empty()) return tokens;
+  with_tokenizer(files, [&](element tokenizer) {
+    for_each_added_token(tokenizer, [&](u64 id, std::string_view text, bool special) {
+      tokens.push_back({id, std::string(text), special});
+    });
+  });
+  return tokens;
+}
+
+std::optional<u64> token_count(const SideFiles& files) {
+  std::optional<u64> count;
+  for_each_token(files,
+                 [&](u64 id, std::string_view) { count = std::max(count.value_or(0), id + 1); });
+  return count;
+}
+
+std::string end_token(const SideFiles& files) {
+  // As transformers ranks them: the older file counts only beside settings that list no tokens.
+  const Json settings = files.json("tokenizer_config.json");
+  const Json older =
+      settings.has("added_tokens_decoder") ? Json() : files.json("special_tokens_map.json");
+  const Json& token = older["eos_token"].otherwise(settings["eos_token"]);
+  return std::string(token["content"].otherwise(token).string());
+}
+
+std::optional<u64> token_id(const SideFiles& files, std::string_view text) {
+  const std::vector<AddedToken> added = added_tokens(files);
+  if (const auto token = std::ranges::find(added, text, &AddedToken::text); token != added.end())
+    return token->id;
+  std::optional<u64> found;
+  for_each_token(files, [&](u64 id, std::string_view token) {
+    if (token == text) found = id;
+  });
+  return found;
+}
+
+void add_end_token(SideFiles& files, u64 id) {
+  const Path name = "generation_config.json";
+  const Json config = files.json("config.json");
+  const auto of_model = [&](std::string_view key) {
+    return ids_in(config[key].otherwise(config["text_config"][key]));
+  };
+  const Json settings = files.json(name);
+  if (files.has(name) && !settings.is_object()) return;
+
+  std::vector<std::string> ids = ids_in(settings["eos_token_id"]);
+  const bool is_inherited = ids.empty();
+  if (is_inherited) ids = of_model("eos_token_id");
+  const bool is_known = std::ranges::count(ids, std::to_string(id)) > 0;
+  if (is_known && !(is_inherited && files.has(name))) return;
+  if (!is_known) ids.push_back(std::to_string(id));
+
+  std::string text = files.has(name) ? files.text(name) : "{}\n";
+  // Once this file exists, loaders no longer take these from the model's config.
+  for (const char* key : {"decoder_start_token_id", "pad_token_id", "bos_token_id"}) {
+    if (!files.has(name) && !of_model(key).empty())
+      text = with_json_member(text, {}, key, list_of(of_model(key)));
+  }
+
+  files.set_text(name, with_json_member(text, {}, "eos_token_id", list_of(ids)));
+}
+
+}  // namespace unquant

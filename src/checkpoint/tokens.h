@@ -1,0 +1,38 @@
+// What a model's side files say of its tokens, and of those that end a generation.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/side_files.h"
+
+namespace unquant {
+
+struct AddedToken {
+  u64 id;
+  std::string text;
+  bool special;
+};
+
+std::vector<AddedToken> added_tokens(const SideFiles& files);
+
+using TokenVisitor = std::function<void(u64 id, std::string_view text)>;
+
+/// Visits every token of tokenizer.json.
+void for_each_token(const SideFiles& files, const TokenVisitor& visit);
+
+/// One more than the highest id, if there is a tokenizer.json to tell.
+std::optional<u64> token_count(const SideFiles& files);
+
+/// The text of the tokenizer's end token; empty if it states none.
+std::string end_token(const SideFiles& files);
+
+std::optional<u64> token_id(const SideFiles& files, std::string_view text);
+
+/// Makes generation stop at this token too. A model that was trained to end with it, and does not
+/// stop there, runs on until its limit.
+void add_end_token(SideFiles& files, u64 id);
+
+}  // namespace unquant

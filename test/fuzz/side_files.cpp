@@ -1,0 +1,57 @@
+// Whatever a tokenizer's files hold, what is made of them is still JSON.
+#include "checkpoint/side_files.h"
+
+#include "checkpoint/tokens.h"
+#include "core/text.h"
+#include "require.h"
+#include "support/memory_store.h"
+
+namespace unquant {
+namespace {
+
+/// Each line is one file. An empty line leaves its file out.
+void check_side_files(std::string_view input) {
+  constexpr std::array names{"base/config.json",
+                             "base/generation_config.json",
+                             "base/tokenizer_config.json",
+                             "base/chat_template.jinja",
+                             "base/processor_config.json",
+                             "later/tokenizer_config.json",
+                             "later/tokenizer.json",
+                             "later/special_tokens_map.json",
+                             "later/preprocessor_config.json"};
+  std::map<Path, std::string> texts;
+  size_t position = 0;
+  for (const std::string_view line : split(input, '\n')) {
+    if (position < names.size() && !line.empty()) texts[Path("/") / names[position]] = line;
+    ++position;
+  }
+  const test::MemoryStore store(texts);
+  SideFiles files(&store);
+  SideFiles later(&store);
+  for (const auto& [path, text] : texts)
+    (path.parent_path() == "/base" ? files : later).add(path.filename(), path);
+
+  files.overlay(later);
+  for (const auto& [name, file] : later.all())
+    require(files.text(name) == later.text(name), "the later input wins");
+  token_count(files);
+  if (const auto id = token_id(files, end_token(files))) add_end_token(files, *id);
+  for (const auto& [name, file] : files.all()) {
+    require(!name.is_absolute() && side_folder_of(name).empty(),
+            "no file leaves the model's folder");
+    if (file.text && name.extension() == ".json")
+      require(files.json(name).is_object(), "edited settings still parse");
+  }
+  Findings findings;
+  files.check(findings, 64);
+}
+
+}  // namespace
+}  // namespace unquant
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  unquant::check_side_files({data, size});
+  return 0;
+}
