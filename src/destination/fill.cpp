@@ -230,12 +230,18 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   workload.writing = writing;
   if (!engine_) engine_.emplace(options_.resources, workload, findings_);
   engine_->budget_for(workload);
-  const bool any_far = std::ranges::any_of(others, [&](size_t position) {
-    return plan_.files[position].original && is_far(plan_.files[position].original->medium());
+  // Side files on the web come at once, since each costs round trips. The rest keep their order.
+  const auto in_order = std::ranges::stable_partition(others, [&](size_t position) {
+    const PlannedFile& file = plan_.files[position];
+    return file.role == FileRole::side_file && file.original &&
+           file.original->medium() == Medium::web;
   });
-  for_each_in_parallel(others.size(), any_far ? far_readers : 1, [&](u64 i) {
-    fill_without_tensors(plan_.files[others[i]], *open(others[i], nullptr));
-  });
+  const auto fill_other = [&](size_t file) {
+    fill_without_tensors(plan_.files[file], *open(file, nullptr));
+  };
+  for_each_in_parallel(others.size() - in_order.size(), far_readers,
+                       [&](u64 i) { fill_other(others[i]); });
+  std::ranges::for_each(in_order, fill_other);
   if (lists.empty()) return;
   const Budget& budget = engine_->budget();
   if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);

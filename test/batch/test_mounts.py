@@ -44,7 +44,7 @@ class Converting(MountedJobTest):
         self.mount(RENAMING)
         renamed = [op.path for op in self.operations if op.name == "rename"][1:]
         written = [op.path for op in self.operations if op.name == "fsync" and ".data" in op.path]
-        self.assertEqual(renamed, sorted(written))  # Their names begin with their places in order.
+        self.assertEqual(renamed, written)
         self.assertEqual(len(renamed), len(self.new))
 
     def test_in_place_the_index_and_config_wait_for_every_other_file(self):
