@@ -206,13 +206,14 @@ class Sorter {
 
   /// Files with names like those of the model's own are left over from an earlier save of it.
   void take_accessories(std::vector<std::string>& names, std::vector<SetFiles>& accessories) {
-    const auto taken = std::ranges::stable_partition(names, [&](const std::string& name) {
-      return is_outranked(name) || kind_rank(name) > 0 ||
-             series_of_model_.contains(series_of(name));
-    });
+    const auto taken =
+        std::stable_partition(names.begin(), names.end(), [&](const std::string& name) {
+          return is_outranked(name) || kind_rank(name) > 0 ||
+                 series_of_model_.contains(series_of(name));
+        });
     const size_t first = accessories.size();
-    add_runs(taken, accessories);
-    names.erase(taken.begin(), taken.end());
+    add_runs({taken, names.end()}, accessories);
+    names.erase(taken, names.end());
     for (SetFiles& set : std::span(accessories).subspan(first)) {
       set.accessory = true;
       set.complete = check_numbering(set.shards);

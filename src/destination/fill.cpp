@@ -231,7 +231,7 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   if (!engine_) engine_.emplace(options_.resources, workload, findings_);
   engine_->budget_for(workload);
   // Side files on the web come at once, since each costs round trips. The rest keep their order.
-  const auto in_order = std::ranges::stable_partition(others, [&](size_t position) {
+  const auto in_order = std::stable_partition(others.begin(), others.end(), [&](size_t position) {
     const PlannedFile& file = plan_.files[position];
     return file.role == FileRole::side_file && file.original &&
            file.original->medium() == Medium::web;
@@ -239,9 +239,9 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   const auto fill_other = [&](size_t file) {
     fill_without_tensors(plan_.files[file], *open(file, nullptr));
   };
-  for_each_in_parallel(others.size() - in_order.size(), far_readers,
+  for_each_in_parallel(static_cast<u64>(in_order - others.begin()), far_readers,
                        [&](u64 i) { fill_other(others[i]); });
-  std::ranges::for_each(in_order, fill_other);
+  std::for_each(in_order, others.end(), fill_other);
   if (lists.empty()) return;
   const Budget& budget = engine_->budget();
   if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);
