@@ -145,9 +145,7 @@ class TrainedFiles {
 
   bool is_whole_model(const Path& folder) const {
     const Path name = "config.json";
-    SideFiles own(&store_);
-    if (store_.is_file(full(folder / name))) own.add(name, full(folder / name));
-    const Json config = own.json(name);
+    const Json config = read_json_quietly(store_, full(folder / name));
     return config.has("model_type") &&
            config["model_type"] == base_.side_files.json(name)["model_type"];
   }

@@ -70,11 +70,8 @@ class Scanner {
     return destination_ && file.same_inode(*destination_);
   }
 
-  /// Null if the file is absent or does not parse, which is reported elsewhere if it matters.
   Json read_quietly(const Path& relative) const {
-    SideFiles file(&store_);
-    if (store_.is_file(full(relative))) file.add(relative, full(relative));
-    return file.json(relative);
+    return read_json_quietly(store_, full(relative));
   }
 
   void read_components() {

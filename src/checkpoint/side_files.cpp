@@ -103,6 +103,12 @@ std::set<SideGroup> groups_superseded_by(SideGroup group) {
   return {vocabulary, vocabulary_source, tokenizer_settings, chat_template, generation};
 }
 
+Json read_json_quietly(const Store& store, const Path& path) {
+  SideFiles file(&store);
+  if (store.is_file(path)) file.add(path, path);
+  return file.json(path);
+}
+
 bool SideFiles::has(SideGroup group) const {
   return std::ranges::any_of(files_,
                              [&](const auto& file) { return top_group_of(file.first) == group; });

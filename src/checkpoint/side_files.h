@@ -41,6 +41,9 @@ bool is_read_by_loaders(const Path& name);
 /// it.
 std::set<SideGroup> groups_superseded_by(SideGroup group);
 
+/// Null if the file is absent or does not parse, which is reported elsewhere if it matters.
+Json read_json_quietly(const Store& store, const Path& path);
+
 struct SideFile {
   Path origin;                        ///< Empty for a file that no input has.
   std::optional<std::string> text{};  ///< Set if it differs from the origin's.
