@@ -28,7 +28,7 @@ std::string mended(const std::string& argument) {
   std::string text(remote::trimmed(argument));
   if (!is_url(argument) && name_exists(argument)) return argument;
   for (const std::string_view start : {"http:/", "https:/", "hf:/"}) {
-    if (lowercase(text).starts_with(start) && !is_url(text)) text.insert(start.size(), "/");
+    if (lowercase(text).starts_with(start) && !is_url(text)) text.insert(start.size(), 1, '/');
   }
   if (is_url(text)) return text;
   if (contains_any(lowercase(text), {"http:/", "https:/"})) {
