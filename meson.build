@@ -21,6 +21,8 @@ add_project_arguments(
 )
 
 threads = dependency('threads')
+crypto = dependency('libcrypto', include_type: 'system')
+curl = dependency('libcurl', version: '>=7.87', include_type: 'system')
 fmt = dependency('fmt', include_type: 'system')
 highway = dependency('libhwy', include_type: 'system')
 pcre2 = dependency('libpcre2-8', include_type: 'system')

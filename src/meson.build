@@ -1,46 +1,49 @@
-library_needs = [threads, fmt, highway, pcre2, simdjson]
+library_needs = [threads, crypto, curl, fmt, highway, pcre2, simdjson]
 
 # Highway includes these files once for each instruction set, so no unity build can merge them.
-simd_sources = files('diff/vector_comparison.cpp')
+simd_sources = files(
+  'kernels/blocks/kernels.cpp',
+  'kernels/cpu/simd.cpp',
+  'kernels/encode/vector_kernels.cpp',
+  'kernels/low_rank.cpp',
+  'kernels/vector_comparison.cpp',
+)
 
 # Each folder includes only those above it.
 library_sources = files(
-  'core/buffer.cpp',
-  'core/codes.cpp',
-  'core/dtype.cpp',
-  'core/finding.cpp',
-  'core/interrupt.cpp',
-  'core/json.cpp',
-  'core/json_document.cpp',
-  'core/json_text.cpp',
-  'core/json_writer.cpp',
-  'core/name_table.cpp',
-  'core/parallel.cpp',
-  'core/pattern_index.cpp',
-  'core/regex.cpp',
-  'core/shape.cpp',
-  'core/text.cpp',
+  'base/buffer.cpp',
+  'base/codes.cpp',
+  'base/dtype.cpp',
+  'base/finding.cpp',
+  'base/json.cpp',
+  'base/json_document.cpp',
+  'base/json_text.cpp',
+  'base/json_writer.cpp',
+  'base/name_table.cpp',
+  'base/patterns.cpp',
+  'base/shape.cpp',
+  'base/text.cpp',
+  'base/threads.cpp',
 
-  'io/batch.cpp',
-  'io/files.cpp',
-  'io/gathered_file.cpp',
-  'io/input.cpp',
-  'io/mapping.cpp',
-  'io/medium.cpp',
-  'io/output_file.cpp',
-  'io/page_cache.cpp',
-  'io/store.cpp',
-  'io/system.cpp',
-)
-subdir('remote')
-library_sources += files(
-  'safetensors/header.cpp',
-  'safetensors/header_writer.cpp',
-  'safetensors/impostor.cpp',
-  'safetensors/index.cpp',
-)
-subdir('gguf')
-library_sources += files(
+  'storage/batch.cpp',
+  'storage/files.cpp',
+  'storage/input.cpp',
+  'storage/medium.cpp',
+  'storage/output_file.cpp',
+  'storage/remote/client.cpp',
+  'storage/remote/connection.cpp',
+  'storage/remote/content_check.cpp',
+  'storage/remote/hub.cpp',
+  'storage/remote/remote_file.cpp',
+  'storage/remote/remote_store.cpp',
+  'storage/remote/response.cpp',
+  'storage/remote/url.cpp',
+  'storage/store.cpp',
+
+  'container/gguf.cpp',
+  'container/index.cpp',
+  'container/safetensors.cpp',
+
   'checkpoint/checkpoint.cpp',
   'checkpoint/config.cpp',
   'checkpoint/config_edit.cpp',
@@ -48,89 +51,103 @@ library_sources += files(
   'checkpoint/folder_scan.cpp',
   'checkpoint/gguf_files.cpp',
   'checkpoint/gguf_original.cpp',
-  'checkpoint/lone_file.cpp',
   'checkpoint/set_files.cpp',
   'checkpoint/shard.cpp',
   'checkpoint/side_files.cpp',
   'checkpoint/tokens.cpp',
   'checkpoint/weight_set.cpp',
-  'checkpoint/work_names.cpp',
-  'checkpoint/zero_tail.cpp',
-)
-subdir('decode')
-library_sources += files(
-  'recipe/byte_ranges.cpp',
-  'recipe/grids.cpp',
-  'recipe/group_tables.cpp',
-  'recipe/range_reader.cpp',
-  'recipe/recipe.cpp',
-  'recipe/regions.cpp',
-  'recipe/scale_rules.cpp',
-  'recipe/slice_loader.cpp',
 
-  'tensor/edits.cpp',
+  'kernels/blocks/blocks.cpp',
+  'kernels/comparison.cpp',
+  'kernels/cpu/cpu_decoder.cpp',
+  'kernels/cuda/cuda_decoder.cpp',
+  'kernels/cuda/gpu.cpp',
+  'kernels/encode/kernels.cpp',
+  'kernels/reference.cpp',
+  'kernels/samples.cpp',
+
+  'tensor/byte_ranges.cpp',
+  'tensor/grids.cpp',
   'tensor/output_tensor.cpp',
-)
-subdir('formats')
-library_sources += files(
+  'tensor/recipe.cpp',
+  'tensor/slice_loader.cpp',
+
+  'formats/config_keys.cpp',
+  'formats/description.cpp',
+  'formats/descriptors.cpp',
+  'formats/family.cpp',
+  'formats/group_targets.cpp',
+  'formats/recognize.cpp',
+  'formats/weight.cpp',
+
   'model/activation_scales.cpp',
   'model/contradictions.cpp',
   'model/dimensions.cpp',
-  'model/embeddings.cpp',
   'model/expert_blocks.cpp',
-  'model/expert_names.cpp',
   'model/expert_table.cpp',
   'model/experts.cpp',
   'model/gguf_model.cpp',
   'model/gguf_settings.cpp',
   'model/gguf_table.cpp',
-  'model/layer_checks.cpp',
   'model/model.cpp',
   'model/outline.cpp',
   'model/output_types.cpp',
   'model/pairing.cpp',
   'model/renaming.cpp',
   'model/selection.cpp',
-  'model/wrappers.cpp',
+
+  'adapter/adapter.cpp',
+  'adapter/apply.cpp',
+  'adapter/base_names.cpp',
+  'adapter/placement.cpp',
+  'adapter/settings.cpp',
+  'adapter/token_tensors.cpp',
+  'adapter/trained_files.cpp',
+
+  'engine/batches.cpp',
+  'engine/budget.cpp',
+  'engine/engine.cpp',
+  'engine/merger.cpp',
+  'engine/reader.cpp',
+  'engine/task_queue.cpp',
+  'engine/view.cpp',
+
+  'output/builder.cpp',
+  'output/decision.cpp',
+  'output/delivery.cpp',
+  'output/delivery_base.cpp',
+  'output/fill.cpp',
+  'output/fingerprint.cpp',
+  'output/guards.cpp',
+  'output/mount_decision.cpp',
+  'output/mount_delivery.cpp',
+  'output/mount_folder.cpp',
+  'output/plan.cpp',
+  'output/publishing.cpp',
+  'output/work_folder.cpp',
+
+  'commands/adapters.cpp',
+  'commands/convert.cpp',
+  'commands/diff.cpp',
+  'commands/inspect.cpp',
+  'commands/quantize/config_graft.cpp',
+  'commands/quantize/contents.cpp',
+  'commands/quantize/dense_reader.cpp',
+  'commands/quantize/dense_update.cpp',
+  'commands/quantize/layouts.cpp',
+  'commands/quantize/preflight.cpp',
+  'commands/quantize/quantize.cpp',
+  'commands/quantize/scales.cpp',
+  'commands/quantize/shard_encoder.cpp',
+  'commands/quantize/task_lists.cpp',
+  'commands/quantize/tile_encoder.cpp',
+  'commands/quantize/tiling.cpp',
+  'commands/validate/deep_scan.cpp',
+  'commands/validate/release.cpp',
+  'commands/validate/serving.cpp',
+  'commands/validate/validate.cpp',
 )
-subdir('adapter')
-library_sources += files(
-  'stream/anomalies.cpp',
-  'stream/batch_plan.cpp',
-  'stream/batch_stream.cpp',
-  'stream/budget.cpp',
-  'stream/engine.cpp',
-  'stream/resources.cpp',
-  'stream/row_reader.cpp',
-  'stream/segment_reader.cpp',
-  'stream/task_queue.cpp',
-  'stream/view.cpp',
-
-  'plan/builder.cpp',
-  'plan/fingerprint.cpp',
-  'plan/plan.cpp',
-)
-subdir('destination')
-library_sources += files(
-  'convert/adapters.cpp',
-  'convert/convert.cpp',
-
-  'validate/deep_scan.cpp',
-  'validate/exemptions.cpp',
-  'validate/reference.cpp',
-  'validate/release_files.cpp',
-  'validate/release_weights.cpp',
-  'validate/serving.cpp',
-  'validate/tokenizer.cpp',
-  'validate/validate.cpp',
-
-  'inspect/folding.cpp',
-  'inspect/inspect.cpp',
-
-  'diff/comparison.cpp',
-  'diff/diff.cpp',
-)
-subdir('quantize')
+subdir('formats')
 
 source_root = include_directories('.')
 
@@ -174,4 +191,4 @@ library = declare_dependency(
   dependencies: library_needs,
 )
 
-subdir('decode/cuda')
+subdir('kernels/cuda')

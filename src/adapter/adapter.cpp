@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <array>
 
+#include "base/hash.h"
+#include "base/json_text.h"
+#include "base/text.h"
 #include "checkpoint/file_names.h"
-#include "checkpoint/zero_tail.h"
-#include "core/hash.h"
-#include "core/json_text.h"
-#include "core/text.h"
-#include "io/locator.h"
-#include "model/wrappers.h"
+#include "checkpoint/shard.h"
+#include "model/renaming.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "adapter/factors.h"
 #include "adapter/placement.h"
 #include "adapter/token_tensors.h"
-#include "core/hash.h"
+#include "base/hash.h"
+#include "engine/merger.h"
 
 namespace unquant {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/interrupt.h"
+#include "base/threads.h"
 
 namespace unquant {
 namespace {

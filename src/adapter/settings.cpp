@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/finding.h"
-#include "core/text.h"
+#include "base/finding.h"
+#include "base/text.h"
 
 #include "formats/config_keys.h"
 

@@ -4,11 +4,10 @@
 #include <map>
 #include <set>
 
+#include "base/finding.h"
+#include "base/json.h"
+#include "base/patterns.h"
 #include "checkpoint/file_names.h"
-#include "core/finding.h"
-#include "core/json.h"
-#include "core/pattern_index.h"
-#include "core/regex.h"
 
 namespace unquant {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/json_text.h"
 #include "checkpoint/tokens.h"
-#include "core/json_text.h"
 #include "model/numbered_name.h"
 
 namespace unquant {

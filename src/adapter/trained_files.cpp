@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "base/json_text.h"
+#include "base/text.h"
 #include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/tokens.h"
-#include "core/json_text.h"
-#include "core/text.h"
-#include "io/locator.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -2,15 +2,14 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"
 #include "checkpoint/gguf_files.h"
 #include "checkpoint/gguf_original.h"
-#include "checkpoint/lone_file.h"
 #include "checkpoint/set_files.h"
-#include "checkpoint/zero_tail.h"
-#include "core/text.h"
-#include "io/locator.h"
+#include "checkpoint/shard.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

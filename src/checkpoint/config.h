@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "core/dtype.h"
-#include "core/finding.h"
-#include "core/json.h"
-#include "io/store.h"
+#include "base/dtype.h"
+#include "base/finding.h"
+#include "base/json.h"
+#include "storage/store.h"
 
 namespace unquant {
 

@@ -6,10 +6,10 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/json.h"
-#include "core/json_text.h"
-#include "core/json_writer.h"
-#include "core/text.h"
+#include "base/json.h"
+#include "base/json_text.h"
+#include "base/json_writer.h"
+#include "base/text.h"
 
 namespace unquant {
 namespace {

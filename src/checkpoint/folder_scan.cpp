@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/text.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/side_files.h"
-#include "checkpoint/work_names.h"
-#include "core/text.h"
-#include "io/locator.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

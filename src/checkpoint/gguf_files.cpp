@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <deque>
 
+#include "base/json_text.h"
+#include "base/text.h"
+#include "base/threads.h"
 #include "checkpoint/file_names.h"
-#include "core/interrupt.h"
-#include "core/json_text.h"
-#include "core/parallel.h"
-#include "core/text.h"
-#include "gguf/header.h"
-#include "io/locator.h"
+#include "container/gguf.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -1,10 +1,10 @@
 #include "checkpoint/gguf_original.h"
 
+#include "base/json_text.h"
+#include "base/text.h"
 #include "checkpoint/config_edit.h"
 #include "checkpoint/gguf_files.h"
 #include "checkpoint/tokens.h"
-#include "core/json_text.h"
-#include "core/text.h"
 
 namespace unquant {
 namespace {

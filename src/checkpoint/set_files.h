@@ -1,4 +1,4 @@
-// Which of a folder's safetensors files belong together.
+// One file as the source, and the neighbours that an index ties it to.
 #pragma once
 
 #include <optional>
@@ -6,10 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "io/store.h"
-#include "safetensors/index.h"
+#include "checkpoint/weight_set.h"
+#include "container/index.h"
+#include "storage/store.h"
 
 namespace unquant {
+
+// Which of a folder's safetensors files belong together.
 
 struct SetFiles {
   std::string stem;
@@ -30,5 +33,10 @@ SetFiles files_of_index(const Store& store, Index index, const Path& folder, Fin
 /// for each accessory. The rest are reported, and for `validate` become sets of strays.
 std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
                                      std::span<const std::string> names, Findings& findings);
+
+/// Fills `set` with the tensors of the file `path` in `folder`. If an index there lists the file,
+/// borrows those of its other shards, and returns that index's path.
+std::optional<Path> gather_lone_file(const Store& store, WeightSet& set, const Path& path,
+                                     const Path& folder, Findings& findings);
 
 }  // namespace unquant

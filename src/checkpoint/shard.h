@@ -1,14 +1,19 @@
-// An open file of weights and its checked header.
+// Finding a download that was cut off after its space was reserved, so that it ends in zeros.
+//
+// Real weights may end in zeros too, but those fill whole rows: padding, or a layer that was never
+// trained. A download stops anywhere.
 #pragma once
 
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "io/store.h"
-#include "safetensors/header.h"
+#include "container/safetensors.h"
+#include "storage/store.h"
 
 namespace unquant {
+
+// An open file of weights and its checked header.
 
 struct Shard {
   std::unique_ptr<Input> file;
@@ -30,5 +35,8 @@ std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<con
 /// The same, with the faults reported in the order of `paths`.
 std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings);
+
+/// Reports each shard whose last zeros begin inside a row. It reads a page of a healthy one.
+void check_for_cut_downloads(std::span<const Shard> shards, Findings& findings);
 
 }  // namespace unquant

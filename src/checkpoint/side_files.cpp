@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/json_document.h"
+#include "base/json_text.h"
+#include "base/text.h"
+#include "base/threads.h"
 #include "checkpoint/file_names.h"
-#include "core/json_document.h"
-#include "core/json_text.h"
-#include "core/parallel.h"
-#include "core/text.h"
-#include "safetensors/impostor.h"
+#include "container/safetensors.h"
 
 namespace unquant {
 namespace {

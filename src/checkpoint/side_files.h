@@ -11,9 +11,9 @@
 #include <set>
 #include <string>
 
-#include "core/finding.h"
-#include "core/json.h"
-#include "io/store.h"
+#include "base/finding.h"
+#include "base/json.h"
+#include "storage/store.h"
 
 namespace unquant {
 

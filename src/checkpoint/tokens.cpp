@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "core/json_document.h"
-#include "core/json_text.h"
-#include "core/text.h"
+#include "base/json_document.h"
+#include "base/json_text.h"
+#include "base/text.h"
 
 namespace unquant {
 namespace {

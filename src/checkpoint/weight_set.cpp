@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "core/text.h"
-#include "io/locator.h"
+#include "base/text.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -6,11 +6,11 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/name_table.h"
 #include "checkpoint/config.h"
 #include "checkpoint/shard.h"
-#include "core/name_table.h"
-#include "gguf/keys.h"
-#include "safetensors/index.h"
+#include "container/gguf.h"
+#include "container/index.h"
 
 namespace unquant {
 

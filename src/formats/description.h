@@ -2,15 +2,49 @@
 #pragma once
 
 #include <any>
+#include <map>
+#include <optional>
 #include <set>
+#include <string>
 #include <typeindex>
+#include <vector>
 
+#include "base/integers.h"
+#include "base/text.h"
 #include "checkpoint/weight_set.h"
-#include "core/text.h"
 #include "formats/family.h"
-#include "formats/options.h"
 
 namespace unquant {
+
+// What the user says about a checkpoint's quantization.
+
+struct BlockSize {
+  u64 rows;
+  u64 columns;
+  auto operator<=>(const BlockSize&) const = default;
+};
+
+/// --scale WEIGHT=SCALE. One `*` on both sides stands for the same text.
+struct ScalePair {
+  std::string weight;
+  std::string scale;
+
+  /// The name that it gives the scale of `name`, if it is about that weight.
+  std::optional<std::string> scale_of(std::string_view name) const;
+};
+
+struct FormatOptions {
+  std::optional<BlockSize> block_size;
+  std::vector<ScalePair> pairs;
+  bool detect = true;
+  std::map<std::string, std::string, std::less<>> assumptions;
+
+  /// Empty if nothing is assumed about `key`.
+  std::string_view assumed(std::string_view key) const {
+    const auto found = assumptions.find(key);
+    return found == assumptions.end() ? std::string_view() : found->second;
+  }
+};
 
 /// Which quantized layers must have a stored scale for their input.
 enum class ActivationScales : u8 { unstated, all_or_none, all };

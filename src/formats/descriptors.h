@@ -5,10 +5,23 @@
 #include <span>
 #include <vector>
 
-#include "core/json.h"
-#include "safetensors/header.h"
+#include "base/json.h"
+#include "checkpoint/weight_set.h"
+#include "container/safetensors.h"
 
 namespace unquant {
+
+// Recognition and some checks look into thousands of small tensors, one after another. Where each
+// read costs a round trip, they are fetched beforehand, many at a time.
+
+enum class TensorEnd : u8 { first, last };
+
+/// How much of one end of a tensor will be read, if any. It may be more than the tensor has.
+using BytesWanted = std::function<u64(const StoredTensor&)>;
+
+/// Does nothing for files that are near.
+void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted,
+              TensorEnd end = TensorEnd::first);
 
 /// All of a tensor of integers whose shape has been checked.
 std::vector<i64> read_integers(const StoredTensor& tensor);

@@ -12,7 +12,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "core/finding.h"
+#include "base/finding.h"
 
 namespace unquant {
 

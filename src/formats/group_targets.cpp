@@ -1,6 +1,6 @@
 #include "formats/group_targets.h"
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace unquant {
 

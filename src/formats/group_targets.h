@@ -4,8 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "core/pattern_index.h"
-#include "core/regex.h"
+#include "base/patterns.h"
 #include "formats/description.h"
 
 namespace unquant {

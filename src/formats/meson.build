@@ -29,18 +29,6 @@ families = [
   'rotations',
 ]
 
-library_sources += files(
-  'config_keys.cpp',
-  'description.cpp',
-  'descriptors.cpp',
-  'family.cpp',
-  'group_targets.cpp',
-  'leftovers.cpp',
-  'prefetch.cpp',
-  'recognize.cpp',
-  'weight.cpp',
-  'weight_names.cpp',
-)
 rows = []
 foreach family : families
   library_sources += files('families' / family + '.cpp')

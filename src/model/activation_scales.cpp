@@ -4,10 +4,9 @@
 #include <array>
 #include <cfloat>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "formats/descriptors.h"
-#include "formats/prefetch.h"
-#include "recipe/grids.h"
+#include "tensor/grids.h"
 
 namespace unquant {
 namespace {

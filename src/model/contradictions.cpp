@@ -3,10 +3,218 @@
 #include <algorithm>
 #include <set>
 
-#include "model/layer_checks.h"
-#include "model/wrappers.h"
+#include "model/renaming.h"
 
 namespace unquant {
+namespace {
+
+using Counts = Dimensions::Counts;
+using Places = std::vector<u32>;
+
+/// Each kind of layer is compared with every other, and no real model has more than a few.
+constexpr size_t most_kinds_of_layer = 256;
+
+struct Stack {
+  std::string_view prefix;
+  const Outline::List* layers;
+
+  u64 length() const { return layers->rbegin()->first + 1; }
+};
+
+std::string_view first_component(std::string_view name) { return name.substr(0, name.find('.')); }
+
+class LayerChecker {
+ public:
+  LayerChecker(const Outline& outline, const Dimensions& dimensions, std::vector<Finding>& findings)
+      : outline_(outline), dimensions_(dimensions), findings_(findings) {
+    for (const auto& [prefix, layers] : outline.stacks) {
+      if (is_transformer(layers)) stacks_.push_back({prefix, &layers});
+    }
+  }
+
+  void run() {
+    const Json& top = dimensions_.top;
+    const Json& text = dimensions_.text;
+    if (!dimensions_.flag("is_encoder_decoder")) {
+      auto candidates = main_stacks([](auto) { return true; });
+      if (candidates.empty() && &text == &top) candidates = stacks_;
+      if (!dimensions_.widths().empty()) check(layer_counts(text), candidates);
+    } else {
+      if (top["encoder_config"].is_null()) {
+        Counts counts = layer_counts(text, {"encoder_layers", "num_encoder_layers"});
+        // The encoder may be a vision model under a plain name.
+        if (!counts.empty())
+          std::ranges::copy(layer_counts(top["vision_config"]), std::back_inserter(counts));
+        check(counts, main_stacks([](auto prefix) {
+                return contains(prefix, "encoder") && !contains(prefix, "decoder");
+              }));
+      }
+      check(Dimensions::counts_in(text, {"decoder_layers", "num_decoder_layers"}),
+            main_stacks([](auto prefix) { return contains(prefix, "decoder"); }));
+    }
+    if (top["auto_map"].is_set()) return;
+    std::vector<Stack> towers = stacks_;
+    std::erase_if(towers, [](const Stack& stack) { return !contains(stack.prefix, "vis"); });
+    check(layer_counts(top["vision_config"], {"depth"}), towers);
+  }
+
+ private:
+  /// Lists of convolutions and the like have the same names, and other counts.
+  bool is_transformer(const Outline::List& layers) const {
+    return std::ranges::any_of(layers, [&](const auto& layer) {
+      return std::ranges::any_of(layer.second, [&](u32 place) {
+        return contains_any(lowercase(outline_.members[place].text()), {"att", "norm"});
+      });
+    });
+  }
+
+  std::vector<Stack> main_stacks(const Dimensions::KeyTest& wanted) const {
+    std::vector<Stack> stacks = stacks_;
+    std::erase_if(stacks, [&](const Stack& stack) {
+      return is_side_name(stack.prefix) || !wanted(stack.prefix);
+    });
+    return stacks;
+  }
+
+  static Counts layer_counts(const Json& level, Words more_keys = {}) {
+    Counts counts =
+        Dimensions::counts_in(level, {"num_hidden_layers", "num_layers", "n_layer", "n_layers"});
+    std::ranges::copy(Dimensions::counts_in(level, more_keys), std::back_inserter(counts));
+    return counts;
+  }
+
+  void check(const Counts& counts, const std::vector<Stack>& candidates) {
+    if (counts.empty() || candidates.empty()) return;
+    bool any_fits = false;
+    for (const Stack& stack : candidates) {
+      const auto count =
+          std::ranges::find_if(counts, [&](const auto& each) { return fits(stack, each.value); });
+      if (count == counts.end()) continue;
+      any_fits = true;
+      check_gaps(stack, *count);
+      check_completeness(stack, count->value);
+    }
+    if (any_fits) return;
+    const Stack longest = std::ranges::max(candidates, {}, &Stack::length);
+    // Loaders pass over spare layers.
+    const Dimensions::Count most = std::ranges::max(counts, {}, &Dimensions::Count::value);
+    const bool has_spare = longest.length() > most.value;
+    if (has_spare) {
+      check_gaps(longest, most);
+      check_completeness(longest, most.value);
+    }
+    findings_.push_back(mild_if(
+        has_spare,
+        make_finding(
+            Code::layer_count, {"", std::string(longest.prefix)},
+            "{}, but {} has {}, so loaders fill layers at random or leave some out; restore the "
+            "missing ones, or correct the config",
+            counts_text(counts), quote(longest.prefix), count_of(longest.length(), "layer"))));
+  }
+
+  /// Layers that predict further tokens follow the others, and the count leaves them out.
+  bool fits(const Stack& stack, u64 count) const {
+    if (stack.length() <= count) return stack.length() == count;
+    if (!dimensions_.counts_anywhere([](auto key) {
+                      return contains_any(key, {"nextn", "mtp"});
+                    })
+             .empty())
+      return true;
+    std::set<u32> usual;
+    for (const auto& [number, places] : *stack.layers) {
+      if (number < count) usual.insert(places.begin(), places.end());
+      if (!std::ranges::all_of(places, [&](u32 place) { return usual.contains(place); }))
+        return true;
+    }
+    return false;
+  }
+
+  void check_gaps(const Stack& stack, const Dimensions::Count& count) {
+    const std::string absent = absent_entries(stack.prefix, *stack.layers, count.value);
+    if (absent.empty()) return;
+    findings_.push_back(make_finding(Code::missing_layer, {"", std::string(stack.prefix)},
+                                     "{}, but there is no tensor of {}, which loaders fill at "
+                                     "random; save the model again",
+                                     counts_text({count}), absent));
+  }
+
+  /// A layer is incomplete if it alone has its members, and several like it have those and more.
+  void check_completeness(const Stack& stack, u64 count) {
+    std::map<Places, std::vector<u64>> kinds;
+    for (const auto& [number, places] : *stack.layers) {
+      if (number < count) kinds[places].push_back(number);
+    }
+    if (kinds.size() > most_kinds_of_layer) return;
+    const u64 sharing = dimensions_.text["num_kv_shared_layers"].count().value_or(0);
+    for (const auto& [places, numbers] : kinds) {
+      const u64 number = numbers.front();
+      if (numbers.size() > 1 || number + sharing >= count) continue;
+      std::vector<std::string> names;
+      for (const u32 place : lacking(places, number, kinds, count)) {
+        const Outline::Member& member = outline_.members[place];
+        if ((number == 0 || number == count - 1) && may_lack_at_an_end(member, places)) continue;
+        names.push_back(quote(fmt::format("{}.{}.{}", stack.prefix, number, member.text())));
+      }
+      if (names.empty()) continue;
+      findings_.push_back(make_finding(
+          Code::incomplete_layer, {"", fmt::format("{}.{}", stack.prefix, number)},
+          "a layer lacks {}, which the others like it have and loaders fill at random; save the "
+          "model again",
+          first_few(names)));
+    }
+  }
+
+  /// What all the larger kinds that resemble a layer have, and it has not.
+  Places lacking(const Places& own, u64 number, const std::map<Places, std::vector<u64>>& kinds,
+                 u64 count) const {
+    std::optional<Places> common;
+    for (const auto& [places, numbers] : kinds) {
+      if (numbers.size() < 2 || !std::ranges::includes(places, own)) continue;
+      const auto agrees = [&](u64 other) { return are_configured_alike(number, other, count); };
+      if (std::ranges::count_if(numbers, agrees) < 2) continue;
+      Places both;
+      std::ranges::set_intersection(places, common.value_or(places), std::back_inserter(both));
+      common = std::move(both);
+    }
+    Places missing;
+    if (common) std::ranges::set_difference(*common, own, std::back_inserter(missing));
+    return missing;
+  }
+
+  /// A list with an entry for each layer, such as `layer_types`, may explain a difference.
+  bool are_configured_alike(u64 a, u64 b, u64 count) const {
+    return std::ranges::all_of(dimensions_.members(), [&](const Json::Member* member) {
+      const auto items = member->second.items();
+      return items.size() < count || items[a] == items[b];
+    });
+  }
+
+  /// First and last layers often do without a norm, or without a whole part.
+  bool may_lack_at_an_end(const Outline::Member& member, const Places& own) const {
+    return member.rank < 2 || std::ranges::none_of(own, [&](u32 place) {
+             return first_component(outline_.members[place].start) == first_component(member.start);
+           });
+  }
+
+  const Outline& outline_;
+  const Dimensions& dimensions_;
+  std::vector<Finding>& findings_;
+  std::vector<Stack> stacks_;
+};
+
+}  // namespace
+
+void check_layers(const Outline& outline, const Dimensions& dimensions,
+                  std::vector<Finding>& findings) {
+  // In these models the count is not that of the stored layers, or no two layers need be alike.
+  const bool irregular = std::ranges::any_of(dimensions.text.members(), [](const auto& member) {
+    return !member.second.is_null() &&
+           (is_one_of(member.first, {"block_configs", "cross_attention_layers"}) ||
+            contains_any(member.first, {"loops", "cycles"}));
+  });
+  if (!irregular) LayerChecker(outline, dimensions, findings).run();
+}
+
 namespace {
 
 void check_experts_are_whole(std::string_view block, const Outline::List& experts,

@@ -3,11 +3,18 @@
 // No rule is about one architecture, and a rule whose key is absent is skipped.
 #pragma once
 
+#include "base/finding.h"
 #include "checkpoint/config.h"
 #include "checkpoint/weight_set.h"
-#include "model/embeddings.h"
+#include "model/dimensions.h"
+#include "model/outline.h"
 
 namespace unquant {
+
+// Holds a model's stacks of layers against the counts in its config, and against each other.
+
+void check_layers(const Outline& outline, const Dimensions& dimensions,
+                  std::vector<Finding>& findings);
 
 /// This holds for an adapter too.
 std::vector<Finding> find_empty_weights(std::span<const OutputTensor> tensors);

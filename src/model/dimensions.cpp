@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "model/numbered_name.h"
+
 namespace unquant {
 namespace {
 
@@ -88,6 +90,92 @@ std::string counts_text(const Dimensions::Counts& counts) {
 
 bool is_side_name(std::string_view name) {
   return contains_any(name, {"vis", "image", "audio", "speech", "depth", "mtp"});
+}
+
+namespace {
+
+bool is_embedding_name(std::string_view name) {
+  constexpr std::string_view leaf = ".weight";
+  if (!name.ends_with(leaf)) return false;
+  return is_one_of(last_component(name.substr(0, name.size() - leaf.size())),
+                   {"embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings",
+                    "token_embedding", "shared", "embeddings"}) &&
+         !is_side_name(name) && std::ranges::none_of(split(name, '.'), is_digits);
+}
+
+Finding shape_finding(const OutputTensor& tensor, const Dimensions::Counts& stated) {
+  return make_finding(Code::config_shape, tensor.location(),
+                      "{}, but {} is {}, so loaders fail or fill it at random; use the config "
+                      "that belongs to these weights",
+                      counts_text(stated), quote(tensor.name), shape_text(tensor.shape));
+}
+
+void check_vocabulary(const Embeddings& embeddings, const Dimensions& dimensions,
+                      std::vector<Finding>& findings) {
+  const auto stated = Dimensions::counts_in(dimensions.text, {"vocab_size"});
+  if (stated.empty()) return;
+  const auto sizes = dimensions.counts_anywhere(
+      [](auto key) { return key == "embedding_size" || contains(key, "vocab_size"); });
+  const bool padded = dimensions.top["auto_map"].is_set() || dimensions.has_anywhere([](auto key) {
+    return contains_any(key, {"pad_vocab", "divisible", "additional_vocab"});
+  });
+  const auto check = [&](const std::vector<OutputTensor>& tensors, bool may_be_longer) {
+    const auto is_right = [&](const OutputTensor& tensor) {
+      if (tensor.shape.size() != 2) return false;
+      return has_value(sizes, tensor.shape[0]) ||
+             (tensor.shape[0] > stated.front().value && (may_be_longer || tensor.quantized()));
+    };
+    if (!tensors.empty() && std::ranges::none_of(tensors, is_right))
+      findings.push_back(shape_finding(tensors.front(), stated));
+  };
+  check(embeddings.heads, padded);
+  // Some models embed tokens, such as an image's, that they never predict.
+  check(embeddings.inputs, padded || !embeddings.heads.empty());
+}
+
+void check_width(const Embeddings& embeddings, const Dimensions& dimensions,
+                 std::vector<Finding>& findings) {
+  const auto stated = dimensions.widths();
+  if (stated.empty() || embeddings.inputs.empty()) return;
+  const auto widths = dimensions.counts_anywhere([](auto key) {
+    return is_width_key(key) || (contains(key, "emb") && !contains(key, "position"));
+  });
+  const auto is_right = [&](const OutputTensor& tensor) {
+    return !tensor.shape.empty() && has_value(widths, tensor.shape.back());
+  };
+  if (std::ranges::none_of(embeddings.inputs, is_right))
+    findings.push_back(shape_finding(embeddings.inputs.front(), stated));
+}
+
+}  // namespace
+
+bool is_head_name(std::string_view name) { return ends_with_components(name, "lm_head.weight"); }
+
+Embeddings::Embeddings(std::span<const OutputTensor> tensors) {
+  for (const OutputTensor& tensor : tensors) {
+    // This spares the projections, which are nearly all of a large model's tensors.
+    if (tensor.name.ends_with("proj.weight")) continue;
+    if (is_head_name(tensor.name)) heads.push_back(tensor);
+    if (is_embedding_name(tensor.name)) inputs.push_back(tensor);
+  }
+}
+
+bool Embeddings::are_tied(const Dimensions& dimensions) const {
+  return dimensions.flag("tie_word_embeddings") && heads.size() == 1 && inputs.size() == 1;
+}
+
+void check_embeddings(const Embeddings& embeddings, const Dimensions& dimensions,
+                      std::vector<Finding>& findings) {
+  check_vocabulary(embeddings, dimensions, findings);
+  check_width(embeddings, dimensions, findings);
+  if (!embeddings.are_tied(dimensions)) return;
+  const OutputTensor& head = embeddings.heads.front();
+  const OutputTensor& input = embeddings.inputs.front();
+  if (head.shape == input.shape) return;
+  findings.push_back(make_finding(
+      Code::tied_head, head.location(),
+      "tie_word_embeddings is true, but {} is {} and {} is {}; set that key to false",
+      quote(head.name), shape_text(head.shape), quote(input.name), shape_text(input.shape)));
 }
 
 }  // namespace unquant

@@ -1,12 +1,15 @@
-// What a model's config says of its sizes, in the words that most architectures share.
+// The tensors whose rows are a model's vocabulary.
 #pragma once
 
 #include <functional>
 
-#include "core/json.h"
-#include "core/text.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
+
+// What a model's config says of its sizes, in the words that most architectures share.
 
 class Dimensions {
  public:
@@ -54,5 +57,21 @@ std::string counts_text(const Dimensions::Counts& counts);
 
 /// Whether a name belongs to a tower or a draft head, which has sizes of its own.
 bool is_side_name(std::string_view name);
+
+struct Embeddings {
+  std::vector<OutputTensor> inputs;
+  std::vector<OutputTensor> heads;
+
+  explicit Embeddings(std::span<const OutputTensor> tensors = {});
+
+  /// Whether the config ties the only head to the only embedding.
+  bool are_tied(const Dimensions& dimensions) const;
+};
+
+bool is_head_name(std::string_view name);
+
+/// Holds their shapes against the vocabulary and the width that the config states.
+void check_embeddings(const Embeddings& embeddings, const Dimensions& dimensions,
+                      std::vector<Finding>& findings);
 
 }  // namespace unquant

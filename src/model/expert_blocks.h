@@ -5,7 +5,6 @@
 #include <map>
 
 #include "formats/recognize.h"
-#include "model/expert_names.h"
 #include "model/expert_table.h"
 
 namespace unquant {

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "model/expert_blocks.h"
-#include "tensor/edits.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
 namespace {

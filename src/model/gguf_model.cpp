@@ -8,7 +8,7 @@
 #include "model/gguf_settings.h"
 #include "model/gguf_table.h"
 #include "model/numbered_name.h"
-#include "tensor/edits.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
 namespace {

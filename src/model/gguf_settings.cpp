@@ -1,9 +1,9 @@
 #include "model/gguf_settings.h"
 
+#include "base/text.h"
 #include "checkpoint/gguf_files.h"
-#include "core/text.h"
-#include "decode/floats.h"
 #include "formats/descriptors.h"
+#include "kernels/floats.h"
 
 namespace unquant {
 namespace {

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/integers.h"
+#include "base/integers.h"
 
 namespace unquant {
 

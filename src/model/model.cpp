@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "model/contradictions.h"
-#include "model/expert_names.h"
+#include "model/expert_table.h"
 #include "model/experts.h"
 #include "model/gguf_model.h"
-#include "model/wrappers.h"
+#include "model/renaming.h"
 
 namespace unquant {
 namespace {

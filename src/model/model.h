@@ -6,7 +6,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "formats/recognize.h"
-#include "model/embeddings.h"
+#include "model/dimensions.h"
 #include "model/renaming.h"
 #include "model/selection.h"
 

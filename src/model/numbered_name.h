@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/integers.h"
+#include "base/integers.h"
 
 namespace unquant {
 

@@ -1,13 +1,18 @@
-// --rename FROM=TO
+// What torch.compile, DDP, FSDP and their like put into the names of a model that is saved through
+// them.
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "core/finding.h"
+#include "base/finding.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
+
+// --rename FROM=TO
 
 /// Both sides have the same number of stars. Each takes as little text as it can, from the left.
 struct RenameRule {
@@ -39,5 +44,15 @@ class Renamer {
   std::vector<RenameRule> rules_;
   std::vector<bool> used_;
 };
+
+struct Wrapping {
+  std::vector<RenameRule> rules;  ///< They take the wrappers out. Empty if there are none.
+  Location example;
+};
+
+Wrapping find_wrapping(std::span<const OutputTensor> tensors);
+
+/// Whether a component of a name is one that only a wrapper adds.
+bool is_wrapper_name(std::string_view component);
 
 }  // namespace unquant

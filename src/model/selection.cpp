@@ -1,6 +1,6 @@
 #include "model/selection.h"
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace unquant {
 

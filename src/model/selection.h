@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/finding.h"
+#include "base/finding.h"
 
 namespace unquant {
 

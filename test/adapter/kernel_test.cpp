@@ -3,13 +3,13 @@
 #include <numeric>
 #include <random>
 
-#include "adapter/low_rank.h"
-#include "decode/cpu/simd.h"
-#include "decode/floats.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/floats.h"
+#include "kernels/low_rank.h"
 #include "support/catch.h"
 #include "support/memory_store.h"
 #include "support/reading.h"
-#include "tensor/edits.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
 namespace {

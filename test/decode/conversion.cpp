@@ -5,9 +5,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "commands/quantize/quantize.h"
+#include "container/safetensors.h"
 #include "decode/owned_slice.h"
-#include "quantize/quantize.h"
-#include "safetensors/header_writer.h"
 
 namespace unquant::test {
 namespace {

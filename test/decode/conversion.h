@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "convert/convert.h"
-#include "destination/delivery.h"
+#include "commands/convert.h"
+#include "output/delivery.h"
 
 namespace unquant::test {
 

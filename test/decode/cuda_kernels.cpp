@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <deque>
 
-#include "decode/cuda/resources.h"
 #include "decode/device.h"
 #include "decode/fast_kernel.h"
+#include "kernels/cuda/resources.h"
 #include "support/catch.h"
 
 namespace unquant::test {

@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "decode/cuda/runtime.h"
+#include "kernels/cuda/runtime.h"
 
 namespace unquant::test {
 

@@ -1,11 +1,11 @@
 // Which CUDA kernel takes which slice.
 #include <set>
 
-#include "decode/cuda/divisor.h"
-#include "decode/cuda/gpu.h"
 #include "decode/fake_driver.h"
 #include "decode/host_launch.h"
 #include "decode/owned_slice.h"
+#include "kernels/cuda/divisor.h"
+#include "kernels/cuda/gpu.h"
 #include "support/catch.h"
 
 namespace unquant::test {

@@ -4,10 +4,10 @@
 #include <thread>
 
 #include "decode/conversion.h"
-#include "decode/cuda/gpu.h"
 #include "decode/fake_driver.h"
 #include "decode/owned_slice.h"
 #include "decode/workload.h"
+#include "kernels/cuda/gpu.h"
 #include "support/catch.h"
 
 namespace unquant::test {

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "decode/cuda/runtime.h"
+#include "kernels/cuda/runtime.h"
 
 namespace unquant::test {
 

@@ -1,5 +1,5 @@
 // The conversions that every kernel shares, against the formats' definitions.
-#include "decode/floats.h"
+#include "kernels/floats.h"
 
 #include <random>
 

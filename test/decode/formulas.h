@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/integers.h"
+#include "base/integers.h"
 
 namespace unquant::test {
 

@@ -26,7 +26,7 @@ void __syncthreads();
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 
-#include "decode/cuda/kernels.cuh"
+#include "kernels/cuda/kernels.cuh"
 
 namespace unquant::cuda {
 namespace {

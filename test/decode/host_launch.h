@@ -1,7 +1,7 @@
 // The kernels of kernels.cuh, compiled for the host.
 #pragma once
 
-#include "decode/cuda/runtime.h"
+#include "kernels/cuda/runtime.h"
 
 namespace unquant::test {
 

@@ -4,8 +4,8 @@
 #include <random>
 
 #include "decode/fast_kernel.h"
-#include "decode/floats.h"
 #include "decode/formulas.h"
+#include "kernels/floats.h"
 #include "support/catch.h"
 
 namespace unquant::test {

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "decode/reference/reference.h"
+#include "kernels/reference.h"
 
 namespace unquant::test {
 namespace {

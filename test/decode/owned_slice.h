@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "decode/samples.h"
+#include "kernels/samples.h"
 
 namespace unquant::test {
 

@@ -1,9 +1,9 @@
 // The CUDA decoder at work, on a real device or on the double.
 #include <future>
 
-#include "decode/cuda/gpu.h"
 #include "decode/device.h"
 #include "decode/workload.h"
+#include "kernels/cuda/gpu.h"
 #include "support/catch.h"
 
 namespace unquant::test {

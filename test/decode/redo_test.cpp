@@ -2,8 +2,8 @@
 #include <limits>
 #include <random>
 
-#include "decode/cpu/cpu_decoder.h"
 #include "decode/owned_slice.h"
+#include "kernels/cpu/cpu_decoder.h"
 #include "support/catch.h"
 
 namespace unquant::test {

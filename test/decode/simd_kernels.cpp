@@ -7,9 +7,9 @@
 #include <new>
 #include <random>
 
-#include "decode/cpu/simd.h"
 #include "decode/fast_kernel.h"
 #include "decode/formulas.h"
+#include "kernels/cpu/simd.h"
 #include "support/catch.h"
 
 namespace unquant::test {

@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "decode/decoder.h"
+#include "kernels/decoder.h"
 
 namespace unquant::test {
 

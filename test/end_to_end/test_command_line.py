@@ -115,7 +115,7 @@ class Manuals(ProgramTest):
             )
 
     def test_the_manual_lists_exactly_the_finding_codes(self):
-        codes = re.findall(r'X\(\w+, +"([\w-]+)"', (ROOT / "src/core/codes.h").read_text())
+        codes = re.findall(r'X\(\w+, +"([\w-]+)"', (ROOT / "src/base/codes.h").read_text())
         listed = re.findall(r"(?m)^\| `([\w-]+)` \|", (ROOT / "docs/findings.md").read_text())
         self.assertIn("truncated", codes)
         self.assertCountEqual(listed, codes)

@@ -1,12 +1,12 @@
 // Editing a config by position does to its text what the same edit would do to its tree.
 #include <algorithm>
 
+#include "base/finding.h"
+#include "base/json.h"
+#include "base/json_text.h"
+#include "base/text.h"
 #include "checkpoint/config_edit.h"
-#include "core/finding.h"
-#include "core/json.h"
-#include "core/json_text.h"
-#include "core/text.h"
-#include "quantize/config_graft.h"
+#include "commands/quantize/config_graft.h"
 #include "require.h"
 
 namespace unquant {

@@ -1,6 +1,6 @@
 // Whatever the GGUF header check lets through lies inside the file, and every tensor of a model
 // that opens can be read to its end, with or without --like.
-#include "gguf/header.h"
+#include "container/gguf.h"
 
 #include "model/gguf_table.h"
 #include "model/model.h"

@@ -1,5 +1,5 @@
 // Whatever the header check lets through lies inside the file, and survives being written again.
-#include "safetensors/header.h"
+#include "container/safetensors.h"
 
 #include <algorithm>
 

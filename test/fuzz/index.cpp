@@ -1,11 +1,11 @@
 // An accepted index never leads out of its folder, and survives being written again.
-#include "safetensors/index.h"
+#include "container/index.h"
 
 #include <algorithm>
 #include <map>
 
-#include "io/system.h"
 #include "require.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

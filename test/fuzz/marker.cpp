@@ -1,6 +1,6 @@
 // Runs tell each other what they have done through the names of files, beside which a user may put
 // any other. No name makes the parser fail, and a marker of a file leads to that file's data.
-#include "destination/marker.h"
+#include "output/mount_decision.h"
 #include "require.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -1,8 +1,7 @@
 // The index of patterns never hides one that matches.
 #include <string>
 
-#include "core/pattern_index.h"
-#include "core/regex.h"
+#include "base/patterns.h"
 #include "require.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming)

@@ -2,9 +2,9 @@
 // no range lies outside its file. Nothing here makes a request.
 #include <algorithm>
 
-#include "core/text.h"
-#include "remote/hub_api.h"
+#include "base/text.h"
 #include "require.h"
+#include "storage/remote/hub.h"
 
 namespace unquant::remote {
 namespace {

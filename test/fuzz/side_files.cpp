@@ -1,8 +1,8 @@
 // Whatever a tokenizer's files hold, what is made of them is still JSON.
 #include "checkpoint/side_files.h"
 
+#include "base/text.h"
 #include "checkpoint/tokens.h"
-#include "core/text.h"
 #include "require.h"
 #include "support/memory_store.h"
 

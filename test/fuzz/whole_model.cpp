@@ -2,11 +2,10 @@
 // and side files. What is accepted has every stored value, once.
 #include <fuzzer/FuzzedDataProvider.h>
 
+#include "commands/validate/release.h"
 #include "require.h"
 #include "support/memory_store.h"
 #include "support/reading.h"
-#include "validate/release_files.h"
-#include "validate/release_weights.h"
 
 namespace unquant::test {
 namespace {

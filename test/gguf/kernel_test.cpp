@@ -5,9 +5,9 @@
 #include <random>
 #include <vector>
 
-#include "decode/blocks/blocks.h"
-#include "decode/cpu/simd.h"
-#include "decode/floats.h"
+#include "kernels/blocks/blocks.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/floats.h"
 #include "support/catch.h"
 
 namespace unquant::test {

@@ -1,12 +1,12 @@
 // The plain kernels against a search of all codes, and every other build against the plain ones.
-#include "quantize/kernels.h"
+#include "kernels/encode/kernels.h"
 
 #include <array>
 #include <random>
 #include <utility>
 #include <vector>
 
-#include "decode/cpu/simd.h"
+#include "kernels/cpu/simd.h"
 #include "support/catch.h"
 
 namespace unquant::encode {

@@ -5,8 +5,8 @@
 #include <map>
 #include <stdexcept>
 
-#include "io/store.h"
-#include "safetensors/header_writer.h"
+#include "container/safetensors.h"
+#include "storage/store.h"
 
 namespace unquant::test {
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "decode/cpu/cpu_decoder.h"
-#include "stream/row_reader.h"
-#include "stream/task_queue.h"
+#include "engine/reader.h"
+#include "engine/task_queue.h"
+#include "kernels/cpu/cpu_decoder.h"
 
 namespace unquant::test {
 

@@ -1,8 +1,8 @@
 // Which reads a batch makes, and how memory is divided for it.
 #include <random>
 
-#include "core/buffer.h"
-#include "stream/budget.h"
+#include "base/buffer.h"
+#include "engine/budget.h"
 #include "support/catch.h"
 #include "support/memory_store.h"
 

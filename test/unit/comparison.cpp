@@ -1,11 +1,11 @@
 // The vector comparison against the plain one, and the plain one against sums done by hand.
-#include "diff/comparison.h"
+#include "kernels/comparison.h"
 
 #include <cmath>
 #include <random>
 
-#include "decode/cpu/simd.h"
-#include "decode/floats.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/floats.h"
 #include "support/catch.h"
 #include "support/memory_store.h"
 

@@ -1,5 +1,5 @@
 // What a run does about DEST, in every situation that there is.
-#include "destination/decision.h"
+#include "output/decision.h"
 
 #include "support/catch.h"
 

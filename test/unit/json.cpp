@@ -1,9 +1,9 @@
-#include "core/json.h"
+#include "base/json.h"
 
 #include <limits>
 
-#include "core/finding.h"
-#include "core/json_writer.h"
+#include "base/finding.h"
+#include "base/json_writer.h"
 #include "support/catch.h"
 
 namespace unquant {

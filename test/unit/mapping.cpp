@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/finding.h"
-#include "io/input.h"
+#include "base/finding.h"
+#include "storage/input.h"
 #include "support/catch.h"
 
 namespace unquant::test {

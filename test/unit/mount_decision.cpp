@@ -1,5 +1,5 @@
 // What a run does about a DEST on a mount, in every situation that there is.
-#include "destination/mount_decision.h"
+#include "output/mount_decision.h"
 
 #include "support/catch.h"
 

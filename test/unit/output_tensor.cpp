@@ -1,7 +1,7 @@
 // Tensors made of several segments read as the same edit of plain arrays would.
+#include "tensor/output_tensor.h"
 #include "support/catch.h"
 #include "support/reading.h"
-#include "tensor/edits.h"
 #include "unit/stored.h"
 
 namespace unquant::test {

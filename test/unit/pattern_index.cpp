@@ -1,5 +1,5 @@
 // The index may offer patterns that do not match, but it must never hide one that does.
-#include "core/pattern_index.h"
+#include "base/patterns.h"
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <random>
 
-#include "core/regex.h"
 #include "support/catch.h"
 
 namespace unquant::test {

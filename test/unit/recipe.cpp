@@ -1,7 +1,7 @@
 // Recipes built by hand, with no format and no file.
-#include "recipe/byte_ranges.h"
 #include "support/catch.h"
 #include "support/reading.h"
+#include "tensor/byte_ranges.h"
 #include "unit/stored.h"
 
 namespace unquant::test {

@@ -11,8 +11,8 @@
 #include <random>
 #include <vector>
 
-#include "core/text.h"
-#include "decode/blocks/blocks.h"
+#include "base/text.h"
+#include "kernels/blocks/blocks.h"
 
 namespace unquant {
 namespace {

@@ -8,8 +8,8 @@
 #include <chrono>
 #include <cstring>
 
-#include "decode/cpu/cpu_decoder.h"
-#include "decode/samples.h"
+#include "kernels/cpu/cpu_decoder.h"
+#include "kernels/samples.h"
 
 namespace unquant {
 namespace {

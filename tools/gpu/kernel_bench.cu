@@ -10,8 +10,8 @@
 #include <cstdio>
 #include <string>
 
-#include "decode/cuda/resources.h"
-#include "decode/samples.h"
+#include "kernels/cuda/resources.h"
+#include "kernels/samples.h"
 
 namespace unquant::cuda {
 namespace {

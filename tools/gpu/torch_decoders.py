@@ -82,7 +82,7 @@ def gptq4_act_order(rows: int, columns: int) -> Work:
     return work
 
 
-# By the names in src/decode/samples.cpp.
+# By the names in src/kernels/samples.cpp.
 DECODERS: dict[str, Callable[[int, int], Work]] = {
     "f32": partial(cast, torch.float32),
     "f16": partial(cast, torch.float16),

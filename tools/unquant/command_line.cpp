@@ -3,12 +3,12 @@
 #include <CLI/CLI.hpp>
 #include <deque>
 
-#include "core/build_id.h"
-#include "decode/cpu/cpu_decoder.h"
-#include "decode/cuda/runtime.h"
+#include "base/build_id.h"
 #include "definitions.h"
+#include "kernels/cpu/cpu_decoder.h"
+#include "kernels/cuda/runtime.h"
 #include "manuals.h"
-#include "remote/url.h"
+#include "storage/remote/url.h"
 #include "suggestions.h"
 #include "terminal.h"
 #include "urls.h"

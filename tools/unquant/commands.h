@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "core/json_writer.h"
+#include "base/json_writer.h"
 #include "settings.h"
 
 namespace unquant::cli {

@@ -1,4 +1,4 @@
-#include "convert/convert.h"
+#include "commands/convert.h"
 #include "writing_run.h"
 
 namespace unquant::cli {

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "commands.h"
-#include "diff/diff.h"
+#include "commands/diff.h"
 #include "error_chart.h"
 #include "findings_report.h"
 #include "log.h"

@@ -6,7 +6,7 @@
 #include <map>
 #include <set>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "terminal.h"
 
 namespace unquant::cli {

@@ -1,7 +1,7 @@
 // Where a quantization did its damage, at a glance.
 #pragma once
 
-#include "diff/diff.h"
+#include "commands/diff.h"
 
 namespace unquant::cli {
 

@@ -2,10 +2,10 @@
 
 #include <map>
 
-#include "core/finding.h"
-#include "core/json_writer.h"
+#include "base/finding.h"
+#include "base/json_writer.h"
+#include "engine/engine.h"
 #include "settings.h"
-#include "stream/engine.h"
 
 namespace unquant::cli {
 

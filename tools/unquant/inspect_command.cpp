@@ -1,10 +1,9 @@
 #include "commands.h"
+#include "commands/inspect.h"
 #include "findings_report.h"
-#include "inspect/folding.h"
-#include "inspect/inspect.h"
 #include "terminal.h"
 
-#include "io/locator.h"
+#include "storage/files.h"
 
 namespace unquant::cli {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "core/codes.h"
+#include "base/codes.h"
 
 namespace unquant::cli {
 

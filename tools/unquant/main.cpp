@@ -5,13 +5,13 @@
 #include <chrono>
 #include <csignal>
 
+#include "base/threads.h"
 #include "command_line.h"
 #include "commands.h"
-#include "core/interrupt.h"
+#include "engine/engine.h"
 #include "findings_report.h"
 #include "log.h"
 #include "progress_display.h"
-#include "stream/engine.h"
 
 namespace unquant::cli {
 namespace {

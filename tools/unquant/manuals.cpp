@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "definitions.h"
-#include "remote/url.h"
+#include "storage/remote/url.h"
 
 namespace unquant::cli {
 namespace {

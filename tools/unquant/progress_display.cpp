@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "core/text.h"
+#include "base/text.h"
 #include "log.h"
 #include "terminal.h"
 

@@ -2,8 +2,8 @@
 
 #include <thread>
 
+#include "engine/budget.h"
 #include "findings_report.h"
-#include "stream/resources.h"
 
 namespace unquant::cli {
 

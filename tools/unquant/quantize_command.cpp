@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "quantize/quantize.h"
+#include "commands/quantize/quantize.h"
 #include "writing_run.h"
 
 namespace unquant::cli {

@@ -1,9 +1,9 @@
 // What the command line asks for, checked and in the library's terms.
 #pragma once
 
-#include "diff/comparison.h"
-#include "plan/options.h"
-#include "quantize/options.h"
+#include "commands/quantize/options.h"
+#include "kernels/comparison.h"
+#include "output/plan.h"
 
 namespace unquant::cli {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace unquant::cli {
 namespace {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "core/text.h"
+#include "base/text.h"
 
 namespace unquant::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/codes.h"
+#include "base/codes.h"
 
 namespace unquant::cli {
 

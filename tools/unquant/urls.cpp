@@ -1,11 +1,11 @@
 #include "urls.h"
 
-#include "core/text.h"
-#include "io/locator.h"
+#include "base/text.h"
 #include "log.h"
-#include "remote/remote_store.h"
-#include "remote/response.h"
-#include "remote/url.h"
+#include "storage/files.h"
+#include "storage/remote/remote_store.h"
+#include "storage/remote/response.h"
+#include "storage/remote/url.h"
 #include "terminal.h"
 
 namespace unquant::cli {

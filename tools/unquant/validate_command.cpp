@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "commands.h"
+#include "commands/validate/validate.h"
 #include "findings_report.h"
 #include "log.h"
 #include "terminal.h"
-#include "validate/validate.h"
 
 namespace unquant::cli {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "commands.h"
-#include "destination/delivery.h"
+#include "output/delivery.h"
 #include "terminal.h"
 
 namespace unquant::cli {

@@ -25,7 +25,7 @@
 #include "formats/config_keys.h"
 #include "formats/descriptors.h"
 #include "formats/weight.h"
-#include "recipe/grids.h"
+#include "tensor/grids.h"
 
 namespace unquant::comfyui {
 namespace {

@@ -15,10 +15,10 @@
 #include <algorithm>
 #include <set>
 
-#include "decode/floats.h"
 #include "formats/descriptors.h"
 #include "formats/group_targets.h"
-#include "formats/weight_names.h"
+#include "formats/weight.h"
+#include "kernels/floats.h"
 
 namespace unquant::compressed_tensors {
 namespace {

@@ -12,7 +12,7 @@
 #include <algorithm>
 
 #include "formats/weight.h"
-#include "tensor/edits.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant::exl2 {
 namespace {

@@ -15,7 +15,7 @@
 
 #include <algorithm>
 
-#include "formats/weight_names.h"
+#include "formats/weight.h"
 
 namespace unquant::fp8 {
 namespace {

@@ -10,8 +10,8 @@
 // the key comfy.gguf.orig_shape.NAME.
 //
 // Defined by ggml-org/llama.cpp, ggml/src/ggml-common.h, and city96/ComfyUI-GGUF, tools/convert.py.
-#include "decode/blocks/blocks.h"
 #include "formats/weight.h"
+#include "kernels/blocks/blocks.h"
 
 namespace unquant::gguf {
 namespace {

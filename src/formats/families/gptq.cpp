@@ -12,9 +12,9 @@
 #include <array>
 #include <cstring>
 
-#include "decode/element.h"
 #include "formats/descriptors.h"
 #include "formats/weight.h"
+#include "kernels/element.h"
 
 namespace unquant::gptq {
 namespace {

@@ -18,7 +18,7 @@
 
 #include "formats/recognize.h"
 #include "formats/weight.h"
-#include "tensor/edits.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant::mlx {
 namespace {

@@ -11,7 +11,7 @@
 #include <algorithm>
 
 #include "formats/weight.h"
-#include "recipe/grids.h"
+#include "tensor/grids.h"
 
 namespace unquant::modelopt {
 namespace {

@@ -11,7 +11,7 @@
 // the dense X is the transpose, [E, K, R].
 //
 // Defined by openai/gpt-oss, gpt_oss/torch/weights.py, and transformers, integrations/mxfp4.py.
-#include "formats/weight_names.h"
+#include "formats/weight.h"
 
 namespace unquant::mxfp4 {
 namespace {

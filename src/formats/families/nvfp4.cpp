@@ -10,7 +10,7 @@
 // Defined by NVIDIA/Model-Optimizer, modelopt/torch/quantization/qtensor/nvfp4_tensor.py.
 #include <algorithm>
 
-#include "formats/weight_names.h"
+#include "formats/weight.h"
 
 namespace unquant::nvfp4 {
 namespace {

@@ -20,7 +20,7 @@
 
 #include "formats/config_keys.h"
 #include "formats/weight.h"
-#include "recipe/byte_ranges.h"
+#include "tensor/byte_ranges.h"
 
 namespace unquant::torchao {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "formats/leftovers.h"
+#include "formats/recognize.h"
 
 namespace unquant::unknown_packing {
 namespace {

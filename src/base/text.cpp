@@ -1,0 +1,194 @@
+#include "base/text.h"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+namespace unquant {
+
+std::string lowercase(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) {
+    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
+  }
+  return result;
+}
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+bool contains_any(std::string_view text, Words parts) {
+  return std::ranges::any_of(parts, [&](auto part) { return contains(text, part); });
+}
+
+bool matches_glob(const std::string& text, const std::string& glob) {
+  return fnmatch(glob.c_str(), text.c_str(), 0) == 0;
+}
+
+bool is_among(std::string_view text, std::span<const std::string_view> choices) {
+  return std::ranges::find(choices, text) != choices.end();
+}
+
+bool is_digits(std::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, [](char c) { return c >= '0' && c <= '9'; });
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> pieces;
+  for (size_t end = 0; end != std::string_view::npos;
+       text.remove_prefix(std::min(end + 1, text.size()))) {
+    end = text.find(separator);
+    pieces.push_back(text.substr(0, end));
+  }
+  return pieces;
+}
+
+std::optional<std::string> strip_suffix(std::string_view text, std::string_view suffix) {
+  if (!text.ends_with(suffix)) return std::nullopt;
+  return std::string(text.substr(0, text.size() - suffix.size()));
+}
+
+std::string_view last_component(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+size_t utf8_length(std::string_view text) {
+  const auto byte = [&](size_t i) { return i < text.size() ? static_cast<u8>(text[i]) : u8{0}; };
+  const u8 lead = byte(0);
+  if (lead < 0x80) return 1;
+  if (lead < 0xC2 || lead > 0xF4) return 0;
+  const size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  // The second byte's range excludes overlong forms, surrogates and values past U+10FFFF.
+  const u8 lowest = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  const u8 highest = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  if (byte(1) < lowest || byte(1) > highest) return 0;
+  for (size_t i = 2; i < length; ++i) {
+    if ((byte(i) & 0xC0) != 0x80) return 0;
+  }
+  return length;
+}
+
+namespace {
+
+/// `character` is one valid UTF-8 sequence.
+bool is_control(std::string_view character) {
+  u32 code = static_cast<u8>(character[0]);
+  if (character.size() > 1) code &= 0x7FU >> character.size();
+  for (const char c : character.substr(1)) code = code << 6 | (static_cast<u8>(c) & 0x3FU);
+  const auto within = [&](u32 first, u32 last) { return code >= first && code <= last; };
+  // After C0 and C1: the direction marks, line separators, embeddings, overrides and isolates.
+  return code < 0x20 || within(0x7F, 0x9F) || code == 0x061C || within(0x200E, 0x200F) ||
+         within(0x2028, 0x202E) || within(0x2066, 0x2069);
+}
+
+}  // namespace
+
+std::string printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t length = utf8_length(text);
+    const std::string_view character = text.substr(0, std::max<size_t>(length, 1));
+    if (length == 0 || is_control(character)) {
+      for (const char c : character) result += fmt::format("\\x{:02x}", static_cast<u8>(c));
+    } else {
+      result += character;
+    }
+    text.remove_prefix(character.size());
+  }
+  return result;
+}
+
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](char c) {
+    return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+           contains("_-./:,+@", {&c, 1});
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  // Control characters cannot be shown, so they are spelled as bash, zsh and POSIX 2024 read them.
+  const bool spelled = printable(text) != text;
+  std::string word;
+  for (const char c : text) {
+    if (c == '\'') {
+      word += spelled ? "\\x27" : R"('\'')";
+    } else if (c == '\\' && spelled) {
+      word += "\\x5c";
+    } else {
+      word += c;
+    }
+  }
+  return fmt::format("{}'{}'", spelled ? "$" : "", printable(word));
+}
+
+std::string shell_path(std::string_view path) {
+  return shell_word(fmt::format("{}{}", path.starts_with('-') ? "./" : "", path));
+}
+
+std::string quote(std::string_view name) {
+  constexpr size_t longest = 300;
+  return fmt::format("'{}{}'", name.substr(0, longest), name.size() > longest ? "..." : "");
+}
+
+std::string join(std::span<const std::string> items, std::string_view separator) {
+  std::string text;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i > 0) text += separator;
+    text += items[i];
+  }
+  return text;
+}
+
+std::string first_few(std::span<const std::string> items, size_t most) {
+  if (items.size() <= most) return join(items);
+  return fmt::format("{} and {} more", join(items.first(most)), with_commas(items.size() - most));
+}
+
+std::string with_commas(u64 number) {
+  std::string text = std::to_string(number);
+  for (size_t end = text.size(); end > 3; end -= 3) text.insert(end - 3, 1, ',');
+  return text;
+}
+
+std::string count_of(u64 number, std::string_view noun) {
+  return fmt::format("{} {}{}", with_commas(number), noun, number == 1 ? "" : "s");
+}
+
+std::string human_bytes(u64 bytes) {
+  if (bytes < 1000) return fmt::format("{} B", bytes);
+  constexpr std::string_view prefixes = "kMGTPE";
+  double value = static_cast<double>(bytes) / 1000;
+  size_t prefix = 0;
+  for (; value >= 999.5; ++prefix) value /= 1000;
+  const int decimals = value < 9.995 ? 2 : value < 99.95 ? 1 : 0;
+  return fmt::format("{:.{}f} {}B", value, decimals, prefixes[prefix]);
+}
+
+std::optional<u64> parse_count(std::string_view text) {
+  u64 value = 0;
+  const char* end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, value);
+  if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
+  return value;
+}
+
+std::optional<u64> parse_size(std::string_view text) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, number, std::chars_format::fixed);
+  if (parsed.ec != std::errc()) return std::nullopt;
+
+  std::string unit = lowercase({parsed.ptr, end});
+  unit.erase(0, unit.find_first_not_of(' '));
+  if (unit.ends_with('b')) unit.pop_back();
+  if (!unit.empty()) {
+    const size_t power = std::string_view("kmgtp").find(unit[0]);
+    const bool binary = unit.substr(1) == "i";
+    if (power == std::string_view::npos || (unit.size() > 1 && !binary)) return std::nullopt;
+    number *= std::pow(binary ? 1024.0 : 1000.0, static_cast<double>(power + 1));
+  }
+  if (!(number >= 1 && number < 0x1p63)) return std::nullopt;
+  return static_cast<u64>(std::llround(number));
+}
+
+}  // namespace unquant

@@ -1,0 +1,16 @@
+// Which of the layouts that can be read can be written too.
+#pragma once
+
+#include "commands/quantize/weight.h"
+#include "formats/description.h"
+
+namespace unquant::encode {
+
+/// The scheme of a quantized recipe of the set `about`. Throws `Error`, about the weight `name`,
+/// unless every part of the recipe is one that the encoder knows how to write.
+Scheme scheme_of(const std::string& name, const Recipe& recipe, const Description& about);
+
+/// Throws `Error` unless a dense recipe gives its stored elements as they are, perhaps transposed.
+void refuse_if_altered(const std::string& name, const Recipe& recipe);
+
+}  // namespace unquant::encode

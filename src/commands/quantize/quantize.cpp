@@ -1,0 +1,188 @@
+#include "commands/quantize/quantize.h"
+
+#include "checkpoint/config_edit.h"
+#include "checkpoint/file_names.h"
+#include "commands/quantize/config_graft.h"
+#include "commands/quantize/preflight.h"
+#include "commands/quantize/shard_encoder.h"
+#include "output/guards.h"
+
+namespace unquant {
+namespace {
+
+/// DENSE's own quantization keys are replaced, so it does not matter that a trainer left them in.
+std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, Findings& findings) {
+  Policy policy = findings.policy();
+  policy.strict = false;
+  policy.allowed.insert(Code::stale_config);
+  Findings own(policy);
+  auto model = loader.load(path, own);
+  const bool is_gguf = !model->sets.empty() && model->sets.front().weights->gguf;
+  for (Finding finding : own.all()) {
+    // The advice for `convert` is to pass --like, which means something else here.
+    if (is_gguf && finding.code == Code::foreign_names) {
+      finding.message =
+          "it has llama.cpp's tensor names; make DENSE from it first, with 'unquant convert' and "
+          "--like ORIGINAL";
+    }
+    if (finding.code != Code::stale_config) findings.add(finding, finding.severity);
+  }
+  return model;
+}
+
+void refuse_dense_reference(const Model& reference, const Path& path, Findings& findings) {
+  if (findings.failed() || std::ranges::any_of(reference.sets, &ModelSet::quantized)) return;
+  fail(Code::unsupported, {path.string()},
+       "it has no quantized weight, so there is no layout to follow; were DENSE and --like "
+       "swapped?");
+}
+
+/// Adds the files beside the weights: DENSE's, but for what describes the quantization.
+class QuantizedSideFiles {
+ public:
+  QuantizedSideFiles(const Model& dense, const Model& reference, const encode::Contents& contents,
+                     PlanBuilder& builder)
+      : dense_(dense.checkpoint), reference_(reference.checkpoint), builder_(builder) {
+    for (const encode::SetContents& set : contents.sets) {
+      const Path folder = set.stem().folder;
+      if (set.dense) find_configs(dense_, *set.dense->weights, folder, dense_configs_);
+      if (!set.reference) continue;
+      find_configs(reference_, *set.reference->weights, folder, reference_configs_);
+      find_quantizer_files(*set.reference->weights, folder);
+    }
+    for (const auto& [name, file] : reference_.side_files.all()) {
+      if (is_config_file(name.string()) && dense_.side_files.has(name))
+        reference_configs_.try_emplace(name, file.origin);
+    }
+  }
+
+  void add(Findings& findings) {
+    SideFiles files = dense_.side_files;
+    // Beside a file that was chosen by name there may be a newer tokenizer than REF's.
+    if (dense_.is_folder) files.complete_from(reference_.side_files);
+    for (const auto& [name, path] : reference_configs_) {
+      const auto own = dense_configs_.find(name);
+      if (!files.has(name)) files.add(name, own == dense_configs_.end() ? path : own->second);
+    }
+    for (const auto& [name, path] : quantizer_files_) files.add(name, path);
+    builder_.add_side_files(dense_, std::move(files),
+                            std::bind_front(&QuantizedSideFiles::config_text, this), findings);
+  }
+
+ private:
+  /// Those beside a set, and the one that describes it; by their names in the output.
+  static void find_configs(const Checkpoint& source, const WeightSet& set, const Path& folder,
+                           std::map<Path, Path>& configs) {
+    const Config& config = set.config;
+    const Path file = Path(config.path).filename();
+    if (is_config_file(file.string())) {
+      configs.try_emplace(folder / file, config.path);
+    } else if (config.model.has("model_type") || config.model.has("quantization_config")) {
+      configs.try_emplace(folder / "config.json", config.path);
+    }
+    for (const auto& [name, side_file] : source.side_files.all()) {
+      if (name.parent_path() == set.folder && is_config_file(name.filename().string()))
+        configs.try_emplace(folder / name.filename(), side_file.origin);
+    }
+  }
+
+  void find_quantizer_files(const WeightSet& set, const Path& folder) {
+    const auto add = [&](const Path& path) {
+      if (is_among(path.filename().string(), vocabulary().settings_files))
+        quantizer_files_.try_emplace(folder / path.filename(), path);
+    };
+    for (const Path& path : set.config.files) add(path);
+    for (const Path& name : reference_.left_behind) {
+      if (name.parent_path() == set.folder) add(reference_.root / name);
+    }
+  }
+
+  static std::string read_config(const Checkpoint& source, const Path& path) {
+    std::string text = source.store->read_text(path);
+    Json::parse(text, path.string());
+    return text;
+  }
+
+  std::string config_text(const Path& name, const std::string& text) const {
+    const auto model = reference_configs_.find(name);
+    if (model == reference_configs_.end())
+      return edit_config(text, {std::nullopt, false, vocabulary().model_keys});
+    return encode::graft_config(text, read_config(reference_, model->second),
+                                vocabulary().model_keys);
+  }
+
+  const Checkpoint& dense_;
+  const Checkpoint& reference_;
+  PlanBuilder& builder_;
+  std::map<Path, Path> dense_configs_;
+  std::map<Path, Path> reference_configs_;
+  std::map<Path, Path> quantizer_files_;
+};
+
+void report_weights(const encode::Contents& contents, const encode::ShardEncoder& encoder,
+                    QuantizeReport& report) {
+  for (size_t i = 0; i < contents.weights.size(); ++i) {
+    const encode::Weight& weight = contents.weights[i];
+    if (weight.recipe().quantized()) ++report.weights_total;
+    if (const auto& tally = encoder.tallies()[i]) {
+      report.weights.push_back(
+          {weight.set->qualified(weight.name), weight.recipe().format, *tally});
+      report.total += *tally;
+    }
+  }
+}
+
+}  // namespace
+
+void quantize(const QuantizeOptions& options, Findings& findings, Progress& progress,
+              QuantizeReport& report) {
+  refuse_bad_destination(options.source, options.destination);
+  refuse_bad_destination(options.reference, options.destination);
+
+  ModelOptions model_options = options.model;
+  model_options.source.destination = options.destination;
+  ModelLoader loader(model_options);
+  const auto dense = load_dense(loader, options.source, findings);
+  const auto reference = loader.load_reference(options.reference, findings);
+  if (!reference->sets.empty() && reference->sets.front().weights->gguf)
+    fail(Code::unsupported, {options.reference.string()},
+         "quantize cannot write GGUF; llama.cpp's own tools do");
+  loader.finish(findings);
+  refuse_member_of_source(options.destination, *dense);
+  refuse_member_of_source(options.destination, *reference);
+  if (dense->sets.empty() || reference->sets.empty()) return;
+  refuse_dense_reference(*reference, options.reference, findings);
+
+  const encode::Contents contents =
+      encode::match_tensors(*dense, *reference, options.scales, findings);
+  PlanBuilder builder(options);
+  builder.select_sets(*dense);
+  if (!builder.check_set_count(contents.sets.size(), findings)) return;
+  for (const encode::SetContents& set : contents.sets)
+    builder.add_set(set.stem(), set.views, set.metadata(), set.bundles);
+  if (!builder.single_file() && !findings.failed())
+    QuantizedSideFiles(*dense, *reference, contents, builder).add(findings);
+  Plan plan = builder.finish();
+  plan.summary.input_bytes = contents.summary.input_bytes;
+
+  encode::ShardEncoder encoder(contents, reference->checkpoint, options.scales, options.resources,
+                               findings);
+  plan.maker = &encoder;
+  if (!findings.failed()) encode::check_copied_weights(contents, options.resources, findings);
+  if (!findings.failed())
+    encode::judge_update(contents, options.scales, options.resources, findings);
+  if (findings.failed())
+    return check_destination(plan, dense->checkpoint, options, findings.policy());
+  report.encoded = contents.summary.encoded;
+  report.dense = contents.summary.dense;
+  report.copied = contents.summary.copied;
+  try {
+    deliver(plan, dense->checkpoint, options, findings, progress, report);
+  } catch (const Error&) {
+    report_weights(contents, encoder, report);
+    throw;
+  }
+  report_weights(contents, encoder, report);
+}
+
+}  // namespace unquant

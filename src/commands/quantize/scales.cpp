@@ -1,0 +1,204 @@
+#include "commands/quantize/scales.h"
+
+#include "base/text.h"
+#include "tensor/grids.h"
+
+namespace unquant::encode {
+namespace {
+
+constexpr float least_block_scale = 0x1p-9F;
+constexpr float most_block_scale = 448;
+
+/// A global scale makes this of its weight's largest magnitude: the largest code under the largest
+/// scale.
+constexpr float two_level_top = 6 * most_block_scale;
+
+/// Rounds to F32, F16 or BF16, but never to zero. Returns the value that is stored.
+float store_positive(const Weight& weight, const Parameter& parameter, float value, u8* to) {
+  with_output_type(parameter.dtype, [&]<class Type>(Type) {
+    if (magnitude_of(value) >= Type::overflow) {
+      fail(Code::overflow, weight.dense_location(),
+           "the values of {} need a scale of {}, which {} cannot hold as {}", quote(weight.name),
+           value, quote(parameter.tensor->name), dtype_name(parameter.dtype));
+    }
+    const auto bits = std::max<typename Type::Bits>(Type::round(value), 1);
+    std::memcpy(to, &bits, sizeof bits);
+  });
+  if (parameter.dtype == DType::F32) return load_unaligned<float>(to);
+  return parameter.dtype == DType::F16 ? f16_value(load_unaligned<u16>(to))
+                                       : bf16_value(load_unaligned<u16>(to));
+}
+
+/// The E8M0 code of the smallest p with peak <= bound * p, or with peak < bound * p. In F64 no F32
+/// is subnormal, so the difference of the bits is that of the logarithms, which only needs rounding
+/// up.
+u8 covering_power(float peak, float bound, bool strictly) {
+  constexpr int mantissa_bits = 52;
+  const i64 distance = std::bit_cast<i64>(double{peak}) - std::bit_cast<i64>(double{bound});
+  const i64 exponent = ((distance - (strictly ? 0 : 1)) >> mantissa_bits) + 1;
+  return static_cast<u8>(std::clamp<i64>(exponent + 127, 0, 254));
+}
+
+/// Gives one weight's groups new scales.
+class Fitter {
+ public:
+  Fitter(const Weight& weight, float global)
+      : weight_(weight),
+        scheme_(weight.scheme),
+        grid_(*weight.scales()),
+        global_(global),
+        divides_(weight.recipe().has(Role::scale_divisor)) {}
+
+  /// Returns false if no scale can be large enough to promise that nothing is clipped.
+  bool fit(float peak, u8* stored) const {
+    if (scheme_.fit == Fit::two_level) return fit_under_global(peak, stored);
+    if (scheme_.fit == Fit::ratio) {
+      store_positive(weight_, grid_, peak / scheme_.alphabet.top, stored);
+      return true;
+    }
+    const bool strictly = scheme_.fit == Fit::power_above;
+    const u8 code = covering_power(peak, strictly ? scheme_.bound : scheme_.alphabet.top, strictly);
+    if (grid_.dtype == DType::F8_E8M0) {
+      *stored = code;
+    } else {
+      store_positive(weight_, grid_, e8m0_value(code), stored);
+    }
+    return true;
+  }
+
+  /// Makes up for a global scale that was widened from `old_global`. Returns false if the block
+  /// scale is too small to be halved exactly.
+  bool narrow(float old_global, u8* stored) const {
+    const float wanted =
+        e4m3_.value(*stored) * (divides_ ? global_ / old_global : old_global / global_);
+    *stored = static_cast<u8>(e4m3_.nearest(wanted));
+    return e4m3_.value(*stored) == wanted;
+  }
+
+ private:
+  bool fit_under_global(float peak, u8* stored) const {
+    const float top = scheme_.alphabet.top;
+    const float scale = divides_ ? global_ * (peak / top) : peak / (top * global_);
+    *stored =
+        static_cast<u8>(e4m3_.nearest(std::clamp(scale, least_block_scale, most_block_scale)));
+    return *stored != e4m3_.largest_code;
+  }
+
+  const Weight& weight_;
+  const Scheme& scheme_;
+  const Parameter& grid_;
+  float global_;
+  bool divides_;
+  Alphabet e4m3_ = float_alphabet(Element::e4m3);
+};
+
+}  // namespace
+
+void fail_not_finite(const OutputTensor& dense) {
+  Finding finding =
+      make_finding(Code::non_finite, dense.location(),
+                   "{} holds NaN or infinity; training may have diverged", quote(dense.name));
+  finding.fatal = true;
+  throw Error(std::move(finding));
+}
+
+void fail_not_finite(const Weight& weight) { fail_not_finite(*weight.sources.front().dense); }
+
+void read_scales(const Weight& weight, const u8* stored, float global, std::span<float> scales) {
+  widen(weight.scales()->dtype, stored, scales);
+  if (weight.recipe().has(Role::scale_multiplier)) {
+    for (float& scale : scales) scale *= global;
+  } else if (weight.recipe().has(Role::scale_divisor)) {
+    for (float& scale : scales) scale /= global;
+  }
+}
+
+/// Integers step evenly, so their error grows as the values shrink, and this keeps it within 1.5
+/// times that of a new scale. The steps of floats shrink with the values.
+float shrunk_limit(const Alphabet& alphabet) {
+  return alphabet.top * (alphabet.is_integer() ? 2.0F / 3 : 0.5F);
+}
+
+bool has_shrunk(const Alphabet& alphabet, u32 peak, u32 old_peak, float scale) {
+  // REF's own values need not fill their range, and a group that is as it was keeps its scale.
+  return peak != 0 && old_peak < infinity_bits &&
+         float_of(peak) < shrunk_limit(alphabet) * std::abs(scale) &&
+         float_of(peak) < (alphabet.is_integer() ? 0.75F : 0.5F) * float_of(old_peak);
+}
+
+u64 choose_scales(const Weight& weight, ScaleMode mode, const Surveys& surveys,
+                  std::span<const float> old_scales, GlobalScales global, u8* stored,
+                  std::span<u8> treatments) {
+  const Fitter fitter(weight, global.after);
+  const u64 width = dtype_width(weight.scales()->dtype);
+  const bool fresh = mode == ScaleMode::fresh;
+  const bool widened = !fresh && global.after != global.before;
+  u64 refitted = 0;
+  for (size_t i = 0; i < treatments.size(); ++i) {
+    const u32 peak = surveys.peaks[i];
+    if (peak >= infinity_bits) fail_not_finite(weight);
+    const bool stays_exact = !widened || fitter.narrow(global.before, stored + i);
+    treatments[i] = fresh || !stays_exact ? encode_all : 0;
+    if (peak == 0) continue;
+    if (treatments[i] == 0 && surveys.old_peaks[i] != 0 && surveys.outsiders[i] == 0 &&
+        !has_shrunk(weight.scheme.alphabet, peak, surveys.old_peaks[i], old_scales[i]))
+      continue;
+    ++refitted;
+    treatments[i] =
+        fitter.fit(float_of(peak), stored + i * width) ? encode_all | ignore_clipping : encode_all;
+  }
+  return refitted;
+}
+
+std::vector<float> read_global_scales(const Weight& weight) {
+  const Parameter& parameter = *weight.global_scale();
+  const StoredTensor& tensor = *parameter.tensor;
+  const u64 count = parameter.matrices;
+  const u64 pitch = tensor.bytes / count;
+  std::vector<u8> bytes(tensor.bytes + code_padding);
+  tensor.file->read(tensor.offset, {bytes.data(), tensor.bytes});
+  std::vector<float> globals(count);
+  for (u64 i = 0; i < count; ++i) {
+    widen(parameter.dtype, &bytes[i * pitch], {&globals[i], 1});
+    if (!is_finite(globals[i]))
+      fail(Code::bad_scale, tensor.location(), "the global scale {} is {}", quote(tensor.name),
+           globals[i]);
+  }
+  return globals;
+}
+
+float fit_global_scale(const Weight& weight, float peak) {
+  const Parameter& parameter = *weight.global_scale();
+  const float value =
+      parameter.role == Role::scale_divisor ? 1 / peak * two_level_top : peak / two_level_top;
+  std::array<u8, sizeof(float)> stored{};
+  return store_positive(weight, parameter, value, stored.data());
+}
+
+float widen_global_scale(const Weight& weight, float global, float peak) {
+  const Parameter& parameter = *weight.global_scale();
+  const bool divides = parameter.role == Role::scale_divisor;
+  const auto clips = [&](float g) {
+    return peak / (divides ? most_block_scale / g : most_block_scale * g) >
+           weight.scheme.alphabet.high;
+  };
+  if (global <= 0 || !clips(global)) return global;
+  while (clips(global)) global *= divides ? 0.5F : 2;
+  std::array<u8, sizeof(float)> stored{};
+  return store_positive(weight, parameter, global, stored.data());
+}
+
+std::vector<u8> store_global_scales(const Weight& weight, std::span<const float> globals) {
+  const Parameter& parameter = *weight.global_scale();
+  std::vector<u8> bytes(parameter.tensor->bytes);
+  with_output_type(parameter.dtype, [&]<class Type>(Type) {
+    // A fused gate and up projection may have its scale twice.
+    for (u64 i = 0; i < parameter.tensor->elements(); ++i) {
+      const auto bits = Type::round(globals[i / parameter.columns]);
+      std::memcpy(&bytes[i * sizeof bits], &bits, sizeof bits);
+    }
+  });
+  return bytes;
+}
+
+}  // namespace unquant::encode

@@ -1,0 +1,299 @@
+#include "commands/validate/release.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/threads.h"
+#include "checkpoint/file_names.h"
+#include "formats/descriptors.h"
+#include "storage/files.h"
+#include "tensor/grids.h"
+
+namespace unquant {
+namespace {
+
+bool is_vocabulary_file(const Path& file) {
+  const std::string name = file.filename().string();
+  if (file.has_parent_path() && file.parent_path() != "tokenizer") return false;
+  return is_one_of(name, {"tokenizer.json", "tekken.json"}) || name.starts_with("vocab") ||
+         contains(name, ".model") || ends_with_any(name, {".spm", ".tiktoken"});
+}
+
+/// These work on bytes or characters, or bring their own code.
+bool needs_no_vocabulary(const Json& settings) {
+  const std::string_view type = settings["tokenizer_class"].string();
+  return settings["auto_map"].is_set() ||
+         std::ranges::any_of(Words{"ByT5", "Canine", "Perceiver", "Dia"},
+                             [&](auto start) { return type.starts_with(start); });
+}
+
+/// Whether the tokenizer itself puts this token into inputs.
+bool is_inserted(std::string_view token, const Json& settings) {
+  return std::ranges::any_of(Words{"pad_token", "bos_token", "eos_token"}, [&](auto key) {
+    return settings[key]["content"].otherwise(settings[key]).string() == token;
+  });
+}
+
+std::vector<std::string> tokens_past(u64 rows, const Json& tokenizer, const Json& settings) {
+  // Ordinary text never gives a special token, and published models list some that they lack.
+  std::unordered_set<std::string_view> exempt;
+  std::vector<std::string> tokens;
+  const auto check = [&](std::string_view token, std::optional<double> id) {
+    if (id >= static_cast<double>(rows) && exempt.insert(token).second)
+      tokens.push_back(quote(token));
+  };
+  for (const Json& added : tokenizer["added_tokens"].items()) {
+    const std::string_view token = added["content"].string();
+    if (added["special"].is_set() && !is_inserted(token, settings)) exempt.insert(token);
+    check(token, added["id"].number());
+  }
+  const Json& vocabulary = tokenizer["model"]["vocab"];
+  for (const auto& [token, id] : vocabulary.members()) check(token, id.number());
+  // A Unigram model lists [token, score] in the order of the ids.
+  const auto listed = vocabulary.items();
+  for (size_t id = rows; id < listed.size(); ++id) {
+    if (!listed[id].items().empty())
+      check(listed[id].items().front().string(), static_cast<double>(id));
+  }
+  return tokens;
+}
+
+}  // namespace
+
+void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, const Json& tokenizer,
+                     const Json& settings, Findings& findings) {
+  if (set.embeddings.inputs.empty()) return;
+  const Dimensions dimensions(set.weights->config.model);
+  if (dimensions.text["vocab_size"].otherwise(dimensions.top["vocab_size"]).count() &&
+      !needs_no_vocabulary(settings) &&
+      std::ranges::none_of(checkpoint.side_files.all(),
+                           [](const auto& file) { return is_vocabulary_file(file.first); })) {
+    findings.add(Code::missing_tokenizer, {checkpoint.root.string()},
+                 "the model has a vocabulary, but there is no tokenizer.json or other tokenizer "
+                 "file; save the tokenizer into this folder");
+  }
+
+  u64 rows = 0;
+  for (const OutputTensor& embedding : set.embeddings.inputs)
+    rows = std::max(rows, embedding.shape.empty() ? 0 : embedding.shape.front());
+  for (const auto& count :
+       dimensions.counts_anywhere([](auto key) { return contains(key, "vocab_size"); }))
+    rows = std::max(rows, count.value);
+  const std::vector<std::string> tokens = tokens_past(rows, tokenizer, settings);
+  if (tokens.empty()) return;
+  findings.add(Code::token_range, {(checkpoint.root / "tokenizer.json").string()},
+               "the embedding has {}, and the ids of {} lie past them, so such input crashes the "
+               "model; resize the embedding, or use the model's own tokenizer",
+               count_of(rows, "row"), first_few(tokens));
+}
+
+namespace {
+
+/// Of two tensors of one shape. One of another type may be the other, rounded.
+bool have_same_values(const StoredTensor& a, const StoredTensor& b) {
+  const bool same_type = a.dtype == b.dtype;
+  const auto is_near = [&](float x, float y) {
+    return !(std::abs(x - y) > (same_type ? 0 : std::abs(y) * 0x1p-7F + 0x1p-24F));
+  };
+  u64 done = 0;
+  std::vector<float> ours;
+  std::vector<float> theirs;
+  return all_pieces(a, [&](std::span<const u8> piece) {
+    check_interrupt();
+    const u64 count = piece.size() / dtype_width(a.dtype);
+    const u64 width = dtype_width(b.dtype);
+    const std::string other = b.file->read_text(b.offset + done * width, count * width);
+    done += count;
+    if (same_type && std::memcmp(piece.data(), other.data(), other.size()) == 0) return true;
+    ours.resize(count);
+    theirs.resize(count);
+    widen(a.dtype, piece.data(), ours);
+    widen(b.dtype, reinterpret_cast<const u8*>(other.data()), theirs);
+    return std::ranges::equal(ours, theirs, is_near);
+  });
+}
+
+void check_tied_values(const ModelSet& set, Findings& findings) {
+  const Dimensions dimensions(set.weights->config.model);
+  if (!set.embeddings.are_tied(dimensions) || dimensions.flag("is_encoder_decoder")) return;
+  const OutputTensor& head = set.embeddings.heads.front();
+  const OutputTensor& input = set.embeddings.inputs.front();
+  const auto is_dense = [](const OutputTensor& tensor) {
+    return !tensor.quantized() && is_dense_float(tensor.stored_dtype());
+  };
+  if (head.shape != input.shape || !is_dense(head) || !is_dense(input) ||
+      have_same_values(head.first_codes(), input.first_codes()))
+    return;
+  findings.add(Code::tied_head, head.location(),
+               "tie_word_embeddings is true, but {} differs from {}, and some loaders drop it; set "
+               "that key to false",
+               quote(head.name), quote(input.name));
+}
+
+}  // namespace
+
+void check_release_weights(const ModelSet& set, Findings& findings) {
+  check_tied_values(set, findings);
+  if (set.quantized || !set.refused.empty() || !set.had_split_experts) return;
+  findings.add(
+      Code::foreign_names, set.description->location(),
+      "the experts are stored under names that a {} model does not load, so it gets random "
+      "ones; 'unquant convert' writes the right names",
+      quote(set.description->model_type));
+}
+
+namespace {
+
+class FolderChecker {
+ public:
+  FolderChecker(const Model& model, Findings& findings)
+      : model_(model), store_(*model.checkpoint.store), findings_(findings) {}
+
+  void run() {
+    SideFiles files = model_.checkpoint.side_files;
+    files.check(findings_, max_text_file_bytes);
+    for (const auto& [name, file] : files.all()) read_side_file(files, name);
+    for (const ModelSet& set : model_.sets) {
+      const WeightSet& weights = *set.weights;
+      if (weights.stray || !weights.own_name.empty() ||
+          (weights.folder.empty() && is_diffusion_pipeline()))
+        continue;
+      check_config(weights);
+      check_index(weights);
+      check_code(weights.config.model["auto_map"], weights.folder / "config.json");
+    }
+    check_pipeline(document("model_index.json"));
+    check_modules(document("modules.json"));
+
+    const auto main = std::ranges::find_if(model_.sets, [](const ModelSet& set) {
+      return set.weights->folder.empty() && !set.weights->stray && !set.weights->accessory;
+    });
+    if (main == model_.sets.end()) return;
+    check_tokenizer(*main, model_.checkpoint, document("tokenizer.json"),
+                    document("tokenizer_config.json"), findings_);
+    check_processor(main->weights->config, files);
+  }
+
+ private:
+  Path full(const Path& name) const { return tidy(model_.checkpoint.root / name); }
+
+  /// A file of the root. Null if it is absent or does not parse.
+  const Json& document(const std::string& name) { return documents_[name]; }
+
+  /// Its root may hold single-file copies of the whole pipeline, which need nothing beside them.
+  bool is_diffusion_pipeline() const {
+    return store_.is_file(full("model_index.json")) ||
+           store_.is_file(full("modular_model_index.json"));
+  }
+
+  void read_side_file(const SideFiles& files, const Path& file) {
+    const std::string name = file.filename().string();
+    if (!name.ends_with("_config.json") && !is_pipeline_file(name) && name != "tokenizer.json")
+      return;
+    Json json = files.json(file);
+    check_code(json["auto_map"], file);
+    if (!file.has_parent_path()) documents_[name] = std::move(json);
+  }
+
+  void check_processor(const Config& config, const SideFiles& files) {
+    if (!config.model["vision_config"].is_object() || files.has(SideGroup::processor)) return;
+    findings_.add(Code::missing_processor, {full("preprocessor_config.json").string()},
+                  "the config has a vision_config, but there is no preprocessor_config.json or "
+                  "processor_config.json, so AutoProcessor and vLLM fail; save the processor into "
+                  "this folder");
+  }
+
+  void check_config(const WeightSet& weights) {
+    const std::string_view name = weights.stem == "consolidated"    ? "params.json"
+                                  : weights.stem == "adapter_model" ? "adapter_config.json"
+                                                                    : "config.json";
+    const Path path = full(weights.folder / name);
+    if (store_.is_file(path) || !reported_.insert(path).second) return;
+    findings_.add(Code::missing_config, {path.string()},
+                  "there is no {} beside the weights, so no loader can build the model; add it",
+                  name);
+  }
+
+  void check_index(const WeightSet& weights) {
+    if (!weights.index_path.empty() || weights.shards.empty()) return;
+    const Path first = weights.shards.front().file->path();
+    const auto name = parse_weights_name(first.filename().string());
+    if (weights.shards.size() == 1 && name && name->count == 0 && is_standard_stem(name->stem))
+      return;
+    findings_.add(Code::missing_index, {first.string()},
+                  "loaders look for an index or for one file of a standard name, such as "
+                  "model.safetensors, and there is neither; {}",
+                  weights.shards.size() == 1 ? "rename the file" : "restore the index");
+  }
+
+  /// Entries are MODULE.CLASS, or lists of those. With "--", the code is in another repository.
+  void check_code(const Json& entry, const Path& config) {
+    for (const auto& [key, value] : entry.members()) check_code(value, config);
+    for (const Json& item : entry.items()) check_code(item, config);
+    const std::string_view module = module_of(entry.string());
+    if (module.empty() || contains(entry.string(), "--")) return;
+    const Path code = config.parent_path() / (std::string(module) + "py");
+    // The components of a pipeline find their code in its root too.
+    if (store_.is_file(full(code)) || store_.is_file(full(code.filename())) ||
+        !reported_.insert(full(code)).second)
+      return;
+    findings_.add(Code::missing_code, {full(config).string()},
+                  "auto_map names {}, which is not there; add it, or remove that entry",
+                  quote(code.string()));
+  }
+
+  void check_pipeline(const Json& index) {
+    for (const auto& [name, entry] : index.members()) {
+      const auto items = entry.items();
+      if (name.starts_with('_') || items.size() != 2 || items[0].string().empty() ||
+          items[1].string().empty())
+        continue;
+      if (!store_.is_folder(full(name))) {
+        report_component("model_index.json", name, "has no folder");
+      } else if (store_.is_file(full(name) / "config.json") && !has_weights(name)) {
+        report_component("model_index.json", name, "has a config but no weights");
+      }
+    }
+  }
+
+  bool has_weights(const Path& folder) const {
+    const auto is_inside = [&](const ModelSet& set) {
+      return lies_in(set.weights->folder / "", folder);
+    };
+    const auto is_weights = [](const std::string& name) {
+      return parse_weights_name(name) || (is_foreign_weights(name) && name != "training_args.bin");
+    };
+    return std::ranges::any_of(store_.list(full(folder)), is_weights) ||
+           std::ranges::any_of(model_.sets, is_inside);
+  }
+
+  void check_modules(const Json& modules) {
+    for (const Json& module : modules.items()) {
+      const std::string_view path = module["path"].string();
+      // Normalize has no files, and Git keeps no empty folder.
+      if (!module["type"].string().ends_with("Normalize") && !store_.find(full(path)))
+        report_component("modules.json", path, "has no folder");
+    }
+  }
+
+  void report_component(const Path& index, std::string_view name, std::string_view fault) {
+    findings_.add(Code::missing_component, {full(index).string()},
+                  "the component {} {}, so the pipeline does not load; restore it", quote(name),
+                  fault);
+  }
+
+  const Model& model_;
+  const Store& store_;
+  Findings& findings_;
+  std::map<std::string, Json> documents_;
+  std::set<Path> reported_;  // Variants of one model share their config and code.
+};
+
+}  // namespace
+
+void check_release_files(const Model& model, Findings& findings) {
+  FolderChecker(model, findings).run();
+}
+
+}  // namespace unquant

@@ -1,0 +1,113 @@
+#include "commands/validate/validate.h"
+
+#include <algorithm>
+
+#include "commands/validate/deep_scan.h"
+#include "commands/validate/release.h"
+#include "commands/validate/serving.h"
+#include "model/pairing.h"
+
+namespace unquant {
+namespace {
+
+/// Tied heads are saved by some writers and left out by others.
+bool is_optional_head(const OutputTensor& tensor, const ModelSet* lacking) {
+  return lacking && is_head_name(tensor.name) &&
+         lacking->weights->config.model_setting("tie_word_embeddings").boolean() != false;
+}
+
+bool is_adapter(const Model& model) {
+  return std::ranges::all_of(
+      model.sets, [](const ModelSet& set) { return set.weights->stem == "adapter_model"; });
+}
+
+}  // namespace
+
+std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Findings& findings) {
+  Findings own({.purpose = Policy::Purpose::compare, .allowed = findings.policy().allowed});
+  auto reference = loader.load_reference(path, own);
+  for (const Finding& finding : own.all()) {
+    if (finding.severity == Severity::error) findings.add(finding);
+  }
+  return reference;
+}
+
+void check_against(const Model& model, const Model& reference, Findings& findings) {
+  if (is_adapter(model) && !is_adapter(reference)) {
+    const std::string adapter = model.checkpoint.root.string();
+    findings.add(Code::one_sided, {adapter},
+                 "this is an adapter, so it shares no tensor with a base; to see whether it fits, "
+                 "run: unquant convert {} DEST --adapter {} --dry-run",
+                 shell_word(reference.checkpoint.root.string()), shell_word(adapter));
+    return;
+  }
+  for (const auto& [name, ours, theirs, lacking] : pair_tensors(model, reference)) {
+    if (ours && theirs) {
+      if (ours->shape == theirs->shape) continue;
+      findings.add(Code::shape_differs, {ours->location().file, name},
+                   "{} is {}, but {} in the reference; check for a transpose or padding",
+                   quote(name), shape_text(ours->shape), shape_text(theirs->shape));
+    } else if (ours && !is_optional_head(*ours, lacking)) {
+      findings.add(Code::one_sided, {ours->location().file, name},
+                   "{} is not in the reference; remove it, or --exclude it if that is expected",
+                   quote(name));
+    } else if (theirs && !is_optional_head(*theirs, lacking)) {
+      findings.add(Code::one_sided, {model.checkpoint.root.string(), name},
+                   "{} is only in the reference; restore it, or --exclude it if that is expected",
+                   quote(name));
+    }
+  }
+}
+
+namespace {
+
+void check_model(const Model& model, const Path& source, const ValidateOptions& options,
+                 Findings& findings) {
+  for (const ModelSet& set : model.sets) {
+    check_serving(set, findings);
+    if (options.deep) scan_activation_scales(set, findings);
+    if (options.release) check_release_weights(set, findings);
+  }
+  // A GGUF file has its config and tokenizer inside.
+  const bool has_gguf = !model.sets.empty() && model.sets.front().weights->gguf;
+  if (options.release && !has_gguf && model.checkpoint.store->is_folder(source))
+    check_release_files(model, findings);
+}
+
+void count_files(const Checkpoint& checkpoint, ValidateReport& report) {
+  for (const WeightSet& weights : checkpoint.sets) {
+    report.files += weights.shards.size();
+    report.tensors += weights.own_count;
+    for (const Shard& shard : weights.shards) report.bytes += shard.file->size();
+  }
+}
+
+}  // namespace
+
+void validate(const ValidateOptions& options, Findings& findings, Progress& progress,
+              ValidateReport& report) {
+  ModelLoader loader(options.model);
+  const auto reference =
+      options.reference ? open_reference(*options.reference, loader, findings) : nullptr;
+  for (const Path& source : options.sources) {
+    Findings own(findings.policy(), &findings);
+    try {
+      auto& model = report.last_model;
+      model.reset();
+      model = loader.load(source, own);
+      count_files(model->checkpoint, report);
+      check_model(*model, source, options, own);
+      if (reference) check_against(*model, *reference, own);
+      if (options.deep) report.engine = scan_data(*model, options, own, progress);
+      model->checkpoint.check_unchanged();
+    } catch (const Error& error) {
+      own.add(error.finding());
+    }
+    report.verdicts.push_back(
+        {source.string(), !own.failed(), own.count(Severity::error), own.count(Severity::warning)});
+    if (std::ranges::count(own.all(), Code::interrupted, &Finding::code) > 0) return;
+  }
+  loader.finish(findings);
+}
+
+}  // namespace unquant

@@ -1,0 +1,442 @@
+#include "container/gguf.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <tuple>
+
+#include "base/name_table.h"
+#include "base/text.h"
+#include "base/threads.h"
+#include "container/safetensors.h"
+
+namespace unquant {
+namespace {
+
+// clang-format off
+enum class ValueType : u32 {
+  uint8, int8, uint16, int16, uint32, int32, float32, boolean, string, array, uint64, int64, float64
+};
+// clang-format on
+
+/// Nothing for strings, arrays and numbers that are no type.
+std::optional<DType> scalar_dtype(ValueType type) {
+  switch (type) {
+    case ValueType::uint8: return DType::U8;
+    case ValueType::int8: return DType::I8;
+    case ValueType::uint16: return DType::U16;
+    case ValueType::int16: return DType::I16;
+    case ValueType::uint32: return DType::U32;
+    case ValueType::int32: return DType::I32;
+    case ValueType::float32: return DType::F32;
+    case ValueType::boolean: return DType::BOOL;
+    case ValueType::uint64: return DType::U64;
+    case ValueType::int64: return DType::I64;
+    case ValueType::float64: return DType::F64;
+    default: return std::nullopt;
+  }
+}
+
+std::optional<DType> plain_tensor_dtype(u32 type) {
+  switch (type) {
+    case 0: return DType::F32;
+    case 1: return DType::F16;
+    case 24: return DType::I8;
+    case 25: return DType::I16;
+    case 26: return DType::I32;
+    case 27: return DType::I64;
+    case 28: return DType::F64;
+    case 30: return DType::BF16;
+    default: return std::nullopt;
+  }
+}
+
+bool is_utf8(std::string_view text) {
+  for (size_t length = 0; !text.empty(); text.remove_prefix(length)) {
+    length = utf8_length(text);
+    if (length == 0) return false;
+  }
+  return true;
+}
+
+/// Reads a header from front to back. Nothing says how long it is, so each read is larger than the
+/// last: a small header costs one, and a far one with a tokenizer a few.
+class HeaderCursor {
+ public:
+  explicit HeaderCursor(const Input& file) : file_(file) {}
+
+  u64 position() const { return position_; }
+
+  /// Throws unless `count` items of `size` bytes can follow.
+  void expect(u64 count, u64 size, std::string_view what) const {
+    if (count > (file_.size() - position_) / size) {
+      fail(Code::truncated, {file_.path()},
+           "the file ends inside its header, which has {} at byte {}; download it again", what,
+           with_commas(position_));
+    }
+    if (count > (max_header_bytes - position_) / size) {
+      fail(Code::limit_exceeded, {file_.path()},
+           "the header, with {} at byte {}, is over the limit of {} bytes", what,
+           with_commas(position_), with_commas(max_header_bytes));
+    }
+  }
+
+  /// Valid until the next call.
+  std::string_view take(u64 length, std::string_view what) {
+    expect(length, 1, what);
+    if (position_ + length > window_start_ + window_.size()) refill(length);
+    position_ += length;
+    return std::string_view(window_).substr(position_ - length - window_start_, length);
+  }
+
+  void skip(u64 count, u64 size, std::string_view what) {
+    expect(count, size, what);
+    position_ += count * size;
+  }
+
+  template <class Number>
+  Number number() {
+    Number value{};
+    std::memcpy(&value, take(sizeof value, "a number").data(), sizeof value);
+    return value;
+  }
+
+  std::string_view string() { return take(number<u64>(), "a string"); }
+
+ private:
+  void refill(u64 length) {
+    check_interrupt();
+    window_start_ = position_;
+    window_ = file_.read_text(position_,
+                              std::min(std::max(length, read_bytes_), file_.size() - position_));
+    read_bytes_ = std::min(4 * read_bytes_, 4 * MiB);
+  }
+
+  const Input& file_;
+  u64 position_ = 0;
+  std::string window_;
+  u64 window_start_ = 0;
+  u64 read_bytes_ = 64 * KiB;
+};
+
+class GgufParser {
+ public:
+  GgufParser(const Input& file, Findings& findings)
+      : file_(file), findings_(findings), cursor_(file) {}
+
+  GgufHeader parse() {
+    check_magic();
+    check_version();
+    const u64 tensor_count = cursor_.number<u64>();
+    const u64 key_count = cursor_.number<u64>();
+    check_count(tensor_count, least_tensor_bytes, "tensor");
+    check_count(key_count, least_key_bytes, "key");
+    for (u64 i = 0; i < key_count; ++i) parse_key();
+    drop_own_metadata();
+    result_.has_all_keys = true;
+
+    std::vector<Entry> entries;
+    for (u64 i = 0; i < tensor_count; ++i) entries.push_back(parse_entry());
+    Header& header = result_.header;
+    header.data_offset = round_up(cursor_.position(), alignment_);
+    if (!has_unique_names(entries)) return std::move(result_);
+    for (Entry& entry : entries) {
+      if (measure(entry) && place(entry.tensor)) header.tensors.push_back(std::move(entry.tensor));
+    }
+    header.complete = header.tensors.size() == entries.size();
+    check_tiling();
+    return std::move(result_);
+  }
+
+ private:
+  static constexpr u64 least_key_bytes = 8 + 4 + 1;
+  static constexpr u64 least_tensor_bytes = 8 + 4 + 4 + 8;
+
+  /// As the file states it: the shape counts values, and the offset is within the data.
+  struct Entry {
+    StoredTensor tensor;
+    u32 type = 0;
+  };
+
+  template <class... Args>
+  bool report(Code code, std::string_view tensor, fmt::format_string<Args...> message,
+              Args&&... args) {
+    findings_.add(code, {file_.path(), std::string(tensor)}, message, std::forward<Args>(args)...);
+    if (++errors_ == most_faults_in_a_file) {
+      fail(Code::limit_exceeded, {file_.path()}, "the check stopped at the limit of {} errors",
+           with_commas(errors_));
+    }
+    return false;
+  }
+
+  /// For a fault past which the header cannot be followed.
+  template <class... Args>
+  [[noreturn]] void give_up(fmt::format_string<Args...> message, Args&&... args) const {
+    fail(Code::bad_gguf, {file_.path()}, message, std::forward<Args>(args)...);
+  }
+
+  void check_magic() {
+    const std::string start = file_.read_text(0, std::min(file_.size(), impostor_sample_bytes));
+    if (start.starts_with(gguf_magic)) return cursor_.skip(gguf_magic.size(), 1, "its name");
+    const bool older = is_one_of(start.substr(0, 4), {"lmgg", "fmgg", "tjgg"});
+    fail(Code::not_gguf, {file_.path()}, "{}",
+         older ? "this is the GGML format that came before GGUF; get a GGUF file of the model"
+               : identify_impostor(start).value_or(
+                     "it does not start as a GGUF or safetensors file does; download it again"));
+  }
+
+  void check_version() {
+    const u32 version = cursor_.number<u32>();
+    if ((version & 0xFFFF) == 0)
+      give_up("by its version it is big-endian; the gguf package's gguf-convert-endian turns it");
+    if (version != 2 && version != 3)
+      give_up("it has GGUF version {}, and only versions 2 and 3 can be read", version);
+  }
+
+  void check_count(u64 count, u64 least_bytes, std::string_view noun) const {
+    cursor_.expect(count, least_bytes, count_of(count, noun));
+    if (count > max_gguf_entries) {
+      fail(Code::limit_exceeded, {file_.path()}, "the header has {}, over the limit of {}",
+           count_of(count, noun), with_commas(max_gguf_entries));
+    }
+  }
+
+  std::string parse_name(std::string_view what) {
+    std::string name(cursor_.string());
+    if (!is_utf8(name)) give_up("the {} {} is not UTF-8", what, quote(printable(name)));
+    return name;
+  }
+
+  void parse_key() {
+    std::string key = parse_name("key");
+    const auto type = cursor_.number<ValueType>();
+    GgufKeys::Value value;
+    if (type == ValueType::string) {
+      value.text = parse_text(key);
+    } else if (type == ValueType::array) {
+      value.integers = parse_array(key);
+    } else if (type == ValueType::float32) {
+      value.number = cursor_.number<float>();
+    } else if (type == ValueType::float64) {
+      value.number = cursor_.number<double>();
+    } else if (const auto one = parse_scalars(key, type, 1)) {
+      value.integer = one->front();
+      value.number = static_cast<double>(one->front());
+    }
+    if (key == "general.alignment") {
+      alignment_ = static_cast<u64>(value.integer.value_or(0));
+      if (type != ValueType::uint32 || !std::has_single_bit(alignment_))
+        give_up("the key {} must be a power of two, stored as a u32", quote(key));
+    }
+    const auto [place, is_new] = result_.keys.values.emplace(std::move(key), std::move(value));
+    if (!is_new) {
+      report(Code::duplicate_key, {},
+             "the key {} is there twice, and readers disagree on which wins", quote(place->first));
+    }
+  }
+
+  std::optional<std::string> parse_text(const std::string& key) {
+    const std::string_view text = cursor_.string();
+    if (key == "general.architecture") result_.keys.architecture = text;
+    if (!is_utf8(text)) return std::nullopt;
+    result_.header.metadata.emplace(key, text);
+    const bool is_kept =
+        key.starts_with("tokenizer.chat_template") || key.ends_with(".scaling.type");
+    return is_kept ? std::optional<std::string>(text) : std::nullopt;
+  }
+
+  std::optional<std::vector<i64>> parse_array(const std::string& key) {
+    const auto type = cursor_.number<ValueType>();
+    const u64 count = cursor_.number<u64>();
+    if (type == ValueType::array)
+      give_up("the key {} holds nested arrays, which llama.cpp does not read either", quote(key));
+    if (type != ValueType::string) return parse_scalars(key, type, count);
+    cursor_.expect(count, sizeof(u64), "an array");
+    GgufKeys& keys = result_.keys;
+    const bool are_tokens = key == "tokenizer.ggml.tokens";
+    for (u64 i = 0; i < count; ++i) {
+      if (are_tokens) {
+        keys.token_ends.push_back(
+            static_cast<u32>(keys.token_texts.append(cursor_.string()).size()));
+      } else {
+        cursor_.skip(cursor_.number<u64>(), 1, "a string");
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Returns them if they are a few integers.
+  std::optional<std::vector<i64>> parse_scalars(const std::string& key, ValueType type, u64 count) {
+    const std::optional<DType> dtype = scalar_dtype(type);
+    if (!dtype)
+      give_up("the key {} has the unknown value type {}", quote(key), static_cast<u32>(type));
+    if (!is_integer(*dtype) || count > max_rank) {
+      cursor_.skip(count, dtype_width(*dtype), "a value");
+      return std::nullopt;
+    }
+    const std::string_view bytes = cursor_.take(count * dtype_width(*dtype), "a value");
+    std::vector<i64> values(count);
+    for (u64 i = 0; i < count; ++i)
+      values[i] = integer_at(*dtype, reinterpret_cast<const u8*>(bytes.data()), i);
+    return values;
+  }
+
+  /// These keys describe the GGUF file, and would be untrue of any other.
+  void drop_own_metadata() {
+    const std::string& architecture = result_.keys.architecture;
+    const std::string of_model = architecture + ".";
+    std::erase_if(result_.header.metadata, [&](const auto& entry) {
+      const auto is_under = [&](std::string_view start) { return entry.first.starts_with(start); };
+      return std::ranges::any_of(Words{"general.", "tokenizer.", "split.", "quantize."},
+                                 is_under) ||
+             (!architecture.empty() && is_under(of_model));
+    });
+  }
+
+  Entry parse_entry() {
+    Entry entry;
+    StoredTensor& tensor = entry.tensor;
+    tensor.file = &file_;
+    tensor.name = parse_name("tensor name");
+    const u32 rank = cursor_.number<u32>();
+    if (rank > max_rank) {
+      fail(Code::limit_exceeded, tensor.location(), "tensor {} has {} axes, over the limit of {}",
+           quote(tensor.name), with_commas(rank), max_rank);
+    }
+    tensor.shape.resize(rank);
+    for (u32 axis = rank; axis-- > 0;) tensor.shape[axis] = cursor_.number<u64>();
+    entry.type = cursor_.number<u32>();
+    tensor.offset = cursor_.number<u64>();
+    return entry;
+  }
+
+  bool has_unique_names(const std::vector<Entry>& entries) {
+    NameTable names;
+    names.reserve(entries.size());
+    for (const auto& [tensor, type] : entries) {
+      if (!names.insert(tensor.name).second) {
+        report(Code::duplicate_key, tensor.name, "two tensors have the name {}",
+               quote(tensor.name));
+      }
+    }
+    return names.size() == entries.size();
+  }
+
+  /// Gives the tensor its type and size.
+  bool measure(Entry& entry) {
+    StoredTensor& tensor = entry.tensor;
+    const std::optional<DType> dtype = plain_tensor_dtype(entry.type);
+    tensor.dtype = dtype.value_or(DType::U8);
+    tensor.blocks = find_block_type(entry.type);
+    if (!dtype && !tensor.blocks) {
+      return report(Code::unknown_dtype, tensor.name,
+                    "tensor {} has the unknown type {}, perhaps of a fork of llama.cpp or one that "
+                    "it has retired; use another quantization of the model",
+                    quote(tensor.name), entry.type);
+    }
+
+    // An empty axis must not hide the others, which loaders multiply in any order.
+    Shape sizes = tensor.shape;
+    std::erase(sizes, 0);
+    if (!checked_product(sizes, 64)) {
+      return report(Code::size_overflow, tensor.name,
+                    "the size of tensor {}, {}, overflows 64 bits", quote(tensor.name),
+                    shape_text(tensor.shape));
+    }
+    if (const BlockType* blocks = tensor.blocks) {
+      const u64 row = tensor.shape.empty() ? 1 : tensor.shape.back();
+      if (row % blocks->values != 0) {
+        return report(Code::bad_gguf, tensor.name,
+                      "tensor {} has rows of {}, which are not whole {} blocks of {}",
+                      quote(tensor.name), count_of(row, "value"), blocks->name, blocks->values);
+      }
+      tensor.shape.back() = row / blocks->values * blocks->bytes;
+    }
+    tensor.bytes = tensor.elements() * dtype_width(tensor.dtype);
+    return true;
+  }
+
+  /// Makes its offset count from the start of the file.
+  bool place(StoredTensor& tensor) {
+    if (tensor.offset % alignment_ != 0) {
+      return report(Code::bad_gguf, tensor.name,
+                    "tensor {} has the offset {}, which is no multiple of the alignment, {}",
+                    quote(tensor.name), tensor.offset, alignment_);
+    }
+    const u64 start = result_.header.data_offset;
+    if (tensor.offset > UINT64_MAX - start - tensor.bytes - alignment_) {
+      return report(Code::size_overflow, tensor.name, "the end of tensor {} overflows 64 bits",
+                    quote(tensor.name));
+    }
+    tensor.offset += start;
+    return true;
+  }
+
+  /// Only padding may lie between tensors. A gap proves nothing once a tensor has been left out.
+  void check_tiling() {
+    Header& header = result_.header;
+    std::ranges::sort(header.tensors, {}, [](const StoredTensor& tensor) {
+      return std::tie(tensor.offset, tensor.bytes, tensor.name);
+    });
+    u64 end = cursor_.position();
+    std::string last = "the header";
+    for (const StoredTensor& tensor : header.tensors) {
+      const u64 expected = round_up(end, alignment_);
+      if (tensor.offset < end) {
+        report(Code::overlap, tensor.name,
+               "tensor {} starts inside {}; each needs bytes of its own", quote(tensor.name), last);
+      } else if (tensor.offset > expected && header.complete) {
+        report(Code::hole, tensor.name, "no tensor owns the {} between {} and tensor {}",
+               count_of(tensor.offset - expected, "byte"), last, quote(tensor.name));
+      }
+      if (tensor.bytes > 0 && tensor.offset + tensor.bytes > end) {
+        end = tensor.offset + tensor.bytes;
+        last = "tensor " + quote(tensor.name);
+      }
+    }
+    check_end(end, last);
+  }
+
+  /// The last padding may be absent, and with it the place of an empty tensor.
+  void check_end(u64 end, std::string_view last) {
+    Header& header = result_.header;
+    const u64 size = file_.size();
+    if (end > size) {
+      report(Code::truncated, {},
+             "the file is {} short of the {} that its header describes; download it again",
+             count_of(end - size, "byte"), with_commas(end));
+      header.complete = false;
+    } else if (size > round_up(end, alignment_) && header.complete) {
+      report(Code::trailing_bytes, {},
+             "{} and its padding are followed by {}, as when a resumed download appends twice; "
+             "download it again",
+             last, count_of(size - round_up(end, alignment_), "trailing byte"));
+    }
+    std::erase_if(header.tensors, [&](const StoredTensor& tensor) {
+      return tensor.bytes > 0 && tensor.offset + tensor.bytes > size;
+    });
+    for (StoredTensor& tensor : header.tensors) tensor.offset = std::min(tensor.offset, size);
+    header.data_offset = std::min(header.data_offset, size);
+  }
+
+  const Input& file_;
+  Findings& findings_;
+  HeaderCursor cursor_;
+  GgufHeader result_;
+  u64 alignment_ = 32;
+  size_t errors_ = 0;
+};
+
+}  // namespace
+
+GgufHeader read_gguf_header(const Input& file, Findings& findings) {
+  try {
+    return GgufParser(file, findings).parse();
+  } catch (const Error& error) {
+    rethrow_if_fatal(error);
+    findings.add(error.finding());
+    return {};
+  }
+}
+
+}  // namespace unquant

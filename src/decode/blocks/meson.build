@@ -1,2 +1,0 @@
-library_sources += files('blocks.cpp')
-simd_sources += files('kernels.cpp')

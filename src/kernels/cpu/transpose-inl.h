@@ -1,0 +1,161 @@
+// Decoding a weight that is stored transposed.
+//
+// Codes are always decoded along stored rows, because there a group lookup or a permutation picks
+// a whole row and the loads are contiguous. The output needs the other orientation. So a strip of
+// stored columns (a few output rows) is decoded one tile at a time into a buffer on the stack, and
+// each tile is transposed in registers on its way out.
+
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_DECODE_CPU_TRANSPOSE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#undef UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#else
+#define UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#endif
+
+#include <cstring>
+#include <utility>
+
+#include "base/buffer.h"
+#include "kernels/cpu/dispatch-inl.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::HWY_NAMESPACE {
+
+// A tile of 16-bit values takes 16 KiB, and stays in the first-level cache.
+constexpr u64 tile_rows = 64;
+constexpr u64 tile_columns = 128;
+
+/// Transposes as many columns as fit in 16 bytes, and as many rows as the widest vector has lanes.
+/// Interleaving row i with row i + n/2, log2(n) times over, transposes each n-by-n square.
+template <class T>
+HWY_INLINE void transpose_block(const T* tile, T* out, u64 pitch) {
+  constexpr hn::ScalableTag<T> full;
+  constexpr u64 n = 16 / sizeof(T);
+
+  hn::Vec<decltype(full)> rows[n];
+  HWY_UNROLL(8)
+  for (u64 i = 0; i < n; ++i)
+    rows[i] = load_pieces(full, tile + i * tile_columns, n * tile_columns);
+  HWY_UNROLL(3)
+  for (u64 round = 1; round < n; round *= 2) {
+    hn::Vec<decltype(full)> mixed[n];
+    HWY_UNROLL(4)
+    for (u64 i = 0; i < n / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveLower(full, rows[i], rows[i + n / 2]);
+      mixed[2 * i + 1] = hn::InterleaveUpper(full, rows[i], rows[i + n / 2]);
+    }
+    HWY_UNROLL(8)
+    for (u64 i = 0; i < n; ++i) rows[i] = mixed[i];
+  }
+  HWY_UNROLL(8)
+  for (u64 i = 0; i < n; ++i) hn::StoreU(rows[i], full, out + i * pitch);
+}
+
+template <class T>
+void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
+  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<T>());
+  constexpr u64 block_columns = 16 / sizeof(T);
+  const u64 whole_rows = round_down(rows, block_rows);
+  const u64 whole_columns = round_down(columns, block_columns);
+  for (u64 c = 0; c < whole_columns; c += block_columns) {
+    // Fetches the output lines of the next tile: a store that misses the cache holds up every
+    // store behind it.
+    for (u64 i = c; i < c + block_columns; ++i) {
+      for (u64 r = 0; r < tile_rows; r += cache_line / sizeof(T))
+        __builtin_prefetch(out + i * pitch + tile_rows + r, 1, 2);
+    }
+    // Output rows often share a cache set, so each of their lines is written in one go.
+    HWY_ALIGN T lines[block_columns * tile_rows];
+    const bool staged = rows == tile_rows && block_rows * sizeof(T) < cache_line;
+    for (u64 r = 0; r < whole_rows; r += block_rows) {
+      const T* block = tile + r * tile_columns + c;
+      if (staged) {
+        transpose_block(block, lines + r, tile_rows);
+      } else {
+        transpose_block(block, out + c * pitch + r, pitch);
+      }
+    }
+    for (u64 i = 0; staged && i < block_columns; ++i)
+      std::memcpy(out + (c + i) * pitch, lines + i * tile_rows, tile_rows * sizeof(T));
+  }
+  if (whole_rows == rows && whole_columns == columns) return;
+  for (u64 c = 0; c < columns; ++c) {
+    for (u64 r = c < whole_columns ? whole_rows : 0; r < rows; ++r) {
+      out[c * pitch + r] = tile[r * tile_columns + c];
+    }
+  }
+}
+
+/// Narrow enough that all the words and cells of a panel fit the second-level cache.
+constexpr u64 panel_columns = 32;
+
+/// Copies a few columns of a `down_columns` slice to where they lie close together. In the slice
+/// they are a large power of two apart, so they would evict each other, and permuted rows read each
+/// again and again.
+inline Slice gather_panel(const Slice& slice, const Rect& rect) {
+  constexpr u64 width = 4 * panel_columns;
+  thread_local Buffer scratch;
+  u8* next = scratch.reserve((slice.word_rows + 2 * slice.groups) * width);
+  const auto gather = [&](const void* array, u64 pitch, u64 rows) {
+    const u8* from = static_cast<const u8*>(array) + 4 * rect.column;
+    for (u64 r = 0; r < rows; ++r) {
+      prefetch(from + (r + rows_ahead) * pitch, width);
+      std::memcpy(next + r * width, from + r * pitch, width);
+    }
+    return std::exchange(next, next + rows * width);
+  };
+  Slice panel = slice;
+  panel.codes = gather(slice.codes, slice.pitch, slice.word_rows);
+  panel.scales = reinterpret_cast<float*>(gather(slice.scales, 4 * slice.grid_pitch, slice.groups));
+  panel.zeros = reinterpret_cast<float*>(gather(slice.zeros, 4 * slice.grid_pitch, slice.groups));
+  panel.pitch = width;
+  panel.grid_pitch = panel_columns;
+  return panel;
+}
+
+/// Transposes a strip of at most `tile_columns` columns.
+template <class Out>
+bool decode_strip(Kernel<Out> kernel, const Slice& slice, const Rect& strip,
+                  typename Out::Bits* out, u64 pitch) {
+  HWY_ALIGN typename Out::Bits tile[tile_rows * tile_columns];
+  bool finite = true;
+  for (u64 r = 0; r < strip.rows; r += tile_rows) {
+    const Rect part{strip.row + r, strip.column, std::min(tile_rows, strip.rows - r),
+                    strip.columns};
+    finite &= decode_rows<Out>(kernel, slice, part, tile, tile_columns);
+    transpose_tile(tile, part.rows, part.columns, out + r, pitch);
+  }
+  return finite;
+}
+
+template <class Out>
+bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  Slice slice = given;
+  if (!slice.scales) slice.scales = unscaled({}, nullptr, 0, nullptr).scales;
+  const Kernel<Out> kernel = kernel_for<Out>(slice);
+  if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, pitch);
+
+  // A panel holds every row of words, so it pays only if most of those rows are wanted.
+  const bool panels =
+      kernel == decode_word_rows<Out> && 2 * rect.rows * slice.coding.bits >= 32 * slice.word_rows;
+  const u64 width = panels ? panel_columns : tile_columns;
+  bool finite = true;
+  for (u64 c = 0; c < rect.columns; c += width) {
+    const Rect strip{rect.row, rect.column + c, rect.rows, std::min(width, rect.columns - c)};
+    typename Out::Bits* to = out + c * pitch;
+    if (panels && strip.columns == width) {
+      finite &= decode_strip<Out>(decode_word_rows<Out, panel_columns>, gather_panel(slice, strip),
+                                  {strip.row, 0, strip.rows, width}, to, pitch);
+    } else {
+      finite &= decode_strip<Out>(kernel, slice, strip, to, pitch);
+    }
+  }
+  return finite;
+}
+
+}  // namespace unquant::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

@@ -1,0 +1,262 @@
+// Vectors of values and of codes, and the way from each to the other, as `Alphabet` defines it.
+
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_QUANTIZE_ELEMENTS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#undef UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#else
+#define UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "kernels/cpu/vectors-inl.h"
+#include "kernels/encode/kernels.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::encode::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::CappedTag<float, 16>;
+constexpr FloatTag floats;
+constexpr hn::RebindToSigned<FloatTag> ints;
+constexpr hn::RebindToUnsigned<FloatTag> words;
+constexpr hn::Rebind<u8, FloatTag> code_bytes;
+constexpr hn::Rebind<i16, FloatTag> narrow_ints;
+constexpr hn::Rebind<hwy::float16_t, FloatTag> halves;
+using Floats = hn::Vec<FloatTag>;
+using Ints = hn::Vec<decltype(ints)>;
+using Mask = hn::Mask<FloatTag>;
+constexpr u64 lanes = hn::MaxLanes(floats);
+
+HWY_INLINE Ints splat(u32 bits) { return hn::Set(ints, static_cast<i32>(bits)); }
+HWY_INLINE Ints as_ints(Floats values) { return hn::BitCast(ints, values); }
+HWY_INLINE Floats as_floats(Ints bits) { return hn::BitCast(floats, bits); }
+HWY_INLINE Ints magnitudes(Floats values) { return as_ints(hn::Abs(values)); }
+HWY_INLINE Mask is_zero(Floats values) { return hn::Eq(values, hn::Zero(floats)); }
+HWY_INLINE auto for_ints(Mask mask) { return hn::RebindMask(ints, mask); }
+
+HWY_INLINE Ints load_words(const u32* from) { return hn::BitCast(ints, hn::LoadU(words, from)); }
+HWY_INLINE void store_words(Ints bits, u32* to) { hn::StoreU(hn::BitCast(words, bits), words, to); }
+
+HWY_INLINE Ints load_codes(const u8* codes, u64 column) {
+  return hn::PromoteTo(ints, hn::LoadU(code_bytes, codes + column));
+}
+
+HWY_INLINE void store_codes(Ints codes, u8* to) {
+  hn::StoreU(hn::TruncateTo(code_bytes, hn::BitCast(words, codes)), code_bytes, to);
+}
+
+template <class Type>
+HWY_INLINE Floats load_values(const u8* values, u64 column) {
+  using unquant::HWY_NAMESPACE::load_bytes;
+  constexpr hn::Rebind<u16, FloatTag> shorts;
+  if constexpr (std::is_same_v<Type, F32>) {
+    return load_bytes(floats, values + 4 * column);
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    return hn::PromoteTo(floats, hn::BitCast(halves, load_bytes(shorts, values + 2 * column)));
+  } else {
+    return as_floats(
+        hn::ShiftLeft<16>(hn::PromoteTo(ints, load_bytes(shorts, values + 2 * column))));
+  }
+}
+
+/// The values may be a file's own pages, at whose edges the processor stops looking ahead.
+HWY_INLINE void prefetch_values(const u8* values, u64 bytes) {
+  for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(values + at + 4 * KiB, 0, 2);
+}
+
+using unquant::HWY_NAMESPACE::rounded_to;
+
+/// The sums of a tally, in registers. They lose precision as they grow, so they are handed over
+/// after about a thousand additions.
+template <class Tag>
+class SumsOf {
+ public:
+  using Vector = hn::Vec<Tag>;
+
+  HWY_INLINE SumsOf()
+      : values_(hn::Zero(Tag())), errors_(values_), updates_(values_), products_(values_) {}
+
+  HWY_INLINE void add(Vector x, Vector r, Vector y) {
+    add_differences(x, hn::Sub(y, x), hn::Sub(x, r));
+  }
+
+  HWY_INLINE void add_differences(Vector x, Vector error, Vector update) {
+    values_ = hn::MulAdd(x, x, values_);
+    errors_ = hn::MulAdd(error, error, errors_);
+    updates_ = hn::MulAdd(update, update, updates_);
+    products_ = hn::MulAdd(error, update, products_);
+  }
+
+  HWY_INLINE void hand_over(Tally& tally) {
+    tally.value_squares += total(values_);
+    tally.error_squares += total(errors_);
+    tally.update_squares += total(updates_);
+    // y - r is the error plus the update.
+    tally.update_products += total(hn::Add(products_, updates_));
+    *this = SumsOf();
+  }
+
+ private:
+  static HWY_INLINE double total(Vector sums) { return hn::GetLane(hn::SumOfLanes(Tag(), sums)); }
+
+  Vector values_, errors_, updates_, products_;
+};
+
+using Sums = SumsOf<FloatTag>;
+
+struct Nearest {
+  Ints code;
+  Floats value;
+};
+
+// Each of these classes has `value`, `is_outside` and `nearest`; `finite_value`, which may be
+// faster and is right for finite codes; and `reach`, which is less than that of `high` only inside
+// the range.
+
+class IntegerCodes {
+ public:
+  static constexpr bool looks_up = false;
+  static constexpr bool has_special_codes = false;
+
+  HWY_INLINE explicit IntegerCodes(const Alphabet& alphabet)
+      : flip_(splat(alphabet.flip)),
+        offset_(hn::Set(ints, alphabet.offset)),
+        low_(hn::Set(floats, alphabet.low)),
+        high_(hn::Set(floats, alphabet.high)),
+        least_(hn::Set(floats, alphabet.least)),
+        most_(hn::Set(floats, alphabet.most)) {}
+
+  HWY_INLINE Floats value(Ints codes) const {
+    return hn::ConvertTo(floats, hn::Sub(hn::Xor(codes, flip_), offset_));
+  }
+
+  HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
+    return value(load_codes(codes, column));
+  }
+
+  HWY_INLINE Floats reach(Floats numbers) const {
+    return hn::Abs(hn::Add(numbers, hn::Set(floats, 0.5F)));
+  }
+
+  HWY_INLINE Mask is_outside(Floats numbers) const {
+    return hn::Or(hn::Lt(numbers, low_), hn::Gt(numbers, high_));
+  }
+
+  /// Near 1.5 * 2^23 an F32 steps by one, so adding that rounds, and leaves the integer in its
+  /// bits.
+  HWY_INLINE Nearest nearest(Floats numbers) const {
+    const Floats rounder = hn::Set(floats, 0x1.8p23F);
+    const Floats sum = hn::Add(hn::Min(hn::Max(numbers, least_), most_), rounder);
+    const Ints whole = hn::Sub(as_ints(sum), as_ints(rounder));
+    return {hn::Xor(hn::Add(whole, offset_), flip_), hn::Sub(sum, rounder)};
+  }
+
+ private:
+  Ints flip_, offset_;
+  Floats low_, high_, least_, most_;
+};
+
+template <bool has_negative_zero>
+class FloatCodes {
+ public:
+  static constexpr bool looks_up = false;
+  static constexpr bool has_special_codes = true;
+
+  HWY_INLINE explicit FloatCodes(const Alphabet& alphabet)
+      : sign_(splat(1U << alphabet.sign_position)),
+        sign_shift_(splat(31 - alphabet.sign_position)),
+        shift_(splat(23 - alphabet.mantissa_bits)),
+        rebias_(splat((127 - alphabet.bias) << 23)),
+        largest_code_(splat(alphabet.largest_code)),
+        smallest_normal_(splat(alphabet.smallest_normal_bits())),
+        to_rounder_(splat(((23 - alphabet.mantissa_bits) << 23) +
+                          (-((128 - alphabet.bias) << alphabet.mantissa_bits) & 0xFF))),
+        high_(hn::Set(floats, alphabet.high)),
+        most_(hn::Set(floats, alphabet.most)),
+        from_half_(hn::Set(floats, float_of((127 + 15 - alphabet.bias) << 23))),
+        half_place_(hn::Set(narrow_ints, static_cast<i16>(1 << (10 - alphabet.mantissa_bits)))),
+        half_mask_(hn::Set(narrow_ints,
+                           static_cast<i16>(0x8000 | 0x7F << (10 - alphabet.mantissa_bits)))) {}
+
+  /// An E4M3 or E5M2 code, moved into place, is an F16 of its value times a power of two.
+  HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
+    const auto bytes = hn::BitCast(hn::RebindToSigned<decltype(code_bytes)>(),
+                                   hn::LoadU(code_bytes, codes + column));
+    const auto bits = hn::And(hn::Mul(hn::PromoteTo(narrow_ints, bytes), half_place_), half_mask_);
+    return hn::Mul(hn::PromoteTo(floats, hn::BitCast(halves, bits)), from_half_);
+  }
+
+  HWY_INLINE Floats reach(Floats numbers) const { return hn::Abs(numbers); }
+
+  /// Infinities come out as NaN, which sends the patch to the plain kernel just the same.
+  HWY_INLINE Floats value(Ints codes) const {
+    const Ints magnitude = hn::AndNot(sign_, codes);
+    // Read as if it were normal, a subnormal code gives the mean of its value and the smallest
+    // normal one. Undoing that would only make a normal code's value larger.
+    const Floats normal = as_floats(hn::Add(magnitude << shift_, rebias_));
+    const Floats subnormal = hn::MulSub(normal, hn::Set(floats, 2), as_floats(smallest_normal_));
+    const Floats finite =
+        hn::CopySignToAbs(hn::Min(normal, subnormal), as_floats(codes << sign_shift_));
+    const auto not_finite =
+        has_negative_zero ? hn::Gt(magnitude, largest_code_) : hn::Eq(codes, sign_);
+    return as_floats(hn::IfThenElse(not_finite, splat(quiet_nan_bits), as_ints(finite)));
+  }
+
+  HWY_INLINE Mask is_outside(Floats numbers) const { return hn::Gt(hn::Abs(numbers), high_); }
+
+  /// Adds a number so large that an F32 near it steps as the codes do around the magnitude. That
+  /// rounds, and the sum's low bits count the steps. The rounder's own low bits, with the exponent,
+  /// make the rest of the code.
+  HWY_INLINE Nearest nearest(Floats numbers) const {
+    const Floats magnitude = hn::Min(hn::Abs(numbers), most_);
+    const Ints exponent =
+        hn::Max(hn::And(as_ints(magnitude), splat(infinity_bits)), smallest_normal_);
+    const Floats rounder = as_floats(hn::Add(exponent, to_rounder_));
+    const Floats sum = hn::Add(magnitude, rounder);
+    const Floats rounded = hn::Sub(sum, rounder);
+    const Ints code = hn::And(hn::Add(as_ints(sum), logical_shift(exponent, shift_)), splat(0xFF));
+    Ints sign = logical_shift(as_ints(numbers), sign_shift_);
+    if (!has_negative_zero) sign = hn::IfThenZeroElse(for_ints(is_zero(rounded)), sign);
+    return {hn::OrAnd(code, sign, sign_), hn::CopySignToAbs(rounded, numbers)};
+  }
+
+ private:
+  static HWY_INLINE Ints logical_shift(Ints bits, Ints by) {
+    return hn::BitCast(ints, hn::BitCast(words, bits) >> hn::BitCast(words, by));
+  }
+
+  Ints sign_, sign_shift_, shift_, rebias_, largest_code_, smallest_normal_, to_rounder_;
+  Floats high_, most_, from_half_;
+  hn::Vec<decltype(narrow_ints)> half_place_, half_mask_;
+};
+
+/// E2M1. Where one vector holds all sixteen values, decoding is one lookup.
+class NibbleCodes : public FloatCodes<true> {
+ public:
+  static constexpr bool looks_up = lanes == 16;
+  static constexpr bool has_special_codes = false;
+
+  HWY_INLINE explicit NibbleCodes(const Alphabet& alphabet)
+      : FloatCodes(alphabet), table_(FloatCodes::value(hn::Iota(ints, 0))) {}
+
+  HWY_INLINE Floats value(Ints codes) const {
+    if (!looks_up) return FloatCodes::value(codes);
+    return hn::TableLookupLanes(table_, hn::IndicesFromVec(floats, codes));
+  }
+
+  HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
+    return value(load_codes(codes, column));
+  }
+
+ private:
+  Floats table_;
+};
+
+}  // namespace unquant::encode::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif

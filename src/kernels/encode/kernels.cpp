@@ -1,0 +1,183 @@
+#include "kernels/encode/kernels.h"
+
+#include "kernels/element.h"
+
+namespace unquant::encode::plain {
+namespace {
+
+/// An element before it is encoded.
+struct Before {
+  float x;
+  u32 code;
+  float r;
+
+  bool changed() const { return x != r; }
+};
+
+float value_at(const Patch& patch, u64 row, u64 column) {
+  if (patch.dtype == DType::F32) return load_unaligned<float>(patch.values[row] + 4 * column);
+  const auto bits = load_unaligned<u16>(patch.values[row] + 2 * column);
+  return patch.dtype == DType::F16 ? f16_value(bits) : bf16_value(bits);
+}
+
+Before look_at(const Patch& patch, u64 row, u64 column, u64 cell) {
+  const u32 code = patch.codes[row][column];
+  float r = patch.alphabet.value(code) * patch.scales[cell];
+  if (patch.dtype == DType::BF16) r = bf16_value(Bf16::round(r));
+  if (patch.dtype == DType::F16) r = f16_value(F16::round(r));
+  return {value_at(patch, row, column), code, r};
+}
+
+float quotient(float x, float scale) { return scale == 0 ? std::copysign(0.0F, x) : x / scale; }
+
+bool is_outside(const Alphabet& alphabet, float x, float scale) {
+  return scale == 0 ? x != 0 : x / scale < alphabet.low || x / scale > alphabet.high;
+}
+
+void survey(const Patch& patch, const Surveys& surveys) {
+  for (u64 row = 0; row < patch.rows; ++row)
+    for_each_run(patch, row,
+                 [&](const Run& run, u64 cell) { survey_run(patch, run, cell, surveys); });
+}
+
+Outcome encode(const Patch& patch, const Encoding& encoding) {
+  Outcome outcome;
+  for (u64 row = 0; row < patch.rows; ++row) {
+    for_each_run(patch, row, [&](const Run& run, u64 cell) {
+      encode_run(patch, run, cell, encoding, outcome);
+    });
+  }
+  return outcome;
+}
+
+/// The bit of its row at which a code starts.
+u64 position_of(const Coding& coding, u64 column) {
+  const u64 per_word = 32 / coding.bits;
+  if (coding.packing == Packing::whole_words)
+    return column / per_word * 32 + column % per_word * coding.bits;
+  return (coding.packing == Packing::high_first ? column ^ 1 : column) * coding.bits;
+}
+
+std::optional<Outcome> try_nibbles(const Patch& /*patch*/, const Encoding& /*encoding*/) {
+  return std::nullopt;
+}
+
+void unpack(const Coding& coding, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to) {
+  const Slice slice{.coding = coding, .codes = from.data, .pitch = from.pitch};
+  for (u64 r = 0; r < rows; ++r) {
+    for (u64 c = 0; c < columns; ++c) to[r][c] = static_cast<u8>(code_at(slice, r, c));
+  }
+}
+
+void pack(const Coding& coding, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to) {
+  for (u64 r = 0; r < rows; ++r) {
+    for (u64 c = 0; c < columns; ++c) {
+      const u64 position = position_of(coding, c);
+      const u32 mask = ((1U << coding.bits) - 1) << position % 8;
+      const u32 field = u32{from[r][c]} << position % 8;
+      u8* byte = to[r] + position / 8;
+      byte[0] = static_cast<u8>((byte[0] & ~mask) | field);
+      if (mask > 0xFF) byte[1] = static_cast<u8>((byte[1] & ~(mask >> 8)) | field >> 8);
+    }
+  }
+}
+
+void transpose(u64 width, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to) {
+  for (u64 r = 0; r < rows; ++r) {
+    for (u64 c = 0; c < columns; ++c) std::memcpy(to[c] + r * width, from[r] + c * width, width);
+  }
+}
+
+/// A weight that went through one or both of the 16-bit types was not tuned by that. `r` may have
+/// been rounded to F16 itself, which can move it onto a tie of BF16, or by F16's least step.
+bool is_only_rounded(float x, float r) {
+  const float change = std::abs(x - r);
+  const float in_f16 = f16_value(F16::round(r));
+  return change <= 0x1p-24F || change == std::abs(bf16_value(Bf16::round(r)) - r) || x == in_f16 ||
+         x == bf16_value(Bf16::round(in_f16));
+}
+
+}  // namespace
+
+void survey_run(const Patch& patch, const Run& run, u64 cell, const Surveys& surveys) {
+  for (u64 column = run.begin; column < run.end; ++column) {
+    surveys.peaks[cell] =
+        std::max(surveys.peaks[cell], magnitude_of(value_at(patch, run.row, column)));
+    if (!surveys.old_peaks) continue;
+    const Before before = look_at(patch, run.row, column, cell);
+    surveys.old_peaks[cell] =
+        std::max(surveys.old_peaks[cell], std::min(magnitude_of(before.r), infinity_bits));
+    if (before.changed() && is_outside(patch.alphabet, before.x, patch.scales[cell]))
+      surveys.outsiders[cell] = 1;
+  }
+}
+
+void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& encoding,
+                Outcome& outcome) {
+  const Alphabet& alphabet = patch.alphabet;
+  const float scale = encoding.scales[cell];
+  const u8 treatment = encoding.treatments[cell];
+  Tally& tally = outcome.tally;
+  bool blank = true;
+  for (u64 column = run.begin; column < run.end; ++column) {
+    const Before before = look_at(patch, run.row, column, cell);
+    if (!is_finite(before.x)) {
+      outcome.not_finite = true;
+      return;
+    }
+    u32 code = before.code;
+    if (before.changed() || (treatment & encode_all)) {
+      code = alphabet.nearest(quotient(before.x, scale));
+      if (!(treatment & ignore_clipping) && is_outside(alphabet, before.x, scale)) ++tally.clipped;
+    }
+    encoding.codes[run.row][column] = static_cast<u8>(code);
+    const float decoded = alphabet.value(code) * scale;
+    outcome.overflows |= !is_finite(decoded);
+    blank &= before.r == 0;
+
+    const double x = before.x;
+    const double r = before.r;
+    const double y = decoded;
+    ++tally.codes;
+    if (code != before.code) ++tally.codes_changed;
+    tally.value_squares += x * x;
+    tally.error_squares += (y - x) * (y - x);
+    if (!is_finite(before.r)) continue;
+    tally.update_squares += (x - r) * (x - r);
+    tally.update_products += (y - r) * (x - r);
+  }
+  outcome.may_be_blank |= blank;
+}
+
+void sample_update(const Patch& patch, UpdateSample& sample) {
+  const Alphabet& alphabet = patch.alphabet;
+  const auto add_element = [&](const Before& before, float scale) {
+    const double x = before.x;
+    const double r = before.r;
+    if (!is_finite(before.x) || !is_finite(before.r)) return;
+    sample.value_squares += x * x;
+
+    if (is_only_rounded(before.x, before.r)) return;
+
+    // What is outside gets a new scale, and so follows its update.
+    const bool outside = is_outside(alphabet, before.x, scale);
+    const float number = quotient(before.x, scale);
+    const double y = outside ? x : alphabet.value(alphabet.nearest(number)) * scale;
+    sample.update_squares += (x - r) * (x - r);
+    sample.update_products += (y - r) * (x - r);
+    if (outside || r == 0) return;
+    const double step = double{alphabet.step_at(number)} * scale;
+    sample.error_squares += (y - x) * (y - x);
+    sample.even_error_squares += step * step / 12;
+  };
+  for (u64 row = 0; row < patch.rows; ++row) {
+    for_each_run(patch, row, [&](const Run& run, u64 cell) {
+      for (u64 column = run.begin; column < run.end; ++column)
+        add_element(look_at(patch, row, column, cell), patch.scales[cell]);
+    });
+  }
+}
+
+const Kernels kernels{survey, encode, try_nibbles, unpack, pack, transpose};
+
+}  // namespace unquant::encode::plain

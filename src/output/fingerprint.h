@@ -1,0 +1,25 @@
+// Names for the bytes that a plan will produce, by which a run knows the work of another for its
+// own.
+//
+// They cover no path, device or inode, so every machine of a cluster gets the same.
+#pragma once
+
+#include <string>
+
+#include "output/plan.h"
+
+namespace unquant {
+
+struct Fingerprint {
+  /// Of all that decides the shards' bytes, and of nothing else: this build, the plan of their
+  /// tensors, and the headers, sizes, times and a sample of the content of the files that hold
+  /// those.
+  std::string shards;
+
+  /// Of the other files, which are quick to write again.
+  std::string side_files;
+};
+
+Fingerprint fingerprint(const Plan& plan, const Checkpoint& source);
+
+}  // namespace unquant

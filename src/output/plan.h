@@ -1,0 +1,112 @@
+// The whole output, down to every offset, before any weight is read.
+#pragma once
+
+#include <map>
+
+#include "checkpoint/side_files.h"
+#include "engine/budget.h"
+#include "engine/view.h"
+#include "model/output_types.h"
+
+namespace unquant {
+
+enum class OnOverflow : u8 { error, saturate, inf };
+
+/// --part I/N
+struct Share {
+  u64 index = 0;
+  u64 count = 1;
+};
+
+struct ConvertOptions {
+  Path source;
+  Path destination;
+  std::vector<Path> adapters;  ///< Merged in this order.
+  ModelOptions model;
+  TypeOptions types;
+  Resources resources;
+  u64 max_shard_bytes = 5'000'000'000;
+  OnOverflow on_overflow = OnOverflow::error;
+  std::optional<Share> share;
+  bool overwrite = false;
+  bool sync = true;
+  bool dry_run = false;
+};
+
+/// In the order of publishing. A loader starts from the last kinds, so they come in last.
+enum class FileRole : u8 { shard, side_file, index, config };
+
+/// Its bytes are `text`, then `tensors`; or else those of `original`.
+struct PlannedFile {
+  FileRole role = FileRole::shard;
+  Path name;  ///< Relative to the plan's folder.
+  std::string text;
+  ViewList tensors;
+  std::vector<u64> offsets;  ///< Of each tensor, in the file.
+  std::unique_ptr<Input> original;
+  u64 size = 0;
+  u32 permissions = usual_permissions;
+};
+
+/// The names that a set's shards and index have, whatever their number.
+struct Stem {
+  Path folder;
+  std::string stem;
+  std::string variant;
+  std::string own_name{};  ///< As `WeightSet` has it.
+};
+
+struct Tally {
+  u64 tensors = 0;
+  u64 bytes = 0;
+};
+
+/// What becomes of the source's tensors.
+struct PlanSummary {
+  std::map<std::string, Tally> decoded;  ///< By format.
+  Tally cast;
+  Tally kept;
+  Tally adapted;     ///< Neither decoded nor cast, but changed by an adapter.
+  u64 kept_f32 = 0;  ///< Kept although another type was asked for.
+  u64 dropped = 0;
+  u64 unselected = 0;
+  std::set<DType> decoded_types;
+  u64 input_bytes = 0;
+  std::vector<std::string> skipped;  ///< Files and folders of the source that are not copied.
+};
+
+class ShardMaker;
+
+struct Plan {
+  Path folder;
+  bool single_file = false;
+  std::vector<PlannedFile> files;  ///< By role.
+  std::vector<Stem> stems;
+  /// By folder, the groups of side files that would override the plan's, were DEST to keep any.
+  std::map<Path, std::set<SideGroup>> superseded;
+  PlanSummary summary;
+
+  /// If set, it makes the shards' tensors, and their views only say what they are.
+  ShardMaker* maker = nullptr;
+
+  /// The shards come first among `files`.
+  size_t shard_count() const;
+
+  /// Those of `folder` that files go to, at any depth.
+  std::set<Path> subfolders() const;
+
+  /// Whether a file of this name would contradict the output, or override a part of it.
+  bool supersedes(const Path& name) const;
+};
+
+/// That of a set, less what describes its quantization.
+Metadata dense_metadata(const WeightSet& weights);
+
+/// The plan has no shard if the selection leaves no tensor, which is then reported.
+Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings);
+
+/// The shards of one `--part` job, as positions in `plan.files`. Every job computes the same
+/// shares.
+std::vector<size_t> share_of(const Plan& plan, const Share& share);
+
+}  // namespace unquant

@@ -1,0 +1,98 @@
+// From a server's refusal to a finding that says what to do about it.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+
+#include "base/finding.h"
+#include "storage/remote/connection.h"
+#include "storage/remote/url.h"
+
+namespace unquant::remote {
+
+// Requests from any thread, over a few shared connections. All that decides where a request goes,
+// and so who sees the token, is here.
+
+/// What a request is about, in words that are safe to print.
+struct Subject {
+  std::string name;                    ///< As reports give it.
+  std::optional<Revision> revision{};  ///< If it is on the Hub. Nothing else gets the token.
+  std::string path{};                  ///< In the repository.
+};
+
+/// Nothing more of a source can be trusted once its server has failed.
+template <class... Args>
+[[noreturn]] void give_up(Code code, const Subject& subject, fmt::format_string<Args...> message,
+                          Args&&... args) {
+  Finding finding = make_finding(code, {subject.name}, message, std::forward<Args>(args)...);
+  finding.fatal = true;
+  throw Error(std::move(finding));
+}
+
+struct Request {
+  const Subject& subject;
+  Url url;
+  /// A HEAD is not sent on to another origin, whose signed URLs may allow only GET. The response is
+  /// then the redirect, with the URL that it leads to.
+  Method method = Method::get;
+  std::string range{};  ///< "FIRST-LAST"
+};
+
+/// Told what a user would want to know at once. Any thread may call them.
+struct Listeners {
+  std::function<void(std::string_view line)> pinned = [](std::string_view) {};
+  std::function<void(std::string_view line)> waiting = [](std::string_view) {};
+};
+
+class Client {
+ public:
+  /// Servers limit each connection's rate, and 16 of them fill most links.
+  static constexpr size_t most_connections = 16;
+
+  Client(Environment environment, Listeners listeners)
+      : environment_(std::move(environment)), listeners_(std::move(listeners)) {}
+
+  const Environment& environment() const { return environment_; }
+  const Listeners& listeners() const { return listeners_; }
+
+  /// One attempt, with its redirects.
+  Response send(const Request& request, Receiver& receiver);
+
+  /// As many attempts as it takes to get an answer, which may be a refusal. It holds its body.
+  Response ask(const Request& request);
+
+  /// Waits before another attempt and counts it in `retries`, or throws if there were enough.
+  void back_off(const Subject& subject, const Response& failure, size_t& retries);
+
+ private:
+  class Lease;
+
+  std::string token();
+  bool renew_token(const std::string& refused);
+
+  Environment environment_;
+  Listeners listeners_;
+
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::string token_ = environment_.token;
+  std::vector<std::unique_ptr<Connection>> idle_;
+  size_t lent_ = 0;
+  std::chrono::steady_clock::time_point announced_until_;
+};
+
+/// Where a redirect or a link leads. Throws if that is less safe than where it came from.
+Url follow_safely(const Subject& subject, const Url& from, const std::string& reference);
+
+/// Throws the `Error` for a response that is neither a success nor worth retrying.
+[[noreturn]] void fail_refused(const Request& request, const Response& response,
+                               const Environment& environment);
+
+/// The same for a signed URL that is refused although it is new.
+[[noreturn]] void fail_signature_refused(const Request& request, const Response& response,
+                                         const Environment& environment);
+
+[[noreturn]] void fail_offline(const Subject& subject);
+
+}  // namespace unquant::remote

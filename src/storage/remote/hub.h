@@ -1,0 +1,78 @@
+// huggingface_hub's cache, which is only ever read:
+//
+//   models--OWNER--NAME/refs/REV               a commit, as text
+//                       snapshots/COMMIT/PATH  a link to ../blobs/CONTENT_ID, or the file itself
+//                       trees/COMMIT.json      the commit's files, if a download has listed them
+#pragma once
+
+#include "storage/remote/client.h"
+#include "storage/remote/url.h"
+#include "storage/store.h"
+
+namespace unquant::remote {
+
+// The Hub's three questions: which commit a revision is, which files that has, and where one is.
+// huggingface_hub's hf_api.py and file_download.py define them.
+
+struct ListedFile {
+  u64 size = 0;
+  std::string content_id;  ///< A hash of the bytes.
+  bool in_lfs = false;  ///< Then that is their SHA-256, and otherwise Git's hash of them as a blob.
+  std::string xet_id{};  ///< The hash by which the Hub's storage may know them.
+
+  bool operator==(const ListedFile&) const = default;
+};
+
+/// By path. As in Git, a folder is only what the paths imply.
+using Listing = std::map<std::string, ListedFile>;
+
+/// Whether it is a relative path that leads to no folder above.
+bool is_plain_path(std::string_view path);
+
+/// Whether it is a SHA-1 or a SHA-256 in hexadecimal, as a commit or a content id is.
+bool is_hash(std::string_view text);
+
+/// Every later request names this commit, so a push during the run changes nothing.
+std::string pin_commit(Client& client, const Subject& repository, const Revision& revision);
+
+Listing list_files(Client& client, const Subject& repository, const Revision& revision,
+                   const std::string& commit);
+
+/// Adds a page of the listing that `host` gave. No path that is accepted leads out of its folder.
+void add_listing_page(std::string text, const Subject& repository, std::string_view host,
+                      Listing& listing);
+
+/// The URL that serves a file, or redirects to where it is stored.
+Url file_url(const Url& endpoint, const Revision& revision, const std::string& commit,
+             const std::string& path);
+
+/// What the cache has of one commit, which may be nothing.
+class Snapshot {
+ public:
+  Snapshot(const Path& cache, const Revision& revision, std::string commit);
+
+  /// Follows the cache's own record of the revision. Nothing if it has none.
+  static std::optional<Snapshot> find_offline(const Path& cache, const Revision& revision);
+
+  const std::string& commit() const { return commit_; }
+
+  std::optional<FileInfo> find(const std::string& path) const;
+  std::vector<std::string> list(const std::string& folder) const;
+
+  /// The files that the commit has, fetched or not, as far as the cache has a record of them.
+  std::vector<Path> recorded_paths() const;
+
+  /// The same that a listing gives, if the file is a link to a blob.
+  std::optional<std::string> content_id(const std::string& path) const;
+
+  /// The file, under the name and the description that it has as part of the repository.
+  std::unique_ptr<Input> open(const std::string& path, const std::string& name,
+                              const FileInfo& info) const;
+
+ private:
+  std::string commit_;
+  Path folder_;
+  std::unique_ptr<Store> files_ = open_local_store(IoMethod::automatic);
+};
+
+}  // namespace unquant::remote
