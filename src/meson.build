@@ -130,7 +130,6 @@ library_sources = files(
   'commands/convert.cpp',
   'commands/diff.cpp',
   'commands/inspect.cpp',
-  'commands/quantize/config_graft.cpp',
   'commands/quantize/contents.cpp',
   'commands/quantize/dense_reader.cpp',
   'commands/quantize/dense_update.cpp',

@@ -146,11 +146,9 @@ LayerSetting::LayerSetting(const Json& config, const Kind& kind, std::string fil
   if (patterns.is_set() && !patterns.is_object())
     fail_setting(file_, patterns_key_, patterns, "an object");
 
-  std::vector<const Json::Member*> members;
-  for (const Json::Member& member : patterns.members()) members.push_back(&member);
-  std::ranges::sort(members, {}, [](const Json::Member* one) { return one->second.position(); });
-  for (const Json::Member* member : members) {
+  for (const Json::Member* member : patterns.members_in_order()) {
     const auto& [text, value] = *member;
+    if (&patterns[text] != &value) continue;  // A later member has the same key.
     Pattern pattern{text, {}, checked(fmt::format("{} of {}", quote(text), patterns_key_), value)};
     if (!is_plain_name(text)) pattern.regex.emplace(fmt::format(R"((.*\.)?({})$)", text));
     matches(pattern, "");  // Refuses one that does not parse, even if no layer gets as far.

@@ -145,19 +145,17 @@ void TokenTensors::edit_configs() const {
     const Path name = set.weights->folder / file;
     const Json config = files_.json(name);
     if (!config.is_object()) continue;
-    std::string text = files_.text(name);
 
     // A setting that is left out has a default, which no longer holds.
     const bool is_nested = config["text_config"].is_object();
     const auto state = [&](std::string_view key, const std::string& value, bool at_top) {
-      if (at_top) text = with_json_member(text, {}, key, value);
-      if (is_nested) text = with_json_member(text, "text_config", key, value);
+      if (at_top) files_.set_member(name, key, value);
+      if (is_nested) files_.set_member(name, key, value, "text_config");
     };
     if (new_size_)
       state("vocab_size", std::to_string(*new_size_), !is_nested || config.has("vocab_size"));
     if (was_untied_ && name.filename() == "config.json")
       state("tie_word_embeddings", "false", true);
-    files_.set_text(name, std::move(text));
   }
 }
 

@@ -26,24 +26,22 @@ bool may_be_trained_weights(const std::string& name) {
          !is_training_record(name, false) && !name.starts_with("adapter_model");
 }
 
-/// `base` with the settings of `trained` that change what the same weights compute. The rest of a
-/// trainer's config describes the run, such as its cache and its quantization.
-std::string with_trained_settings(std::string base, const std::string& trained,
-                                  const Json& old_config, const Json& new_config) {
-  const ConfigMembers top(trained);
+/// Gives the config `name` the trained settings that change what the same weights compute. The rest
+/// of a trainer's config describes the run, such as its cache and its quantization.
+void take_trained_settings(SideFiles& files, const Path& name, const Json& old_config,
+                           const Json& new_config) {
   for (const std::string_view inside : {"", "text_config"}) {
     const Json& before = inside.empty() ? old_config : old_config[inside];
     const Json& after = inside.empty() ? new_config : new_config[inside];
     if (!before.is_object() || !after.is_object()) continue;
-    const ConfigMembers members = inside.empty() ? top : ConfigMembers(top.value_of(inside));
+
     for (const char* key :
          {"rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings",
           "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"}) {
       if (!after[key].is_null() && after[key] != before[key])
-        base = with_json_member(base, inside, key, members.value_of(key));
+        files.set_member(name, key, after[key].on_one_line(), inside);
     }
   }
-  return base;
 }
 
 class TrainedFiles {
@@ -181,8 +179,7 @@ class TrainedFiles {
     const Json after = own.json(name);
     if (!before.is_object() || !after.is_object() || before["model_type"] != after["model_type"])
       return;
-    base_.side_files.set_text(
-        name, with_trained_settings(base_.side_files.text(name), own.text(name), before, after));
+    take_trained_settings(base_.side_files, name, before, after);
   }
 
   const Path& folder_;

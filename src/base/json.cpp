@@ -2,60 +2,118 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "base/json_document.h"
+#include "base/json_text.h"
 #include "base/text.h"
 
 namespace unquant {
+namespace {
 
-struct Json::LazyArray {
-  std::string text;
-  std::optional<std::vector<Json>> items{};
-};
+/// JSON text with `gap` after each comma and colon, and no other space. It stops at `enough` bytes.
+std::string without_space(std::string_view text, std::string_view gap, size_t enough) {
+  std::string result;
+  for (size_t begin = 0, end = 0; begin < text.size() && result.size() < enough; begin = end) {
+    end = json_token_end(text, begin);
+    if (!is_json_space(text[begin])) result += text.substr(begin, end - begin);
+    if (text[begin] == ',' || text[begin] == ':') result += gap;
+  }
+  return result;
+}
 
-struct JsonBuilder {
-  static Json copy_of(simdjson::dom::element value) {
+}  // namespace
+
+/// Walks a document that simdjson has parsed and its text side by side. The one has the values, and
+/// the other says where they are.
+class JsonBuilder {
+ public:
+  JsonBuilder(std::shared_ptr<const std::string> file, std::string_view text)
+      : file_(std::move(file)), text_(text) {}
+
+  Json take(simdjson::dom::element value) { return take(value, at_); }
+
+  std::vector<Json> take_items(simdjson::dom::array array) {
+    std::vector<Json> items;
+    items.reserve(array.size());
+    for (const auto item : array) {
+      skip_token();  // The bracket, or a comma.
+      items.push_back(take(item));
+    }
+    return items;
+  }
+
+ private:
+  void skip_space() { at_ = text_.find_first_not_of(json_space, at_); }
+
+  char skip_token() {
+    skip_space();
+    return text_[std::exchange(at_, json_token_end(text_, at_))];
+  }
+
+  Json take(simdjson::dom::element value, size_t lead) {
     using simdjson::dom::element_type;
+    skip_space();
+    const size_t begin = at_;
     Json json;
     switch (value.type()) {
-      case element_type::OBJECT: json.value_ = members_of(simdjson::dom::object(value)); break;
-      case element_type::ARRAY:
-        json.value_ = std::make_shared<Json::LazyArray>(Json::LazyArray{simdjson::minify(value)});
-        break;
+      case element_type::OBJECT: json.value_ = take_object(simdjson::dom::object(value)); break;
+      case element_type::ARRAY: json.value_ = std::make_shared<Json::Array::element_type>(); break;
       case element_type::STRING: json.value_ = std::string(std::string_view(value)); break;
       case element_type::BOOL: json.value_ = static_cast<bool>(value); break;
       case element_type::NULL_VALUE: break;
       default: json.value_ = static_cast<double>(value);
     }
+    for (size_t depth = 0; at_ == begin || depth > 0;) {
+      const char token = skip_token();
+      if (token == '[') ++depth;
+      if (token == ']') --depth;
+    }
+    json.file_ = file_;
+    json.source_ = text_.substr(begin, at_ - begin);
+    json.lead_length_ = begin - lead;
     return json;
   }
 
-  static Json::Object members_of(simdjson::dom::object object) {
-    struct Field {
-      std::string_view key;
-      simdjson::dom::element value;
-      size_t position;
-    };
-    std::vector<Field> fields;
-    fields.reserve(object.size());
-    for (const auto field : object) fields.push_back({field.key, field.value, fields.size()});
-    std::ranges::sort(fields, {},
-                      [](const Field& field) { return std::pair(field.key, field.position); });
-
-    Json::Object members;
-    members.reserve(fields.size());
-    for (size_t i = 0; i < fields.size(); ++i) {
-      if (i + 1 < fields.size() && fields[i + 1].key == fields[i].key) continue;
-      members.emplace_back(fields[i].key, copy_of(fields[i].value)).second.position_ =
-          fields[i].position;
+  Json::Object take_object(simdjson::dom::object object) {
+    std::vector<Json::Member> members;
+    members.reserve(object.size());
+    skip_token();
+    for (const auto field : object) {
+      const size_t lead = at_;
+      skip_token();  // The key,
+      skip_token();  // and its colon.
+      members.emplace_back(field.key, take(field.value, lead));
+      skip_token();
     }
-    return members;
+    if (members.empty()) skip_token();
+
+    // The last of two equal keys sorts first, and is the one that counts.
+    std::ranges::sort(members, [](const Json::Member& a, const Json::Member& b) {
+      return a.first == b.first ? b.second.precedes(a.second) : a.first < b.first;
+    });
+    size_t counted = 0;
+    for (Json::Member& member : members) {
+      if (counted > 0 && members[counted - 1].first == member.first) continue;
+      if (&members[counted] != &member) std::swap(members[counted], member);
+      ++counted;
+    }
+    return {std::move(members), counted};
   }
+
+  std::shared_ptr<const std::string> file_;
+  std::string_view text_;
+  size_t at_ = 0;
 };
 
 Json Json::parse(std::string text, const std::string& file, Code malformed) {
-  const JsonDocument document(std::move(text), JsonSyntax::python, file, malformed);
-  return JsonBuilder::copy_of(document.root());
+  const JsonDocument document(text, JsonSyntax::python, file, malformed);
+  if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
+  const auto whole = std::make_shared<const std::string>(std::move(text));
+  Json root = JsonBuilder(whole, *whole).take(document.root());
+  root.source_ = *whole;
+  root.lead_length_ = 0;
+  return root;
 }
 
 const Json* Json::find(std::string_view key) const {
@@ -72,7 +130,8 @@ const Json& Json::operator[](std::string_view key) const {
 }
 
 bool Json::is_set() const {
-  if (const auto* array = std::get_if<Array>(&value_)) return (*array)->text != "[]";
+  if (is_array())
+    return source_[source_.find_first_not_of(json_space, source_.find('[') + 1)] != ']';
   return boolean().value_or(false) || number().value_or(0) != 0 || !string().empty() ||
          !members().empty();
 }
@@ -100,42 +159,83 @@ std::string_view Json::string() const {
 
 std::span<const Json> Json::items() const {
   if (!is_array()) return {};
-  LazyArray& array = *std::get<Array>(value_);
-  if (!array.items) {
-    const JsonDocument document(array.text, JsonSyntax::python, {}, Code::bad_config);
-    const simdjson::dom::array items(document.root());
-    std::vector<Json> copies;
-    copies.reserve(items.size());
-    for (const auto item : items) copies.push_back(JsonBuilder::copy_of(item));
-    array.items = std::move(copies);
+  std::optional<std::vector<Json>>& items = *std::get<Array>(value_);
+  if (!items) {
+    const JsonDocument document(std::string(source_), JsonSyntax::python, {}, Code::bad_config);
+    items = JsonBuilder(file_, source_).take_items(simdjson::dom::array(document.root()));
   }
-  return *array.items;
+  return *items;
 }
 
 std::span<const Json::Member> Json::members() const {
-  const auto* value = std::get_if<Object>(&value_);
-  return value ? *value : std::span<const Member>();
+  const auto* object = std::get_if<Object>(&value_);
+  return object ? std::span(object->members).first(object->counted) : std::span<const Member>();
 }
 
-bool Json::has_nested_objects() const {
-  return is_array() && contains(std::get<Array>(value_)->text, "{");
+std::vector<const Json::Member*> Json::members_in_order() const {
+  std::vector<const Member*> all;
+  if (!is_object()) return all;
+  for (const Member& member : std::get<Object>(value_).members) all.push_back(&member);
+  std::ranges::sort(all, [](auto* a, auto* b) { return a->second.precedes(b->second); });
+  return all;
 }
+
+bool Json::has_nested_objects() const { return is_array() && contains(source_, "{"); }
 
 bool Json::operator==(const Json& other) const {
-  if (!is_array() || !other.is_array()) return value_ == other.value_;
-  return std::get<Array>(value_)->text == std::get<Array>(other.value_)->text;
+  if (value_.index() != other.value_.index()) return false;
+  if (file_ && source_ == other.source_) return true;
+  if (is_array()) return std::ranges::equal(items(), other.items());
+  if (is_object()) return std::ranges::equal(members(), other.members());
+  // NaN, the infinities and huge integers all read as -1, and are yet different numbers.
+  const bool is_masked =
+      number() == -1 && !(source_.starts_with("-1") && other.source_.starts_with("-1"));
+  return !is_masked && boolean() == other.boolean() && number() == other.number() &&
+         string() == other.string();
 }
 
 std::string Json::text() const {
   constexpr size_t longest = 60;
-  if (const auto* array = std::get_if<Array>(&value_)) {
-    const std::string& text = (*array)->text;
+  if (is_array()) {
+    const std::string text = without_space(source_, "", longest + 1);
     return text.size() > longest ? text.substr(0, longest) + "..." : text;
   }
   if (is_object()) return is_set() ? "{...}" : "{}";
   if (boolean()) return *boolean() ? "true" : "false";
   if (number()) return fmt::format("{}", *number());
   return is_null() ? "null" : quote(string());
+}
+
+std::string Json::on_one_line() const { return without_space(source_, " ", SIZE_MAX); }
+
+std::string Json::edited(const Edit& edit, std::string_view added) const {
+  size_t done = source_.find_first_not_of(json_space) + 1;
+  std::string text(source_.substr(0, done));
+  std::string separator;  // The comma after the last one that stays, with any space before that.
+  const auto visit = [&](std::string_view key, const Json& value) {
+    done = static_cast<size_t>(value.source_.data() - source_.data()) + value.source_.size();
+    const std::optional<std::string> replacement = edit(key, value);
+    if (!replacement) return;
+    text.append(separator).append(value.lead()).append(*replacement);
+    const size_t next = source_.find_first_not_of(json_space, done);
+    separator.assign(source_.substr(done, source_[next] == ',' ? next - done : 0)).append(",");
+  };
+  for (const Member* member : members_in_order()) visit(member->first, member->second);
+  for (const Json& item : items()) visit({}, item);
+  if (!added.empty()) text.append(separator).append(added);
+  return text.append(source_.substr(done));
+}
+
+std::string Json::with(std::string_view key, std::string_view value) const {
+  std::string text(source_);
+  if (const Json* old = find(key))
+    return text.replace(old->source_.data() - source_.data(), old->source_.size(), value);
+
+  // A new member comes first, and is indented as the one that did.
+  const size_t start = text.find('{') + 1;
+  const size_t indent = text.find_first_not_of(json_space, start) - start;
+  return text.insert(start, fmt::format(R"({}"{}": {}{})", source_.substr(start, indent), key,
+                                        value, is_set() ? "," : ""));
 }
 
 }  // namespace unquant

@@ -1,6 +1,10 @@
 // A JSON tree for configs, where any lookup may miss: `config["a"]["b"].count()`.
+//
+// Each value remembers the text that it was read from. An edit gives that text back with only the
+// edited bytes changed, so a file keeps the order, spacing and numbers that its author gave it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -51,28 +55,53 @@ class Json {
   /// Whether it is an array with an object somewhere in it. This does not parse the array.
   bool has_nested_objects() const;
 
-  /// Of a member: how many come before it in the file.
-  size_t position() const { return position_; }
+  /// The members in the order of the file. A key that is there twice comes twice.
+  std::vector<const Member*> members_in_order() const;
 
-  /// Arrays are equal if they are spelled alike.
+  /// Whether this comes before another value of the same file.
+  bool precedes(const Json& other) const { return source_.data() < other.source_.data(); }
+
+  /// Spacing, the order of members and the spelling of numbers and strings do not count.
   bool operator==(const Json& other) const;
 
   /// For a message: "'abc'", "1.5", "[1,2]". Long values are cut short.
   std::string text() const;
 
- private:
-  friend struct JsonBuilder;
+  /// As the file spells it. The top value has the space around it too, but no byte order mark.
+  std::string_view source() const { return source_; }
+  /// The same on one line.
+  std::string on_one_line() const;
+  /// Of a member: all from the comma or brace before it to its value, such as `\n  "key": `.
+  std::string_view lead() const { return {source_.data() - lead_length_, lead_length_}; }
 
-  /// Arrays stay text until they are asked for. Most never are, and a node for each item of a long
-  /// one would take twenty times the space.
-  struct LazyArray;
-  using Array = std::shared_ptr<LazyArray>;
-  using Object = std::vector<Member>;
+  /// Gives the new text of a member or an item, or nothing to remove it. An item's key is empty.
+  using Edit = std::function<std::optional<std::string>(std::string_view key, const Json& value)>;
+
+  /// The text of an object or an array once `edit` has seen all that is in it, in order. `added`
+  /// is the text of further members, with a comma between each two.
+  std::string edited(const Edit& edit, std::string_view added = {}) const;
+
+  /// The text of an object with the member `key` set to the JSON text `value`.
+  std::string with(std::string_view key, std::string_view value) const;
+
+ private:
+  friend class JsonBuilder;
+
+  /// The items of an array are parsed when they are first asked for. Most never are, and a node for
+  /// each item of a long one would take twenty times the space of its text.
+  using Array = std::shared_ptr<std::optional<std::vector<Json>>>;
+
+  struct Object {
+    std::vector<Member> members;  ///< Those that count, by key, and then any that they override.
+    size_t counted = 0;
+  };
 
   const Json* find(std::string_view key) const;
 
   std::variant<std::monostate, bool, double, std::string, Array, Object> value_;
-  size_t position_ = 0;
+  std::shared_ptr<const std::string> file_;
+  std::string_view source_;
+  size_t lead_length_ = 0;
 };
 
 }  // namespace unquant

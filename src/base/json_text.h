@@ -1,4 +1,4 @@
-// Walking JSON text by position, for the jobs that a parsed tree cannot do.
+// The tokens of JSON text, for the jobs that need their positions.
 #pragma once
 
 #include <functional>
@@ -19,10 +19,5 @@ size_t json_token_end(std::string_view text, size_t begin);
 /// simdjson says what is wrong with a document, but not where.
 size_t find_json_fault(std::string_view text,
                        const std::function<bool(std::string_view)>& is_valid_scalar);
-
-/// `text`, a valid JSON object, with the member `key` set to the JSON `value`, or added. Unless
-/// `inside` is empty, that is done in the object under this top-level key. Every other byte stays.
-std::string with_json_member(std::string_view text, std::string_view inside, std::string_view key,
-                             std::string_view value);
 
 }  // namespace unquant

@@ -1,13 +1,15 @@
-// Editing a config as text, so that its order, spacing and numbers stay as their author left them.
+// Taking a quantization out of a config, and putting one in. Every other byte stays as it was.
+//
+// A *model config* is the top level, an object with a `model_type`, or one under a key that ends in
+// `_config`.
 #pragma once
 
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "base/dtype.h"
+#include "base/json.h"
 
 namespace unquant {
 
@@ -17,27 +19,14 @@ struct ConfigEdit {
   std::span<const std::string_view> removed_keys{};  ///< Besides those that hold the quantization.
 };
 
-/// Removes the quantization keys from every model config in `text`, and sets its float types. A
-/// model config is the top level, an object with a `model_type`, or one under a key that ends in
-/// `_config`. A byte order mark goes too, since Python refuses it. Every other byte stays.
-/// `text` must have passed `Json::parse`.
-std::string edit_config(std::string_view text, const ConfigEdit& edit);
+/// The text of `config` with no quantization keys in any model config, and with its float types
+/// set.
+std::string edit_config(const Json& config, const ConfigEdit& edit);
 
-/// The members of one object, each with its value as it is spelled.
-class ConfigMembers {
- public:
-  /// `text` must have passed `Json::parse`, and be an object.
-  explicit ConfigMembers(std::string_view text);
-
-  /// Empty if there is no such member.
-  std::string value_of(std::string_view key) const;
-  void set(std::string_view key, std::string value);
-
-  /// As a file of its own.
-  std::string object_text() const;
-
- private:
-  std::vector<std::pair<std::string, std::string>> members_;
-};
+/// The text of `dense` with the quantization keys, `dtype` and `torch_dtype` of `reference` in
+/// place of its own, each at the level where `reference` has it. A result that equals `reference`
+/// is given in that file's own spelling.
+std::string graft_config(const Json& dense, const Json& reference,
+                         std::span<const std::string_view> removed_keys);
 
 }  // namespace unquant

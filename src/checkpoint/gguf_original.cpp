@@ -1,6 +1,7 @@
 #include "checkpoint/gguf_original.h"
 
 #include "base/json_text.h"
+#include "base/json_writer.h"
 #include "base/text.h"
 #include "checkpoint/config_edit.h"
 #include "checkpoint/gguf_files.h"
@@ -11,23 +12,38 @@ namespace {
 
 /// Gemma 3's vision tower is in a GGUF file of its own, and the converter trims the embedding to
 /// the tokens of text.
-std::optional<std::string> text_model_config(const WeightSet& set, std::string_view original) {
+std::optional<std::string> text_model_config(const WeightSet& set) {
   const Json& whole = set.config.model;
   const Json& inner = whole["text_config"];
   if (set.gguf->architecture != "gemma3" || whole["model_type"].string() != "gemma3" ||
       !inner.is_object())
     return std::nullopt;
 
-  const ConfigMembers outer(original);
-  ConfigMembers text(outer.value_of("text_config"));
+  std::vector<std::string> last_lines;
+  const auto line = [](std::string_view key, std::string_view value) {
+    JsonWriter quoted;
+    quoted.value(key);
+    return fmt::format("  {}: {}", quoted.take(), value);
+  };
+  std::set<std::string_view> changed;
+  const auto change = [&](std::string_view key, std::string_view value) {
+    changed.insert(key);
+    last_lines.push_back(line(key, value));
+  };
   for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (inner[key].is_null() && !whole[key].is_null()) text.set(key, outer.value_of(key));
+    if (inner[key].is_null() && !whole[key].is_null()) change(key, whole[key].on_one_line());
   }
-  if (inner["model_type"].is_null()) text.set("model_type", R"("gemma3_text")");
-  text.set("architectures", R"(["Gemma3ForCausalLM"])");
+  if (inner["model_type"].is_null()) change("model_type", R"("gemma3_text")");
+  change("architectures", R"(["Gemma3ForCausalLM"])");
   if (const StoredTensor* embedding = set.find(gguf_embedding); embedding && embedding->rank() == 2)
-    text.set("vocab_size", std::to_string(embedding->shape[0]));
-  return text.object_text();
+    change("vocab_size", std::to_string(embedding->shape[0]));
+
+  std::string lines;
+  for (const Json::Member* member : inner.members_in_order()) {
+    if (!changed.contains(member->first))
+      lines += line(member->first, member->second.on_one_line()) + ",\n";
+  }
+  return fmt::format("{{\n{}{}\n}}\n", lines, join(last_lines, ",\n"));
 }
 
 /// Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
@@ -80,12 +96,12 @@ void add_chat_templates(const GgufKeys& keys, SideFiles& files) {
 void fit_original_config(WeightSet& set, SideFiles& files) {
   const Path name = "config.json";
   const auto adopt = [&] {
-    set.config.model = Json::parse(edit_config(files.text(name), {}), set.config.path);
+    set.config.model = Json::parse(edit_config(files.json(name), {}), set.config.path);
   };
-  if (auto own = text_model_config(set, files.text(name))) files.set_text(name, std::move(*own));
+  if (auto own = text_model_config(set)) files.set_text(name, std::move(*own));
   adopt();
   if (!must_be_untied(set)) return;
-  files.set_text(name, with_json_member(files.text(name), {}, "tie_word_embeddings", "false"));
+  files.set_member(name, "tie_word_embeddings", "false");
   adopt();
 }
 

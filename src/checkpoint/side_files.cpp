@@ -192,6 +192,13 @@ std::set<SideGroup> SideFiles::groups_replaced_by(const SideFiles& later) const 
   return groups;
 }
 
+void SideFiles::set_member(const Path& name, std::string_view key, std::string_view value,
+                           std::string_view inside) {
+  const Json file = Json::parse(text(name), name.string());
+  set_text(name, inside.empty() ? file.with(key, value)
+                                : file.with(inside, file[inside].with(key, value)));
+}
+
 /// Settings that are nested in the processor's own file win over those in files of their own.
 void SideFiles::update_nested_processors(const SideFiles& later) {
   if (later.has(processor_settings_name)) return;
@@ -201,8 +208,7 @@ void SideFiles::update_nested_processors(const SideFiles& later) {
   for (const auto& [key, name] : {std::pair{main, "preprocessor_config.json"},
                                   {"video_processor", "video_preprocessor_config.json"}}) {
     if (settings[key].is_object() && later.json(name).is_object())
-      set_text(processor_settings_name,
-               with_json_member(text(processor_settings_name), {}, key, later.text(name)));
+      set_member(processor_settings_name, key, later.text(name));
   }
 }
 

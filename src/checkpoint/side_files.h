@@ -73,6 +73,10 @@ class SideFiles {
 
   void add(const Path& name, Path origin) { files_[name] = {std::move(origin)}; }
   void set_text(const Path& name, std::string text) { files_[name].text = std::move(text); }
+  /// Sets a member of a JSON object to the JSON text `value`: at the top of the file, or in the
+  /// object that it has under the key `inside`.
+  void set_member(const Path& name, std::string_view key, std::string_view value,
+                  std::string_view inside = {});
   void remove(const Path& name) { files_.erase(name); }
   void remove_folder(const Path& folder);
 

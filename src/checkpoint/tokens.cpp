@@ -128,14 +128,14 @@ void add_end_token(SideFiles& files, u64 id) {
   if (is_known && !(is_inherited && files.has(name))) return;
   if (!is_known) ids.push_back(std::to_string(id));
 
-  std::string text = files.has(name) ? files.text(name) : "{}\n";
-  // Once this file exists, loaders no longer take these from the model's config.
-  for (const char* key : {"decoder_start_token_id", "pad_token_id", "bos_token_id"}) {
-    if (!files.has(name) && !of_model(key).empty())
-      text = with_json_member(text, {}, key, list_of(of_model(key)));
+  if (!files.has(name)) {
+    files.set_text(name, "{}\n");
+    // Once this file exists, loaders no longer take these from the model's config.
+    for (const char* key : {"decoder_start_token_id", "pad_token_id", "bos_token_id"}) {
+      if (!of_model(key).empty()) files.set_member(name, key, list_of(of_model(key)));
+    }
   }
-
-  files.set_text(name, with_json_member(text, {}, "eos_token_id", list_of(ids)));
+  files.set_member(name, "eos_token_id", list_of(ids));
 }
 
 }  // namespace unquant

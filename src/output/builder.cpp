@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/json_document.h"
 #include "checkpoint/file_names.h"
 #include "container/safetensors.h"
 #include "storage/medium.h"
@@ -229,14 +228,15 @@ void PlanBuilder::add_side_file(const SideFiles& files, const Path& name,
   const FileRole role = is_pipeline_file(file_name) ? FileRole::config : FileRole::side_file;
   if (is_config_file(file_name) &&
       (!name.has_parent_path() || has_weights_in(name.parent_path()))) {
-    const std::string text = files.text(name);
+    std::string text = files.text(name);
+    Json config;
     try {
-      const JsonDocument valid(text, JsonSyntax::python, file.origin.string(), Code::bad_config);
+      config = Json::parse(std::move(text), file.origin.string());
     } catch (const Error&) {
       if (findings.failed()) return;  // Most likely for this very reason.
       throw;
     }
-    add_text(FileRole::config, name, write_config(name, text));
+    add_text(FileRole::config, name, write_config(name, config));
   } else if (file.text) {
     add_text(role, name, *file.text);
   } else if (!add_copy(role, name, files.store().open(file.origin, Store::Content::other))) {

@@ -14,8 +14,8 @@ inline bool is_left_out(const ModelSet& set) {
 
 class PlanBuilder {
  public:
-  /// Gives the output's text for the config `name`, which has parsed.
-  using ConfigWriter = std::function<std::string(const Path& name, const std::string& text)>;
+  /// Gives the output's text for the config `name`.
+  using ConfigWriter = std::function<std::string(const Path& name, const Json& config)>;
 
   explicit PlanBuilder(const ConvertOptions& options);
 

@@ -106,11 +106,11 @@ class Planner {
                      std::move(views), dense_metadata(weights));
   }
 
-  std::string dense_config(const Path& name, const std::string& text) const {
+  std::string dense_config(const Path& name, const Json& config) const {
     ConfigEdit edit{std::nullopt, !options_.types.dtype, vocabulary().model_keys};
     if (const auto type = config_types_.find(name.parent_path()); type != config_types_.end())
       edit.dtype = type->second;
-    return edit_config(text, edit);
+    return edit_config(config, edit);
   }
 
   const Model& model_;

@@ -6,7 +6,7 @@
 #include "base/json_text.h"
 #include "base/text.h"
 #include "checkpoint/config_edit.h"
-#include "commands/quantize/config_graft.h"
+
 #include "require.h"
 
 namespace unquant {
@@ -47,17 +47,22 @@ void check_config(const std::string& text) {
       std::string_view(text).substr(text.starts_with(byte_order_mark) ? 3 : 0);
   require(find_json_fault(body, [](std::string_view) { return true; }) == body.size(),
           "valid JSON has no fault");
+  require(before.source() == body, "the tree remembers its text");
+  require(Json::parse(before.on_one_line(), {}).members().size() == before.members().size(),
+          "one line is JSON too");
+  if (before.is_object())
+    require(Json::parse(before.with("a", "7"), {})["a"].count() == 7U, "a member can be set");
   const ConfigEdit edit{DType::F16};
-  const std::string edited = edit_config(text, edit);
+  const std::string edited = edit_config(before, edit);
   require(is_edit_of(Json::parse(edited, "edited.json"), before, true),
           "only the named keys change");
-  require(edit_config(edited, edit) == edited, "a second edit changes nothing");
+  require(edit_config(Json::parse(edited, {}), edit) == edited, "a second edit changes nothing");
 
   // Whatever it is grafted on, a config gives JSON.
   for (const std::string& dense :
        {edited, std::string("{}"), std::string(R"({"a":[{}],"text_config":1})")}) {
-    Json::parse(encode::graft_config(dense, text, {}), "grafted.json");
-    Json::parse(encode::graft_config(text, dense, {}), "grafted.json");
+    Json::parse(graft_config(Json::parse(dense, {}), before, {}), "grafted.json");
+    Json::parse(graft_config(before, Json::parse(dense, {}), {}), "grafted.json");
   }
 }
 

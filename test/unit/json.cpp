@@ -37,6 +37,24 @@ TEST_CASE("configs are read as Python reads them") {
   }
 }
 
+TEST_CASE("an edit changes no other byte") {
+  const Json json = Json::parse("\n{\n\t\"a\" : 1.50 ,\"b\":[ 1e3, {} ], \"a\": NaN\n}\n", "test");
+  CHECK(json.with("a", "2") == "\n{\n\t\"a\" : 1.50 ,\"b\":[ 1e3, {} ], \"a\": 2\n}\n");
+  CHECK(json["b"].items()[1].with("c", "null") == R"({"c": null})");
+  const auto without_a = [](std::string_view key, const Json& value) {
+    return key == "a" ? std::nullopt : std::optional(std::string(value.source()));
+  };
+  CHECK(json.edited(without_a, R"( "c":0)") == "\n{\"b\":[ 1e3, {} ], \"c\":0\n}\n");
+  CHECK(json["b"].on_one_line() == "[1e3, {}]");
+}
+
+TEST_CASE("values are equal however they are spelled") {
+  const auto parse = [](const char* text) { return Json::parse(text, "test"); };
+  CHECK(parse(R"({"a": [1.0, "\u0062"], "c": -1})") == parse(R"({"c":-1.0,"a":[1,"b"]})"));
+  CHECK_FALSE(parse("[NaN]") == parse("[Infinity]"));
+  CHECK_FALSE(parse("[1]") == parse("[true]"));
+}
+
 TEST_CASE("whatever is written is JSON") {
   const std::string awkward("\"\\\n\0\x1F", 5);
   JsonWriter writer(GENERATE(JsonWriter::Style::compact, JsonWriter::Style::indented));

@@ -2,7 +2,7 @@
 
 #include "checkpoint/config_edit.h"
 #include "checkpoint/file_names.h"
-#include "commands/quantize/config_graft.h"
+
 #include "commands/quantize/preflight.h"
 #include "commands/quantize/shard_encoder.h"
 #include "output/guards.h"
@@ -97,18 +97,13 @@ class QuantizedSideFiles {
     }
   }
 
-  static std::string read_config(const Checkpoint& source, const Path& path) {
-    std::string text = source.store->read_text(path);
-    Json::parse(text, path.string());
-    return text;
-  }
-
-  std::string config_text(const Path& name, const std::string& text) const {
+  std::string config_text(const Path& name, const Json& config) const {
     const auto model = reference_configs_.find(name);
     if (model == reference_configs_.end())
-      return edit_config(text, {std::nullopt, false, vocabulary().model_keys});
-    return encode::graft_config(text, read_config(reference_, model->second),
-                                vocabulary().model_keys);
+      return edit_config(config, {std::nullopt, false, vocabulary().model_keys});
+    const Path& path = model->second;
+    return graft_config(config, Json::parse(reference_.store->read_text(path), path.string()),
+                        vocabulary().model_keys);
   }
 
   const Checkpoint& dense_;

@@ -102,17 +102,16 @@ class LayerConfigs {
       : named_(about.setting("layer_quant_config")),
         fallback_(about.setting("layer_type_quant_config")["Linear"].otherwise(
             about.setting("global_quant_config"))) {
-    for (const Json::Member& entry : named_.members()) {
-      if (entry.first.find_first_of("*?[") != std::string::npos) globs_.push_back(&entry);
+    for (const Json::Member* entry : named_.members_in_order()) {
+      const bool counts = &named_[entry->first] == &entry->second;
+      if (counts && entry->first.find_first_of("*?[") != std::string::npos) globs_.push_back(entry);
     }
-    std::ranges::sort(globs_, {},
-                      [](const Json::Member* entry) { return entry->second.position(); });
   }
 
   const Json& weight_spec(std::string_view module) const {
     const Json& exact = named_[module];
     for (const Json::Member* glob : globs_) {
-      if (!exact.is_null() && exact.position() < glob->second.position()) break;
+      if (!exact.is_null() && exact.precedes(glob->second)) break;
       if (matches_glob(std::string(module), glob->first)) return glob->second["weight"];
     }
     return exact.otherwise(fallback_)["weight"];
