@@ -1,4 +1,4 @@
-library_needs = [threads, crypto, curl, fmt, highway, pcre2, simdjson]
+library_needs = [threads, crypto, curl, fmt, highway, pcre2, simdjson, xxhash]
 
 # Highway includes these files once for each instruction set, so no unity build can merge them.
 simd_sources = files(
@@ -15,6 +15,7 @@ library_sources = files(
   'base/codes.cpp',
   'base/dtype.cpp',
   'base/finding.cpp',
+  'base/hash.cpp',
   'base/json.cpp',
   'base/json_document.cpp',
   'base/json_text.cpp',

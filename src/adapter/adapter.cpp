@@ -111,9 +111,7 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
     fail(Code::bad_adapter, {weights.string()},
          "it has no tensor to merge; was it saved from a sharded model, without gathering it?");
   }
-  Hash hash;
-  hash.add(text);
-  adapter.checksum = hash.value();
+  adapter.checksum = hash_of_text(text);
   adapter.files = bring_trained_files(folder, weights, base, findings);
   return adapter;
 }

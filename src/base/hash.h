@@ -1,51 +1,51 @@
-// A hash for telling versions of things apart.
+// A hash for telling versions of things apart. It is the same on every machine.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
+#include <array>
+#include <memory>
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include "base/integers.h"
 
+struct XXH3_state_s;
+
 namespace unquant {
 
-/// A word at a time through SplitMix64's finaliser. Nobody gains from a collision, and 64 bits rule
-/// out a chance one. It must be the same on every machine, which `std::hash` is not.
+/// xxHash's XXH3. Nobody gains from a collision, and 64 bits rule out a chance one.
 class Hash {
  public:
+  Hash();
+
   void add(u64 number) {
-    state_ = (state_ ^ number) + 0x9E37'79B9'7F4A'7C15;
-    state_ = (state_ ^ state_ >> 30) * 0xBF58'476D'1CE4'E5B9;
-    state_ = (state_ ^ state_ >> 27) * 0x94D0'49BB'1331'11EB;
-    state_ ^= state_ >> 31;
+    if (waiting_ == numbers_.size()) add_bytes({});
+    numbers_[waiting_++] = number;
   }
   void add(std::string_view text) {
     add(text.size());
-    for (size_t done = 0; done < text.size(); done += sizeof(u64)) {
-      u64 word = 0;
-      std::memcpy(&word, &text[done], std::min(sizeof word, text.size() - done));
-      add(word);
-    }
+    add_bytes({reinterpret_cast<const u8*>(text.data()), text.size()});
   }
-  u64 value() const { return state_; }
+  /// The result does not depend on how the bytes are divided among calls.
+  void add_bytes(std::span<const u8> bytes);
+
+  u64 value();
 
  private:
-  u64 state_ = 0;
+  struct Free {
+    void operator()(XXH3_state_s* state) const;
+  };
+
+  std::unique_ptr<XXH3_state_s, Free> state_;
+  // A plan has millions of numbers, and a call into the library for each would show in its time.
+  std::array<u64, 64> numbers_{};
+  size_t waiting_ = 0;
 };
+
+u64 hash_of_text(std::string_view text);
 
 /// `count` positions below `size`, one from each stretch of it. They are the same on every run, but
 /// follow no period, so they do not all fall on one kind of layer.
-inline std::vector<size_t> spread_sample(size_t size, size_t count) {
-  std::vector<size_t> positions;
-  for (size_t i = 0; i < count; ++i) {
-    Hash place;
-    place.add(i);
-    const size_t first = i * size / count;
-    positions.push_back(first +
-                        place.value() % std::max<size_t>((i + 1) * size / count - first, 1));
-  }
-  return positions;
-}
+std::vector<size_t> spread_sample(size_t size, size_t count);
 
 }  // namespace unquant

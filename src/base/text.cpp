@@ -3,7 +3,10 @@
 #include <fmt/format.h>
 #include <fnmatch.h>
 
+#include <fmt/ranges.h>
+#include <simdjson.h>
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <cmath>
 
@@ -23,6 +26,37 @@ bool contains(std::string_view text, std::string_view part) {
 
 bool contains_any(std::string_view text, Words parts) {
   return std::ranges::any_of(parts, [&](auto part) { return contains(text, part); });
+}
+
+bool matches_stars(std::string_view text, std::string_view pattern) {
+  return replace_stars(text, pattern, {}).has_value();
+}
+
+std::optional<std::string> replace_stars(std::string_view text, std::string_view from,
+                                         std::string_view to) {
+  const auto take_to_star = [](std::string_view& rest) {
+    const std::string_view piece = rest.substr(0, rest.find('*'));
+    rest.remove_prefix(piece.size());
+    return piece;
+  };
+  const std::string_view start = take_to_star(from);
+  if (from.empty() ? text != start : !text.starts_with(start)) return std::nullopt;
+  text.remove_prefix(start.size());
+
+  std::string result(take_to_star(to));
+  while (!from.empty()) {
+    from.remove_prefix(1);
+    const std::string_view piece = take_to_star(from);
+    if (from.empty() && !text.ends_with(piece)) return std::nullopt;
+    const size_t at = from.empty() ? text.size() - piece.size() : text.find(piece);
+    if (at == std::string_view::npos) return std::nullopt;
+    if (!to.empty()) {
+      to.remove_prefix(1);
+      result.append(text.substr(0, at)).append(take_to_star(to));
+    }
+    text.remove_prefix(at + piece.size());
+  }
+  return result;
 }
 
 bool matches_glob(const std::string& text, const std::string& glob) {
@@ -54,20 +88,12 @@ std::optional<std::string> strip_suffix(std::string_view text, std::string_view 
 
 std::string_view last_component(std::string_view name) { return name.substr(name.rfind('.') + 1); }
 
+bool is_utf8(std::string_view text) { return simdjson::validate_utf8(text.data(), text.size()); }
+
 size_t utf8_length(std::string_view text) {
-  const auto byte = [&](size_t i) { return i < text.size() ? static_cast<u8>(text[i]) : u8{0}; };
-  const u8 lead = byte(0);
-  if (lead < 0x80) return 1;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  // The second byte's range excludes overlong forms, surrogates and values past U+10FFFF.
-  const u8 lowest = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  const u8 highest = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  if (byte(1) < lowest || byte(1) > highest) return 0;
-  for (size_t i = 2; i < length; ++i) {
-    if ((byte(i) & 0xC0) != 0x80) return 0;
-  }
-  return length;
+  const auto length = static_cast<size_t>(std::countl_one(static_cast<u8>(text.front())));
+  if (length == 0) return 1;
+  return is_utf8(text.substr(0, length)) ? length : 0;
 }
 
 namespace {
@@ -131,12 +157,7 @@ std::string quote(std::string_view name) {
 }
 
 std::string join(std::span<const std::string> items, std::string_view separator) {
-  std::string text;
-  for (size_t i = 0; i < items.size(); ++i) {
-    if (i > 0) text += separator;
-    text += items[i];
-  }
-  return text;
+  return fmt::to_string(fmt::join(items, separator));
 }
 
 std::string first_few(std::span<const std::string> items, size_t most) {
@@ -144,11 +165,7 @@ std::string first_few(std::span<const std::string> items, size_t most) {
   return fmt::format("{} and {} more", join(items.first(most)), with_commas(items.size() - most));
 }
 
-std::string with_commas(u64 number) {
-  std::string text = std::to_string(number);
-  for (size_t end = text.size(); end > 3; end -= 3) text.insert(end - 3, 1, ',');
-  return text;
-}
+std::string with_commas(u64 number) { return fmt::format("{}", fmt::group_digits(number)); }
 
 std::string count_of(u64 number, std::string_view noun) {
   return fmt::format("{} {}{}", with_commas(number), noun, number == 1 ? "" : "s");

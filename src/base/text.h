@@ -33,6 +33,14 @@ inline bool starts_with_any(std::string_view text, Words prefixes) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
 }
 
+/// Whether `text` is `pattern`, in which each `*` stands for any text, and nothing else is special.
+bool matches_stars(std::string_view text, std::string_view pattern);
+
+/// If `text` matches `from` in that way: `to`, with each `*` of it replaced by the text that the
+/// same star of `from` stood for. Each star takes as little text as it can, from the left.
+std::optional<std::string> replace_stars(std::string_view text, std::string_view from,
+                                         std::string_view to);
+
 /// As a shell or Python's `fnmatch` would, except that `*` crosses slashes too.
 bool matches_glob(const std::string& text, const std::string& glob);
 
@@ -49,6 +57,8 @@ std::string_view last_component(std::string_view name);
 inline std::string_view module_of(std::string_view name) {
   return name.substr(0, name.size() - last_component(name).size());
 }
+
+bool is_utf8(std::string_view text);
 
 /// The length of the UTF-8 character that `text` starts with; 0 if it is malformed.
 size_t utf8_length(std::string_view text);

@@ -1,79 +1,72 @@
 #include "base/threads.h"
 
-#include <unistd.h>
-
-#include <algorithm>
 #include <atomic>
-#include <csignal>
-#include <system_error>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "base/finding.h"
 
 namespace unquant {
 namespace {
 
-std::atomic<int> received{0};
-std::atomic<bool> released{false};
-thread_local const std::atomic<bool>* cancelled = nullptr;
+/// What can stop a thread. A new thread takes over that of the thread which starts it.
+struct Stops {
+  std::stop_token scope;
+  std::vector<std::stop_token> groups;
+};
 
-void note_signal(int signal) {
-  const bool insists = received.exchange(signal) == SIGINT && signal == SIGINT;
-  if (insists || released) _exit(128 + signal);
-}
+thread_local Stops stops;
 
 }  // namespace
 
-void catch_stop_signals() {
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    struct sigaction action {};
-    sigaction(signal, nullptr, &action);
-    if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // Under nohup.
-    action.sa_handler = note_signal;
-    action.sa_flags = SA_RESTART;
-    sigaction(signal, &action, nullptr);
+InterruptScope::InterruptScope(std::stop_token token)
+    : outer_(std::exchange(stops.scope, std::move(token))) {}
+
+InterruptScope::~InterruptScope() { stops.scope = outer_; }
+
+void check_interrupt() {
+  if (stops.scope.stop_requested()) fail(Code::interrupted, {}, "stopped on request");
+  for (const std::stop_token& group : stops.groups) {
+    if (group.stop_requested()) throw Cancelled{};
   }
 }
 
-void release_stop_signals() { released = true; }
+void ThreadGroup::start(u64 count, const std::function<void()>& work) {
+  try {
+    for (; count > 0; --count, ++started_) {
+      threads_.emplace_back([this, work, inherited = stops] {
+        stops = inherited;
+        run(work);
+      });
+    }
+  } catch (const std::system_error&) {
+    // The threads that there are do all the work.
+  }
+}
 
-int stop_signal() { return received.load(std::memory_order_relaxed); }
+void ThreadGroup::join(const std::function<void()>& work) {
+  run(work);
+  threads_.clear();
+  if (failure_) std::rethrow_exception(failure_);
+}
 
-CancelScope::CancelScope(const std::atomic<bool>& flag) : outer_(std::exchange(cancelled, &flag)) {}
-
-CancelScope::~CancelScope() { cancelled = outer_; }
-
-void check_interrupt() {
-  if (const int signal = stop_signal()) fail(Code::interrupted, {}, "stopped by signal {}", signal);
-  if (cancelled && cancelled->load(std::memory_order_relaxed)) throw Cancelled{};
+void ThreadGroup::run(const std::function<void()>& work) {
+  stops.groups.push_back(token());
+  try {
+    work();
+  } catch (...) {
+    if (stop_.request_stop()) failure_ = std::current_exception();
+  }
+  stops.groups.pop_back();
 }
 
 void for_each_in_parallel(u64 count, u64 threads, const std::function<void(u64)>& task) {
   std::atomic<u64> next{0};
-  std::atomic<bool> failed{false};
-  std::exception_ptr failure;
-  const auto work = [&] {
-    const CancelScope scope(failed);
-    try {
-      for (u64 i = next++; i < count && !failed; i = next++) task(i);
-    } catch (...) {
-      if (!failed.exchange(true)) failure = std::current_exception();
-    }
+  ThreadGroup group;
+  const auto work = [&, token = group.token()] {
+    for (u64 i = next++; i < count && !token.stop_requested(); i = next++) task(i);
   };
-
-  std::vector<std::jthread> helpers;
-  for (u64 i = 1; i < std::min(threads, count); ++i) {
-    try {
-      helpers.emplace_back(work);
-    } catch (const std::system_error&) {
-      break;  // The threads that there are do all the work.
-    }
-  }
-  work();
-  helpers.clear();
-  if (failure) std::rethrow_exception(failure);
+  group.start(std::max<u64>(std::min(threads, count), 1) - 1, work);
+  group.join(work);
 }
 
 }  // namespace unquant

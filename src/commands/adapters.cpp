@@ -26,28 +26,28 @@ void scan_adapter(Adapter& adapter, Resources resources, Findings& findings) {
   std::deque<OutputTensor> tensors;
   ViewList views;
   for (const StoredTensor* stored : adapter.used) {
-    if (is_dense_float(stored->dtype))
-      views.push_back({&tensors.emplace_back(*stored), {DType::F32}});
+    if (!is_dense_float(stored->dtype)) continue;
+    // F64 is cast, which finds the values that F32 cannot hold.
+    const bool is_cast = stored->dtype == DType::F64;
+    views.push_back(
+        {&tensors.emplace_back(*stored), {is_cast ? DType::F32 : stored->dtype}, !is_cast});
   }
   if (views.empty()) return;
   resources.device = Resources::Device::cpu;
   resources.chunk_rows = 0;
+  resources.threads = 1;  // So that the values come in order.
   Engine engine(resources, Workload({&views, 1}), findings);
   adapter.weights.file->expect_whole(resources.max_memory > 0 ? 0 : 16 * MiB);
   AnomalyLog log;
-  // A sum does not depend on the chunks. Each value is weighted by its place, so that order counts.
-  std::atomic<u64> checksum = 0;
-  engine.stream({&views, 1}, [&](const Chunk& chunk) {
+  Hash hash;
+  hash.add(adapter.checksum);
+  engine.stream({&views, 1}, [&](Chunk chunk) {
+    const View& view = chunk.task.view;
+    if (view.verbatim) chunk.anomalies += count_non_finite(view.output.dtype, chunk.bytes);
     log.add(chunk);
-    u64 sum = 0;
-    u64 weight = 2 * chunk.task.begin + 1;
-    for (size_t at = 0; at < chunk.bytes.size(); at += sizeof(u32), weight += 2)
-      sum += load_unaligned<u32>(&chunk.bytes[at]) * weight;
-    Hash item;
-    item.add(chunk.task.item);
-    checksum += sum * (item.value() | 1);
+    hash.add_bytes(chunk.bytes);
   });
-  adapter.checksum ^= checksum;
+  adapter.checksum = hash.value();
   adapter.weights.file->check_hash();
   for (const auto& [view, seen] : log.entries()) {
     Finding finding =

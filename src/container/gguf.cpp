@@ -51,14 +51,6 @@ std::optional<DType> plain_tensor_dtype(u32 type) {
   }
 }
 
-bool is_utf8(std::string_view text) {
-  for (size_t length = 0; !text.empty(); text.remove_prefix(length)) {
-    length = utf8_length(text);
-    if (length == 0) return false;
-  }
-  return true;
-}
-
 /// Reads a header from front to back. Nothing says how long it is, so each read is larger than the
 /// last: a small header costs one, and a far one with a tokenizer a few.
 class HeaderCursor {

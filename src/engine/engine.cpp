@@ -63,27 +63,11 @@ RowReader Engine::make_reader() const {
 }
 
 void Engine::run_workers(TaskQueue& queue, const std::function<void()>& work) {
-  std::atomic<bool> failed = false;
-  std::exception_ptr first_failure;
-  const auto guarded = [&] {
-    const CancelScope scope(queue.closed());
-    try {
-      work();
-    } catch (...) {
-      if (!failed.exchange(true)) first_failure = std::current_exception();
-      queue.close();
-    }
-  };
-  {
-    std::vector<std::jthread> helpers;
-    try {
-      while (helpers.size() + 1 < budget_.threads) helpers.emplace_back(guarded);
-    } catch (const std::system_error&) {
-      budget_.threads = helpers.size() + 1;  // A limit on processes or memory: fewer will do.
-    }
-    guarded();
-  }
-  if (first_failure) std::rethrow_exception(first_failure);
+  ThreadGroup workers;
+  const std::stop_callback on_failure(workers.token(), [&] { queue.close(); });
+  workers.start(budget_.threads - 1, work);
+  budget_.threads = workers.started() + 1;
+  workers.join(work);
 }
 
 void Engine::stream(std::span<const ViewList> lists,

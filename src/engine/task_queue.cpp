@@ -25,11 +25,7 @@ TaskQueue::TaskQueue(std::span<const ViewList> lists, std::span<const ViewList> 
       lane.sides.emplace_back(sides_[side], unopened_[side], budget_,
                               budget.fetch.lane_bytes[side]);
   }
-  try {
-    while (readers_.size() < budget.fetch.readers) readers_.emplace_back([this] { read_ahead(); });
-  } catch (const std::system_error&) {
-    // A limit on processes or memory. Workers make the reads that nobody else does.
-  }
+  readers_.start(budget.fetch.readers, [this] { read_ahead(); });
 }
 
 std::optional<Task> TaskQueue::next(Claim& claim, bool may_wait) {
@@ -143,7 +139,6 @@ Position TaskQueue::end_of_claim(size_t list, Position begin, Position limit, bo
 }
 
 void TaskQueue::read_ahead() {
-  const CancelScope scope(closed_);
   std::unique_lock lock(mutex_);
   try {
     for (size_t turn = 0, idle = 0; !closed_; ++turn) {

@@ -8,8 +8,8 @@
 #include <array>
 #include <atomic>
 #include <deque>
-#include <thread>
 
+#include "base/threads.h"
 #include "engine/batches.h"
 
 namespace unquant {
@@ -41,7 +41,6 @@ class TaskQueue {
 
   /// No more tasks are handed out.
   void close();
-  const std::atomic<bool>& closed() const { return closed_; }
 
  private:
   struct Lane {
@@ -63,8 +62,8 @@ class TaskQueue {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Lane> lanes_;
-  std::atomic<bool> closed_{false};
-  std::vector<std::jthread> readers_;
+  bool closed_ = false;
+  ThreadGroup readers_;
 };
 
 }  // namespace unquant

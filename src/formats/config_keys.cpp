@@ -30,7 +30,7 @@ class KeyVocabulary {
 
   KeyClass class_of(std::string_view key) const {
     if (const auto found = exact_.find(key); found != exact_.end()) return found->second;
-    const auto matches = [&](std::string_view pattern) { return matches_pattern(key, pattern); };
+    const auto matches = [&](std::string_view pattern) { return matches_stars(key, pattern); };
     const bool harmless = std::ranges::any_of(harmless_patterns_, matches) && !implies_layout(key);
     return harmless ? KeyClass::harmless : KeyClass::unknown;
   }
@@ -40,7 +40,7 @@ class KeyVocabulary {
     if (found == values_.end()) return true;
     const std::string word = value.boolean() ? value.text() : lowercase(value.string());
     return std::ranges::any_of(found->second,
-                               [&](auto choice) { return matches_pattern(word, choice); });
+                               [&](auto choice) { return matches_stars(word, choice); });
   }
 
  private:

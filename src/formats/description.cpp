@@ -91,8 +91,7 @@ void Description::find_method() {
   };
   for (const Family& each : families()) {
     if (method.empty() && is_implied(each)) method = each.methods.front();
-    if (std::ranges::any_of(each.methods,
-                            [&](auto name) { return matches_pattern(method, name); })) {
+    if (std::ranges::any_of(each.methods, [&](auto name) { return matches_stars(method, name); })) {
       family = &each;
       return;
     }
@@ -174,7 +173,7 @@ bool is_quantizer_metadata(std::string_view key, const Metadata& metadata) {
         family.is_own_metadata(entry->second, metadata))
       return true;
     return std::ranges::any_of(family.metadata_keys, [&](const MetadataKey& known) {
-      return matches_pattern(key, known.pattern) &&
+      return matches_stars(key, known.pattern) &&
              (known.beside.empty() || metadata.contains(known.beside));
     });
   });

@@ -30,7 +30,9 @@ struct ScalePair {
   std::string scale;
 
   /// The name that it gives the scale of `name`, if it is about that weight.
-  std::optional<std::string> scale_of(std::string_view name) const;
+  std::optional<std::string> scale_of(std::string_view name) const {
+    return replace_stars(name, weight, scale);
+  }
 };
 
 struct FormatOptions {

@@ -41,13 +41,4 @@ const Vocabulary& vocabulary() {
   return merged;
 }
 
-bool matches_pattern(std::string_view name, std::string_view pattern) {
-  const size_t star = pattern.find('*');
-  if (star == std::string_view::npos) return name == pattern;
-  if (star == 0 && pattern.size() > 1 && pattern.ends_with('*'))
-    return name.find(pattern.substr(1, pattern.size() - 2)) != std::string_view::npos;
-  return name.size() + 1 >= pattern.size() && name.starts_with(pattern.substr(0, star)) &&
-         name.ends_with(pattern.substr(star + 1));
-}
-
 }  // namespace unquant

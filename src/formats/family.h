@@ -146,8 +146,4 @@ struct Vocabulary {
 
 const Vocabulary& vocabulary();
 
-/// Whether `name` is `pattern`, in which a `*` stands for any text. It may have one, or one at each
-/// end.
-bool matches_pattern(std::string_view name, std::string_view pattern);
-
 }  // namespace unquant

@@ -208,16 +208,6 @@ std::string assumption_flags(std::string_view key) {
   return join(flags, " or ");
 }
 
-std::optional<std::string> ScalePair::scale_of(std::string_view name) const {
-  if (!matches_pattern(name, weight)) return std::nullopt;
-  std::string result = scale;
-  const size_t star = weight.find('*');
-  if (const size_t target = result.find('*');
-      star != std::string::npos && target != std::string::npos)
-    result.replace(target, 1, name.substr(star, name.size() + 1 - weight.size()));
-  return result;
-}
-
 bool is_expert_stack(std::string_view name) {
   return module_of(name).ends_with("experts.") &&
          is_one_of(last_component(name),

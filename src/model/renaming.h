@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/finding.h"
+#include "base/text.h"
 #include "tensor/output_tensor.h"
 
 namespace unquant {
@@ -20,7 +21,9 @@ struct RenameRule {
   std::string to;
 
   /// Nothing unless `from` matches the whole of `name`.
-  std::optional<std::string> apply(std::string_view name) const;
+  std::optional<std::string> apply(std::string_view name) const {
+    return replace_stars(name, from, to);
+  }
 };
 
 /// Applies rules in order, each to the result of the last, and remembers which have matched.

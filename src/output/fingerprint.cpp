@@ -57,13 +57,14 @@ void choose_samples(const Shard& shard, u64 count, std::vector<Sample>& samples)
   if (tensors.empty() || shard.file->hash_state() >= Input::HashState::unchecked) return;
   if (shard.file->medium() == Medium::web) count = least_samples_of_a_file;
   count = std::clamp<u64>(tensors.size(), least_samples_of_a_file, count);
-  Hash place;
+
   for (const size_t position : spread_sample(tensors.size(), count)) {
     const StoredTensor& tensor = tensors[position];
     const u64 length = std::min(sample_bytes, tensor.bytes);
-    place.add(position);
-    samples.push_back(
-        {tensor.file, tensor.offset + place.value() % (tensor.bytes - length + 1), length});
+
+    samples.push_back({tensor.file,
+                       tensor.offset + hash_of_text(tensor.name) % (tensor.bytes - length + 1),
+                       length});
   }
 }
 
@@ -84,7 +85,7 @@ void add_sources(PlanHash& hash, std::span<const Shard* const> shards) {
   for (const std::string& content : contents) hash.add(content);
 }
 
-std::string digits_of(const Hash& hash) {
+std::string digits_of(Hash& hash) {
   return fmt::format("{:0{}x}", hash.value(), fingerprint_digits);
 }
 

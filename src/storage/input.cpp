@@ -18,6 +18,7 @@ namespace unquant {
 namespace {
 
 thread_local Mapping* latest_mapping = nullptr;
+std::atomic<bool> catches_bus_errors = false;
 
 /// Linux answers a fault by mapping all the cached pages of an aligned window of this size.
 constexpr u64 fault_window = 64 * KiB;
@@ -32,16 +33,15 @@ void fault_in(std::span<const u8> pages) {
 
 }  // namespace
 
+void Mapping::catch_bus_errors() {
+  struct sigaction action {};
+  action.sa_sigaction = on_bus_error;
+  action.sa_flags = SA_SIGINFO;
+  catches_bus_errors = sigaction(SIGBUS, &action, nullptr) == 0;
+}
+
 Mapping::Mapping(const Descriptor& file, const Path& path, u64 offset, u64 length)
     : skip_(offset % page_size()), next_(latest_mapping) {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    struct sigaction action {};
-    action.sa_sigaction = on_bus_error;
-    action.sa_flags = SA_SIGINFO;
-    sigaction(SIGBUS, &action, nullptr);
-  });
-
   void* start = mmap(nullptr, skip_ + length, PROT_READ, MAP_SHARED, file.number(),
                      static_cast<off_t>(offset - skip_));
   if (start == MAP_FAILED) fail_errno("map it (--io read may work)", path);
@@ -163,7 +163,7 @@ class LocalFile final : public Input {
     const SharedDescriptor file = descriptor(method_ == IoMethod::direct);
     if (!file) fail(Code::io_error, {path()}, "its file system has no direct I/O; use --io read");
 
-    if (method_ == IoMethod::mmap) {
+    if (method_ == IoMethod::mmap && catches_bus_errors) {
       for_each_window(stripes, mapped_window, out, [&](const Stripes& window, u8* to) {
         const Mapping mapping(*file, path(), window.offset, window.span());
         gather(mapping.data(), window, to);
@@ -182,7 +182,8 @@ class LocalFile final : public Input {
 
   std::unique_ptr<Mapping> map(u64 offset, u64 length) const override {
     const u64 padded = length + mapped_padding;
-    const bool allowed = method_ == IoMethod::automatic || method_ == IoMethod::mmap;
+    const bool allowed =
+        catches_bus_errors && (method_ == IoMethod::automatic || method_ == IoMethod::mmap);
     if (!allowed || length < least_mapped || offset + padded > size() || medium() != Medium::memory)
       return nullptr;
     const SharedDescriptor file = descriptor(false);

@@ -17,6 +17,10 @@ namespace unquant {
 /// Only the thread that made it may read or destroy it. Its pages count as resident until then.
 class Mapping {
  public:
+  /// Installs the handler of SIGBUS that makes mappings safe. That is for a program to decide, and
+  /// until one has, inputs are read and never mapped.
+  static void catch_bus_errors();
+
   /// `length` is not zero.
   Mapping(const Descriptor& file, const Path& path, u64 offset, u64 length);
   Mapping(const Mapping&) = delete;

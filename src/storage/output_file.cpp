@@ -136,12 +136,7 @@ BlockPool::BlockPool(u64 block_bytes, u64 blocks) : block_bytes_(block_bytes) {
 
 GatheredFile::GatheredFile(OutputFile& file, u64 size, BlockPool& pool, u64 writers)
     : file_(file), size_(size), pool_(pool), last_((size - 1) / pool.block_bytes_) {
-  try {
-    while (writers_.size() < std::min(writers, last_))
-      writers_.emplace_back([this] { write_until_closed(); });
-  } catch (const std::system_error&) {
-    // A limit on processes or memory: fewer will do.
-  }
+  writers_->start(std::min(writers, last_), [this] { write_until_closed(); });
 }
 
 GatheredFile::~GatheredFile() {
@@ -150,7 +145,7 @@ GatheredFile::~GatheredFile() {
   for (const Block& block : blocks_) pool_.free_.push_back(block.bytes);
   pool_.changed_.notify_all();
   lock.unlock();
-  writers_.clear();
+  writers_.reset();
 }
 
 void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
@@ -171,7 +166,7 @@ void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
 
     block.missing -= count;
     if (block.missing > 0) continue;
-    while (writers_.empty() && writing_ == 0 && can_write()) write_next(lock);
+    while (writers_->started() == 0 && writing_ == 0 && can_write()) write_next(lock);
     pool_.changed_.notify_all();
   }
   if (failure_) std::rethrow_exception(failure_);

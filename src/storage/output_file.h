@@ -9,12 +9,13 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/threads.h"
 #include "storage/medium.h"
 
 namespace unquant {
@@ -110,7 +111,7 @@ class GatheredFile {
   u64 writing_ = 0;
   bool closed_ = false;
   std::exception_ptr failure_;
-  std::vector<std::jthread> writers_;
+  std::optional<ThreadGroup> writers_{std::in_place};
 };
 
 }  // namespace unquant

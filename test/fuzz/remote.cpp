@@ -42,7 +42,7 @@ void check_headers(const std::string& text) {
     require(range->first <= range->last && range->last < range->total, "a range is in its file");
 
   Response response;
-  response.headers = {{"link", text}, {"ratelimit", text}, {"retry-after", text}};
+  response.headers = {{"link", text}, {"ratelimit", text}};
   require(response.wait_asked() == 0 || text.find_first_of("123456789") != std::string::npos,
           "a wait is one that was stated");
   if (const auto next = response.next_page())

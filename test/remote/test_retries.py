@@ -4,6 +4,7 @@ import itertools
 import signal
 import socket
 import time
+from email.utils import formatdate
 from concurrent.futures import ThreadPoolExecutor
 
 from remote.hub_test import HEAD, REPO, SOURCE, TAIL, TINY, HubTest, is_data, one_file
@@ -103,6 +104,12 @@ class Waiting(HubTest):
             hub, options = self.scripted(at_first("pin", Reply(429, headers)))
             self.assertIn("Waiting 3 s", self.plain("inspect", SOURCE, **options).stderr)
             self.assertGreaterEqual(gaps(hub.asked("pin"))[0], 3)
+
+    def case_a_wait_may_be_asked_for_as_a_date(self):
+        date = formatdate(time.time() + 6, usegmt=True)
+        hub, options = self.scripted(at_first("pin", Reply(429, {"Retry-After": date})))
+        self.plain("inspect", SOURCE, **options)
+        self.assertGreaterEqual(gaps(hub.asked("pin"))[0], 2)
 
     def case_a_limit_that_is_not_reached_asks_for_no_wait(self):
         _, options = self.scripted(at_first("pin", Reply(503, {"RateLimit": '"api";r=9;t=900'})))

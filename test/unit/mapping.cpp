@@ -21,6 +21,7 @@ struct ScratchFile {
   ~ScratchFile() { unlink(path.c_str()); }
 
   std::unique_ptr<Input> open(IoMethod method) const {
+    Mapping::catch_bus_errors();
     return open_input(path, find_file(path), method);
   }
 };

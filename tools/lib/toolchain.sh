@@ -10,13 +10,14 @@ conda_prefix=$root/build/conda
 # Left free, the solver pairs the newest fmt with a spdlog too old to compile against it.
 conda_packages=(
   cxx-compiler meson ninja pkg-config catch2 cli11 fmt libcurl libhwy openssl pcre2 simdjson
-  'spdlog>=1.14' zlib
+  'spdlog>=1.14' xxhash zlib
 )
 
 # PKG_CONFIG_NAME:APT_PACKAGE. Only the tests need the last.
 needed_libraries=(
   CLI11:libcli11-dev fmt:libfmt-dev libhwy:libhwy-dev simdjson:libsimdjson-dev spdlog:libspdlog-dev
-  libcurl:libcurl4-openssl-dev libcrypto:libssl-dev libpcre2-8:libpcre2-dev catch2:catch2
+  libcurl:libcurl4-openssl-dev libcrypto:libssl-dev libpcre2-8:libpcre2-dev
+  libxxhash:libxxhash-dev catch2:catch2
 )
 
 # Prints the apt packages that would supply what the system lacks.

@@ -12,6 +12,7 @@
 #include "findings_report.h"
 #include "log.h"
 #include "progress_display.h"
+#include "signals.h"
 
 namespace unquant::cli {
 namespace {
@@ -22,7 +23,10 @@ void attempt(Findings& findings, const auto& action) {
   try {
     action();
   } catch (const Error& error) {
-    findings.add(error.finding());
+    Finding finding = error.finding();
+    if (finding.code == Code::interrupted)
+      finding.message = fmt::format("stopped by signal {}", stop_signal());
+    findings.add(std::move(finding));
   } catch (const std::bad_alloc&) {
     findings.add(Code::out_of_memory, {},
                  "out of memory; try a smaller --max-memory, --threads or --chunk-rows");
@@ -130,7 +134,7 @@ int run_program(int argc, char** argv) {
     if (!settings.json) FindingsLog(usage, settings).finish();
     return print(settings.json ? json_report(usage, nullptr, 0) : "", usage.exit_status());
   }
-  catch_stop_signals();
+  const InterruptScope scope(catch_signals());
   return run_command(settings);
 }
 

@@ -18,6 +18,7 @@ program_sources = files(
   'manuals.cpp',
   'progress_display.cpp',
   'quantize_command.cpp',
+  'signals.cpp',
   'suggestions.cpp',
   'terminal.cpp',
   'urls.cpp',

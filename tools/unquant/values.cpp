@@ -107,9 +107,7 @@ RenameRule read_rename_rule(std::string_view text) {
       std::ranges::count(sides[0], '*') != std::ranges::count(sides[1], '*'))
     refuse(text, "FROM=TO, with as many * on each side");
   // The name goes into a header, which must be UTF-8.
-  for (std::string_view rest = text; !rest.empty(); rest.remove_prefix(utf8_length(rest))) {
-    if (utf8_length(rest) == 0) refuse(text, "valid UTF-8");
-  }
+  if (!is_utf8(text)) refuse(text, "valid UTF-8");
   return {std::string(sides[0]), std::string(sides[1])};
 }
 

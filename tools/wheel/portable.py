@@ -33,6 +33,7 @@ def install_toolchain() -> None:
         *("cuda-nvcc-impl=12", "cuda-cudart-static", f"gxx_{target}=14"),
         *("meson", "ninja", "patchelf", "pkg-config"),
         *("cli11", "fmt", "libcurl", "libhwy", "openssl", "pcre2", "simdjson", "spdlog>=1.14"),
+        "xxhash",
         "zlib",  # pkg-config wants it for libcurl, which does not bring it.
     ]
     oldest = rattler.VirtualPackage.detect(

@@ -226,6 +226,9 @@ class Transfer {
       std::string& value = response_.headers[lowercase(header->name)];
       value.append(value.empty() ? "" : ", ").append(trimmed(header->value));
     }
+    curl_off_t retry_after = 0;
+    curl_easy_getinfo(easy_, CURLINFO_RETRY_AFTER, &retry_after);
+    response_.retry_after = static_cast<u64>(std::max<curl_off_t>(retry_after, 0));
     if (response_.has_content()) receiver_.begin(response_);
   }
 

@@ -21,11 +21,7 @@ FileInfo new_remote_info(FileInfo::Kind kind, u64 size = 0) {
   return {.kind = kind, .device = UINT64_MAX, .inode = ++made, .size = size};
 }
 
-i64 as_time(std::string_view content_id) {
-  Hash hash;
-  hash.add(content_id);
-  return static_cast<i64>(hash.value());
-}
+i64 as_time(std::string_view content_id) { return static_cast<i64>(hash_of_text(content_id)); }
 
 class ListedRepository final : public Tree {
  public:

@@ -2,9 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <curl/curl.h>
 #include <algorithm>
-#include <ctime>
 
 #include "base/text.h"
 
@@ -52,11 +50,7 @@ std::string Response::outcome() const {
 }
 
 u64 Response::wait_asked() const {
-  u64 seconds = parse_count(header("retry-after")).value_or(0);
-  if (!is_digits(header("retry-after"))) {
-    const time_t date = curl_getdate(std::string(header("retry-after")).c_str(), nullptr);
-    seconds = static_cast<u64>(std::max<time_t>(date - std::time(nullptr), 0));
-  }
+  u64 seconds = retry_after;
   for (const std::string_view limit : split(header("ratelimit"), ',')) {
     if (parameter(limit, "r") == "0")
       seconds = std::max(seconds, parse_count(parameter(limit, "t")).value_or(0));

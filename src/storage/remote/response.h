@@ -15,6 +15,7 @@ struct Response {
   std::string body;   ///< Unless a `Receiver` took it. Of a refusal, only the start.
   std::string fault;  ///< Why the exchange broke off, if it did.
   bool fault_is_lasting = false;
+  u64 retry_after = 0;  ///< The seconds that `Retry-After` asks a client to wait.
 
   /// Empty if there is none. Several of one name are joined with commas.
   std::string_view header(std::string_view name) const;
