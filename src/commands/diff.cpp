@@ -25,48 +25,6 @@ std::string type_text(const OutputTensor& tensor) {
                      shape_text(tensor.shape));
 }
 
-/// One side of one task. The two sides' chunks need not end at the same places.
-class Cursor {
- public:
-  Cursor(const Engine& engine, const Policy& policy, AnomalyLog& log)
-      : reader_(engine.make_reader()), policy_(policy), log_(log) {}
-
-  void start(const Task& task) {
-    task_ = task;
-    view_ = task.view;
-  }
-
-  /// How many values are at hand, after reading more if there were none.
-  u64 fill() {
-    if (rest_.empty()) {
-      const Chunk chunk =
-          reader_.next([&](bool /*may_wait*/) { return std::exchange(task_, std::nullopt); })
-              .value();
-      if (chunk.anomalies.f32_overflows > 0)
-        throw Error(overflow_finding(*view_.tensor, DType::F32));
-      if (chunk.anomalies.zero_scales > 0 && !policy_.allows(Code::zero_scale))
-        throw Error(zero_scale_finding(*view_.tensor));
-      log_.add(chunk);
-      rest_ = chunk.bytes;
-    }
-    return rest_.size() / dtype_width(view_.output.dtype);
-  }
-
-  Side take(u64 count) {
-    const Side side{rest_.data(), view_.output.dtype};
-    rest_ = rest_.subspan(count * dtype_width(view_.output.dtype));
-    return side;
-  }
-
- private:
-  RowReader reader_;
-  const Policy& policy_;
-  AnomalyLog& log_;
-  std::optional<Task> task_;
-  View view_;
-  std::span<const u8> rest_;
-};
-
 class Differ {
  public:
   Differ(const DiffOptions& options, Findings& findings, DiffReport& report)
@@ -90,29 +48,23 @@ class Differ {
     const Workload workload(side_a, side_b);
     Engine engine(options_.resources, workload, findings_);
     progress.total = workload.dense_bytes;
-    TaskQueue queue(side_a, side_b, engine.budget());
-
     std::mutex mutex;
     AnomalyLog log;
-    engine.run_workers(queue, [&] {
-      Cursor a(engine, findings_.policy(), log);
-      Cursor b(engine, findings_.policy(), log);
-      TaskQueue::Claim claim;
-      while (const std::optional<Task> task = queue.next(claim)) {
-        if (task->begin == 0) progress.begin_shard(task->view.tensor->first_codes().file->path());
-        a.start(*task);
-        b.start(queue.twin_of(*task, claim));
-        Distance distance;
-        for (u64 left = task->end - task->begin, count = 0; left > 0; left -= count) {
-          check_interrupt();
-          count = std::min(a.fill(), b.fill());
-          distance += compare(a.take(count), b.take(count), count, options_.tolerance, simd_name());
-          progress.done.fetch_add(count * dtype_width(task->view.output.dtype),
-                                  std::memory_order_relaxed);
-        }
-        const std::lock_guard lock(mutex);
-        report_.tensors[task->item].distance += distance;
+    engine.zip(sides_[0], sides_[1], [&](const Chunk& a, const Chunk& b) {
+      for (const Chunk* chunk : {&a, &b}) {
+        const OutputTensor& tensor = *chunk->view.tensor;
+        if (chunk->anomalies.f32_overflows > 0) throw Error(overflow_finding(tensor, DType::F32));
+        if (chunk->anomalies.zero_scales > 0 && !findings_.policy().allows(Code::zero_scale))
+          throw Error(zero_scale_finding(tensor));
+        log.add(*chunk);
       }
+      if (a.begin == 0) progress.begin_shard(a.view.tensor->first_codes().file->path());
+      const Distance distance =
+          compare({a.bytes.data(), a.view.output.dtype}, {b.bytes.data(), b.view.output.dtype},
+                  a.end - a.begin, options_.tolerance, simd_name());
+      progress.done.fetch_add(a.bytes.size(), std::memory_order_relaxed);
+      const std::lock_guard lock(mutex);
+      report_.tensors[a.item].distance += distance;
     });
     for (const auto& [view, seen] : log.entries()) {
       if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));

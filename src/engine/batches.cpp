@@ -15,43 +15,6 @@ constexpr u64 bytes_per_read = 512 * KiB;
 /// Bounds the time for which planning holds up other workers.
 constexpr size_t most_extents = 4096;
 
-bool is_scattered(const Band& band) {
-  return std::ranges::any_of(
-      band.segments, [](const Segment& segment) { return has_scattered_rows(segment.recipe); });
-}
-
-/// `in_order` says that the range is of whole rows, so that what lies between them is padding, or
-/// rows that come next.
-Extent extent_of(const ByteRange& range, bool in_order) {
-  Stripes stripes = range.stripes;
-  if (stripes.count > 1 && stripes.stride - stripes.length <= stripes.length / (in_order ? 1 : 32))
-    stripes = {stripes.offset, stripes.span(), stripes.span(), 1};
-  const bool at_right_edge =
-      stripes.count <= 1 ||
-      (stripes.offset - range.tensor->offset + stripes.length) % stripes.stride == 0;
-  return {range.tensor->file, stripes, at_right_edge};
-}
-
-/// Adds what `units` of a band are made from.
-void add_extents(const View& view, const Band& band, Interval units, std::vector<Extent>& extents) {
-  thread_local std::vector<ByteRange> ranges;
-  for (const Segment& segment : band.segments) {
-    const u64 end = segment.first + segment.count_before(units.end);
-    u64 at = segment.first + segment.count_before(units.begin);
-    if (view.verbatim) {
-      extents.push_back(extent_of(plain_bytes(segment.recipe.codes(), {at, end}), true));
-      continue;
-    }
-    while (at < end) {
-      const Region region = first_region(segment.recipe, at, end, UINT64_MAX);
-      list_byte_ranges(segment.recipe, region, ranges);
-      for (const ByteRange& range : ranges)
-        extents.push_back(extent_of(range, !segment.recipe.transposed));
-      at += region.rect.size();
-    }
-  }
-}
-
 u64 estimate(std::span<const Extent> extents) {
   u64 bytes = 0;
   for (const Extent& extent : extents) bytes += extent.stripes.bytes();
@@ -59,42 +22,56 @@ u64 estimate(std::span<const Extent> extents) {
 }
 
 /// A batch of one portion alone, or of as much of it as fits.
-BatchPlan plan_large(const ViewList& list, Position begin, u64 end, const ReadLimits& limits,
-                     u64 most_bytes) {
-  const View& view = list[begin.item];
-  const Band band = view.tensor->band_at(begin.unit);
-  for (u64 stop = end, units = (end - begin.unit) / band.segments.size();;) {
+BatchPlan plan_large(const JobList& list, size_t side, Position begin, u64 end, u64 most_bytes) {
+  const Job& job = *list[begin.item];
+  for (u64 stop = end, units = end - begin.unit;;) {
     std::vector<Extent> extents;
-    add_extents(view, band, {begin.unit, stop}, extents);
+    job.add_extents(side, {begin.unit, stop}, extents);
     BatchLayout layout(std::move(extents));
     if (layout.bytes <= most_bytes) return {std::move(layout), position_in(list, begin.item, stop)};
     units /= ceil_div(layout.bytes, std::max<u64>(most_bytes, 1));
     if (units < least_portion_units) return {{}, position_in(list, begin.item, end)};
-    stop = limits.cut(view, begin.unit, units);
+    stop = job.cut(side, begin.unit, units);
   }
+}
+
+/// One batch for the whole of a job and of its followers.
+BatchPlan plan_with_followers(const JobList& list, size_t side, size_t first) {
+  const size_t end = first + list[first]->followers + 1;
+  std::vector<Extent> extents;
+  for (size_t item = first; item < end; ++item)
+    list[item]->add_extents(side, {0, list[item]->units()}, extents);
+  return {BatchLayout(std::move(extents)), {end, 0}};
 }
 
 }  // namespace
 
-BatchPlan plan_batch(const ViewList& list, Position begin, const ReadLimits& limits,
-                     u64 ideal_bytes, u64 most_bytes) {
+BatchPlan plan_batch(const JobList& list, size_t side, Position begin, u64 ideal_bytes,
+                     u64 most_bytes) {
   std::vector<Extent> extents;
   Position at = begin;
   u64 bytes = sector_bytes;
   while (at.item < list.size() && (at == begin || bytes < ideal_bytes) &&
          extents.size() < most_extents) {
-    const View& view = list[at.item];
+    const Job& job = *list[at.item];
+    if (job.followers > 0 && at.unit == 0) {
+      BatchPlan shared = plan_with_followers(list, side, at.item);
+      if (shared.layout.bytes > 0 && shared.layout.bytes <= most_bytes) {
+        if (at == begin) return shared;
+        break;
+      }
+    }
+
     u64 end = 0;
-    if (view.tensor->units() > 0) {
-      const Band band = view.tensor->band_at(at.unit);
+    if (job.units() > 0) {
       const size_t known = extents.size();
-      end = limits.cut(view, at.unit, is_scattered(band) ? UINT64_MAX : portion_units);
-      add_extents(view, band, {at.unit, end}, extents);
+      end = job.cut(side, at.unit, job.is_scattered(side, at.unit) ? UINT64_MAX : portion_units);
+      job.add_extents(side, {at.unit, end}, extents);
       const auto added = std::span(extents).subspan(known);
       bytes += estimate(added);
       // Half, so that the next batch can be read while this one is used.
       if (bytes > most_bytes / 2) {
-        if (known == 0) return plan_large(list, at, end, limits, most_bytes);
+        if (known == 0) return plan_large(list, side, at, end, most_bytes);
         extents.erase(extents.begin() + static_cast<ptrdiff_t>(known), extents.end());
         break;
       }
@@ -105,24 +82,14 @@ BatchPlan plan_batch(const ViewList& list, Position begin, const ReadLimits& lim
   return {BatchLayout(std::move(extents)), at};
 }
 
-u64 whole_matrix_bytes(const Band& band) {
-  if (!is_scattered(band)) return 0;
-  u64 bytes = 0;
-  for (const Segment& segment : band.segments) {
-    for (const StoredTensor* part : segment.recipe.parts)
-      bytes +=
-          part->bytes / std::max<u64>(segment.recipe.matrices, 1) + BatchLayout::large_overhead;
-  }
-  return bytes;
-}
-
 BatchStream::Entry* BatchStream::current() {
   const auto found = std::ranges::find(entries_, false, &Entry::passed);
   return found == entries_.end() ? extend() : &*found;
 }
 
 bool BatchStream::ended() const {
-  return !list_ && unopened_ == lists_.size() && std::ranges::all_of(entries_, &Entry::passed);
+  return planned_lists_ == taken_.size() && lists_.untaken == lists_.all.size() &&
+         std::ranges::all_of(entries_, &Entry::passed);
 }
 
 BatchStream::Entry* BatchStream::next_to_read() {
@@ -130,10 +97,13 @@ BatchStream::Entry* BatchStream::next_to_read() {
   for (Entry& entry : entries_) {
     if (entry.batch.has_unclaimed_reads()) return &entry;
     // The current batch does not count, so that the next is read however large this one is.
-    if (!entry.passed && &entry != current()) ahead += entry.bytes;
+    if (entry.passed || &entry == current()) continue;
+    // Planning past a batch that needs no reads would take lists that other lanes could have.
+    if (entry.bytes == 0) return nullptr;
+    ahead += entry.bytes;
   }
   constexpr size_t most_batches = 256;  // Keeps these searches short.
-  return ahead < budget_.fetch.ahead_bytes && entries_.size() < most_batches ? extend() : nullptr;
+  return ahead < limits_.ahead_bytes && entries_.size() < most_batches ? extend() : nullptr;
 }
 
 void BatchStream::collect() {
@@ -145,34 +115,38 @@ void BatchStream::collect() {
 }
 
 BatchStream::Entry* BatchStream::extend() {
-  if (!list_) {
-    if (unopened_ == lists_.size()) return nullptr;
-    list_ = unopened_++;
-    planned_ = {};
+  if (planned_lists_ == taken_.size()) {
+    if (side_ > 0 || lists_.untaken == lists_.all.size()) return nullptr;
+    taken_.push_back(lists_.untaken++);
   }
-  const ViewList& list = lists_[*list_];
+  const size_t number = taken_[planned_lists_];
+  const JobList& list = lists_.all[number];
   if (!next_)
-    next_ = plan_batch(list, planned_, budget_.read, budget_.fetch.batch_bytes, memory_bytes_);
+    next_ = plan_batch(list, side_, planned_, limits_.batch_bytes, limits_.lane_bytes[side_]);
   u8* start = nullptr;
   if (next_->layout.bytes > 0) {
     start = allocate(next_->layout.bytes);
     if (!start) return nullptr;
   }
-  Entry& entry = entries_.emplace_back(*list_, std::move(*next_), start, budget_.fetch);
+  Entry& entry = entries_.emplace_back(number, std::move(*next_), start, limits_);
   next_.reset();
   planned_ = entry.end;
-  if (planned_.item == list.size()) list_.reset();
+  if (planned_.item == list.size()) {
+    ++planned_lists_;
+    planned_ = {};
+  }
   return &entry;
 }
 
 /// The first gap that fits, so that the same few pages are used again and again.
 u8* BatchStream::allocate(u64 bytes) {
-  u8* start = memory_.reserve(memory_bytes_);
+  const u64 memory_bytes = limits_.lane_bytes[side_];
+  u8* start = memory_.reserve(memory_bytes);
   for (const auto& [taken, size] : used_) {
     if (static_cast<u64>(taken - start) >= bytes) break;
     start = taken + size;
   }
-  if (bytes > memory_bytes_ - static_cast<u64>(start - memory_.data())) return nullptr;
+  if (bytes > memory_bytes - static_cast<u64>(start - memory_.data())) return nullptr;
   used_.emplace(start, bytes);
   return start;
 }

@@ -1,13 +1,12 @@
-// Deciding which stored bytes are read together. Nothing here reads any.
+// Deciding which stored bytes are read together, and keeping a few such batches in memory.
 #pragma once
 
+#include <deque>
 #include <list>
 #include <map>
-#include <optional>
 
-#include "base/buffer.h"
 #include "engine/budget.h"
-#include "engine/view.h"
+#include "engine/job.h"
 
 namespace unquant {
 
@@ -16,17 +15,15 @@ struct BatchPlan {
   Position end;
 };
 
-/// The batch that starts at `begin`: about `ideal_bytes`, and never over `most_bytes`.
+/// The batch of one side that starts at `begin`: about `ideal_bytes`, and never over `most_bytes`.
 ///
 /// Each output row of a transposed matrix takes a little from all of its stored rows. So such a
 /// matrix is in one batch if it fits, and else is read in passes, as few as possible.
-BatchPlan plan_batch(const ViewList& list, Position begin, const ReadLimits& limits,
-                     u64 ideal_bytes, u64 most_bytes);
+BatchPlan plan_batch(const JobList& list, size_t side, Position begin, u64 ideal_bytes,
+                     u64 most_bytes);
 
-/// The memory that a batch needs for a whole matrix of each segment; 0 unless one is transposed.
-u64 whole_matrix_bytes(const Band& band);
-
-/// The batches of one list after another, in a fixed amount of memory. Its owner does the locking.
+/// The batches of one side, for one list after another, in a fixed amount of memory. Its owner does
+/// the locking.
 class BatchStream {
  public:
   struct Entry {
@@ -46,10 +43,16 @@ class BatchStream {
     bool passed = false;
   };
 
-  /// `unopened` is the first list that no stream has taken.
-  BatchStream(std::span<const ViewList> lists, size_t& unopened, const Budget& budget,
-              u64 memory_bytes)
-      : lists_(lists), unopened_(unopened), budget_(budget), memory_bytes_(memory_bytes) {}
+  /// The lists of a run, and the first of them that no stream has taken.
+  struct Lists {
+    std::span<const JobList> all;
+    size_t untaken = 0;
+  };
+
+  /// The first side takes the next of `lists` when it needs one, and notes it in `taken`. The other
+  /// side of its lane follows it there.
+  BatchStream(Lists& lists, std::vector<size_t>& taken, size_t side, const FetchLimits& limits)
+      : lists_(lists), taken_(taken), side_(side), limits_(limits) {}
 
   /// The first batch that has not been passed. Null if there is no room for it yet, or if `ended`.
   Entry* current();
@@ -68,15 +71,16 @@ class BatchStream {
   Entry* extend();
   u8* allocate(u64 bytes);
 
-  std::span<const ViewList> lists_;
-  size_t& unopened_;
-  const Budget& budget_;
-  u64 memory_bytes_;
+  Lists& lists_;
+  std::vector<size_t>& taken_;
+  size_t side_;
+  const FetchLimits& limits_;
+
   Buffer memory_;
   std::map<u8*, u64> used_;
 
-  std::optional<size_t> list_;     // The one that is being planned.
-  Position planned_;               // How far.
+  size_t planned_lists_ = 0;       // Of `taken_`.
+  Position planned_;               // How far the next one is.
   std::optional<BatchPlan> next_;  // It waits for memory.
   std::list<Entry> entries_;
 };

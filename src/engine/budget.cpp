@@ -8,7 +8,8 @@
 #include <thread>
 
 #include "base/text.h"
-#include "engine/batches.h"
+#include "engine/encode/tiling.h"
+#include "engine/job.h"
 #include "kernels/cuda/runtime.h"
 #include "storage/files.h"
 
@@ -84,12 +85,6 @@ namespace {
 
 constexpr u64 least_memory_per_reader = 64 * KiB;
 
-/// Bounds the open files, and the work that a crash loses.
-constexpr u64 most_lanes = 16;
-
-// Smaller inputs stay cached for the next command; larger ones would only evict other things.
-constexpr u64 cached_input_bytes = 4 * GiB;
-
 /// What one reader may use, and how much that comes to.
 struct Allotment {
   ReadLimits limits;
@@ -97,8 +92,7 @@ struct Allotment {
 };
 
 Allotment cpu_share(u64 slice_bytes, u64 chunk_bytes) {
-  // A chunk of the ideal size is written while it is still in the second-level cache.
-  return {{slice_bytes, chunk_bytes, 256 * KiB}, slice_bytes + chunk_bytes};
+  return {{slice_bytes, chunk_bytes}, slice_bytes + chunk_bytes};
 }
 
 /// A GPU decoder holds two of everything, each with up to a quarter to spare.
@@ -107,29 +101,39 @@ Allotment gpu_share(u64 memory) {
 }
 
 FetchLimits pace_for(Medium source) {
-  switch (source) {
-    case Medium::memory: return {.batch_bytes = MiB, .read_bytes = 2 * MiB};
-    case Medium::disk:
-      return {.batch_bytes = 4 * MiB, .read_bytes = 4 * MiB, .readers = 2, .ahead_bytes = 16 * MiB};
-    default:
-      return {
-          .batch_bytes = 4 * MiB, .read_bytes = 4 * MiB, .readers = 16, .ahead_bytes = far_memory};
-  }
+  if (source == Medium::memory) return {.batch_bytes = MiB, .read_bytes = 2 * MiB};
+  return {.batch_bytes = large_read_bytes,
+          .read_bytes = large_read_bytes,
+          .readers = is_far(source) ? far_readers : 2,
+          .ahead_bytes = is_far(source) ? far_memory : 4 * large_read_bytes};
 }
 
 class Divider {
  public:
   Divider(const Resources& resources, u64 threads, const Workload& workload, bool gpu)
-      : workload_(workload), gpu_(gpu), readers_per_thread_(workload.sides * workload.widest_band) {
+      : workload_(workload),
+        gpu_(gpu),
+        readers_per_thread_((encodes() ? 1 : workload.sides) * workload.widest_band) {
     const u64 usual = threads * default_memory_per_thread;
-    const u64 read_ahead = is_far(workload.source) ? std::max(far_memory, matrices()) : 0;
-    const u64 limit = resources.memory_limit(usual + read_ahead);
+    const bool far = is_far(workload.source);
+    // Besides its own buffers, an encoder needs the batches of its reference.
+    encoder_bytes_ =
+        std::min(workload.encoder_bytes, far ? most_far_encoder_bytes : most_encoder_bytes);
+    const u64 reference = encodes() ? threads * large_read_bytes : 0;
+    const u64 batches = reference + (far ? std::max(far_memory, matrices()) : 0);
+    const u64 limit = resources.memory_limit(usual + batches + threads * encoder_bytes_);
     memory_ = limit > 0 ? limit : usual;
     budget_.threads =
         std::clamp<u64>(memory_ / readers_per_thread_ / least_memory_per_reader, 1, threads);
     memory_ = std::max(memory_, readers_per_thread_ * least_memory_per_reader);
-    if (limit == 0) extra_ = read_ahead;
+    if (limit > 0) {
+      encoder_bytes_ = std::min(encoder_bytes_, memory_ / budget_.threads / 8 * 3);
+      memory_ -= budget_.threads * encoder_bytes_;
+    } else {
+      extra_ = batches;
+    }
     budget_.fetch = pace_for(workload.source);
+    budget_.fetch.sides = workload.sides;
   }
 
   Budget divide() {
@@ -142,6 +146,9 @@ class Divider {
     set_blocks();
     const Allotment share = choose_share();
     budget_.read = share.limits;
+    budget_.read.batch_bytes = share.limits.slice_bytes;
+    budget_.read.encoder_bytes = encoder_bytes_;
+    budget_.read.may_map = budget_.threads <= most_mapping_workers;
 
     const u64 lane = lane_bytes(share);
     const bool whole = matrices() < lane - lane / 16 * (workload_.sides - 1);
@@ -163,6 +170,7 @@ class Divider {
   }
 
  private:
+  bool encodes() const { return workload_.encoder_bytes > 0; }
   u64 readers() const { return budget_.threads * readers_per_thread_; }
   u64 matrices() const { return workload_.largest_matrix[0] + workload_.largest_matrix[1]; }
   u64 write_bytes() const { return budget_.blocks * budget_.block_bytes; }
@@ -175,8 +183,9 @@ class Divider {
   /// More blocks than lanes, since each lane may hold one that is only partly filled.
   void set_blocks() {
     if (workload_.writing == Writing::anywhere) return;
-    const u64 ideal = workload_.writing == Writing::direct ? 2 * MiB : 256 * KiB;
-    const u64 least = 2 * budget_.fetch.lanes + 2;
+    const u64 ideal = workload_.writing == Writing::direct ? direct_block_bytes : cpu_chunk_bytes;
+    // An encoder fills the codes, the scales and the other tensors of a file side by side.
+    const u64 least = (encodes() ? 8 : 2) * (budget_.fetch.lanes + 1);
     budget_.block_bytes =
         std::clamp(round_down(memory_ / 4 / least, sector_bytes), sector_bytes, ideal);
     budget_.blocks = std::max(least, std::min(memory_ / 4, GiB) / budget_.block_bytes);
@@ -187,6 +196,7 @@ class Divider {
   Allotment choose_share() {
     const u64 each = memory_ / readers();
     const Allotment usual = gpu_ ? gpu_share(each) : cpu_share(each / 8, each / 8);
+    // By default, these 2.75 MiB are all that a 30.6 MB matrix leaves of a thread's memory.
     const Allotment lean = cpu_share(each / 32, each / 128 * 7);
     const bool may_be_lean = !gpu_ && 64 * workload_.longest_strip <= lean.limits.slice_bytes;
     for (u64& lanes = budget_.fetch.lanes;; --lanes) {
@@ -207,12 +217,24 @@ class Divider {
   bool gpu_;
   u64 readers_per_thread_;
   u64 memory_ = 0;
+  u64 encoder_bytes_ = 0;
   u64 extra_ = 0;  // For batches alone.
   Budget budget_;
 };
 
-void add_view(Workload& workload, size_t side, const View& view) {
-  if (side == 0) workload.dense_bytes += view.bytes();
+/// The memory that a batch needs for a whole matrix of each segment; 0 unless one is transposed.
+u64 whole_matrix_bytes(const Band& band) {
+  if (!is_scattered(band)) return 0;
+  u64 bytes = 0;
+  for (const Segment& segment : band.segments) {
+    for (const StoredTensor* part : segment.recipe.parts)
+      bytes +=
+          part->bytes / std::max<u64>(segment.recipe.matrices, 1) + BatchLayout::large_overhead;
+  }
+  return bytes;
+}
+
+void add_input(Workload& workload, size_t side, const View& view) {
   if (!view.verbatim) workload.decoded_bytes += view.bytes();
   workload.stored_bytes += view.tensor->stored_bytes();
   const std::vector<Segment>& segments = view.tensor->segments;
@@ -229,14 +251,32 @@ void add_view(Workload& workload, size_t side, const View& view) {
   }
 }
 
+/// The new values are on the first side, and the reference's codes and scales on the second.
+void add_encoding(Workload& workload, const Encoding& encoding) {
+  workload.sides = 2;
+  workload.encoder_bytes = std::max(workload.encoder_bytes, encode::Tiling::wanted_bytes(encoding));
+  for (const Encoding::Source& source : encoding.sources) {
+    const OutputTensor& dense = *source.dense;
+    workload.source = std::max(workload.source, dense.first_codes().file->medium());
+    // A tensor that is fused from many weights is counted once.
+    if (source.segment->offset == 0)
+      add_input(workload, 0, {&dense, {encoding.dtype}, dense.can_be_copied_as(encoding.dtype)});
+  }
+}
+
 }  // namespace
 
 Workload::Workload(std::span<const ViewList> views, std::span<const ViewList> twins)
     : lists(views.size()), sides(twins.empty() ? 1 : 2) {
-  for (size_t side = 0; side < sides; ++side) {
-    for (const ViewList& list : side == 0 ? views : twins) {
-      for (const View& view : list) add_view(*this, side, view);
+  for (const ViewList& list : views) {
+    for (const View& view : list) {
+      dense_bytes += view.bytes();
+      add_input(*this, 0, view);
+      if (view.encoding) add_encoding(*this, *view.encoding);
     }
+  }
+  for (const ViewList& list : twins) {
+    for (const View& view : list) add_input(*this, 1, view);
   }
 }
 

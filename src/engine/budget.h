@@ -11,8 +11,7 @@
 
 namespace unquant {
 
-// What a run may use. None of it changes an output byte.
-
+/// What a run may use. None of it changes an output byte.
 struct Resources {
   enum class Device : u8 { automatic, cpu, cuda };
 
@@ -32,8 +31,6 @@ struct Resources {
   /// the cgroup's memory. 0 if nothing does.
   u64 memory_limit(u64 wanted) const;
 };
-
-inline constexpr u64 default_memory_per_thread = 32 * MiB;
 
 /// How far a run has come, for whoever shows it. Any thread may use it.
 class Progress {
@@ -59,7 +56,8 @@ class Progress {
 /// How chunks get into their files.
 enum class Writing : u8 {
   anywhere,  ///< Each at its own offset, or not at all.
-  gathered,  ///< Into blocks, in order, in several files at once.
+  gathered,  ///< Into blocks, in several files at once.
+  in_order,  ///< The same, and each file from its first byte to its last.
   direct,    ///< Into blocks that go straight to a disk, which one file keeps busy.
 };
 
@@ -72,11 +70,12 @@ struct Workload {
 
   u64 lists = 0;
   u64 sides = 1;
+  u64 encoder_bytes = 0;  ///< What an encoder would like to have; 0 if nothing is encoded.
   u64 dense_bytes = 0;    ///< Of the first side.
   u64 decoded_bytes = 0;  ///< Those that are not just copied, of both.
   u64 stored_bytes = 0;
   u64 widest_band = 1;                  ///< A reader holds a slice of each segment of a band.
-  std::array<u64, 2> largest_matrix{};  ///< Of each side: the most `whole_matrix_bytes`.
+  std::array<u64, 2> largest_matrix{};  ///< Of each side: the stored bytes of a transposed one.
   u64 longest_strip = 0;                ///< The longest output row of a transposed matrix.
   Medium source = Medium::memory;       ///< The farthest.
   Writing writing = Writing::anywhere;
@@ -85,6 +84,7 @@ struct Workload {
 /// How stored bytes are brought in.
 struct FetchLimits {
   u64 lanes = 1;
+  u64 sides = 1;
   std::array<u64, 2> lane_bytes{};  ///< For the batches of each side.
   u64 batch_bytes = 0;              ///< As suits the medium.
   u64 read_bytes = 0;
@@ -101,9 +101,6 @@ struct Budget {
   u64 block_bytes = 0;  ///< Of gathered output.
   u64 blocks = 0;
 };
-
-/// What the default budget grows by for a far source, so that many ranges can be under way.
-inline constexpr u64 far_memory = 256 * MiB;
 
 /// `threads` are those that the run may use.
 Budget divide_memory(const Resources& resources, u64 threads, const Workload& workload, bool gpu);

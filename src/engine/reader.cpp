@@ -4,13 +4,14 @@
 #include <cstring>
 
 #include "base/threads.h"
+#include "engine/batches.h"
 #include "kernels/cpu/cpu_decoder.h"
 
 namespace unquant {
 
-void SegmentReader::start(const Task& task, const Segment& segment, Interval range) {
-  view_ = task.view.unmerged();
-  stored_.use(task.batch);
+void SegmentReader::start(const ViewRange& wanted, const Segment& segment, Interval range) {
+  view_ = wanted.view.unmerged();
+  stored_.use(wanted.batch);
   recipe_ = &segment.recipe;
   range_ = {segment.first + range.begin, segment.first + range.end};
   slice_end_ = range_.begin;
@@ -75,13 +76,11 @@ Merger make_merger(const ReadLimits& limits) {
   const u64 most = std::max<u64>(limits.chunk_bytes / 2 / sizeof(float), 1);
   const auto read_aside = [limits](const OutputTensor& tensor, Interval range,
                                    const Merger::Visitor& visit) {
-    RowReader reader(make_cpu_decoder, limits);
-    std::optional<Task> task = Task{{&tensor, {DType::F32}}, range.begin, range.end};
-    while (const auto chunk =
-               reader.next([&](bool) { return std::exchange(task, std::nullopt); })) {
-      check_interrupt();
-      visit(chunk->task.begin, {reinterpret_cast<const float*>(chunk->bytes.data()),
-                                chunk->bytes.size() / sizeof(float)});
+    Reader reader(limits);
+    reader.open({{&tensor, {DType::F32}}, range.begin, range.end});
+    while (const auto chunk = reader.next()) {
+      visit(chunk->begin, {reinterpret_cast<const float*>(chunk->bytes.data()),
+                           chunk->bytes.size() / sizeof(float)});
     }
   };
   const u64 ideal = std::clamp<u64>(limits.ideal_chunk_bytes / sizeof(float), 1, most);
@@ -90,38 +89,85 @@ Merger make_merger(const ReadLimits& limits) {
 
 }  // namespace
 
-RowReader::RowReader(DecoderMaker make_decoder, const ReadLimits& limits)
+Reader::Reader(const ReadLimits& limits, DecoderMaker make_decoder)
     : make_decoder_(std::move(make_decoder)), limits_(limits), merger_(make_merger(limits)) {
   feeds_.push_back({SegmentReader(make_decoder_(), limits_)});
 }
 
-std::optional<Chunk> RowReader::next(const TaskSource& source) {
+Anomalies Reader::read(const View& view, Interval units, u8* out, const Batch* batch) {
+  if (view.verbatim && view.tensor->segments.size() == 1) {
+    const u64 first = view.tensor->segments.front().first;
+    RangeReader stored;
+    stored.use(batch);
+    stored.copy(plain_bytes(view.tensor->first_codes(), {first + units.begin, first + units.end}),
+                out);
+    return {};
+  }
+  Anomalies seen;
+  open({.view = view, .begin = units.begin, .end = units.end, .batch = batch});
+  while (const auto chunk = next()) {
+    seen += chunk->anomalies;
+    out = std::ranges::copy(chunk->bytes, out).out;
+  }
+  return seen;
+}
+
+void Reader::open(const ViewRange& range) {
+  // The caller may have left the last range before its end.
+  for (; !pending_.empty(); pending_.pop_front()) feeds_.front().reader.collect();
+  rest_ = {};
+  unmerged_ = {};
+  opened_ = range;
+}
+
+std::optional<Chunk> Reader::next() {
+  check_interrupt();
+  return next([this](bool /*may_wait*/) { return take_opened(); });
+}
+
+std::optional<ViewRange> Reader::take_opened() {
+  if (opened_.begin == opened_.end) return std::nullopt;
+  ViewRange range = opened_;
+  if (!range.batch) {
+    JobList list;
+    list.push_back(std::make_unique<ViewJob>(range, limits_));
+    BatchPlan plan = plan_batch(list, 0, {0, range.begin}, large_read_bytes, limits_.batch_bytes);
+    if (plan.end.item == 0) range.end = plan.end.unit;
+    u8* memory = batch_memory_.reserve(plan.layout.bytes);
+    own_batch_.emplace(std::move(plan.layout), memory, large_read_bytes, false).load();
+    range.batch = &*own_batch_;
+  }
+  opened_.begin = range.end;
+  return range;
+}
+
+std::optional<Chunk> Reader::next(const RangeSource& source) {
   try {
     if (unmerged_.bytes.empty()) {
       const std::optional<Piece> piece = next_piece(source);
       if (!piece) return std::nullopt;
-      if (!piece->task.view.merges()) return Chunk{piece->task, piece->bytes, piece->anomalies};
+      if (!piece->view.merges()) return Chunk(*piece);
       unmerged_ = *piece;
     }
     return merge_chunk(source);
   } catch (const Error&) {
-    task_.begin = task_.end;
+    rest_.begin = rest_.end;
     unmerged_ = {};
     throw;
   }
 }
 
-std::optional<RowReader::Piece> RowReader::next_piece(const TaskSource& source) {
+std::optional<Reader::Piece> Reader::next_piece(const RangeSource& source) {
   SegmentReader& reader = feeds_.front().reader;
   while (pending_.size() < reader.depth()) {
-    if (task_.begin == task_.end) {
-      const std::optional<Task> task = source(pending_.empty());
-      if (!task) break;
-      task_ = *task;
-      form_ = task_.view.unmerged();
-      band_end_ = task_.begin;
+    if (rest_.begin == rest_.end) {
+      const std::optional<ViewRange> wanted = source(pending_.empty());
+      if (!wanted) break;
+      rest_ = *wanted;
+      form_ = rest_.view.unmerged();
+      band_end_ = rest_.begin;
     }
-    if (task_.begin == band_end_) start_band();
+    if (rest_.begin == band_end_) start_band();
     const bool woven = band_.segments.size() > 1;
     if ((woven || form_.verbatim) && !pending_.empty()) break;
     if (woven) return weave_chunk();
@@ -143,18 +189,18 @@ std::optional<RowReader::Piece> RowReader::next_piece(const TaskSource& source) 
   return piece;
 }
 
-/// One block of the merger's, which need not end where a piece does, but lies within one task.
-Chunk RowReader::merge_chunk(const TaskSource& source) {
-  Chunk chunk{unmerged_.task, {}, {}};
-  const View& view = chunk.task.view;
-  chunk.task.end = merger_.start(*view.tensor, {chunk.task.begin, unmerged_.task_end});
+/// One block of the merger's, which need not end where a piece does, but lies within one range.
+Chunk Reader::merge_chunk(const RangeSource& source) {
+  Chunk chunk{ViewRange(unmerged_)};
+  const View& view = chunk.view;
+  chunk.end = merger_.start(*view.tensor, {chunk.begin, unmerged_.range_end});
   while (merger_.missing() > 0) {
     if (unmerged_.bytes.empty()) unmerged_ = next_piece(source).value();
     const DType dtype = unmerged_.form.output.dtype;
-    const u64 count = std::min(merger_.missing(), unmerged_.task.end - unmerged_.task.begin);
+    const u64 count = std::min(merger_.missing(), unmerged_.end - unmerged_.begin);
     const Anomalies seen = merger_.fill(dtype, unmerged_.bytes.data(), count);
     chunk.anomalies += unmerged_.form.verbatim ? seen : std::exchange(unmerged_.anomalies, {});
-    unmerged_.task.begin += count;
+    unmerged_.begin += count;
     unmerged_.bytes = unmerged_.bytes.subspan(count * dtype_width(dtype));
   }
   const Decoded merged = merger_.finish(view.output);
@@ -163,30 +209,30 @@ Chunk RowReader::merge_chunk(const TaskSource& source) {
   return chunk;
 }
 
-void RowReader::start_band() {
-  band_ = task_.view.tensor->band_at(task_.begin);
-  band_end_ = std::min(band_.end(), task_.end);
+void Reader::start_band() {
+  band_ = rest_.view.tensor->band_at(rest_.begin);
+  band_end_ = std::min(band_.end(), rest_.end);
   for (size_t i = 0; i < band_.segments.size(); ++i) {
     if (i == feeds_.size()) feeds_.push_back({SegmentReader(make_decoder_(), limits_)});
     const Segment& segment = band_.segments[i];
     feeds_[i].ready = {};
-    feeds_[i].reader.start(task_, segment,
-                           {segment.count_before(task_.begin), segment.count_before(band_end_)});
+    feeds_[i].reader.start(rest_, segment,
+                           {segment.count_before(rest_.begin), segment.count_before(band_end_)});
   }
 }
 
-RowReader::Piece RowReader::take(u64 units) {
-  Piece taken{{task_, {}, {}}, form_, task_.end};
-  taken.task.end = task_.begin += units;
+Reader::Piece Reader::take(u64 units) {
+  Piece taken{{rest_}, form_, rest_.end};
+  taken.end = rest_.begin += units;
   return taken;
 }
 
 /// A chunk of a band whose segments take turns. Each is decoded on its own: in its place if they
 /// lie side by side, and else to be copied there.
-RowReader::Piece RowReader::weave_chunk() {
+Reader::Piece Reader::weave_chunk() {
   const u64 width = dtype_width(form_.output.dtype);
   const bool in_place = !form_.verbatim && is_side_by_side(band_);
-  const u64 left = band_end_ - task_.begin;
+  const u64 left = band_end_ - rest_.begin;
   u64 most = std::min(limits_.ideal_chunk_bytes, limits_.chunk_bytes) / width;
   if (in_place) {
     const u64 each = limits_.chunk_units(form_, band_.segments.front().recipe);
@@ -205,24 +251,24 @@ RowReader::Piece RowReader::weave_chunk() {
   return chunk;
 }
 
-u8* RowReader::place_of(const Segment& segment, u64 unit, const Chunk& chunk) {
+u8* Reader::place_of(const Segment& segment, u64 unit, const Chunk& chunk) {
   const u64 position = segment.offset + unit / segment.run * segment.stride + unit % segment.run;
-  return woven_.data() + (position - chunk.task.begin) * dtype_width(form_.output.dtype);
+  return woven_.data() + (position - chunk.begin) * dtype_width(form_.output.dtype);
 }
 
-void RowReader::place_segment(const Segment& segment, SegmentReader& reader, Chunk& chunk) {
-  const u64 end = segment.count_before(chunk.task.end);
-  for (u64 i = segment.count_before(chunk.task.begin); i < end;) {
+void Reader::place_segment(const Segment& segment, SegmentReader& reader, Chunk& chunk) {
+  const u64 end = segment.count_before(chunk.end);
+  for (u64 i = segment.count_before(chunk.begin); i < end;) {
     const auto [units, seen] = reader.place(end - i, place_of(segment, i, chunk), segment.stride);
     chunk.anomalies += seen;
     i += units;
   }
 }
 
-void RowReader::weave_segment(const Segment& segment, Feed& feed, Chunk& chunk) {
+void Reader::weave_segment(const Segment& segment, Feed& feed, Chunk& chunk) {
   const u64 width = dtype_width(form_.output.dtype);
-  const u64 end = segment.count_before(chunk.task.end);
-  for (u64 i = segment.count_before(chunk.task.begin), count = 0; i < end; i += count) {
+  const u64 end = segment.count_before(chunk.end);
+  for (u64 i = segment.count_before(chunk.begin), count = 0; i < end; i += count) {
     if (feed.ready.empty() && form_.verbatim) feed.ready = feed.reader.copy();
     if (feed.ready.empty()) {
       chunk.anomalies.zero_scales += feed.reader.submit().zero_scales;

@@ -7,19 +7,19 @@
 
 #include "engine/merger.h"
 #include "engine/view.h"
+#include "kernels/cpu/cpu_decoder.h"
 #include "tensor/slice_loader.h"
 
 namespace unquant {
 
-// Streaming a range of one recipe's result: slice by slice in, chunk by chunk out.
-
+/// Streams a range of one recipe's result: slice by slice in, chunk by chunk out.
 class SegmentReader {
  public:
   SegmentReader(std::unique_ptr<Decoder> decoder, const ReadLimits& limits)
       : decoder_(std::move(decoder)), limits_(limits) {}
 
   /// Takes up `range` of a segment's own units. Chunks that were submitted can still be collected.
-  void start(const Task& task, const Segment& segment, Interval range);
+  void start(const ViewRange& wanted, const Segment& segment, Interval range);
   bool has_more() const { return range_.begin < range_.end; }
 
   /// How many chunks may be submitted and not yet collected.
@@ -62,21 +62,31 @@ class SegmentReader {
   u64 slice_end_ = 0;
 };
 
-class RowReader {
+/// For one thread.
+class Reader {
  public:
   /// While chunks are pending it may not wait, since other workers may be waiting for those.
-  using TaskSource = std::function<std::optional<Task>(bool may_wait)>;
+  using RangeSource = std::function<std::optional<ViewRange>(bool may_wait)>;
   using DecoderMaker = std::function<std::unique_ptr<Decoder>()>;
 
-  RowReader(DecoderMaker make_decoder, const ReadLimits& limits);
+  explicit Reader(const ReadLimits& limits = {}, DecoderMaker make_decoder = make_cpu_decoder);
 
-  /// The next chunk, valid until the next call; nothing once `source` and all work have run out.
-  /// Chunks come in the order of their tasks. After an `Error` the task is abandoned, and the
-  /// reader can go on with the next.
-  std::optional<Chunk> next(const TaskSource& source);
+  /// Puts `units` of a view at `out`, and returns what is odd about the values that it decoded. It
+  /// takes the stored bytes from `batch`. With none, it makes batches of its own, so that each
+  /// stored byte is read about once however the tensor is laid out.
+  Anomalies read(const View& view, Interval units, u8* out, const Batch* batch = nullptr);
 
-  /// The task that was being read when `next` threw.
-  const Task& current_task() const { return task_; }
+  /// The same chunk by chunk: after `open`, each `next` gives one that is valid until the next
+  /// call.
+  void open(const ViewRange& range);
+  std::optional<Chunk> next();
+
+  /// The same for one range after another, each with its batch; nothing once `source` and all work
+  /// have run out. After an `Error` the range is abandoned, and the reader can go on with the next.
+  std::optional<Chunk> next(const RangeSource& source);
+
+  /// The range that was being read when `next` threw.
+  const ViewRange& current() const { return rest_; }
 
  private:
   /// The reader of one segment of the current band, and what it has given that is not used yet.
@@ -88,11 +98,12 @@ class RowReader {
   /// A chunk of the segments' values, to which no update has been made.
   struct Piece : Chunk {
     View form;
-    u64 task_end = 0;
+    u64 range_end = 0;
   };
 
-  std::optional<Piece> next_piece(const TaskSource& source);
-  Chunk merge_chunk(const TaskSource& source);
+  std::optional<ViewRange> take_opened();
+  std::optional<Piece> next_piece(const RangeSource& source);
+  Chunk merge_chunk(const RangeSource& source);
   void start_band();
   Piece take(u64 units);
   Piece weave_chunk();
@@ -103,10 +114,14 @@ class RowReader {
   DecoderMaker make_decoder_;
   ReadLimits limits_;
   std::deque<Feed> feeds_;
-  Task task_;  // What is left of it.
-  View form_;  // In which it is read.
+  ViewRange opened_;  // What has not been begun of it.
+  Buffer batch_memory_;
+  std::optional<Batch> own_batch_;
+
+  ViewRange rest_;  // What is left of the range that is being read.
+  View form_;       // In which it is read.
   Band band_;
-  u64 band_end_ = 0;  // Or the task's, if that comes first.
+  u64 band_end_ = 0;  // Or the range's, if that comes first.
   std::deque<Piece> pending_;
   Buffer woven_;
   Merger merger_;

@@ -1,7 +1,6 @@
 #include "engine/task_queue.h"
 
 #include <algorithm>
-#include <cassert>
 #include <system_error>
 
 #include "base/threads.h"
@@ -15,37 +14,27 @@ constexpr u64 shared_transposed_units = 512 * KiB;
 
 }  // namespace
 
-TaskQueue::TaskQueue(std::span<const ViewList> lists, std::span<const ViewList> twins,
-                     const Budget& budget)
-    : sides_{lists}, budget_(budget), lanes_(budget.fetch.lanes) {
-  assert(twins.empty() || lanes_.size() == 1);
-  if (!twins.empty()) sides_.push_back(twins);
+TaskQueue::TaskQueue(std::span<const JobList> lists, const FetchLimits& limits)
+    : lists_{lists}, limits_(limits), lanes_(limits.lanes) {
   for (Lane& lane : lanes_) {
-    for (size_t side = 0; side < sides_.size(); ++side)
-      lane.sides.emplace_back(sides_[side], unopened_[side], budget_,
-                              budget.fetch.lane_bytes[side]);
+    for (size_t side = 0; side < limits.sides; ++side)
+      lane.sides.emplace_back(lists_, lane.lists, side, limits_);
   }
-  readers_.start(budget.fetch.readers, [this] { read_ahead(); });
+  readers_.start(limits.readers, [this] { read_ahead(); });
 }
 
 std::optional<Task> TaskQueue::next(Claim& claim, bool may_wait) {
   while (claim.next_ < claim.end_ || renew(claim, may_wait)) {
     if (claim.next_ == claim.end_) continue;  // An empty list.
     const auto [item, begin] = claim.next_;
-    const View& view = sides_[0][claim.list_][item];
-    const u64 end = item == claim.end_.item ? claim.end_.unit : view.tensor->units();
+    const Job& job = *lists_.all[claim.list_][item];
+    Task task{&job, {begin, item == claim.end_.item ? claim.end_.unit : job.units()}};
+    for (size_t side = 0; side < limits_.sides; ++side)
+      task.batches[side] = &claim.entries_[side]->batch;
     claim.next_ = {item + 1, 0};
-    if (begin < end) return Task{view, begin, end, claim.list_, item, &claim.entries_[0]->batch};
+    if (task.units.size() > 0) return task;
   }
   return std::nullopt;
-}
-
-Task TaskQueue::twin_of(const Task& task, const Claim& claim) const {
-  Task twin = task;
-  twin.view = sides_[1][task.list][task.item];
-  twin.list += sides_[0].size();
-  twin.batch = &claim.entries_[1]->batch;
-  return twin;
 }
 
 void TaskQueue::close() {
@@ -56,7 +45,7 @@ void TaskQueue::close() {
 
 bool TaskQueue::renew(Claim& claim, bool may_wait) {
   std::unique_lock lock(mutex_);
-  for (size_t side = 0; side < sides_.size() && claim.entries_[side]; ++side) {
+  for (size_t side = 0; side < limits_.sides && claim.entries_[side]; ++side) {
     --std::exchange(claim.entries_[side], nullptr)->users;
     lanes_[*claim.lane_].sides[side].collect();
   }
@@ -70,7 +59,7 @@ bool TaskQueue::renew(Claim& claim, bool may_wait) {
   wait_until(changed_, lock, is_settled);
   changed_.notify_all();
   lock.unlock();
-  for (size_t side = 0; claimed && side < sides_.size(); ++side) claim.entries_[side]->batch.load();
+  for (size_t side = 0; claimed && side < limits_.sides; ++side) claim.entries_[side]->batch.load();
   return claimed;
 }
 
@@ -89,9 +78,9 @@ bool TaskQueue::choose_lane(Claim& claim) {
 /// False if the lane's next batch has to wait for memory.
 bool TaskQueue::try_to_claim(Claim& claim, bool may_change_list) {
   Lane& lane = lanes_[*claim.lane_];
-  std::array<BatchStream::Entry*, 2> entries{};
+  std::array<BatchStream::Entry*, most_sides> entries{};
   Position limit{SIZE_MAX, 0};
-  for (size_t side = 0; side < sides_.size(); ++side) {
+  for (size_t side = 0; side < limits_.sides; ++side) {
     entries[side] = lane.sides[side].current();
     if (!entries[side]) return false;
     limit = std::min(limit, entries[side]->end);
@@ -104,38 +93,34 @@ bool TaskQueue::try_to_claim(Claim& claim, bool may_change_list) {
   claim.list_ = entries[0]->list;
   claim.next_ = lane.next;
   claim.end_ = lane.next = end_of_claim(claim.list_, lane.next, limit, lane.workers > 1);
-  for (size_t side = 0; side < sides_.size(); ++side) {
+  for (size_t side = 0; side < limits_.sides; ++side) {
     ++entries[side]->users;
     if (entries[side]->end == lane.next) lane.sides[side].pass();
   }
-  if (lane.next.item == sides_[0][claim.list_].size()) lane.next = {};
+  if (lane.next.item == lists_.all[claim.list_].size()) lane.next = {};
   return true;
 }
 
 /// Small tensors are claimed many at a time, and large ones in pieces.
 Position TaskQueue::end_of_claim(size_t list, Position begin, Position limit, bool shared) const {
-  const ViewList& views = sides_[0][list];
+  const JobList& jobs = lists_.all[list];
   Position at = begin;
   u64 stop = 0;
-  for (u64 left = budget_.fetch.claim_units; at < limit; at = position_in(views, at.item, stop)) {
-    stop = at.item == limit.item ? limit.unit : views[at.item].tensor->units();
+  for (u64 left = limits_.claim_units; at < limit; at = position_in(jobs, at.item, stop)) {
+    stop = at.item == limit.item ? limit.unit : jobs[at.item]->units();
     if (stop - at.unit > left) break;
     left -= stop - at.unit;
   }
   if (at != begin || at == limit) return at;
 
+  const Job& job = *jobs[at.item];
   u64 end = 0;
-  for (const auto& side : sides_) {
-    const View& view = side[list][at.item];
-    const Recipe& recipe = view.tensor->band_at(at.unit).segments.front().recipe;
-    u64 units = budget_.fetch.claim_units;
-    if (recipe.transposed) {
-      if (shared) units = std::min(units, shared_transposed_units);
-      units = std::max(units, budget_.read.chunk_units(view, recipe));
-    }
-    end = std::max(end, budget_.read.cut(view, at.unit, units));
+  for (size_t side = 0; side < limits_.sides; ++side) {
+    u64 units = limits_.claim_units;
+    if (shared && job.is_scattered(side, at.unit)) units = std::min(units, shared_transposed_units);
+    end = std::max(end, job.cut(side, at.unit, std::max(units, job.least_task(at.unit))));
   }
-  return position_in(views, at.item, std::min(end, stop));
+  return position_in(jobs, at.item, std::min(end, stop));
 }
 
 void TaskQueue::read_ahead() {
@@ -144,7 +129,7 @@ void TaskQueue::read_ahead() {
     for (size_t turn = 0, idle = 0; !closed_; ++turn) {
       // Streams take turns, so that none is starved by one that is far ahead.
       BatchStream& stream =
-          lanes_[turn / sides_.size() % lanes_.size()].sides[turn % sides_.size()];
+          lanes_[turn / limits_.sides % lanes_.size()].sides[turn % limits_.sides];
       if (BatchStream::Entry* entry = stream.next_to_read()) {
         idle = 0;
         ++entry->users;
@@ -155,7 +140,7 @@ void TaskQueue::read_ahead() {
         --entry->users;
         stream.collect();
         changed_.notify_all();
-      } else if (++idle == lanes_.size() * sides_.size()) {
+      } else if (++idle == lanes_.size() * limits_.sides) {
         idle = 0;
         changed_.wait(lock);
       }

@@ -23,11 +23,10 @@ class TaskQueue {
     size_t list_ = 0;
     Position next_;
     Position end_;
-    std::array<BatchStream::Entry*, 2> entries_{};
+    std::array<BatchStream::Entry*, most_sides> entries_{};
   };
 
-  /// `twins`, if any, are a second side: lists of the same shapes, which are read in step.
-  TaskQueue(std::span<const ViewList> lists, std::span<const ViewList> twins, const Budget& budget);
+  TaskQueue(std::span<const JobList> lists, const FetchLimits& limits);
   TaskQueue(const TaskQueue&) = delete;
   TaskQueue& operator=(const TaskQueue&) = delete;
   ~TaskQueue() { close(); }
@@ -36,14 +35,12 @@ class TaskQueue {
   /// to wait for other workers and may not. Throws if the task's bytes cannot be read.
   std::optional<Task> next(Claim& claim, bool may_wait = true);
 
-  /// The same range of the second side.
-  Task twin_of(const Task& task, const Claim& claim) const;
-
   /// No more tasks are handed out.
   void close();
 
  private:
   struct Lane {
+    std::vector<size_t> lists;
     std::deque<BatchStream> sides;
     Position next;
     u64 workers = 0;
@@ -55,9 +52,8 @@ class TaskQueue {
   Position end_of_claim(size_t list, Position begin, Position limit, bool shared) const;
   void read_ahead();
 
-  std::vector<std::span<const ViewList>> sides_;
-  const Budget budget_;
-  std::array<size_t, 2> unopened_{};
+  BatchStream::Lists lists_;
+  const FetchLimits limits_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

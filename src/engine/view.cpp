@@ -90,6 +90,23 @@ Finding non_finite_finding(const OutputTensor& tensor, const Anomalies& seen) {
                       count_of(seen.infinities, "infinite value"));
 }
 
+void check_dense_values(const View& view, const Anomalies& seen, const Policy& policy) {
+  const OutputTensor& tensor = *view.tensor;
+  if (seen.zero_scales > 0 && !policy.allows(Code::zero_scale))
+    throw Error(zero_scale_finding(tensor));
+  if (seen.overflows == 0) return;
+  fail(Code::overflow, tensor.location(), "{} has finite values that overflow {}",
+       quote(tensor.name), dtype_name(seen.f32_overflows > 0 ? DType::F32 : view.output.dtype));
+}
+
+void fail_not_finite(const OutputTensor& dense) {
+  Finding finding =
+      make_finding(Code::non_finite, dense.location(),
+                   "{} holds NaN or infinity; training may have diverged", quote(dense.name));
+  finding.fatal = true;
+  throw Error(std::move(finding));
+}
+
 bool is_clipping_bound(const OutputTensor& tensor) {
   return tensor.units() == 1 && is_one_of(last_component(tensor.name),
                                           {"input_min", "input_max", "output_min", "output_max"});
@@ -104,8 +121,8 @@ Anomalies find_stored_anomalies(const View& view, std::span<const u8> bytes) {
 void AnomalyLog::add(const Chunk& chunk) {
   if (!chunk.anomalies.any()) return;
   const std::lock_guard lock(mutex_);
-  Entry& entry = entries_[{chunk.task.list, chunk.task.item}];
-  entry.view = chunk.task.view;
+  Entry& entry = entries_[{chunk.list, chunk.item}];
+  entry.view = chunk.view;
   entry.seen += chunk.anomalies;
 }
 

@@ -1,22 +1,25 @@
-// Turning counts of odd values into findings.
+// What a run asks the engine for, and what it gets back.
 #pragma once
 
 #include <map>
 #include <mutex>
 
+#include "base/tuning.h"
+#include "kernels/encode/kernels.h"
 #include "storage/batch.h"
 #include "tensor/byte_ranges.h"
+#include "tensor/encoding.h"
 #include "tensor/output_tensor.h"
 
 namespace unquant {
-
-// What is to be read, and in what portions.
 
 /// A tensor, and the form in which it is wanted.
 struct View {
   const OutputTensor* tensor = nullptr;
   Output output;
   bool verbatim = false;  ///< The stored bytes, untouched. Then `output.dtype` is the stored type.
+  /// If set, the tensor is the codes or the scales of this weight, and gets new bytes.
+  const Encoding* encoding = nullptr;
 
   u64 bytes() const { return tensor->units() * dtype_width(output.dtype); }
 
@@ -30,43 +33,40 @@ struct View {
 /// Tensors that belong together, such as those of one output file.
 using ViewList = std::vector<View>;
 
-/// A place in a list. The end of one view is always given as the start of the next.
-struct Position {
-  size_t item = 0;
-  u64 unit = 0;
-
-  auto operator<=>(const Position&) const = default;
-};
-
-inline Position position_in(const ViewList& list, size_t item, u64 unit) {
-  return unit < list[item].tensor->units() ? Position{item, unit} : Position{item + 1, 0};
+/// Calls `visit(name, value)` for everything that decides a view's bytes, as for a recipe.
+void for_each_field(const View& view, const auto& visit) {
+  for_each_field(*view.tensor, visit);
+  if (view.encoding) for_each_field(*view.encoding, visit);
 }
 
-/// A range of a view, for one worker.
-struct Task {
+/// A range of a view.
+struct ViewRange {
   View view;
   u64 begin = 0;  ///< In the tensor's units.
   u64 end = 0;
   size_t list = 0;  ///< For the caller: which view of which list this is.
   size_t item = 0;
-  const Batch* batch = nullptr;  ///< Its stored bytes. Without them, it reads its files.
+  const Batch* batch = nullptr;  ///< Its stored bytes. What that lacks is read from the files.
 };
 
-/// The output of one kernel call, small enough to be used while it is still in cache.
-struct Chunk {
-  Task task;  ///< With the range of this chunk.
-  std::span<const u8> bytes;
-  Anomalies anomalies;
+/// Some bytes of a view, few enough to be used while they are still in cache.
+struct Chunk : ViewRange {
+  std::span<const u8> bytes{};
+  Anomalies anomalies{};
+  const encode::Tally* tally = nullptr;  ///< Of new codes: what encoding did.
 };
 
-/// How one reader divides its memory.
+/// How one worker divides its memory. The defaults suit a reader that is on its own.
 struct ReadLimits {
-  u64 slice_bytes = 0;        ///< For F32 parameters, and for codes that must be copied.
-  u64 chunk_bytes = 0;        ///< For output, at most.
-  u64 ideal_chunk_bytes = 0;  ///< For output, as suits the processor.
-  u64 chunk_rows = 0;         ///< If not 0, overrides all of these.
+  u64 slice_bytes = 4 * MiB;  ///< For F32 parameters, and for codes that must be copied.
+  u64 chunk_bytes = 4 * MiB;  ///< For output, at most.
+  u64 ideal_chunk_bytes = cpu_chunk_bytes;  ///< For output, as suits the processor.
+  u64 chunk_rows = 0;                       ///< If not 0, overrides those three.
+  u64 batch_bytes = 64 * MiB;               ///< For the stored bytes that it reads by itself.
+  u64 encoder_bytes = most_encoder_bytes;
+  bool may_map = false;  ///< Whether an encoder looks at cached inputs in place.
 
-  /// A good place to cut a view, at most about `units` after `begin`, and within one matrix.
+  /// A good place to cut a view, within one matrix, after at most about `units` of each segment.
   u64 cut(const View& view, u64 begin, u64 units) const;
 
   /// The first slice of `range`, in the units of one of the view's recipes.
@@ -75,9 +75,18 @@ struct ReadLimits {
   u64 chunk_units(const View& view, const Recipe& recipe) const;
 };
 
+// Turning counts of odd values into findings.
+
 Finding zero_scale_finding(const OutputTensor& tensor);
 Finding overflow_finding(const OutputTensor& tensor, DType dtype);
 Finding non_finite_finding(const OutputTensor& tensor, const Anomalies& seen);
+
+/// Throws `Error` if the values that `quantize` has read of a view cannot be used.
+void check_dense_values(const View& view, const Anomalies& seen, const Policy& policy);
+
+/// No code and no dense tensor of a reference may come to hold NaN or infinity, whatever is
+/// allowed.
+[[noreturn]] void fail_not_finite(const OutputTensor& dense);
 
 /// Gemma 4 stores these, and they are infinite where nothing is clipped.
 bool is_clipping_bound(const OutputTensor& tensor);

@@ -1,6 +1,7 @@
 #include "output/builder.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "checkpoint/file_names.h"
 #include "container/safetensors.h"
@@ -31,13 +32,21 @@ std::vector<ViewList> split_into_shards(const ViewList& views, std::span<const u
 }
 
 PlannedFile plan_shard(Path name, ViewList tensors, const Metadata& metadata) {
-  // Wider types first, so that every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater<>(),
-                           [](const View& view) { return dtype_width(view.output.dtype); });
+  // Wider types come first in the file, so that every tensor is aligned.
+  const auto width = [](const View& view) { return dtype_width(view.output.dtype); };
+  // The parts of an encoded weight are made together, wherever they lie.
+  if (std::ranges::none_of(tensors, &View::encoding))
+    std::ranges::stable_sort(tensors, std::greater<>(), width);
+  std::vector<size_t> order(tensors.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater<>(), [&](size_t i) { return width(tensors[i]); });
+
   std::vector<HeaderEntry> entries;
   entries.reserve(tensors.size());
-  for (const View& view : tensors)
+  for (const size_t i : order) {
+    const View& view = tensors[i];
     entries.push_back({view.tensor->name, view.output.dtype, view.tensor->shape, view.bytes()});
+  }
 
   PlannedFile file;
   file.name = std::move(name);
@@ -48,8 +57,9 @@ PlannedFile plan_shard(Path name, ViewList tensors, const Metadata& metadata) {
          with_commas(max_header_bytes));
   }
   file.size = file.text.size();
-  for (const HeaderEntry& entry : entries)
-    file.offsets.push_back(std::exchange(file.size, file.size + entry.bytes));
+  file.offsets.resize(tensors.size());
+  for (const size_t i : order)
+    file.offsets[i] = std::exchange(file.size, file.size + tensors[i].bytes());
   file.tensors = std::move(tensors);
   return file;
 }
@@ -81,7 +91,9 @@ Path nearest_set_folder(const Checkpoint& source, const Path& file) {
 
 }  // namespace
 
-PlanBuilder::PlanBuilder(const ConvertOptions& options) : options_(options) {
+PlanBuilder::PlanBuilder(const OutputOptions& options, std::vector<const Checkpoint*> inputs)
+    : options_(options) {
+  plan_.inputs = std::move(inputs);
   const Path& destination = options.destination;
   plan_.single_file = has_shard_extension(destination.native());
   plan_.folder = plan_.single_file ? folder_of(destination) : destination;
@@ -180,14 +192,11 @@ void PlanBuilder::add_side_files(const Checkpoint& source, SideFiles files,
       files.remove(name);
   }
   files.check(findings);
+  plan_.optional_file = source.optional_config;
 
   std::erase_if(plan_.summary.skipped, [&](const std::string& name) { return files.has(name); });
   for (const auto& [name, file] : files.all()) {
-    if (name == source.optional_config) {
-      add_unless_present(files, name, write_config, findings);
-    } else {
-      add_side_file(files, name, write_config, findings);
-    }
+    add_side_file(files, name, write_config, findings);
     plan_.superseded[side_folder_of(name)].merge(groups_superseded_by(side_group_of(name)));
 
     if (name.stem() != "adapter_model") continue;
@@ -203,22 +212,6 @@ void PlanBuilder::add_side_files(const Checkpoint& source, SideFiles files,
     if (const auto stem = safetensors_stem_of(name.filename().string()))
       plan_.stems.push_back({name.parent_path(), *stem, {}});
   }
-}
-
-/// One that DEST has already stays, unless it is ours, cut short by a crash on a mount.
-void PlanBuilder::add_unless_present(const SideFiles& files, const Path& name,
-                                     const ConfigWriter& write_config, const Findings& findings) {
-  const Path path = plan_.folder / name;
-  if (!name_exists(path)) return add_side_file(files, name, write_config, findings);
-  const auto present = find_file(path);
-  if (!present || !present->is_file() || medium_of(path) != Medium::mount) return;
-  const size_t count = plan_.files.size();
-  add_side_file(files, name, write_config, findings);
-  if (plan_.files.size() == count) return;
-  const std::string& text = plan_.files.back().text;
-  if (present->size >= text.size() ||
-      !text.starts_with(open_input(path, present)->read_text(0, present->size)))
-    plan_.files.pop_back();
 }
 
 void PlanBuilder::add_side_file(const SideFiles& files, const Path& name,

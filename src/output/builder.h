@@ -17,7 +17,7 @@ class PlanBuilder {
   /// Gives the output's text for the config `name`.
   using ConfigWriter = std::function<std::string(const Path& name, const Json& config)>;
 
-  explicit PlanBuilder(const ConvertOptions& options);
+  PlanBuilder(const OutputOptions& options, std::vector<const Checkpoint*> inputs);
 
   PlanSummary& summary() { return plan_.summary; }
   bool single_file() const { return plan_.single_file; }
@@ -44,12 +44,11 @@ class PlanBuilder {
   std::set<Path> note_skipped(const Checkpoint& source);
   void add_side_file(const SideFiles& files, const Path& name, const ConfigWriter& write_config,
                      const Findings& findings);
-  void add_unless_present(const SideFiles& files, const Path& name,
-                          const ConfigWriter& write_config, const Findings& findings);
+
   PlannedFile& add_text(FileRole role, Path name, std::string text);
   bool add_copy(FileRole role, const Path& name, std::unique_ptr<Input> original);
 
-  const ConvertOptions& options_;
+  const OutputOptions& options_;
   std::vector<const WeightSet*> left_out_;
   u64 held_bytes_ = 0;
   Plan plan_;

@@ -1,211 +1,230 @@
 #include "output/delivery.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "base/threads.h"
-#include "output/delivery_base.h"
-#include "output/fingerprint.h"
+#include "output/destination.h"
 #include "output/guards.h"
-#include "output/mount_delivery.h"
-#include "output/publishing.h"
-#include "storage/medium.h"
+#include "output/mount_decision.h"
 
 namespace unquant {
 namespace {
 
-// An undisturbed run takes eight steps, and each further one follows a step by some other run.
-constexpr int most_steps = 200;
+// An undisturbed run takes about eight steps, and each further one follows a step by some other
+// run.
+constexpr size_t most_steps_alone = 200;
+constexpr size_t most_steps_for_a_file = 4;
 
-WorkFolder work_folder_for(const Plan& plan, const Checkpoint& source,
-                           const ConvertOptions& options, const Policy& policy) {
-  return {plan, fingerprint(plan, source), relaxed_checks(options, policy), options.sync};
+/// A file that DEST has already stays, unless it is ours, cut short by a crash on a mount.
+void leave_out_optional_file(Plan& plan) {
+  std::erase_if(plan.files, [&](const PlannedFile& file) {
+    const Path path = plan.folder / file.name;
+    if (file.name != plan.optional_file || !name_exists(path)) return false;
+    const auto present = find_file(path);
+    return !present || !present->is_file() || medium_of(path) != Medium::mount ||
+           present->size >= file.text.size() ||
+           !file.text.starts_with(open_input(path, present)->read_text(0, present->size));
+  });
 }
 
-/// To a file system on which a folder can be renamed.
-class Delivery : DeliveryBase {
+class Delivery {
  public:
-  explicit Delivery(const DeliveryJob& job) : DeliveryBase(job), publisher_(plan_, work_) {}
+  Delivery(const Plan& plan, const DeliveryOptions& options, Findings& findings, Progress& progress,
+           DeliveryReport& report)
+      : plan_(plan),
+        options_(options),
+        findings_(findings),
+        report_(report),
+        work_(plan, fingerprint(plan), relaxed_checks(options, findings.policy()), options.sync),
+        filler_(plan, options, findings, progress),
+        job_{plan,  options, share_of(plan, options.share.value_or(Share{})),
+             work_, filler_, findings},
+        destination_(medium_of(plan.folder) == Medium::mount ? mount_destination(job_)
+                                                             : folder_destination(job_)) {}
+
+  void check() {
+    now_ = destination_->look();
+    refuse_irreplaceable(plan_, now_.existing);
+    if (now_.next == Outlook::Next::refuse) refuse_existing(plan_, now_.foreign);
+  }
 
   void run() {
+    describe_plan();
     try {
       take_steps();
     } catch (...) {
-      work_.remove_if_unused();
-      record_outcome();
+      record_outcome(true);
       throw;
     }
-    record_outcome();
+    record_outcome(false);
   }
 
  private:
   void take_steps() {
-    for (int steps = 0; steps < most_steps; ++steps) {
-      std::optional<DestinationState> seen = observe(plan_, work_);
-      if (!seen) break;
-      state_ = std::move(*seen);
-      const Situation situation = assess(plan_, share_, options_.overwrite, state_, memory_);
-      const Step step = decide(situation);
-      if (steps == 0 || step == Step::announce || step == Step::clear)
-        refuse_irreplaceable(plan_, state_.existing, source_);
-      // Once publishing has begun, finishing is quicker than stopping.
-      if (!state_.publication && step != Step::finish) check_interrupt();
-      if (!(options_.dry_run ? preview(step, situation) : perform(step, situation))) return;
+    const size_t most = most_steps_alone + most_steps_for_a_file * plan_.files.size();
+    for (size_t steps = 0; steps < most; steps += now_.is_waiting ? 0 : 1) {
+      now_ = destination_->look();
+      if (steps == 0 || now_.replaces) refuse_irreplaceable(plan_, now_.existing);
+      if (now_.may_stop) check_interrupt();
+      switch (now_.next) {
+        case Outlook::Next::finish: return finish();
+        case Outlook::Next::refuse: refuse_existing(plan_, now_.foreign);
+        case Outlook::Next::compare: compare(); continue;
+        case Outlook::Next::perform: break;
+      }
+      if (options_.dry_run) return preview();
+
+      const Destination::Outcome outcome = perform();
+      if (outcome == Destination::Outcome::look_again) continue;
+      report_.published = outcome == Destination::Outcome::published;
+      if (report_.published) remove_other_work();
+      return;
     }
     fail_restless(plan_);
   }
 
-  /// Returns whether there is more to do.
-  bool perform(Step step, const Situation& situation) {
-    if (step >= Step::write_shards && step <= Step::announce) {
-      take_stock();
-      if (findings_.failed()) {  // A warning, under --strict.
-        work_.remove_if_unused();
-        return false;
-      }
-    }
-    switch (step) {
-      case Step::finish: finish(); return false;
-      case Step::refuse: refuse_existing(plan_, state_.existing);
-      case Step::compare: memory_.verdict = compare(state_.existing); break;
-      case Step::write_shards: write(unfinished(share_, state_.finished)); break;
-      case Step::leave_to_others: work_.remove_if_unused(); return false;
-      case Step::write_rest: write(unfinished(files_from(plan_, 0), state_.finished)); break;
-      case Step::announce:
-        check_before_publishing();
-        announced_ = publisher_.announce(state_.finished);
-        break;
-      case Step::withdraw: publisher_.withdraw(attempt()); break;
-      case Step::evict_rivals:
-        publisher_.evict_rivals(attempt(), state_.others, options_.overwrite);
-        break;
-      case Step::clear: publisher_.clear(attempt(), state_.existing); break;
-      case Step::commit: publisher_.commit(attempt()); break;
-      case Step::move_in:
-        memory_.moved_files = true;
-        publisher_.move_in(*state_.publication);
-        break;
-      case Step::discard: end_attempt(situation); break;
-    }
-    return true;
-  }
-
-  bool preview(Step step, const Situation& situation) {
-    if (step == Step::finish || step == Step::refuse || step == Step::compare)
-      return perform(step, situation);
-    if (step == Step::withdraw && !state_.existing.empty() && !options_.overwrite)
-      refuse_existing(plan_, state_.existing);
-    warn_of_other_work();
-    check_space(state_.finished, state_.publication.has_value());
-    return false;
-  }
-
-  const WorkName& attempt() const { return state_.publication->folder; }
-
-  /// Once, before the first byte is written.
-  void take_stock() {
-    if (std::exchange(took_stock_, true)) return;
-    warn_of_other_work();
-    work_.remove_stale_scratch();
-    report_reused(state_.finished);
-    check_space(state_.finished, state_.publication.has_value());
-  }
-
-  /// `including_attempts` is for a run that will not publish, and so will not evict them.
-  void warn_of_other_work(bool including_attempts = false) {
-    for (const WorkName& other : state_.others) {
-      if (other.file != work_.name().file) continue;
-      const bool now = options_.overwrite && !options_.dry_run &&
-                       (including_attempts || !other.is_publication());
-      warn_of(other, now);
-      if (now) publisher_.discard(other);
-    }
-  }
-
-  void write(const std::vector<size_t>& files) {
+  Destination::Outcome perform() {
+    auto outcome = Destination::Outcome::look_again;
     try {
-      work_.create();
-      filler_.write(files, work_);
+      if (now_.begins_work) take_stock();
+      // Under --strict, a warning that was given just now ends the run.
+      outcome = now_.begins_work && findings_.failed() ? Destination::Outcome::stop
+                                                       : destination_->perform();
     } catch (const Error& error) {
-      // Another run has moved or removed the work folder. The next look will show why.
-      if (error.finding().code != Code::not_found || !is_about_destination(error)) throw;
+      destination_->end_step();
+      if (!is_about_destination(error) || !destination_->was_overtaken(error)) throw;
     }
+    destination_->end_step();
+    return outcome;
   }
 
-  void end_attempt(const Situation& situation) {
-    if (situation.publishing == Situation::Publishing::moved) {
-      work_.sync_folders();
-      memory_.moved_files = true;
-      // An attempt left by another run, perhaps long ago, is not trusted until DEST is compared.
-      if (attempt().attempt == announced_) memory_.verdict = {state_.existing, true};
-    }
-    publisher_.discard(attempt());
+  void preview() {
+    if (now_.will_refuse) refuse_existing(plan_, now_.foreign);
+    warn_of_other_work(false);
+    check_space();
+  }
+
+  void compare() {
+    // With --overwrite, a job whose own share is right must still write it if another is not: the
+    // new checkpoint is published whole.
+    std::vector<size_t> files = options_.overwrite ? share_of(plan_, {}) : job_.share;
+    for (const size_t file : files_from(plan_, plan_.shard_count())) files.push_back(file);
+    job_.verdict.reset();
+    if (const auto same = filler_.matches_destination(files)) job_.verdict = {now_.foreign, *same};
   }
 
   void finish() {
     report_.published = true;
-    report_.already_done = !memory_.moved_files && filler_.bytes_written() == 0;
-    if (options_.dry_run) return;
-    for (const WorkName& other : state_.others) {
-      if (other.stage == WorkName::Stage::discarded) publisher_.discard(other);
+    report_.already_done = !destination_->has_placed_files() && filler_.bytes_written() == 0;
+    if (options_.dry_run || !destination_->close_work_folder()) return;
+    report_.already_done ? warn_of_other_work(true) : remove_other_work();
+  }
+
+  /// Once, before the first byte is written.
+  void take_stock() {
+    if (std::exchange(took_stock_, true)) return;
+    warn_of_other_work(false);
+    destination_->remove_stale_files();
+
+    report_.shards_reused = job_.share.size() - unfinished(job_.share, now_.finished).size();
+    for (const auto& [position, file] : now_.finished) {
+      if (file.relaxed.empty()) continue;
+      // A strict run uses such a shard only if that very finding is allowed.
+      findings_.add(
+          make_finding(Code::relaxed_shard, {(plan_.folder / plan_.files[position].name).string()},
+                       "an earlier run finished this shard, and met overflow, a zero scale or "
+                       "values that are not finite in it"),
+          findings_.policy().strict ? Severity::note : Severity::warning);
     }
-    // A job has compared only its share, and the other jobs may be replacing theirs.
-    if (options_.share && !memory_.moved_files) return work_.remove_if_unused();
-    publisher_.discard(work_.name());
-    if (report_.already_done) return warn_of_other_work(true);
-    // An attempt that is here now was announced after ours, and may be replacing it.
-    for (const WorkName& other : state_.others) {
-      if (other.stage == WorkName::Stage::filling) publisher_.discard(other);
+    check_space();
+  }
+
+  /// `including_rivals` is for a run that will not publish, and so will not evict them.
+  void warn_of_other_work(bool including_rivals) {
+    for (const WorkName& other : now_.others) {
+      const bool removes = options_.overwrite && !options_.dry_run &&
+                           (including_rivals || !destination_->is_rival(other));
+      const Path path = work_.path_of(other);
+      // Work that is over only waits to be removed.
+      if (other.stage != WorkName::Stage::discarded && !last_round(list_folder(path)).ended) {
+        findings_.add(Code::other_work, {path.string()},
+                      "unfinished work of other options or sources is not used, and {}",
+                      removes ? "has been removed" : "will be removed after publishing");
+      }
+      if (removes) destination_->discard(other);
     }
   }
 
-  void record_outcome() {
-    report_writing();
-    const bool complete = report_.published || state_.publication;
-    report_.shards_missing =
-        complete ? 0 : unfinished(share_of(plan_, {}), work_.finished()).size();
+  /// A rival that is here now was announced after this run, and may be replacing its files.
+  void remove_other_work() {
+    for (const WorkName& other : now_.others) {
+      if (!destination_->is_rival(other)) destination_->discard(other);
+    }
   }
 
-  Publisher publisher_;
-  DestinationState state_;
-  RunMemory memory_;
-  std::optional<std::string> announced_;
+  /// Throws unless there is room for what this run has yet to write.
+  void check_space() {
+    for (const auto& files : {job_.share, files_from(plan_, plan_.shard_count())}) {
+      for (const size_t file : unfinished(files, now_.finished))
+        report_.bytes_needed += now_.all_written ? 0 : plan_.files[file].size;
+    }
+    report_.bytes_free = free_space(plan_.folder);
+    if (!report_.bytes_free || report_.bytes_needed <= *report_.bytes_free) return;
+    Finding finding =
+        make_finding(Code::low_space, {plan_.folder.string()},
+                     "{} are needed, but only {} are free; make room, or pass --allow low-space",
+                     human_bytes(report_.bytes_needed), human_bytes(*report_.bytes_free));
+    if (!findings_.policy().allows(Code::low_space)) throw Error(std::move(finding));
+    findings_.add(std::move(finding));
+  }
+
+  /// As opposed to a source, which can go missing too.
+  bool is_about_destination(const Error& error) const {
+    const Path place = error.finding().location.file;
+    // Unlike the plan's folder, this has no final slash. The folders above it are made with it.
+    const Path folder = work_.path().parent_path();
+    return !place.empty() && (lies_in(place, folder) || lies_in(folder, place));
+  }
+
+  void describe_plan() {
+    report_.planned = true;
+    report_.summary = plan_.summary;
+    for (const PlannedFile& file : plan_.files)
+      report_.files.push_back(
+          {file.name.string(), file.size, file.tensors.size(), file.role == FileRole::shard});
+    report_.shards_missing = report_.shards_total = plan_.shard_count();
+  }
+
+  void record_outcome(bool threw) {
+    report_.bytes_written = filler_.bytes_written();
+    report_.engine = filler_.engine_report();
+    report_.tallies = filler_.tallies();
+    report_.unchecked = unchecked_sources(plan_, job_.share);
+    report_.shards_missing = destination_->leave(report_.published, threw || findings_.failed());
+  }
+
+  const Plan& plan_;
+  const DeliveryOptions& options_;
+  Findings& findings_;
+  DeliveryReport& report_;
+  WorkFolder work_;
+  Filler filler_;
+  DeliveryJob job_;
+  std::unique_ptr<Destination> destination_;
+  Outlook now_;
   bool took_stock_ = false;
 };
 
 }  // namespace
 
-void check_destination(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
-                       const Policy& policy) {
-  const WorkFolder work = work_folder_for(plan, source, options, policy);
-  if (medium_of(plan.folder) == Medium::mount)
-    return check_mounted_destination(plan, source, work, options.overwrite);
-  const auto state = observe(plan, work);
-  if (!state) fail_restless(plan);
-  refuse_irreplaceable(plan, state->existing, source);
-  if (decide(assess(plan, {}, options.overwrite, *state, {})) == Step::refuse)
-    refuse_existing(plan, state->existing);
-}
+void deliver(Plan& plan, const DeliveryOptions& options, Findings& findings, Progress& progress,
+             DeliveryReport& report) {
+  leave_out_optional_file(plan);
+  Delivery delivery(plan, options, findings, progress, report);
+  if (findings.failed()) return delivery.check();
+  delivery.run();
 
-void DeliveryReport::describe(const Plan& plan) {
-  planned = true;
-  summary = plan.summary;
-  files.clear();
-  for (const PlannedFile& file : plan.files) {
-    files.push_back(
-        {file.name.string(), file.size, file.tensors.size(), file.role == FileRole::shard});
-  }
-  shards_missing = shards_total = plan.shard_count();
-}
-
-void deliver(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
-             Findings& findings, Progress& progress, DeliveryReport& report) {
-  report.describe(plan);
-  WorkFolder work = work_folder_for(plan, source, options, findings.policy());
-  const DeliveryJob job{plan, source, options, work, findings, progress, report};
-  if (medium_of(plan.folder) == Medium::mount) {
-    deliver_to_mount(job);
-  } else {
-    Delivery(job).run();
-  }
   if (options.dry_run || findings.failed()) report.unchecked.clear();
   if (report.unchecked.empty()) return;
   findings.add(Code::unchecked_hash, {},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "output/fill.h"
 #include "output/plan.h"
 
 namespace unquant {
@@ -28,19 +29,16 @@ struct DeliveryReport {
   u64 shards_missing = 0;
   u64 bytes_written = 0;
   std::optional<EngineReport> engine;
+  Tallies tallies;
   std::vector<std::string> unchecked;  ///< Files of the Hub that were not held to their hashes.
-
-  void describe(const Plan& plan);
 };
-
-/// Throws if DEST may not be written. `deliver` checks the same; this is for a run that has already
-/// failed, and still owes the user the more serious fault.
-void check_destination(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
-                       const Policy& policy);
 
 /// Writes what is missing, and publishes if nothing else is. A dry run stops before the first step
 /// that would change anything. Fills `report` as far as it gets, even if it then throws `Error`.
-void deliver(const Plan& plan, const Checkpoint& source, const ConvertOptions& options,
-             Findings& findings, Progress& progress, DeliveryReport& report);
+///
+/// If `findings` already fail the run, it only throws if DEST may not be written, since the user is
+/// still owed that more serious fault.
+void deliver(Plan& plan, const DeliveryOptions& options, Findings& findings, Progress& progress,
+             DeliveryReport& report);
 
 }  // namespace unquant

@@ -1,10 +1,10 @@
 #include "output/fill.h"
 
 #include <cstring>
+#include <numeric>
 #include <unordered_set>
 
 #include "base/threads.h"
-#include "output/shard_maker.h"
 #include "storage/output_file.h"
 
 namespace unquant {
@@ -13,38 +13,53 @@ namespace {
 /// For ranges that arrive before their turn to be hashed: one for each connection.
 constexpr u64 usual_spare_bytes = 64 * MiB;
 
-void for_each_source_tensor(const Plan& plan, const PlannedFile& file, const auto& visit) {
-  for_each_field(plan, file, [&]<class Value>(const char* /*name*/, const Value& value) {
-    if constexpr (std::is_same_v<Value, StoredTensor>) visit(value);
-  });
+void for_each_source_tensor(const PlannedFile& file, const auto& visit) {
+  for (const View& view : file.tensors) {
+    for_each_field(view, [&]<class Value>(const char* /*name*/, const Value& value) {
+      if constexpr (std::is_same_v<Value, StoredTensor>) visit(value);
+    });
+  }
 }
 
-}  // namespace
-
-std::set<const Input*> sources_of(const Plan& plan, const PlannedFile& file) {
+/// The files that a planned file is made from.
+std::set<const Input*> sources_of(const PlannedFile& file) {
   std::set<const Input*> sources;
   if (file.original) sources.insert(file.original.get());
   const Input* last = nullptr;
-  for_each_source_tensor(plan, file, [&](const StoredTensor& tensor) {
+  for_each_source_tensor(file, [&](const StoredTensor& tensor) {
     if (std::exchange(last, tensor.file) != tensor.file) sources.insert(tensor.file);
   });
   return sources;
 }
 
-SourceHashes::SourceHashes(const Plan& plan, std::span<const PlannedFile* const> shards,
-                           const Resources& resources)
-    : plan_(plan) {
+/// Holds the Hub's files to their hashes, as the shards that are made from them are finished.
+class SourceHashes {
+ public:
+  /// Chooses the files of which these shards need nearly every byte. Any other would cost a
+  /// download.
+  SourceHashes(std::span<const PlannedFile* const> shards, const Resources& resources);
+
+  /// Call it before a shard counts as finished, from any thread. Throws `Error` if the shard is the
+  /// last to need some file, and that has another hash than the Hub lists.
+  void finish(const PlannedFile& shard);
+
+ private:
+  std::mutex mutex_;
+  std::map<const Input*, size_t> shards_to_come_;
+};
+
+SourceHashes::SourceHashes(std::span<const PlannedFile* const> shards, const Resources& resources) {
   std::unordered_set<const StoredTensor*> counted;
   std::map<const Input*, u64> needed;
   for (const PlannedFile* shard : shards) {
     bool any_listed = false;
-    for (const Input* file : sources_of(plan, *shard)) {
+    for (const Input* file : sources_of(*shard)) {
       if (file->hash_state() != Input::HashState::unchecked) continue;
       ++shards_to_come_[file];
       any_listed = true;
     }
     if (!any_listed) continue;
-    for_each_source_tensor(plan, *shard, [&](const StoredTensor& tensor) {
+    for_each_source_tensor(*shard, [&](const StoredTensor& tensor) {
       // Its entry in the header has been read too.
       if (counted.insert(&tensor).second)
         needed[tensor.file] += tensor.bytes + tensor.name.size() + 80;
@@ -63,7 +78,7 @@ SourceHashes::SourceHashes(const Plan& plan, std::span<const PlannedFile* const>
 
 void SourceHashes::finish(const PlannedFile& shard) {
   if (shards_to_come_.empty()) return;
-  for (const Input* file : sources_of(plan_, shard)) {
+  for (const Input* file : sources_of(shard)) {
     std::unique_lock lock(mutex_);
     const auto waiting = shards_to_come_.find(file);
     if (waiting == shards_to_come_.end() || --waiting->second > 0) continue;
@@ -71,20 +86,6 @@ void SourceHashes::finish(const PlannedFile& shard) {
     file->check_hash();
   }
 }
-
-std::vector<std::string> unchecked_sources(const Plan& plan, std::span<const size_t> shards) {
-  using enum Input::HashState;
-  std::set<std::string> paths;
-  for (const size_t shard : shards) {
-    for (const Input* file : sources_of(plan, plan.files[shard])) {
-      if (file->hash_state() == unknown || file->hash_state() == unchecked)
-        paths.insert(file->path());
-    }
-  }
-  return {paths.begin(), paths.end()};
-}
-
-namespace {
 
 /// Stops the workers at the first byte of DEST that is not as planned.
 struct Differs {};
@@ -102,33 +103,22 @@ void add_tags(const Anomalies& seen, OnOverflow on_overflow, Tags& tags) {
   if (seen.nans + seen.infinities > 0) tags.emplace(non_finite_tag);
 }
 
-constexpr u64 copy_bytes = 256 * KiB;
-constexpr u64 far_copy_bytes = 4 * MiB;
-
-/// Enough writes under way that a disk never waits for the next.
-constexpr u64 direct_writers = 4;
-
-/// Below this mean size of a tensor, the writes would cost more than gathering their bytes.
-constexpr u64 small_tensor_bytes = 64 * KiB;
-
 Writing choose_writing(const Plan& plan, std::span<const size_t> files, Medium medium,
-                       const ConvertOptions& options) {
+                       const DeliveryOptions& options) {
   u64 bytes = 0;
   u64 tensors = 0;
   for (const size_t file : files) {
     bytes += plan.files[file].size;
     tensors += plan.files[file].tensors.size();
   }
-  // A maker goes through its sources twice to give bytes in order, which only a mount is worth.
-  if (plan.maker) return medium == Medium::mount ? Writing::gathered : Writing::anywhere;
+  if (medium == Medium::mount) return Writing::in_order;
 
   // What need not be synced is written sooner to the page cache.
-  const IoMethod method = options.model.source.io;
+  const IoMethod method = options.io;
   const bool direct = method == IoMethod::direct || (method == IoMethod::automatic && options.sync);
   if (medium == Medium::disk && direct && bytes >= files.size() * least_direct_bytes)
     return Writing::direct;
-  if (medium == Medium::mount || bytes < tensors * small_tensor_bytes) return Writing::gathered;
-  return Writing::anywhere;
+  return bytes < tensors * small_tensor_bytes ? Writing::gathered : Writing::anywhere;
 }
 
 Finding out_of_range_finding(const View& view, const Anomalies& seen) {
@@ -139,13 +129,25 @@ Finding out_of_range_finding(const View& view, const Anomalies& seen) {
 }
 
 /// A file made from a source that changed meanwhile must never count as finished.
-void check_sources(const Plan& plan, const PlannedFile& file) {
-  for (const Input* source : sources_of(plan, file)) source->check_unchanged();
+void check_sources(const PlannedFile& file) {
+  for (const Input* source : sources_of(file)) source->check_unchanged();
 }
 
 }  // namespace
 
-Tags relaxed_checks(const ConvertOptions& options, const Policy& policy) {
+std::vector<std::string> unchecked_sources(const Plan& plan, std::span<const size_t> shards) {
+  using enum Input::HashState;
+  std::set<std::string> paths;
+  for (const size_t shard : shards) {
+    for (const Input* file : sources_of(plan.files[shard])) {
+      if (file->hash_state() == unknown || file->hash_state() == unchecked)
+        paths.insert(file->path());
+    }
+  }
+  return {paths.begin(), paths.end()};
+}
+
+Tags relaxed_checks(const DeliveryOptions& options, const Policy& policy) {
   Tags tags;
   if (policy.tolerates(Code::non_finite)) tags.emplace(non_finite_tag);
   if (options.on_overflow != OnOverflow::error && policy.tolerates(Code::out_of_range))
@@ -177,10 +179,8 @@ class Filler::WrittenTarget final : public Target {
 
   void gather(u64 size, BlockPool& pool, Medium medium, bool direct) {
     if (direct) file_->go_direct(size);
-    gathered_.emplace(*file_, size, pool,
-                      direct                    ? direct_writers
-                      : medium == Medium::mount ? 1
-                                                : 0);
+    const bool in_order = medium == Medium::mount;
+    gathered_.emplace(*file_, size, pool, direct ? direct_writers : u64{in_order}, in_order);
   }
 
   void put(u64 offset, std::span<const u8> bytes) override {
@@ -210,8 +210,8 @@ class Filler::ComparedTarget final : public Target {
   void put(u64 offset, std::span<const u8> bytes) override {
     if (offset + bytes.size() > file_->size()) throw Differs{};
     thread_local Buffer existing;
-    for (u64 done = 0; done < bytes.size(); done += copy_bytes) {
-      const u64 size = std::min(copy_bytes, bytes.size() - done);
+    for (u64 done = 0; done < bytes.size(); done += cpu_chunk_bytes) {
+      const u64 size = std::min(cpu_chunk_bytes, bytes.size() - done);
       file_->read(offset + done, {existing.reserve(size), size});
       if (std::memcmp(existing.data(), &bytes[done], size) != 0) throw Differs{};
     }
@@ -250,8 +250,7 @@ void Filler::write(std::span<const size_t> files, const Workplace& work) {
       const auto is_damaged = [&](const Input* source) {
         return source->path() == error.finding().location.file;
       };
-      if (!paths[file].empty() &&
-          std::ranges::any_of(sources_of(plan_, plan_.files[file]), is_damaged))
+      if (!paths[file].empty() && std::ranges::any_of(sources_of(plan_.files[file]), is_damaged))
         work.retract(paths[file], file);
     }
     throw;
@@ -270,7 +269,7 @@ std::optional<bool> Filler::matches_destination(std::span<const size_t> files) {
   } catch (const Error& error) {
     const Code code = error.finding().code;
     if (code != Code::not_found && code != Code::source_changed) throw;
-    for (const size_t file : files) check_sources(plan_, plan_.files[file]);
+    for (const size_t file : files) check_sources(plan_.files[file]);
     return std::nullopt;  // The sources are as they were, so it is DEST that changed.
   }
 }
@@ -284,6 +283,8 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     u64 missing = 0;
     Tags relaxed;
     AnomalyLog anomalies;
+    Tallies tallies;
+    std::vector<u64> offsets;  // Of the views of its list.
   };
   std::optional<BlockPool> pool;  // Outlives the shards.
   std::deque<OpenShard> shards;
@@ -299,7 +300,16 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     shards.emplace_back().file = position;
     shards.back().missing = file.size - file.text.size();
     planned.push_back(&file);
-    lists.push_back(file.tensors);
+    std::vector<size_t> order(file.tensors.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (writing == Writing::in_order)
+      std::ranges::stable_sort(order, {}, [&](size_t i) { return file.offsets[i]; });
+    ViewList& list = lists.emplace_back();
+    list.reserve(order.size());
+    for (const size_t i : order) {
+      list.push_back(file.tensors[i]);
+      shards.back().offsets.push_back(file.offsets[i]);
+    }
   }
 
   Workload workload(lists);
@@ -323,12 +333,16 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
   if (budget.blocks > 0) pool.emplace(budget.block_bytes, budget.blocks);
   progress_.done = 0;
   progress_.total = workload.dense_bytes;
-  SourceHashes hashes(plan_, planned, options_.resources);
+  SourceHashes hashes(planned, options_.resources);
 
-  const ShardMaker::Sink put = [&](size_t list, u64 offset, std::span<const u8> bytes,
-                                   const Anomalies& seen) {
-    if (bytes.empty()) return;  // An empty tensor's turn may come after its shard is finished.
-    OpenShard& shard = shards[list];
+  engine_->stream(lists, [&](Chunk chunk) {
+    if (chunk.bytes.empty())
+      return;  // An empty tensor's turn may come after its shard is finished.
+    if (chunk.view.verbatim && !chunk.view.encoding)
+      chunk.anomalies += find_stored_anomalies(chunk.view, chunk.bytes);
+    check(chunk);
+    OpenShard& shard = shards[chunk.list];
+    shard.anomalies.add(chunk);
     const PlannedFile& file = plan_.files[shard.file];
     std::unique_lock lock(shard.mutex);
     // A second try at opening would claim the file anew.
@@ -345,30 +359,21 @@ void Filler::fill(std::span<const size_t> files, Writing writing, const Opener& 
     }
     lock.unlock();
 
-    shard.target->put(offset, bytes);
-    progress_.done.fetch_add(bytes.size(), std::memory_order_relaxed);
+    shard.target->put(
+        shard.offsets[chunk.item] + chunk.begin * dtype_width(chunk.view.output.dtype),
+        chunk.bytes);
+    progress_.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
 
     lock.lock();
-    add_tags(seen, options_.on_overflow, shard.relaxed);
-    shard.missing -= bytes.size();
+    add_tags(chunk.anomalies, options_.on_overflow, shard.relaxed);
+    if (chunk.tally) shard.tallies[chunk.view.encoding] += *chunk.tally;
+    shard.missing -= chunk.bytes.size();
     if (shard.missing > 0) return;
-    check_sources(plan_, file);
+    check_sources(file);
     hashes.finish(file);
     shard.target->finish(shard.relaxed);
     shard.target.reset();
-    report(shard.file, shard.anomalies);
-  };
-
-  if (plan_.maker) return plan_.maker->make(planned, pool.has_value(), *engine_, put);
-  engine_->stream(lists, [&](Chunk chunk) {
-    if (chunk.task.view.verbatim)
-      chunk.anomalies += find_stored_anomalies(chunk.task.view, chunk.bytes);
-    check(chunk);
-    const Task& task = chunk.task;
-    shards[task.list].anomalies.add(chunk);
-    const u64 offset = planned[task.list]->offsets[task.item];
-    put(task.list, offset + task.begin * dtype_width(task.view.output.dtype), chunk.bytes,
-        chunk.anomalies);
+    report(shard.file, shard.anomalies, shard.tallies);
   });
 }
 
@@ -377,17 +382,21 @@ void Filler::fill_without_tensors(const PlannedFile& file, Target& target) {
   std::vector<u8> piece;
   for (u64 done = 0; file.original && done < file.size; done += piece.size()) {
     check_interrupt();
-    piece.resize(
-        std::min(is_far(file.original->medium()) ? far_copy_bytes : copy_bytes, file.size - done));
+    piece.resize(std::min(is_far(file.original->medium()) ? large_read_bytes : cpu_chunk_bytes,
+                          file.size - done));
     file.original->read(done, piece);
     target.put(done, piece);
   }
-  check_sources(plan_, file);
+  check_sources(file);
   target.finish({});
 }
 
 void Filler::check(const Chunk& chunk) const {
-  const View& view = chunk.task.view;
+  const View& view = chunk.view;
+  if (plan_.encodes && !view.verbatim) {
+    check_dense_values(view, chunk.anomalies, findings_.policy());
+    if (chunk.anomalies.nans + chunk.anomalies.infinities > 0) fail_not_finite(*view.tensor);
+  }
   if (chunk.anomalies.zero_scales > 0 && !findings_.policy().allows(Code::zero_scale)) {
     throw Error(zero_scale_finding(*view.tensor));
   }
@@ -403,9 +412,11 @@ void Filler::check(const Chunk& chunk) const {
     throw Error(non_finite_finding(*view.tensor, chunk.anomalies));
 }
 
-void Filler::report(size_t file, const AnomalyLog& log) {
+void Filler::report(size_t file, const AnomalyLog& log, const Tallies& tallies) {
+  const std::lock_guard lock(mutex_);
   // A file that was compared may be written afterwards.
-  if (reported_[file].exchange(true)) return;
+  if (!reported_.insert(file).second) return;
+  tallies_.insert(tallies.begin(), tallies.end());
   for (const auto& [view, seen] : log.entries()) {
     if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
     if (seen.nans + seen.infinities > 0) findings_.add(non_finite_finding(*view.tensor, seen));

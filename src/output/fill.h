@@ -10,43 +10,34 @@
 #include "engine/engine.h"
 #include "engine/view.h"
 #include "output/plan.h"
-#include "output/shard_maker.h"
 #include "output/work_folder.h"
 #include "storage/output_file.h"
 
 namespace unquant {
 
-// Holding the Hub's files to their hashes, as the shards that are made from them are finished.
-
-/// The files that a planned file is made from.
-std::set<const Input*> sources_of(const Plan& plan, const PlannedFile& file);
-
-class SourceHashes {
- public:
-  /// Chooses the files of which these shards need nearly every byte. Any other would cost a
-  /// download.
-  SourceHashes(const Plan& plan, std::span<const PlannedFile* const> shards,
-               const Resources& resources);
-
-  /// Call it before a shard counts as finished, from any thread. Throws `Error` if the shard is the
-  /// last to need some file, and that has another hash than the Hub lists.
-  void finish(const PlannedFile& shard);
-
- private:
-  const Plan& plan_;
-  std::mutex mutex_;
-  std::map<const Input*, size_t> shards_to_come_;
+/// How a plan is written. Nothing here changes an output byte.
+struct DeliveryOptions {
+  Resources resources;
+  IoMethod io = IoMethod::automatic;
+  OnOverflow on_overflow = OnOverflow::error;
+  std::optional<Share> share{};
+  bool overwrite = false;
+  bool sync = true;
+  bool dry_run = false;
 };
+
+/// What encoding did to each weight of the shards that a run has finished.
+using Tallies = std::map<const Encoding*, encode::Tally>;
 
 /// The paths of the Hub's files that these shards are made from, and that have not been checked.
 std::vector<std::string> unchecked_sources(const Plan& plan, std::span<const size_t> shards);
 
 /// The tags of the checks that a run with these options relaxes.
-Tags relaxed_checks(const ConvertOptions& options, const Policy& policy);
+Tags relaxed_checks(const DeliveryOptions& options, const Policy& policy);
 
 class Filler {
  public:
-  Filler(const Plan& plan, const ConvertOptions& options, Findings& findings, Progress& progress)
+  Filler(const Plan& plan, const DeliveryOptions& options, Findings& findings, Progress& progress)
       : plan_(plan), options_(options), findings_(findings), progress_(progress) {}
 
   /// Writes and commits `files`, which are positions in the plan. What is unfinished when it throws
@@ -57,6 +48,7 @@ class Filler {
   std::optional<bool> matches_destination(std::span<const size_t> files);
 
   u64 bytes_written() const { return bytes_written_; }
+  const Tallies& tallies() const { return tallies_; }
   std::optional<EngineReport> engine_report() const;
 
  private:
@@ -69,14 +61,16 @@ class Filler {
   void fill(std::span<const size_t> files, Writing writing, const Opener& open);
   void fill_without_tensors(const PlannedFile& file, Target& target);
   void check(const Chunk& chunk) const;
-  void report(size_t file, const AnomalyLog& log);
+  void report(size_t file, const AnomalyLog& log, const Tallies& tallies);
 
   const Plan& plan_;
-  const ConvertOptions& options_;
+  const DeliveryOptions& options_;
   Findings& findings_;
   Progress& progress_;
   std::optional<Engine> engine_;
-  std::vector<std::atomic<bool>> reported_ = std::vector<std::atomic<bool>>(plan_.files.size());
+  std::mutex mutex_;  // Guards the next two.
+  std::set<size_t> reported_;
+  Tallies tallies_;
   u64 bytes_written_ = 0;
 };
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/build_id.h"
+#include "base/hash.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"
-#include "output/shard_maker.h"
 
 namespace unquant {
 namespace {
@@ -91,14 +91,12 @@ std::string digits_of(Hash& hash) {
 
 }  // namespace
 
-Fingerprint fingerprint(const Plan& plan, const Checkpoint& source) {
+Fingerprint fingerprint(const Plan& plan) {
   PlanHash shards;
   shards.add(build_id());  // Another build may correct a result.
-  std::vector<const Shard*> sources = source.shards();
-  if (plan.maker) {
-    std::ranges::copy(plan.maker->reference().shards(), std::back_inserter(sources));
-    plan.maker->add_settings(shards);
-  }
+  std::vector<const Shard*> sources;
+  for (const Checkpoint* input : plan.inputs)
+    std::ranges::copy(input->shards(), std::back_inserter(sources));
   add_sources(shards, sources);
 
   PlanHash side_files;
@@ -108,7 +106,8 @@ Fingerprint fingerprint(const Plan& plan, const Checkpoint& source) {
     hash.add(file.text);
     hash.add(file.permissions);
     if (file.original) hash.add(*file.original);
-    for_each_field(plan, file, [&](const char* /*name*/, const auto& value) { hash.add(value); });
+    for (const View& view : file.tensors)
+      for_each_field(view, [&](const char* /*name*/, const auto& value) { hash.add(value); });
   }
   return {digits_of(shards), digits_of(side_files)};
 }

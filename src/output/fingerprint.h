@@ -20,6 +20,6 @@ struct Fingerprint {
   std::string side_files;
 };
 
-Fingerprint fingerprint(const Plan& plan, const Checkpoint& source);
+Fingerprint fingerprint(const Plan& plan);
 
 }  // namespace unquant

@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "checkpoint/file_names.h"
-#include "output/shard_maker.h"
 
 namespace unquant {
 namespace {
@@ -104,15 +103,14 @@ void refuse_member_of_source(const Path& destination, const Model& source) {
   }
 }
 
-void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existing,
-                          const Checkpoint& source) {
+void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existing) {
   refuse_adapter_beside_output(plan);
 
   std::multimap<u64, const Shard*> shards_by_size;
   // By each number that can show two files to be one.
   std::multimap<u64, std::pair<FileInfo, const Path*>> inputs;
-  for (const Checkpoint* checkpoint : {&source, plan.maker ? &plan.maker->reference() : nullptr}) {
-    if (!checkpoint || existing.empty()) continue;
+  for (const Checkpoint* checkpoint : plan.inputs) {
+    if (existing.empty()) break;
     for (const Shard* shard : checkpoint->shards())
       shards_by_size.emplace(shard->file->size(), shard);
     for (const Path& path : checkpoint->inputs) {

@@ -13,8 +13,7 @@ void refuse_member_of_source(const Path& destination, const Model& source);
 
 /// Throws if an existing file is one of the inputs by any link, or is something no flag may
 /// replace.
-void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existing,
-                          const Checkpoint& source);
+void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existing);
 
 /// Says that DEST is in the way, and that --overwrite helps.
 [[noreturn]] void refuse_existing(const Plan& plan, std::span<const ExistingFile> existing);

@@ -198,7 +198,7 @@ MountStep decide(const MountSituation& now) {
 }
 
 MountAssessment assess(const Plan& plan, std::span<const size_t> share,
-                       const ConvertOptions& options, const MountState& state,
+                       const DeliveryOptions& options, const MountState& state,
                        const MountMemory& memory) {
   using Work = Situation::Work;
 

@@ -19,6 +19,7 @@
 
 #include "base/integers.h"
 #include "output/decision.h"
+#include "output/fill.h"
 #include "output/work_folder.h"
 
 namespace unquant {
@@ -163,7 +164,7 @@ struct MountAssessment {
 
 /// `share` are the positions in the plan of the shards that this run is to write.
 MountAssessment assess(const Plan& plan, std::span<const size_t> share,
-                       const ConvertOptions& options, const MountState& state,
+                       const DeliveryOptions& options, const MountState& state,
                        const MountMemory& memory);
 
 }  // namespace unquant

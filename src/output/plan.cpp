@@ -19,8 +19,11 @@ std::string_view last_components(std::string_view name) {
 
 class Planner {
  public:
-  Planner(const Model& model, const ConvertOptions& options)
-      : model_(model), options_(options), types_(options.types), builder_(options) {}
+  Planner(const Model& model, const OutputOptions& options)
+      : model_(model),
+        options_(options),
+        types_(options.types),
+        builder_(options, {&model.checkpoint}) {}
 
   Plan run(Findings& findings) {
     const std::vector<const ModelSet*> sets = builder_.select_sets(model_);
@@ -78,9 +81,9 @@ class Planner {
           {&tensor, {types[i], options_.on_overflow == OnOverflow::saturate}, verbatim});
       // A dense tensor that is only rearranged keeps its type, and so does the config.
       const bool kept = !tensor.quantized() && types[i] == tensor.stored_dtype();
-      Tally& tally = kept                 ? (tensor.adapted() ? summary.adapted : summary.kept)
-                     : tensor.quantized() ? summary.decoded[tensor.main_recipe().format]
-                                          : summary.cast;
+      TensorCount& tally = kept ? (tensor.adapted() ? summary.adapted : summary.kept)
+                           : tensor.quantized() ? summary.decoded[tensor.main_recipe().format]
+                                                : summary.cast;
       ++tally.tensors;
       tally.bytes += views.back().bytes();
       summary.input_bytes += tensor.stored_bytes();
@@ -114,7 +117,7 @@ class Planner {
   }
 
   const Model& model_;
-  const ConvertOptions& options_;
+  const OutputOptions& options_;
   OutputTypes types_;
   std::map<Path, DType> config_types_;  // By folder, where anything is decoded or cast.
   PlanBuilder builder_;
@@ -158,7 +161,7 @@ std::set<Path> Plan::subfolders() const {
   return found;
 }
 
-Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings) {
+Plan make_plan(const Model& model, const OutputOptions& options, Findings& findings) {
   return Planner(model, options).run(findings);
 }
 

@@ -12,36 +12,29 @@ namespace unquant {
 
 enum class OnOverflow : u8 { error, saturate, inf };
 
+/// What decides the files of an output.
+struct OutputOptions {
+  Path destination;
+  TypeOptions types;
+  u64 max_shard_bytes = 5'000'000'000;
+  OnOverflow on_overflow = OnOverflow::error;
+};
+
 /// --part I/N
 struct Share {
   u64 index = 0;
   u64 count = 1;
 };
 
-struct ConvertOptions {
-  Path source;
-  Path destination;
-  std::vector<Path> adapters;  ///< Merged in this order.
-  ModelOptions model;
-  TypeOptions types;
-  Resources resources;
-  u64 max_shard_bytes = 5'000'000'000;
-  OnOverflow on_overflow = OnOverflow::error;
-  std::optional<Share> share;
-  bool overwrite = false;
-  bool sync = true;
-  bool dry_run = false;
-};
-
 /// In the order of publishing. A loader starts from the last kinds, so they come in last.
 enum class FileRole : u8 { shard, side_file, index, config };
 
-/// Its bytes are `text`, then `tensors`; or else those of `original`.
+/// Its bytes are `text`, then `tensors` at their offsets; or else those of `original`.
 struct PlannedFile {
   FileRole role = FileRole::shard;
   Path name;  ///< Relative to the plan's folder.
   std::string text;
-  ViewList tensors;
+  ViewList tensors;          ///< In the order in which they are best made.
   std::vector<u64> offsets;  ///< Of each tensor, in the file.
   std::unique_ptr<Input> original;
   u64 size = 0;
@@ -56,26 +49,24 @@ struct Stem {
   std::string own_name{};  ///< As `WeightSet` has it.
 };
 
-struct Tally {
+struct TensorCount {
   u64 tensors = 0;
   u64 bytes = 0;
 };
 
 /// What becomes of the source's tensors.
 struct PlanSummary {
-  std::map<std::string, Tally> decoded;  ///< By format.
-  Tally cast;
-  Tally kept;
-  Tally adapted;     ///< Neither decoded nor cast, but changed by an adapter.
-  u64 kept_f32 = 0;  ///< Kept although another type was asked for.
+  std::map<std::string, TensorCount> decoded;  ///< By format.
+  TensorCount cast;
+  TensorCount kept;
+  TensorCount adapted;  ///< Neither decoded nor cast, but changed by an adapter.
+  u64 kept_f32 = 0;     ///< Kept although another type was asked for.
   u64 dropped = 0;
   u64 unselected = 0;
   std::set<DType> decoded_types;
   u64 input_bytes = 0;
   std::vector<std::string> skipped;  ///< Files and folders of the source that are not copied.
 };
-
-class ShardMaker;
 
 struct Plan {
   Path folder;
@@ -86,8 +77,14 @@ struct Plan {
   std::map<Path, std::set<SideGroup>> superseded;
   PlanSummary summary;
 
-  /// If set, it makes the shards' tensors, and their views only say what they are.
-  ShardMaker* maker = nullptr;
+  /// All that it is made from. None of their files is ever replaced, and none may change.
+  std::vector<const Checkpoint*> inputs;
+
+  /// Set for `quantize`, which takes no value that is not finite from a tensor that it casts.
+  bool encodes = false;
+
+  /// One of `files` that is left out if DEST has a file of that name already.
+  std::optional<Path> optional_file;
 
   /// The shards come first among `files`.
   size_t shard_count() const;
@@ -103,7 +100,7 @@ struct Plan {
 Metadata dense_metadata(const WeightSet& weights);
 
 /// The plan has no shard if the selection leaves no tensor, which is then reported.
-Plan make_plan(const Model& model, const ConvertOptions& options, Findings& findings);
+Plan make_plan(const Model& model, const OutputOptions& options, Findings& findings);
 
 /// The shards of one `--part` job, as positions in `plan.files`. Every job computes the same
 /// shares.

@@ -37,8 +37,9 @@ BatchLayout::BatchLayout(std::vector<Extent> wanted) {
                begin <= end_of(runs.back()) + widest_gap) {
       Extent& last = runs.back();
       last.stripes = run_of(last.stripes.offset, std::max(end_of(last), end_of(extent)));
+      last.pass = std::max(last.pass, extent.pass);
     } else {
-      runs.push_back({extent.file, run_of(begin, end_of(extent))});
+      runs.push_back({extent.file, run_of(begin, end_of(extent)), true, extent.pass});
     }
   }
 
@@ -70,6 +71,7 @@ void Batch::add_reads(const Extent& extent, u64 read_bytes) {
       reads_.push_back({extent.file,
                         {offset + row * stride, length, stride, std::min(rows, count - row)},
                         extent.spent,
+                        extent.pass,
                         extent.position + row * length});
     }
     return;
@@ -81,8 +83,8 @@ void Batch::add_reads(const Extent& extent, u64 read_bytes) {
   const u64 pieces = std::max<u64>((end - begin + read_bytes / 2) / read_bytes, 1);
   const u64 piece = round_up(ceil_div(end - begin, pieces), sector_bytes);
   for (u64 at = begin; at < end; at += piece) {
-    reads_.push_back(
-        {extent.file, run_of(at, std::min(at + piece, end)), true, extent.position + at - offset});
+    reads_.push_back({extent.file, run_of(at, std::min(at + piece, end)), true, extent.pass,
+                      extent.position + at - offset});
   }
 }
 
@@ -110,9 +112,15 @@ bool Batch::read_next() {
 }
 
 void Batch::perform(const Extent& read) const {
-  read.file->read(read.stripes, memory_ + read.position);
+  if (read.pass == Pass::only) {
+    read.file->read(read.stripes, memory_ + read.position);
+  } else {
+    read.file->read_cached(read.stripes, memory_ + read.position);
+  }
   // A small run shares its pages with others, which are still to be read.
-  if (!drop_cache_ || !read.spent || read.stripes.span() < least_direct_bytes) return;
+  if (!drop_cache_ || !read.spent || read.pass == Pass::first ||
+      read.stripes.span() < least_direct_bytes)
+    return;
   // The kernel keeps a large page that is only partly in the range, so ranges overlap.
   const u64 overlap = std::min(read.stripes.offset, 8 * MiB);
   read.file->release(read.stripes.offset - overlap, read.stripes.span() + overlap);

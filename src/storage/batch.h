@@ -11,11 +11,16 @@
 
 namespace unquant {
 
+/// Whether bytes are read for the only time in a run. Those that are read twice go through the page
+/// cache, so that a disk gives them once.
+enum class Pass : u8 { only, last, first };
+
 struct Extent {
   const Input* file;
   Stripes stripes;
   bool spent = true;  ///< No later batch needs the bytes between the stripes.
-  u64 position = 0;   ///< Of its stripes, back to back, in the batch's memory.
+  Pass pass = Pass::only;
+  u64 position = 0;  ///< Of its stripes, back to back, in the batch's memory.
 };
 
 /// Which reads a batch makes, and where their bytes go.

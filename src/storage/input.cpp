@@ -151,15 +151,18 @@ class LocalFile final : public Input {
       : Input(path.string(), info), method_(method) {}
   ~LocalFile() override { pool.erase(this); }
 
-  void read(const Stripes& wanted, u8* out) const override {
+  void read(const Stripes& stripes, u8* out) const override {
+    const u64 total = stripes.bytes();
+    const u64 done = stripes.span() == total ? read_sectors(stripes.offset, {out, total}) : 0;
+    if (done > 0) return Input::read(stripes.offset + done, {out + done, total - done});
+    read_cached(stripes, out);
+  }
+
+  void read_cached(const Stripes& wanted, u8* out) const override {
     const u64 total = wanted.bytes();
     if (total == 0) return;
     const Stripes stripes =
         wanted.span() == total ? Stripes{wanted.offset, total, total, 1} : wanted;
-    if (stripes.count == 1) {
-      if (const u64 done = read_sectors(stripes.offset, {out, total}); done > 0)
-        return Input::read(stripes.offset + done, {out + done, total - done});
-    }
     const SharedDescriptor file = descriptor(method_ == IoMethod::direct);
     if (!file) fail(Code::io_error, {path()}, "its file system has no direct I/O; use --io read");
 

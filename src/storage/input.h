@@ -77,6 +77,9 @@ class Input {
   void read(u64 offset, std::span<u8> out) const {
     read({offset, out.size(), out.size(), 1}, out.data());
   }
+  /// As `read`, but it leaves the bytes in the page cache, or takes them from there.
+  virtual void read_cached(const Stripes& stripes, u8* out) const { read(stripes, out); }
+
   std::string read_text(u64 offset, u64 length) const;
 
   /// How far past its end a mapping may be read.

@@ -129,20 +129,29 @@ void copy_past_cache(u8* to, std::span<const u8> bytes) {
 }  // namespace
 
 BlockPool::BlockPool(u64 block_bytes, u64 blocks) : block_bytes_(block_bytes) {
-  u8* memory = memory_.reserve(block_bytes * blocks);
-  // The block that was freed last is used next, while it is still in cache.
-  for (u64 i = blocks; i > 0; --i) free_.push_back(memory + (i - 1) * block_bytes);
+  add_blocks(blocks);
 }
 
-GatheredFile::GatheredFile(OutputFile& file, u64 size, BlockPool& pool, u64 writers)
-    : file_(file), size_(size), pool_(pool), last_((size - 1) / pool.block_bytes_) {
+void BlockPool::add_blocks(u64 count) {
+  u8* memory = memory_.emplace_back().reserve(block_bytes_ * count);
+  // The block that was freed last is used next, while it is still in cache.
+  for (u64 i = count; i > 0; --i) free_.push_back(memory + (i - 1) * block_bytes_);
+}
+
+GatheredFile::GatheredFile(OutputFile& file, u64 size, BlockPool& pool, u64 writers, bool in_order)
+    : file_(file),
+      size_(size),
+      pool_(pool),
+      in_order_(in_order),
+      last_((size - 1) / pool.block_bytes_) {
   writers_->start(std::min(writers, last_), [this] { write_until_closed(); });
 }
 
 GatheredFile::~GatheredFile() {
   Lock lock(pool_.mutex_);
   closed_ = true;
-  for (const Block& block : blocks_) pool_.free_.push_back(block.bytes);
+  for (const auto& [index, block] : blocks_) pool_.free_.push_back(block.bytes);
+  pool_.full_ -= full_.size();
   pool_.changed_.notify_all();
   lock.unlock();
   writers_.reset();
@@ -153,7 +162,8 @@ void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
   while (!bytes.empty()) {
     const u64 start = offset % pool_.block_bytes_;
     const u64 count = std::min<u64>(bytes.size(), pool_.block_bytes_ - start);
-    Block& block = block_at(offset / pool_.block_bytes_, lock);
+    const u64 index = offset / pool_.block_bytes_;
+    Block& block = block_at(index, lock);
     lock.unlock();
     if (file_.is_direct()) {
       copy_past_cache(block.bytes + start, bytes.first(count));
@@ -165,7 +175,8 @@ void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
     bytes = bytes.subspan(count);
 
     block.missing -= count;
-    if (block.missing > 0) continue;
+    if (block.missing > 0 || index == last_) continue;
+    mark_full(index);
     while (writers_->started() == 0 && writing_ == 0 && can_write()) write_next(lock);
     pool_.changed_.notify_all();
   }
@@ -173,36 +184,48 @@ void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
 }
 
 GatheredFile::Block& GatheredFile::block_at(u64 index, Lock& lock) {
-  const auto taken = [&] { return next_ + blocks_.size(); };
-  while (index >= taken()) {
-    wait_until(pool_.changed_, lock,
-               [&] { return index < taken() || !pool_.free_.empty() || failure_; });
+  while (!blocks_.contains(index)) {
+    wait_until(pool_.changed_, lock, [&] {
+      const bool waits_in_vain = !in_order_ && pool_.full_ == 0;
+      return blocks_.contains(index) || !pool_.free_.empty() || waits_in_vain || failure_;
+    });
     if (failure_) std::rethrow_exception(failure_);
-    if (index < taken()) break;
-    const u64 rest = size_ - taken() * pool_.block_bytes_;
-    blocks_.push_back({pool_.free_.back(), std::min(rest, pool_.block_bytes_)});
+    if (blocks_.contains(index)) break;
+    if (pool_.free_.empty()) pool_.add_blocks(1);
+    const u64 next = in_order_ ? begun_ + blocks_.size() : index;
+    const u64 rest = size_ - next * pool_.block_bytes_;
+    blocks_.emplace(next, Block{pool_.free_.back(), std::min(rest, pool_.block_bytes_)});
     pool_.free_.pop_back();
     pool_.changed_.notify_all();
   }
-  return blocks_[index - next_];
+  return blocks_.at(index);
+}
+
+void GatheredFile::mark_full(u64 index) {
+  full_.insert(index);
+  ++pool_.full_;
 }
 
 void GatheredFile::flush() {
   Lock lock(pool_.mutex_);
   // Not a wait that a signal ends: the file is whole but for these few writes.
-  pool_.changed_.wait(lock, [&] { return (next_ == last_ && writing_ == 0) || failure_; });
-  if (!failure_) write_next(lock);
+  pool_.changed_.wait(lock, [&] { return (begun_ == last_ && writing_ == 0) || failure_; });
+  if (!failure_) {
+    mark_full(last_);
+    write_next(lock);
+  }
   if (failure_) std::rethrow_exception(failure_);
 }
 
 bool GatheredFile::can_write() const {
-  return next_ < last_ && !blocks_.empty() && blocks_.front().missing == 0 && !failure_;
+  return !full_.empty() && (!in_order_ || *full_.begin() == begun_) && !failure_;
 }
 
 void GatheredFile::write_next(Lock& lock) {
-  u8* bytes = blocks_.front().bytes;
-  const u64 offset = next_++ * pool_.block_bytes_;
-  blocks_.pop_front();
+  const u64 index = full_.extract(full_.begin()).value();
+  u8* bytes = blocks_.extract(index).mapped().bytes;
+  const u64 offset = index * pool_.block_bytes_;
+  ++begun_;
   ++writing_;
   lock.unlock();
   std::exception_ptr failure;
@@ -214,6 +237,7 @@ void GatheredFile::write_next(Lock& lock) {
   lock.lock();
   if (!failure_) failure_ = failure;
   --writing_;
+  --pool_.full_;
   pool_.free_.push_back(bytes);
   pool_.changed_.notify_all();
 }

@@ -1,15 +1,14 @@
-// Writing a file front to back in whole blocks, from pieces that arrive nearly in order.
-//
-// Direct I/O takes only whole sectors, an object store takes only the next byte, and a write for
-// each small tensor would cost more than decoding it.
+// New files, which several threads fill at offsets that a plan has fixed.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -64,25 +63,34 @@ class BlockPool {
  private:
   friend class GatheredFile;
 
+  void add_blocks(u64 count);
+
   u64 block_bytes_;
-  Buffer memory_;
+  std::deque<Buffer> memory_;
   std::vector<u8*> free_;
+  u64 full_ = 0;      // The blocks that are being written or wait for that, and will then be free.
   std::mutex mutex_;  // Guards the files too.
   std::condition_variable changed_;
 };
 
-/// A file takes its blocks in order, so whoever holds its earliest missing byte never waits for a
-/// later one. A thread must therefore put its own pieces in order.
+/// Writes a file in whole blocks, from pieces of any size. Direct I/O takes only whole sectors, an
+/// object store takes only the next byte, and a write for each small tensor would cost more than
+/// decoding it.
+///
+/// A file that is written `in_order` takes its blocks in order, so whoever holds its earliest
+/// missing byte never waits for a later one. Each thread must then put its own pieces in order.
+/// Any other file writes each block as soon as it is full. A block that is partly filled borders on
+/// work that is under way, so there are few of them, and the pool grows if they take it all.
 class GatheredFile {
  public:
   /// `writers` threads write full blocks, so that nobody waits for the device. With none, whoever
   /// fills a block writes it. With at most one, each write ends before the next begins.
-  GatheredFile(OutputFile& file, u64 size, BlockPool& pool, u64 writers);
+  GatheredFile(OutputFile& file, u64 size, BlockPool& pool, u64 writers, bool in_order);
   GatheredFile(const GatheredFile&) = delete;
   GatheredFile& operator=(const GatheredFile&) = delete;
   ~GatheredFile();
 
-  /// Waits if the piece is too far ahead. Throws the failure of any earlier write.
+  /// Waits if there is no block for the piece. Throws the failure of any earlier write.
   void put(u64 offset, std::span<const u8> bytes);
 
   /// After the last `put`: writes the last block, once all others are written.
@@ -93,10 +101,10 @@ class GatheredFile {
     u8* bytes;
     u64 missing;
   };
-
   using Lock = std::unique_lock<std::mutex>;
 
   Block& block_at(u64 index, Lock& lock);
+  void mark_full(u64 index);
   bool can_write() const;
   void write_next(Lock& lock);
   void write_until_closed();
@@ -104,10 +112,12 @@ class GatheredFile {
   OutputFile& file_;
   const u64 size_;
   BlockPool& pool_;
+  const bool in_order_;
   const u64 last_;  // The index of the last block.
 
-  std::deque<Block> blocks_;  // Those that have been taken, from `next_` on.
-  u64 next_ = 0;              // The first block whose write has not begun.
+  std::map<u64, Block> blocks_;  // Those that have been taken, and whose write has not begun.
+  std::set<u64> full_;
+  u64 begun_ = 0;  // The number of writes.
   u64 writing_ = 0;
   bool closed_ = false;
   std::exception_ptr failure_;

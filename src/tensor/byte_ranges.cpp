@@ -162,9 +162,13 @@ ByteRange code_bytes(const Recipe& recipe, u64 matrix, Interval rows, const Rect
   return window_of(codes, 0, 0, recipe.pitch, rows, {begin, begin + length});
 }
 
+ByteRange tensor_bytes(const StoredTensor& tensor, Interval bytes) {
+  return window_of(tensor, 0, 1, tensor.bytes, {0, 1}, bytes);
+}
+
 ByteRange plain_bytes(const StoredTensor& tensor, Interval units) {
   const u64 width = dtype_width(tensor.dtype);
-  return window_of(tensor, 0, 1, tensor.bytes, {0, 1}, {units.begin * width, units.end * width});
+  return tensor_bytes(tensor, {units.begin * width, units.end * width});
 }
 
 u64 field_position(const Coding& coding, u64 row) {
@@ -238,6 +242,18 @@ void check_recipe(const Recipe& recipe) {
 
 Window RangeReader::find(const ByteRange& range) const {
   return batch_ ? batch_->find(range.tensor->file, range.stripes) : Window{};
+}
+
+const u8* RangeReader::peek(const ByteRange& range, bool may_map) {
+  release();
+  if (const Window window = find(range); window.data || !may_map) return window.data;
+  mapped_file_ = range.tensor->file;
+  mapping_ = mapped_file_->map(range.stripes.offset, range.stripes.length);
+  return mapping_ ? mapping_->data() : nullptr;
+}
+
+void RangeReader::release() {
+  if (const auto mapping = std::move(mapping_)) mapped_file_->check_intact(*mapping);
 }
 
 void RangeReader::copy(const ByteRange& range, u8* out) const {

@@ -67,6 +67,9 @@ Rect stored_scale_cells(const Recipe& recipe, Rect cells);
 /// The codes of an aligned rectangle's columns, in `rows` of `code_rows_of`.
 ByteRange code_bytes(const Recipe& recipe, u64 matrix, Interval rows, const Rect& rect);
 
+/// `bytes` of a stored tensor.
+ByteRange tensor_bytes(const StoredTensor& tensor, Interval bytes);
+
 /// `units` of a tensor that is copied as it is.
 ByteRange plain_bytes(const StoredTensor& tensor, Interval units);
 
@@ -109,9 +112,18 @@ class RangeReader {
   /// The stripes of `range`, back to back. They are valid until the next call.
   std::span<const u8> read(const ByteRange& range);
 
+  /// One run of bytes where it already lies: in the batch, or if `may_map` in the page cache. Null
+  /// if it is in neither. It is valid until `release`, and `code_padding` more bytes may be read.
+  const u8* peek(const ByteRange& range, bool may_map);
+
+  /// Throws `Error` if what was seen through a mapping was not all the file's.
+  void release();
+
  private:
   const Batch* batch_ = nullptr;
   Buffer scratch_;
+  const Input* mapped_file_ = nullptr;
+  std::unique_ptr<Mapping> mapping_;
 };
 
 }  // namespace unquant

@@ -115,7 +115,7 @@ TEST_CASE("merged tensors and others come out in order from a decoder that works
     const Budget budget = test::limits_for(memory);
     TaskQueue queue(lists, {}, budget);
     TaskQueue::Claim claim;
-    RowReader reader([] { return std::make_unique<PipelinedDecoder>(); }, budget.read);
+    Reader reader([] { return std::make_unique<PipelinedDecoder>(); }, budget.read);
     std::string found;
     while (const auto chunk = reader.next([&](bool wait) { return queue.next(claim, wait); }))
       found.append(chunk->bytes.begin(), chunk->bytes.end());

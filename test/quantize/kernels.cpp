@@ -74,7 +74,7 @@ enum class Kind : u8 {
   one_clipped,
 };
 
-/// A random patch, in which a third of the elements are unchanged and the rest are hard to round.
+/// A random tile, in which a third of the elements are unchanged and the rest are hard to round.
 struct Sample {
   static constexpr u64 rows = 9;
   static constexpr u64 columns = 128;
@@ -85,24 +85,24 @@ struct Sample {
   std::vector<float> old_scales = std::vector<float>(cells);
   std::vector<float> new_scales = std::vector<float>(cells);
   std::vector<u8> treatments = std::vector<u8>(cells);
-  Patch patch;
+  Tile tile;
 
   Sample(const Codes& set, DType dtype, std::array<u64, 2> block, Kind kind, std::mt19937& random)
-      : patch{set.alphabet,
-              dtype,
-              rows,
-              columns,
-              {values.data(), 4 * columns},
-              {codes.data(), columns},
-              old_scales.data(),
-              columns,
-              block[0],
-              block[1]} {
+      : tile{set.alphabet,
+             dtype,
+             rows,
+             columns,
+             {values.data(), 4 * columns},
+             {codes.data(), columns},
+             old_scales.data(),
+             columns,
+             block[0],
+             block[1]} {
     std::vector<float> numbers = hard_numbers(set);
     if (kind == Kind::mixed || kind == Kind::odd) {
-      patch.columns -= 13;
-      patch.row_phase = block[0] / 2 % 4;
-      patch.column_phase = block[1] / 2 % 32;
+      tile.columns -= 13;
+      tile.row_phase = block[0] / 2 % 4;
+      tile.column_phase = block[1] / 2 % 32;
       mix_groups(kind == Kind::odd && dtype != DType::F16 ? 1e-25F : 1.0F / 32, random);
     } else {
       std::erase_if(numbers, [&](float v) {
@@ -116,7 +116,7 @@ struct Sample {
     }
 
     for (u64 row = 0; row < rows; ++row) {
-      for_each_run(patch, row, [&](const Run& run, u64 cell) {
+      for_each_run(tile, row, [&](const Run& run, u64 cell) {
         for (u64 column = run.begin; column < run.end; ++column) {
           u8& code = codes[row * columns + column];
           code = static_cast<u8>(random() % set.count);
@@ -143,47 +143,47 @@ struct Sample {
   }
 
   void put(u64 row, u64 column, float x) {
-    with_output_type(patch.dtype, [&]<class Type>(Type) {
+    with_output_type(tile.dtype, [&]<class Type>(Type) {
       const auto bits = Type::round(x);
       std::memcpy(&values[4 * row * columns + column * sizeof bits], &bits, sizeof bits);
     });
   }
 };
 
-void check_survey(const Kernels& kernels, const Patch& patch) {
+void check_survey(const Kernels& kernels, const Tile& tile) {
   for (const bool with_marks : {false, true}) {
     const auto survey = [&](const Kernels& build) {
       std::vector<u32> found(3 * Sample::cells);
-      build.survey(patch, with_marks ? Surveys{found.data(), &found[Sample::cells],
-                                               &found[2 * Sample::cells]}
-                                     : Surveys{found.data()});
+      build.survey(
+          tile, with_marks ? Surveys{found.data(), &found[Sample::cells], &found[2 * Sample::cells]}
+                           : Surveys{found.data()});
       return found;
     };
     CHECK(survey(kernels) == survey(plain::kernels));
   }
 }
 
-/// `Kernels::try_nibbles`, for a patch and an encoding that have a code to a byte.
-std::optional<Outcome> try_packed(const Kernels& build, Patch patch, Encoding encoding) {
-  if (patch.alphabet.element != Element::e2m1) return std::nullopt;
+/// `Kernels::try_nibbles`, for a tile and an encoding that have a code to a byte.
+std::optional<Outcome> try_packed(const Kernels& build, Tile tile, NewCodes target) {
+  if (tile.alphabet.element != Element::e2m1) return std::nullopt;
   const Coding coding{Element::e2m1, Packing::stream, 4};
-  const u64 pitch = patch.columns / 2 + 3;
-  std::vector<u8> old_codes(patch.rows * pitch + code_padding);
+  const u64 pitch = tile.columns / 2 + 3;
+  std::vector<u8> old_codes(tile.rows * pitch + code_padding);
   std::vector<u8> new_codes(old_codes.size());
-  plain::kernels.pack(coding, patch.codes, patch.rows, patch.columns, {old_codes.data(), pitch});
-  patch.codes = {old_codes.data(), pitch};
-  const Rows<u8> out = std::exchange(encoding.codes, {new_codes.data(), pitch});
-  const std::optional<Outcome> outcome = build.try_nibbles(patch, encoding);
-  plain::kernels.unpack(coding, {new_codes.data(), pitch}, patch.rows, patch.columns, out);
+  plain::kernels.pack(coding, tile.codes, tile.rows, tile.columns, {old_codes.data(), pitch});
+  tile.codes = {old_codes.data(), pitch};
+  const Rows<u8> out = std::exchange(target.codes, {new_codes.data(), pitch});
+  const std::optional<Outcome> outcome = build.try_nibbles(tile, target);
+  plain::kernels.unpack(coding, {new_codes.data(), pitch}, tile.rows, tile.columns, out);
   return outcome;
 }
 
 /// Returns whether there was a quick way for packed codes too.
 bool check_encoding(const Kernels& kernels, const Sample& sample) {
   std::vector<u8> codes(Sample::cells, 0xAA);
-  const Encoding encoding{
+  const NewCodes encoding{
       sample.new_scales.data(), sample.treatments.data(), {codes.data(), Sample::columns}};
-  const Tally expected = plain::kernels.encode(sample.patch, encoding).tally;
+  const Tally expected = plain::kernels.encode(sample.tile, target).tally;
   const std::vector<u8> expected_codes = codes;
   const auto check = [&](const Tally& tally) {
     CHECK(codes == expected_codes);
@@ -195,8 +195,8 @@ bool check_encoding(const Kernels& kernels, const Sample& sample) {
       CHECK(std::abs(tally.update_kept() - expected.update_kept()) <= 1e-4);
   };
   std::ranges::fill(codes, 0xAA);
-  check(kernels.encode(sample.patch, encoding).tally);
-  const std::optional<Outcome> packed = try_packed(kernels, sample.patch, encoding);
+  check(kernels.encode(sample.tile, target).tally);
+  const std::optional<Outcome> packed = try_packed(kernels, sample.tile, target);
   if (packed) check(packed->tally);
   return packed.has_value();
 }
@@ -212,7 +212,7 @@ TEST_CASE("every build surveys and encodes as the plain one does") {
           for (const SimdTarget& target : simd_targets()) {
             CAPTURE(target.name, codes.alphabet.element, codes.count, dtype_name(dtype), block,
                     kind);
-            check_survey(kernels_for(target.name), sample.patch);
+            check_survey(kernels_for(target.name), sample.tile);
             check_encoding(kernels_for(target.name), sample);
           }
         }
@@ -221,7 +221,7 @@ TEST_CASE("every build surveys and encodes as the plain one does") {
   }
 }
 
-TEST_CASE("every build encodes the usual patch as the plain one does") {
+TEST_CASE("every build encodes the usual tile as the plain one does") {
   std::mt19937 random(3);
   for (const Codes& codes : all_alphabets()) {
     for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
@@ -253,20 +253,20 @@ void check_each_bf16_value(Element element, float scale, u8 treatment) {
       const u32 sign = (i + 1) % 2 << alphabet.sign_position;
       codes[i] = static_cast<u8>(sign | (first / columns + i / 2) % (alphabet.largest_code + 1));
     }
-    const Patch patch{
+    const Tile tile{
         alphabet,       DType::BF16,   1, columns, {reinterpret_cast<const u8*>(values.data())},
         {codes.data()}, scales.data(), 2, 1,       32};
     std::array<u8, columns> out{};
-    const Encoding encoding{scales.data(), treatments.data(), {out.data()}};
+    const NewCodes encoding{scales.data(), treatments.data(), {out.data()}};
     const auto result = [&](const Outcome& outcome) {
       return std::tuple(std::exchange(out, {}), outcome.tally.codes_changed, outcome.tally.clipped);
     };
-    const auto expected = result(plain::kernels.encode(patch, encoding));
+    const auto expected = result(plain::kernels.encode(tile, target));
     for (const SimdTarget& target : simd_targets()) {
       const Kernels& build = kernels_for(target.name);
-      if (result(build.encode(patch, encoding)) != expected)
+      if (result(build.encode(tile, target)) != expected)
         FAIL(target.name << " from " << first << " under " << scale);
-      const std::optional<Outcome> packed = try_packed(build, patch, encoding);
+      const std::optional<Outcome> packed = try_packed(build, tile, target);
       if (packed && result(*packed) != expected)
         FAIL(target.name << ", packed, from " << first << " under " << scale);
     }
@@ -314,11 +314,11 @@ TEST_CASE("a group whose r are all zero is never overlooked") {
         std::fill_n(&sample.codes[3 * Sample::columns + 64], 32, codes.alphabet.nearest(-0.0F));
       }
       std::vector<u8> out(Sample::cells);
-      const Encoding encoding{
+      const NewCodes encoding{
           sample.new_scales.data(), sample.treatments.data(), {out.data(), Sample::columns}};
-      CHECK(plain::kernels.encode(sample.patch, encoding).may_be_blank);
+      CHECK(plain::kernels.encode(sample.tile, target).may_be_blank);
       for (const SimdTarget& target : simd_targets())
-        CHECK(kernels_for(target.name).encode(sample.patch, encoding).may_be_blank);
+        CHECK(kernels_for(target.name).encode(sample.tile, target).may_be_blank);
     }
   }
 }
@@ -328,12 +328,12 @@ TEST_CASE("a group of zeros is noticed among packed codes, and no other is taken
   for (const SimdTarget& target : simd_targets()) {
     Sample sample({float_alphabet(Element::e2m1), 16}, DType::BF16, {1, 32}, Kind::powers, random);
     std::vector<u8> out(Sample::cells);
-    const Encoding encoding{
+    const NewCodes encoding{
         sample.new_scales.data(), sample.treatments.data(), {out.data(), Sample::columns}};
     for (const bool blank : {false, true}) {
       for (u64 i = 0; blank && i < 32; ++i)
         sample.codes[3 * Sample::columns + 96 + i] = static_cast<u8>(random() & 8);
-      const auto outcome = try_packed(kernels_for(target.name), sample.patch, encoding);
+      const auto outcome = try_packed(kernels_for(target.name), sample.tile, target);
       CHECK((outcome && outcome->may_be_blank == blank));
     }
   }

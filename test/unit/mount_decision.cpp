@@ -80,7 +80,7 @@ struct Job {
   }
 
   Plan plan;
-  ConvertOptions options;
+  DeliveryOptions options;
   MountState state;
   MountMemory memory;
 };

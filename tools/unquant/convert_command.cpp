@@ -11,7 +11,7 @@ class ConvertRun final : public WritingRun {
   void run(Progress& progress) override { convert(options(), findings_, progress, report_); }
 
  private:
-  const DeliveryReport& delivery() const override { return report_; }
+  const ConvertReport& delivery() const override { return report_; }
 
   void write_tensors(JsonWriter& json) const override {
     const PlanSummary& summary = report_.summary;
@@ -46,36 +46,6 @@ class ConvertRun final : public WritingRun {
                                                 with_commas(summary.kept_f32)));
     add_row(table, "dropped", {summary.dropped, 0}, "of no use to a dense model");
     return finish_table(std::move(table)) + merge_text();
-  }
-
-  void write_merge(JsonWriter& json) const {
-    const MergeReport& merge = report_.merge;
-    json.key("adapters").objects(merge.adapters, [&](const MergeReport::Entry& adapter) {
-      json.field("path", adapter.path);
-      json.field("updated", adapter.updated);
-      json.field("replaced", adapter.replaced);
-      json.field("unselected", adapter.unselected);
-    });
-    if (merge.adapters.empty()) return;
-    json.field("untied", merge.untied);
-    if (merge.vocab_size) json.field("vocab_size", *merge.vocab_size);
-  }
-
-  std::string merge_text() const {
-    const MergeReport& merge = report_.merge;
-    std::string text;
-    for (const MergeReport::Entry& adapter : merge.adapters) {
-      text += fmt::format("Merged {}: {} updated", printable(adapter.path),
-                          count_of(adapter.updated, "tensor"));
-      if (adapter.replaced > 0) text += fmt::format(", {} replaced", with_commas(adapter.replaced));
-      if (adapter.unselected > 0)
-        text += fmt::format(", {} left out", with_commas(adapter.unselected));
-      text += ".\n";
-    }
-    if (merge.vocab_size)
-      text += fmt::format("The vocabulary now has {} tokens.\n", with_commas(*merge.vocab_size));
-    if (merge.untied) text += "The head now differs from the embedding, so they are not tied.\n";
-    return text;
   }
 
   ConvertReport report_;

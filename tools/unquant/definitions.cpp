@@ -255,10 +255,12 @@ CommandDefinition quantize_command() {
           "quantize",
           "Write a dense checkpoint in the layout of a quantized one",
           {{"DENSE", source_help}, {"DEST", destination_help}},
-          with_common_flags({layout, output_flags(),
+          with_common_flags({layout, output_flags(), adapter_flags(),
                              naming_flags("Rename the tensors of DENSE first, as convert would")}),
           {{"Back to the original's format, after fine-tuning",
             "unquant quantize merged release --like gpt-oss-120b"},
+           {"Merge an adapter on the way, with no dense copy and one rounding",
+            "unquant quantize Qwen3-8B release --like Qwen3-8B-FP8 --adapter my-lora"},
            {"With new scales throughout, for weights that have moved far",
             "unquant quantize tuned release --like hf://Qwen/Qwen3-8B-FP8 --scales fresh"}}};
 }

@@ -37,7 +37,7 @@ class QuantizeRun final : public WritingRun {
   }
 
  private:
-  const DeliveryReport& delivery() const override { return report_; }
+  const ConvertReport& delivery() const override { return report_; }
 
   void write_tensors(JsonWriter& json) const override {
     json.key("encoded").objects(report_.encoded, [&](const auto& entry) {
@@ -47,9 +47,10 @@ class QuantizeRun final : public WritingRun {
     });
     json.field("dense", report_.dense.tensors);
     json.field("copied", report_.copied.tensors);
+    if (!report_.merge.adapters.empty()) write_merge(json);
     json.field("weights_total", report_.weights_total);
     write_tally(json, report_.total);
-    json.key("weights").objects(report_.weights, [&](const QuantizeReport::Weight& weight) {
+    json.key("weights").objects(report_.weights, [&](const QuantizeReport::EncodedWeight& weight) {
       json.field("name", weight.name);
       json.field("format", weight.format);
       write_tally(json, weight.tally);
@@ -61,7 +62,7 @@ class QuantizeRun final : public WritingRun {
     for (const auto& [format, tally] : report_.encoded) add_row(table, "encoded", tally, format);
     add_row(table, "dense", report_.dense, "as in the reference");
     add_row(table, "copied", report_.copied, "from the reference");
-    return finish_table(std::move(table)) + weights_text();
+    return finish_table(std::move(table)) + merge_text() + weights_text();
   }
 
   /// The totals, and under them the weights with the largest errors.
@@ -76,8 +77,8 @@ class QuantizeRun final : public WritingRun {
     table.add({"", "codes changed", "refitted", "clipped", "error", "update kept"});
     table.add(tally_row(scope, report_.total));
 
-    std::vector<const QuantizeReport::Weight*> worst;
-    for (const QuantizeReport::Weight& weight : report_.weights) {
+    std::vector<const QuantizeReport::EncodedWeight*> worst;
+    for (const QuantizeReport::EncodedWeight& weight : report_.weights) {
       const encode::Tally& tally = weight.tally;
       if (settings_.verbose || tally.codes_changed > 0 || tally.update_squares > 0)
         worst.push_back(&weight);

@@ -1,9 +1,9 @@
 // What the command line asks for, checked and in the library's terms.
 #pragma once
 
-#include "commands/quantize/options.h"
+#include "commands/writing.h"
 #include "kernels/comparison.h"
-#include "output/plan.h"
+#include "tensor/encoding.h"
 
 namespace unquant::cli {
 

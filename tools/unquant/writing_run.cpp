@@ -61,7 +61,7 @@ void WritingRun::write_json(JsonWriter& json) const {
 
 std::string WritingRun::destination() const { return printable(settings_.paths[1]); }
 
-void WritingRun::add_row(Table& table, const char* action, const Tally& tally,
+void WritingRun::add_row(Table& table, const char* action, const TensorCount& tally,
                          const std::string& detail) {
   if (tally.tensors == 0) return;
   table.add({action, count_of(tally.tensors, "tensor"),
@@ -74,6 +74,36 @@ std::string WritingRun::finish_table(Table table) const {
   return table.text() +
          fmt::format("skipped  {}\n", printable(first_few(delivery().summary.skipped,
                                                           settings_.verbose ? SIZE_MAX : 8)));
+}
+
+void WritingRun::write_merge(JsonWriter& json) const {
+  const MergeReport& merge = delivery().merge;
+  json.key("adapters").objects(merge.adapters, [&](const MergeReport::Entry& adapter) {
+    json.field("path", adapter.path);
+    json.field("updated", adapter.updated);
+    json.field("replaced", adapter.replaced);
+    json.field("unselected", adapter.unselected);
+  });
+  if (merge.adapters.empty()) return;
+  json.field("untied", merge.untied);
+  if (merge.vocab_size) json.field("vocab_size", *merge.vocab_size);
+}
+
+std::string WritingRun::merge_text() const {
+  const MergeReport& merge = delivery().merge;
+  std::string text;
+  for (const MergeReport::Entry& adapter : merge.adapters) {
+    text += fmt::format("Merged {}: {} updated", printable(adapter.path),
+                        count_of(adapter.updated, "tensor"));
+    if (adapter.replaced > 0) text += fmt::format(", {} replaced", with_commas(adapter.replaced));
+    if (adapter.unselected > 0)
+      text += fmt::format(", {} left out", with_commas(adapter.unselected));
+    text += ".\n";
+  }
+  if (merge.vocab_size)
+    text += fmt::format("The vocabulary now has {} tokens.\n", with_commas(*merge.vocab_size));
+  if (merge.untied) text += "The head now differs from the embedding, so they are not tied.\n";
+  return text;
 }
 
 std::string WritingRun::files_text() const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "commands.h"
-#include "output/delivery.h"
+#include "commands/writing.h"
 #include "terminal.h"
 
 namespace unquant::cli {
@@ -19,13 +19,17 @@ class WritingRun : public CommandRun {
   ConvertOptions options() const;
 
   /// A row of the table of tensors, unless there are none.
-  static void add_row(Table& table, const char* action, const Tally& tally,
+  static void add_row(Table& table, const char* action, const TensorCount& tally,
                       const std::string& detail);
 
   /// The table, with what was left out and skipped.
   std::string finish_table(Table table) const;
 
-  virtual const DeliveryReport& delivery() const = 0;
+  /// What the adapters have done.
+  void write_merge(JsonWriter& json) const;
+  std::string merge_text() const;
+
+  virtual const ConvertReport& delivery() const = 0;
 
   /// What became of the tensors.
   virtual std::string tensors_text() const = 0;

@@ -13,10 +13,13 @@ bool holds_floats(const OutputTensor& tensor) {
   return tensor.quantized() || is_dense_float(tensor.stored_dtype());
 }
 
-/// The type in which a tensor's values are compared with those that REF stores as `stored`.
+/// The type in which a tensor's values are compared with those that REF stores as `stored`. What an
+/// adapter has changed is read in F32, so that it is rounded only once.
 DType reading_type(const OutputTensor& tensor, DType stored) {
   const DType own = tensor.stored_dtype();
-  return tensor.quantized() || (own == DType::F64 && stored != DType::F64) ? DType::F32 : own;
+  return tensor.quantized() || tensor.adapted() || (own == DType::F64 && stored != DType::F64)
+             ? DType::F32
+             : own;
 }
 
 /// Scales of activations and of the KV cache, as opposed to markers and descriptors.
@@ -30,6 +33,22 @@ bool was_calibrated(const StoredTensor& tensor) {
 /// "a." for "a.b.".
 std::string_view parent_of(std::string_view module) {
   return module_of(module.substr(0, module.size() - 1));
+}
+
+/// "a.mlp." for "a.mlp.up_proj.weight", and for a stack of experts "a.mlp.up_proj" too.
+std::string_view parent_module(const Encoding& weight) {
+  const std::string_view codes = weight.recipe().codes().name;
+  const std::string_view module = module_of(codes);
+  return !module.empty() && last_component(codes).starts_with("weight") ? parent_of(module)
+                                                                        : module;
+}
+
+bool gets_new_bytes(const Encoding& weight, const StoredTensor& part) {
+  const auto is = [&](const Parameter* parameter) {
+    return parameter && parameter->tensor == &part;
+  };
+  return &part == &weight.recipe().codes() ||
+         (weight.mode != ScaleMode::keep && (is(weight.scales()) || is(weight.global_scale())));
 }
 
 std::vector<SetContents> pair_sets(const Model& dense, const Model& reference) {
@@ -146,7 +165,8 @@ class Matcher {
 
   /// DENSE's tensor, with no regard to REF's values.
   void add_replacement(const OutputTensor& model, const OutputTensor& dense) {
-    if (dense.shape != model.shape) {
+    // An adapter that brings new tokens has said that they are meant.
+    if (dense.shape != model.shape && !dense.replaced) {
       note(Code::shape_differs, dense,
            "{} is {} in DENSE but {} in the reference; if that is meant, as with new tokens, pass "
            "--allow shape-differs",
@@ -162,41 +182,32 @@ class Matcher {
     add_view({&renamed, {type}, verbatim}, contents_.summary.dense);
   }
 
-  void add_source(const OutputTensor& model, const Source& source) {
+  void add_source(const OutputTensor& model, const Encoding::Source& source) {
     const Recipe& recipe = source.segment->recipe;
     if (recipe.units() == 0) return add_copies(recipe);
     const DType dtype = reading_type(*source.dense, recipe.codes().dtype);
     const auto [known, is_new] = weight_of_.try_emplace(&recipe.codes(), contents_.weights.size());
     if (!is_new) {
-      Weight& weight = contents_.weights[known->second];
+      Encoding& weight = contents_.weights[known->second];
       weight.name = recipe.codes().name;
       weight.sources.push_back(source);
       if (weight.dtype != dtype) weight.dtype = DType::F32;
       return;
     }
 
-    Weight& weight = contents_.weights.emplace_back(
-        Weight{model.segments.size() == 1 ? model.name : recipe.codes().name, {source}, dtype});
+    Encoding& weight = contents_.weights.emplace_back(Encoding{
+        model.segments.size() == 1 ? model.name : recipe.codes().name, {source}, dtype, mode_});
     if (recipe.quantized()) weight.scheme = schemes_.at(&recipe.codes());
-    weight.set = set_.reference->weights;
+    contents_.weight_sets.push_back(set_.reference->weights);
+    if (weight.global_scale() && mode_ != ScaleMode::keep)
+      contents_.siblings[set_.reference->weights->qualified(parent_module(weight))].push_back(
+          &weight);
     ContentsSummary& summary = contents_.summary;
     const size_t first =
         add_parts(recipe, recipe.quantized() ? summary.encoded[recipe.format] : summary.dense);
-    for (size_t i = first; i < set_.views.size(); ++i) {
-      const OutputTensor* tensor = set_.views[i].tensor;
-      if (const auto kind = product_kind(weight, tensor->first_codes()))
-        contents_.products.emplace(tensor, Product{*kind, known->second});
+    for (View& view : std::span(set_.views).subspan(first)) {
+      if (gets_new_bytes(weight, view.tensor->first_codes())) view.encoding = &weight;
     }
-  }
-
-  std::optional<Product::Kind> product_kind(const Weight& weight, const StoredTensor& part) const {
-    const auto is = [&](const Parameter* parameter) {
-      return parameter && parameter->tensor == &part;
-    };
-    if (&part == &weight.recipe().codes()) return Product::Kind::codes;
-    if (is(weight.scales()) && mode_ != ScaleMode::keep) return Product::Kind::scales;
-    if (is(weight.global_scale()) && mode_ != ScaleMode::keep) return Product::Kind::global_scales;
-    return std::nullopt;
   }
 
   void add_copies(const Recipe& recipe) {
@@ -204,9 +215,9 @@ class Matcher {
   }
 
   /// Adds a weight's stored tensors as one bundle. Returns the position of the first.
-  size_t add_parts(const Recipe& recipe, unquant::Tally& tally) {
+  size_t add_parts(const Recipe& recipe, TensorCount& tally) {
     const size_t first = set_.views.size();
-    unquant::Tally parts;
+    TensorCount parts;
     for (const StoredTensor* part : recipe.parts) {
       if (names_.contains(part->name)) {
         shared_.insert(part);
@@ -220,11 +231,11 @@ class Matcher {
     return first;
   }
 
-  void add_stored(const StoredTensor& tensor, unquant::Tally& tally) {
+  void add_stored(const StoredTensor& tensor, TensorCount& tally) {
     add_view({&contents_.stored.emplace_back(tensor), {tensor.dtype}, true}, tally);
   }
 
-  void add_view(const View& view, unquant::Tally& tally) {
+  void add_view(const View& view, TensorCount& tally) {
     names_.insert(view.tensor->name);
     set_.views.push_back(view);
     set_.bundles.push_back(view.bytes());
@@ -235,11 +246,11 @@ class Matcher {
   /// Refuses what shows only once all tensors have been seen.
   void check_weights() {
     for (size_t i = first_weight_; i < contents_.weights.size(); ++i) {
-      const Weight& weight = contents_.weights[i];
+      const Encoding& weight = contents_.weights[i];
       const Recipe& recipe = weight.recipe();
       const Location location{recipe.codes().file->path(), weight.name};
       u64 units = 0;
-      for (const Source& source : weight.sources) units += source.segment->count;
+      for (const Encoding::Source& source : weight.sources) units += source.segment->count;
       if (units != recipe.units()) {
         findings_.add(Code::unsupported, location,
                       "only a part of {} has values in DENSE, or is selected, and it can only be "
@@ -359,6 +370,9 @@ Contents match_tensors(const Model& dense, const Model& reference, ScaleMode mod
   contents.sets = pair_sets(dense, reference);
   const bool sound = !findings.failed();
   for (SetContents& set : contents.sets) Matcher(contents, set, mode, sound, findings).run();
+  for (const auto& [parent, siblings] : contents.siblings) {
+    for (Encoding* weight : siblings) weight->siblings = siblings;
+  }
   return contents;
 }
 

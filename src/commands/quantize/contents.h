@@ -4,19 +4,10 @@
 #include <deque>
 #include <unordered_map>
 
-#include "commands/quantize/options.h"
-#include "commands/quantize/weight.h"
 #include "output/builder.h"
+#include "tensor/encoding.h"
 
 namespace unquant::encode {
-
-/// A stored tensor of a weight that gets new bytes.
-struct Product {
-  enum class Kind : u8 { codes, scales, global_scales };
-
-  Kind kind;
-  size_t weight;
-};
 
 /// One set of the output. One of its two sides may be null.
 struct SetContents {
@@ -30,19 +21,21 @@ struct SetContents {
 };
 
 struct ContentsSummary {
-  std::map<std::string, unquant::Tally> encoded;  ///< By format.
-  unquant::Tally dense;
-  unquant::Tally copied;  ///< From REF.
+  std::map<std::string, TensorCount> encoded;  ///< By format.
+  TensorCount dense;
+  TensorCount copied;  ///< From REF.
   u64 input_bytes = 0;
 };
 
 struct Contents {
   std::vector<SetContents> sets;
-  std::deque<Weight> weights;
+  std::deque<Encoding> weights;
   std::deque<OutputTensor> stored;  ///< REF's tensors, as the views of `sets` point at them.
 
-  /// By a view's tensor. Every other view gives its own bytes.
-  std::unordered_map<const OutputTensor*, Product> products;
+  /// For each of `weights`, the set of REF that it is in.
+  std::vector<const WeightSet*> weight_sets;
+  /// The weights whose global scales may move, by their parent module.
+  std::map<std::string, std::vector<Encoding*>> siblings;
   ContentsSummary summary;
 
   std::vector<const OutputTensor*> copied_weights;  ///< Those of REF that DENSE lacks.

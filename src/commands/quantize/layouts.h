@@ -1,8 +1,8 @@
 // Which of the layouts that can be read can be written too.
 #pragma once
 
-#include "commands/quantize/weight.h"
 #include "formats/description.h"
+#include "tensor/encoding.h"
 
 namespace unquant::encode {
 

@@ -1,9 +1,12 @@
 #include "commands/quantize/preflight.h"
 
+#include <cmath>
+
 #include "base/hash.h"
 #include "base/text.h"
 #include "base/threads.h"
-#include "commands/quantize/tile_encoder.h"
+#include "engine/encode/encoder.h"
+#include "engine/engine.h"
 #include "engine/view.h"
 
 namespace unquant::encode {
@@ -15,7 +18,8 @@ constexpr u64 first_sampled_weights = 256;
 
 /// Of a weight that is stored transposed, each stored column costs a read of DENSE.
 constexpr u64 sampled_transposed_rows = 64;
-constexpr u64 sampled_column_step = 128;
+constexpr u64 sampled_column_step = 32;
+constexpr u64 least_sampled_units = 128;
 
 /// If the output follows less of the update than this, the fine-tuning may be lost.
 constexpr double least_update_kept = 0.5;
@@ -30,62 +34,72 @@ constexpr double least_even_error = 0.75;
 /// all of it.
 constexpr double most_update_for_old_activations = 1;
 
-Resources on_cpu(Resources resources) {
-  resources.device = Resources::Device::cpu;
-  return resources;
-}
-
-std::vector<const Weight*> choose_weights(const Contents& contents, u64 most) {
-  std::vector<const Weight*> all;
-  for (const Weight& weight : contents.weights) {
+std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most) {
+  std::vector<const Encoding*> all;
+  for (const Encoding& weight : contents.weights) {
     if (weight.recipe().quantized()) all.push_back(&weight);
   }
-  std::vector<const Weight*> chosen;
+  std::vector<const Encoding*> chosen;
   for (const size_t position : spread_sample(all.size(), std::min<u64>(all.size(), most)))
     chosen.push_back(all[position]);
   return chosen;
 }
 
 /// About `units` from the middle of the weight, scaled up to stand for all of it.
-UpdateSample sample_weight(const Weight& weight, u64 units, TileEncoder& encoder) {
+UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& policy) {
   const Recipe& recipe = weight.recipe();
-  const Tiling tiling(weight, {units, MiB, sampled_transposed_rows * recipe.pitch});
-  Tile tile = tiling.tile((tiling.count() - 1) / 2);
-  Rect& rect = tile.rect;
+  // Where one side is stored transposed, a row of the sample is a column there, which costs a read
+  // of each stored row. So the sample is a block, and else it is as few rows as will do.
+  u64 rows = recipe.transposed ? sampled_transposed_rows : 0;
+  const bool is_permuted = weight.sources.front().dense->main_recipe().has(Role::row_order);
+  if (rows == 0 && has_scattered_values(weight) && !is_permuted)
+    rows = static_cast<u64>(std::sqrt(units));
+  const Tiling tiling(weight, 4 * MiB, rows, units);
+
+  Piece piece = tiling.piece((tiling.strips() / tiling.strips_per_piece() - 1) / 2);
+  Rect& rect = piece.rect;
   if (rect.size() == 0) return {};
   if (rect.size() > units) {
-    rect.rows = std::min(
-        rect.rows, recipe.transposed ? sampled_transposed_rows : ceil_div(units, rect.columns));
+    rect.rows = std::min(rect.rows, rows > 0 ? rows : ceil_div(units, rect.columns));
     rect.columns =
         std::min(rect.columns, round_up(ceil_div(units, rect.rows), sampled_column_step));
-    tile.codes.end = std::min(tile.codes.end, tile.codes.begin + rect.rows * recipe.pitch);
+    piece.codes.end = std::min(piece.codes.end, piece.codes.begin + rect.rows * recipe.pitch);
   }
 
   Settled settled;
-  settled.read_old_scales(weight, tiling);
+  settled.read_old_scales(weight, tiling, nullptr);
+  const ReadLimits limits;
+  Reader reader(limits);
+  Visit visit{weight, tiling, settled, {piece, rect}, reader, nullptr, nullptr, true};
+  std::vector<Extent> extents;
+  add_value_extents(weight, visit.area(), extents);
+  BatchLayout layout(std::move(extents));
+  Buffer memory;
+  memory.reserve(layout.bytes);
+  Batch batch(std::move(layout), memory.data(), large_read_bytes, false);
+  batch.load();
+  visit.values = &batch;
+
+  Encoder encoder(limits, policy);
+  encoder.load(visit, encoder.spare);
   UpdateSample whole;
-  whole.add(encoder.sample(weight, tiling, tile, settled),
+  whole.add(encoder.sample(visit, encoder.spare),
             static_cast<double>(recipe.units()) / static_cast<double>(rect.size()));
   return whole;
 }
 
-UpdateSample sample_weights(std::span<const Weight* const> weights, const Resources& resources,
-                            Findings& findings) {
-  if (weights.empty()) return {};
-  Resources small = on_cpu(resources);
-  small.chunk_rows = 0;
-  const Engine engine(small, Workload(), findings);
-  const bool any_far = std::ranges::any_of(weights, [](const Weight* weight) {
+UpdateSample sample_weights(std::span<const Encoding* const> weights, const Resources& resources,
+                            const Policy& policy) {
+  const bool any_far = std::ranges::any_of(weights, [](const Encoding* weight) {
     return is_far(std::max(weight->recipe().codes().file->medium(),
-                           medium_of(*weight->sources.front().dense)));
+                           weight->sources.front().dense->first_codes().file->medium()));
   });
-
   std::vector<UpdateSample> samples(weights.size());
-  for_each_in_parallel(weights.size(), any_far ? far_readers : engine.budget().threads, [&](u64 i) {
-    TileEncoder encoder(engine, ScaleMode::keep, findings.policy(), false);
-    samples[i] = sample_weight(
-        *weights[i], std::max(sampled_units / weights.size(), sampled_column_step), encoder);
-  });
+  for_each_in_parallel(
+      weights.size(), any_far ? far_readers : resources.usable_threads(), [&](u64 i) {
+        samples[i] = sample_weight(
+            *weights[i], std::max(sampled_units / weights.size(), least_sampled_units), policy);
+      });
   UpdateSample total;
   for (const UpdateSample& sample : samples) total.add(sample, 1);
   return total;
@@ -96,8 +110,8 @@ UpdateSample sample_weights(std::span<const Weight* const> weights, const Resour
 UpdateSample sample_model(const Contents& contents, const Resources& resources,
                           Findings& findings) {
   for (u64 count = first_sampled_weights;; count *= 16) {
-    const std::vector<const Weight*> weights = choose_weights(contents, count);
-    const UpdateSample sample = sample_weights(weights, resources, findings);
+    const std::vector<const Encoding*> weights = choose_weights(contents, count);
+    const UpdateSample sample = sample_weights(weights, resources, findings.policy());
     if (sample.update_squares > 0 || weights.size() < count) return sample;
   }
 }
@@ -136,8 +150,11 @@ void check_copied_weights(const Contents& contents, const Resources& resources,
     views.push_back({weight, {DType::F32}});
   if (views.empty()) return;
   AnomalyLog log;
-  Engine(on_cpu(resources), Workload({&views, 1}), findings)
-      .stream({&views, 1}, [&](const Chunk& chunk) { log.add(chunk); });
+  Resources on_cpu = resources;
+  on_cpu.device = Resources::Device::cpu;
+  Engine(on_cpu, Workload({&views, 1}), findings).stream({&views, 1}, [&](const Chunk& chunk) {
+    log.add(chunk);
+  });
   for (const auto& [view, seen] : log.entries()) {
     if (seen.zero_scales > 0) findings.add(zero_scale_finding(*view.tensor));
     if (seen.overflows > 0) findings.add(overflow_finding(*view.tensor, DType::F32));

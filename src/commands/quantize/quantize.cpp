@@ -4,7 +4,7 @@
 #include "checkpoint/file_names.h"
 
 #include "commands/quantize/preflight.h"
-#include "commands/quantize/shard_encoder.h"
+
 #include "output/guards.h"
 
 namespace unquant {
@@ -114,15 +114,16 @@ class QuantizedSideFiles {
   std::map<Path, Path> quantizer_files_;
 };
 
-void report_weights(const encode::Contents& contents, const encode::ShardEncoder& encoder,
-                    QuantizeReport& report) {
+/// The tallies are keyed by weights that end with `contents`, so they are given their names here.
+void report_weights(const encode::Contents& contents, QuantizeReport& report) {
+  const Tallies tallies = std::exchange(report.tallies, {});
   for (size_t i = 0; i < contents.weights.size(); ++i) {
-    const encode::Weight& weight = contents.weights[i];
+    const Encoding& weight = contents.weights[i];
     if (weight.recipe().quantized()) ++report.weights_total;
-    if (const auto& tally = encoder.tallies()[i]) {
+    if (const auto tally = tallies.find(&weight); tally != tallies.end()) {
       report.weights.push_back(
-          {weight.set->qualified(weight.name), weight.recipe().format, *tally});
-      report.total += *tally;
+          {contents.weight_sets[i]->qualified(weight.name), weight.recipe().format, tally->second});
+      report.total += tally->second;
     }
   }
 }
@@ -134,10 +135,9 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   refuse_bad_destination(options.source, options.destination);
   refuse_bad_destination(options.reference, options.destination);
 
-  ModelOptions model_options = options.model;
-  model_options.source.destination = options.destination;
-  ModelLoader loader(model_options);
+  ModelLoader loader(options.loading());
   const auto dense = load_dense(loader, options.source, findings);
+  const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
   const auto reference = loader.load_reference(options.reference, findings);
   if (!reference->sets.empty() && reference->sets.front().weights->gguf)
     fail(Code::unsupported, {options.reference.string()},
@@ -150,7 +150,7 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
 
   const encode::Contents contents =
       encode::match_tensors(*dense, *reference, options.scales, findings);
-  PlanBuilder builder(options);
+  PlanBuilder builder(options, {&dense->checkpoint, &reference->checkpoint});
   builder.select_sets(*dense);
   if (!builder.check_set_count(contents.sets.size(), findings)) return;
   for (const encode::SetContents& set : contents.sets)
@@ -160,24 +160,27 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   Plan plan = builder.finish();
   plan.summary.input_bytes = contents.summary.input_bytes;
 
-  encode::ShardEncoder encoder(contents, reference->checkpoint, options.scales, options.resources,
-                               findings);
-  plan.maker = &encoder;
+  plan.encodes = true;
+  if (plan.single_file ||
+      !dense->checkpoint.side_files.has(dense->sets.front().weights->folder / "config.json")) {
+    const Config& own = dense->sets.front().weights->config;
+    refuse_unfitting_config(own.path.empty() ? reference->sets.front().weights->config : own,
+                            report.merge, findings);
+  }
   if (!findings.failed()) encode::check_copied_weights(contents, options.resources, findings);
   if (!findings.failed())
     encode::judge_update(contents, options.scales, options.resources, findings);
-  if (findings.failed())
-    return check_destination(plan, dense->checkpoint, options, findings.policy());
+
   report.encoded = contents.summary.encoded;
   report.dense = contents.summary.dense;
   report.copied = contents.summary.copied;
   try {
-    deliver(plan, dense->checkpoint, options, findings, progress, report);
+    deliver(plan, options.delivery(), findings, progress, report);
   } catch (const Error&) {
-    report_weights(contents, encoder, report);
+    report_weights(contents, report);
     throw;
   }
-  report_weights(contents, encoder, report);
+  report_weights(contents, report);
 }
 
 }  // namespace unquant

@@ -1,9 +1,9 @@
 // The `quantize` command.
 #pragma once
 
-#include "commands/quantize/options.h"
+#include "commands/writing.h"
 #include "kernels/encode/kernels.h"
-#include "output/delivery.h"
+#include "tensor/encoding.h"
 
 namespace unquant {
 
@@ -12,19 +12,19 @@ struct QuantizeOptions : ConvertOptions {
   ScaleMode scales = ScaleMode::automatic;
 };
 
-struct QuantizeReport : DeliveryReport {
-  struct Weight {
+struct QuantizeReport : ConvertReport {
+  struct EncodedWeight {
     std::string name;
     std::string format;
     encode::Tally tally;
   };
 
-  std::map<std::string, Tally> encoded;  ///< By format.
-  Tally dense;
-  Tally copied;  ///< From the reference.
+  std::map<std::string, TensorCount> encoded;  ///< By format.
+  TensorCount dense;
+  TensorCount copied;  ///< From the reference.
 
   /// Those of the quantized weights that this run has encoded, and their sum.
-  std::vector<Weight> weights;
+  std::vector<EncodedWeight> weights;
   encode::Tally total;
   u64 weights_total = 0;  ///< In the whole output.
 };

@@ -73,8 +73,8 @@ class Reporter {
 
   void add(const Chunk& chunk) {
     const std::lock_guard lock(mutex_);
-    State& state = states_[chunk.task.item];
-    state.units += chunk.task.end - chunk.task.begin;
+    State& state = states_[chunk.item];
+    state.units += chunk.end - chunk.begin;
     state.seen += chunk.anomalies;
     advance();
   }
@@ -154,15 +154,14 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
       lists,
       [&](const Chunk& chunk) {
         reporter.add(chunk);
-        if (chunk.task.begin == 0)
-          progress.begin_shard(chunk.task.view.tensor->first_codes().file->path());
-        std::atomic<bool>& seen = has_value[chunk.task.item];
-        if (!seen && !all_zero(chunk.task.view.output.dtype, chunk.bytes)) seen = true;
+        if (chunk.begin == 0) progress.begin_shard(chunk.view.tensor->first_codes().file->path());
+        std::atomic<bool>& seen = has_value[chunk.item];
+        if (!seen && !all_zero(chunk.view.output.dtype, chunk.bytes)) seen = true;
         progress.done.fetch_add(chunk.bytes.size(), std::memory_order_relaxed);
       },
-      [&](const Task& task, const Error& error) {
+      [&](const ViewRange& range, const Error& error) {
         if (info(error.finding().code).topic != Topic::data) return false;
-        reporter.add_fault(task.item, error.finding());
+        reporter.add_fault(range.item, error.finding());
         return true;
       });
 

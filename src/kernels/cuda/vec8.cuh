@@ -87,19 +87,19 @@ UNQUANT_SHARED float whole_number(u32 field, i32 offset) {
 // loads of several rows under way before it needs the first.
 
 template <class RawType>
-struct RowReader {
+struct Reader {
   using Raw = RawType;
   UNQUANT_SHARED static Raw fetch(const Slice& slice, u64 row, u64 column) {
     return load_aligned<Raw>(slice.codes + row * slice.pitch + column / 8 * sizeof(Raw));
   }
 };
 
-struct F32Reader : RowReader<Vec8> {
+struct F32Reader : Reader<Vec8> {
   UNQUANT_SHARED static Vec8 unpack(const Slice&, const Raw& raw) { return raw; }
 };
 
 template <Element element>
-struct HalfReader : RowReader<Pack<u32, 4>> {
+struct HalfReader : Reader<Pack<u32, 4>> {
   UNQUANT_SHARED static Vec8 unpack(const Slice&, const Raw& raw) {
     Vec8 values;
     UNQUANT_UNROLL
@@ -117,7 +117,7 @@ struct HalfReader : RowReader<Pack<u32, 4>> {
 
 /// With its fields moved to an F16's places, E5M2 reads as its value and E4M3 as its value / 2^8.
 template <Element element>
-struct Fp8Reader : RowReader<Pack<u32, 2>> {
+struct Fp8Reader : Reader<Pack<u32, 2>> {
   UNQUANT_SHARED static Vec8 unpack(const Slice&, const Raw& raw) {
     Vec8 values;
     UNQUANT_UNROLL
@@ -142,7 +142,7 @@ struct Fp8Reader : RowReader<Pack<u32, 2>> {
 };
 
 /// Eight nibbles, in the order of their columns unless they are interleaved.
-struct NibbleReader : RowReader<u32> {
+struct NibbleReader : Reader<u32> {
   UNQUANT_SHARED static u32 low_first(const Slice& slice, u32 word) {
     if (slice.coding.packing != Packing::high_first) return word;
     return (word >> 4 & 0x0F0F'0F0F) | (word << 4 & 0xF0F0'F0F0);

@@ -247,22 +247,22 @@ HWY_INLINE Bytes encode_step(Encoder& encoder, const u8* values, Bytes old_codes
   return hn::IfThenElse(hn::Eq(not_zeros, hn::Zero(bytes)), old_codes, nearest);
 }
 
-/// Groups are whole steps, and scales are positive. Nothing if the patch turns out not to be usual.
+/// Groups are whole steps, and scales are positive. Nothing if the tile turns out not to be usual.
 template <class Encoder>
-HWY_FLATTEN std::optional<Tally> encode(const Patch patch, const Encoding encoding, u8 treatment) {
+HWY_FLATTEN std::optional<Tally> encode(const Tile tile, const NewCodes target, u8 treatment) {
   const Bytes never_kept = each_byte(treatment & encode_all);
-  const int cell_shift = std::countr_zero(patch.block_columns);
-  const u64 rows_per_sum = std::max<u64>(256 * step / patch.columns, 1);
+  const int cell_shift = std::countr_zero(tile.block_columns);
+  const u64 rows_per_sum = std::max<u64>(256 * step / tile.columns, 1);
   Encoder encoder;
   Tally tally;
   u64 same_codes = 0;
 
-  for (u64 top = 0; top < patch.rows; top += rows_per_sum) {
+  for (u64 top = 0; top < tile.rows; top += rows_per_sum) {
     StepSums sums;
-    for (u64 row = top; row < std::min(top + rows_per_sum, patch.rows); ++row) {
-      const u8* values = patch.values[row];
-      const u8* codes = patch.codes[row];
-      u8* out = encoding.codes[row];
+    for (u64 row = top; row < std::min(top + rows_per_sum, tile.rows); ++row) {
+      const u8* values = tile.values[row];
+      const u8* codes = tile.codes[row];
+      u8* out = target.codes[row];
       const auto take_step = [&](u64 column) HWY_ATTR {
         prefetch_values(values + 2 * column, 2 * step);
         const u64 at = column / (8 / Encoder::bits);
@@ -274,22 +274,22 @@ HWY_FLATTEN std::optional<Tally> encode(const Patch patch, const Encoding encodi
         same_codes += hn::CountTrue(bytes, hn::Eq(new_codes, old_codes));
       };
       if constexpr (Encoder::has_long_groups) {
-        for_each_run(patch, row, [&](const Run& run, u64 cell) HWY_ATTR {
-          encoder.enter(patch.scales[cell], encoding.scales[cell]);
+        for_each_run(tile, row, [&](const Run& run, u64 cell) HWY_ATTR {
+          encoder.enter(tile.scales[cell], target.scales[cell]);
           for (u64 column = run.begin; column < run.end; column += step) take_step(column);
         });
       } else {
-        const u64 first = patch.first_cell_of(row);
-        for (u64 column = 0; column < patch.columns; column += step) {
-          const u64 cell = first + ((patch.column_phase + column) >> cell_shift);
-          encoder.enter(patch.scales[cell], encoding.scales[cell]);
+        const u64 first = tile.first_cell_of(row);
+        for (u64 column = 0; column < tile.columns; column += step) {
+          const u64 cell = first + ((tile.column_phase + column) >> cell_shift);
+          encoder.enter(tile.scales[cell], target.scales[cell]);
           take_step(column);
         }
       }
     }
     sums.hand_over(tally);
   }
-  tally.codes = patch.rows * patch.columns;
+  tally.codes = tile.rows * tile.columns;
   tally.codes_changed = tally.codes - same_codes;
   return encoder.succeeded(treatment) ? std::optional(tally) : std::nullopt;
 }

@@ -192,7 +192,7 @@ class FloatCodes {
 
   HWY_INLINE Floats reach(Floats numbers) const { return hn::Abs(numbers); }
 
-  /// Infinities come out as NaN, which sends the patch to the plain kernel just the same.
+  /// Infinities come out as NaN, which sends the tile to the plain kernel just the same.
   HWY_INLINE Floats value(Ints codes) const {
     const Ints magnitude = hn::AndNot(sign_, codes);
     // Read as if it were normal, a subnormal code gives the mean of its value and the smallest

@@ -14,18 +14,18 @@ struct Before {
   bool changed() const { return x != r; }
 };
 
-float value_at(const Patch& patch, u64 row, u64 column) {
-  if (patch.dtype == DType::F32) return load_unaligned<float>(patch.values[row] + 4 * column);
-  const auto bits = load_unaligned<u16>(patch.values[row] + 2 * column);
-  return patch.dtype == DType::F16 ? f16_value(bits) : bf16_value(bits);
+float value_at(const Tile& tile, u64 row, u64 column) {
+  if (tile.dtype == DType::F32) return load_unaligned<float>(tile.values[row] + 4 * column);
+  const auto bits = load_unaligned<u16>(tile.values[row] + 2 * column);
+  return tile.dtype == DType::F16 ? f16_value(bits) : bf16_value(bits);
 }
 
-Before look_at(const Patch& patch, u64 row, u64 column, u64 cell) {
-  const u32 code = patch.codes[row][column];
-  float r = patch.alphabet.value(code) * patch.scales[cell];
-  if (patch.dtype == DType::BF16) r = bf16_value(Bf16::round(r));
-  if (patch.dtype == DType::F16) r = f16_value(F16::round(r));
-  return {value_at(patch, row, column), code, r};
+Before look_at(const Tile& tile, u64 row, u64 column, u64 cell) {
+  const u32 code = tile.codes[row][column];
+  float r = tile.alphabet.value(code) * tile.scales[cell];
+  if (tile.dtype == DType::BF16) r = bf16_value(Bf16::round(r));
+  if (tile.dtype == DType::F16) r = f16_value(F16::round(r));
+  return {value_at(tile, row, column), code, r};
 }
 
 float quotient(float x, float scale) { return scale == 0 ? std::copysign(0.0F, x) : x / scale; }
@@ -34,18 +34,17 @@ bool is_outside(const Alphabet& alphabet, float x, float scale) {
   return scale == 0 ? x != 0 : x / scale < alphabet.low || x / scale > alphabet.high;
 }
 
-void survey(const Patch& patch, const Surveys& surveys) {
-  for (u64 row = 0; row < patch.rows; ++row)
-    for_each_run(patch, row,
-                 [&](const Run& run, u64 cell) { survey_run(patch, run, cell, surveys); });
+void survey(const Tile& tile, const Surveys& surveys) {
+  for (u64 row = 0; row < tile.rows; ++row)
+    for_each_run(tile, row,
+                 [&](const Run& run, u64 cell) { survey_run(tile, run, cell, surveys); });
 }
 
-Outcome encode(const Patch& patch, const Encoding& encoding) {
+Outcome encode(const Tile& tile, const NewCodes& target) {
   Outcome outcome;
-  for (u64 row = 0; row < patch.rows; ++row) {
-    for_each_run(patch, row, [&](const Run& run, u64 cell) {
-      encode_run(patch, run, cell, encoding, outcome);
-    });
+  for (u64 row = 0; row < tile.rows; ++row) {
+    for_each_run(tile, row,
+                 [&](const Run& run, u64 cell) { encode_run(tile, run, cell, target, outcome); });
   }
   return outcome;
 }
@@ -58,7 +57,7 @@ u64 position_of(const Coding& coding, u64 column) {
   return (coding.packing == Packing::high_first ? column ^ 1 : column) * coding.bits;
 }
 
-std::optional<Outcome> try_nibbles(const Patch& /*patch*/, const Encoding& /*encoding*/) {
+std::optional<Outcome> try_nibbles(const Tile& /*tile*/, const NewCodes& /*encoding*/) {
   return std::nullopt;
 }
 
@@ -99,28 +98,28 @@ bool is_only_rounded(float x, float r) {
 
 }  // namespace
 
-void survey_run(const Patch& patch, const Run& run, u64 cell, const Surveys& surveys) {
+void survey_run(const Tile& tile, const Run& run, u64 cell, const Surveys& surveys) {
   for (u64 column = run.begin; column < run.end; ++column) {
     surveys.peaks[cell] =
-        std::max(surveys.peaks[cell], magnitude_of(value_at(patch, run.row, column)));
+        std::max(surveys.peaks[cell], magnitude_of(value_at(tile, run.row, column)));
     if (!surveys.old_peaks) continue;
-    const Before before = look_at(patch, run.row, column, cell);
+    const Before before = look_at(tile, run.row, column, cell);
     surveys.old_peaks[cell] =
         std::max(surveys.old_peaks[cell], std::min(magnitude_of(before.r), infinity_bits));
-    if (before.changed() && is_outside(patch.alphabet, before.x, patch.scales[cell]))
+    if (before.changed() && is_outside(tile.alphabet, before.x, tile.scales[cell]))
       surveys.outsiders[cell] = 1;
   }
 }
 
-void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& encoding,
+void encode_run(const Tile& tile, const Run& run, u64 cell, const NewCodes& target,
                 Outcome& outcome) {
-  const Alphabet& alphabet = patch.alphabet;
-  const float scale = encoding.scales[cell];
-  const u8 treatment = encoding.treatments[cell];
+  const Alphabet& alphabet = tile.alphabet;
+  const float scale = target.scales[cell];
+  const u8 treatment = target.treatments[cell];
   Tally& tally = outcome.tally;
   bool blank = true;
   for (u64 column = run.begin; column < run.end; ++column) {
-    const Before before = look_at(patch, run.row, column, cell);
+    const Before before = look_at(tile, run.row, column, cell);
     if (!is_finite(before.x)) {
       outcome.not_finite = true;
       return;
@@ -130,7 +129,7 @@ void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& en
       code = alphabet.nearest(quotient(before.x, scale));
       if (!(treatment & ignore_clipping) && is_outside(alphabet, before.x, scale)) ++tally.clipped;
     }
-    encoding.codes[run.row][column] = static_cast<u8>(code);
+    target.codes[run.row][column] = static_cast<u8>(code);
     const float decoded = alphabet.value(code) * scale;
     outcome.overflows |= !is_finite(decoded);
     blank &= before.r == 0;
@@ -149,8 +148,8 @@ void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& en
   outcome.may_be_blank |= blank;
 }
 
-void sample_update(const Patch& patch, UpdateSample& sample) {
-  const Alphabet& alphabet = patch.alphabet;
+void sample_update(const Tile& tile, UpdateSample& sample) {
+  const Alphabet& alphabet = tile.alphabet;
   const auto add_element = [&](const Before& before, float scale) {
     const double x = before.x;
     const double r = before.r;
@@ -170,10 +169,10 @@ void sample_update(const Patch& patch, UpdateSample& sample) {
     sample.error_squares += (y - x) * (y - x);
     sample.even_error_squares += step * step / 12;
   };
-  for (u64 row = 0; row < patch.rows; ++row) {
-    for_each_run(patch, row, [&](const Run& run, u64 cell) {
+  for (u64 row = 0; row < tile.rows; ++row) {
+    for_each_run(tile, row, [&](const Run& run, u64 cell) {
       for (u64 column = run.begin; column < run.end; ++column)
-        add_element(look_at(patch, row, column, cell), patch.scales[cell]);
+        add_element(look_at(tile, row, column, cell), tile.scales[cell]);
     });
   }
 }

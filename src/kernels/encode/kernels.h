@@ -80,7 +80,7 @@ struct Rows {
 };
 
 /// A rectangle of a weight in stored orientation. Every array of cells is laid out as `scales` is.
-struct Patch {
+struct Tile {
   Alphabet alphabet;
   DType dtype = DType::F32;  ///< Of `values`: BF16, F16 or F32.
   u64 rows = 0;
@@ -92,7 +92,7 @@ struct Patch {
   u64 grid_pitch = 0;
   u64 block_rows = whole_axis;
   u64 block_columns = whole_axis;
-  u64 row_phase = 0;  ///< How much of the first block comes before the patch.
+  u64 row_phase = 0;  ///< How much of the first block comes before the tile.
   u64 column_phase = 0;
 
   u64 first_cell_of(u64 row) const {
@@ -100,14 +100,14 @@ struct Patch {
   }
 };
 
-/// Part of one row of a patch.
+/// Part of one row of a tile.
 struct Run {
   u64 row;
   u64 begin;
   u64 end;
 };
 
-/// A survey only adds to these, so one group can be surveyed in several patches.
+/// A survey only adds to these, so one group can be surveyed in several tiles.
 struct Surveys {
   u32* peaks;  ///< The bits of the largest |x|, or of a NaN.
 
@@ -120,7 +120,7 @@ struct Surveys {
 inline constexpr u8 encode_all = 1;
 inline constexpr u8 ignore_clipping = 2;
 
-struct Encoding {
+struct NewCodes {
   const float* scales;  ///< As they will be stored: REF's, except under `encode_all`.
   const u8* treatments;
   Rows<u8> codes;
@@ -135,12 +135,12 @@ struct Outcome {
 
 /// One build of the kernels. All builds give the same codes and counts, and nearly the same sums.
 struct Kernels {
-  void (*survey)(const Patch&, const Surveys&);
-  Outcome (*encode)(const Patch&, const Encoding&);
+  void (*survey)(const Tile&, const Surveys&);
+  Outcome (*encode)(const Tile&, const NewCodes&);
 
   /// The same for old and new codes that are two to a byte, the low nibble first, if there is a
-  /// quick way for this patch. If there is none, the new codes mean nothing.
-  std::optional<Outcome> (*try_nibbles)(const Patch&, const Encoding&);
+  /// quick way for this tile. If there is none, the new codes mean nothing.
+  std::optional<Outcome> (*try_nibbles)(const Tile&, const NewCodes&);
 
   /// Between packed rows, which start on a byte, and a code to a byte. Packing keeps spare bits.
   void (*unpack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);
@@ -156,23 +156,23 @@ const Kernels& kernels_for(std::string_view isa);
 /// The plain versions define the results. The others leave to them whatever is ragged or odd.
 namespace plain {
 
-void survey_run(const Patch& patch, const Run& run, u64 cell, const Surveys& surveys);
-void encode_run(const Patch& patch, const Run& run, u64 cell, const Encoding& encoding,
+void survey_run(const Tile& tile, const Run& run, u64 cell, const Surveys& surveys);
+void encode_run(const Tile& tile, const Run& run, u64 cell, const NewCodes& target,
                 Outcome& outcome);
 
-/// Adds the elements of a patch as they would be encoded under REF's scales.
-void sample_update(const Patch& patch, UpdateSample& sample);
+/// Adds the elements of a tile as they would be encoded under REF's scales.
+void sample_update(const Tile& tile, UpdateSample& sample);
 
 extern const Kernels kernels;
 
 }  // namespace plain
 
 /// Calls `visit(run, cell)` for each part of a row that lies in one group.
-[[gnu::always_inline]] inline void for_each_run(const Patch& patch, u64 row, const auto& visit) {
-  u64 cell = patch.first_cell_of(row);
-  const u64 columns = patch.columns;
-  const u64 block = patch.block_columns;
-  for (u64 begin = 0, end = block - patch.column_phase; begin < columns; begin = end, end += block)
+[[gnu::always_inline]] inline void for_each_run(const Tile& tile, u64 row, const auto& visit) {
+  u64 cell = tile.first_cell_of(row);
+  const u64 columns = tile.columns;
+  const u64 block = tile.block_columns;
+  for (u64 begin = 0, end = block - tile.column_phase; begin < columns; begin = end, end += block)
     visit(Run{row, begin, std::min(end, columns)}, cell++);
 }
 

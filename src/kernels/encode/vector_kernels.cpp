@@ -22,11 +22,11 @@ namespace {
 
 /// Where groups are single columns, each lane has a cell of its own. Calls `on_vector(column,
 /// cell)` where it can, and `on_run(run, cell)` for each element of the rest.
-HWY_INLINE void for_each_lane_group(const Patch& patch, u64 row, const float* divisors,
+HWY_INLINE void for_each_lane_group(const Tile& tile, u64 row, const float* divisors,
                                     const auto& on_vector, const auto& on_run) {
-  const u64 first = patch.first_cell_of(row);
-  for (u64 column = 0; column < patch.columns;) {
-    if (column + lanes <= patch.columns &&
+  const u64 first = tile.first_cell_of(row);
+  for (u64 column = 0; column < tile.columns;) {
+    if (column + lanes <= tile.columns &&
         hn::AllFalse(floats, is_zero(hn::LoadU(floats, divisors + first + column)))) {
       on_vector(column, first + column);
       column += lanes;
@@ -42,22 +42,22 @@ HWY_INLINE u32 largest_lane(Ints bits) {
 }
 
 template <class Type>
-void find_peaks(const Patch& patch, const Surveys& surveys) {
+void find_peaks(const Tile& tile, const Surveys& surveys) {
   const auto on_run = [&](const Run& run, u64 cell) {
-    plain::survey_run(patch, run, cell, surveys);
+    plain::survey_run(tile, run, cell, surveys);
   };
-  for (u64 row = 0; row < patch.rows; ++row) {
-    const u8* values = patch.values[row];
-    if (patch.block_columns == 1) {
+  for (u64 row = 0; row < tile.rows; ++row) {
+    const u8* values = tile.values[row];
+    if (tile.block_columns == 1) {
       const auto on_vector = [&](u64 column, u64 cell) HWY_ATTR {
         store_words(hn::Max(load_words(surveys.peaks + cell),
                             magnitudes(load_values<Type>(values, column))),
                     surveys.peaks + cell);
       };
-      for_each_lane_group(patch, row, patch.scales, on_vector, on_run);
+      for_each_lane_group(tile, row, tile.scales, on_vector, on_run);
       continue;
     }
-    for_each_run(patch, row, [&](Run run, u64 cell) HWY_ATTR {
+    for_each_run(tile, row, [&](Run run, u64 cell) HWY_ATTR {
       Ints peak = splat(surveys.peaks[cell]);
       for (; run.begin + lanes <= run.end; run.begin += lanes)
         peak = hn::Max(peak, magnitudes(load_values<Type>(values, run.begin)));
@@ -68,14 +68,14 @@ void find_peaks(const Patch& patch, const Surveys& surveys) {
 }
 
 template <class Type, class Codes>
-void survey_as(const Patch& patch, const Surveys& surveys) {
-  const Codes alphabet(patch.alphabet);
+void survey_as(const Tile& tile, const Surveys& surveys) {
+  const Codes alphabet(tile.alphabet);
   const auto on_run = [&](const Run& run, u64 cell) {
-    plain::survey_run(patch, run, cell, surveys);
+    plain::survey_run(tile, run, cell, surveys);
   };
-  for (u64 row = 0; row < patch.rows; ++row) {
-    const u8* values = patch.values[row];
-    const u8* codes = patch.codes[row];
+  for (u64 row = 0; row < tile.rows; ++row) {
+    const u8* values = tile.values[row];
+    const u8* codes = tile.codes[row];
     const auto look = [&](u64 column, Floats scale, Ints& peak, Ints& old_peak,
                           Ints& outsiders) HWY_ATTR {
       const Floats x = load_values<Type>(values, column);
@@ -85,21 +85,21 @@ void survey_as(const Patch& patch, const Surveys& surveys) {
       old_peak = hn::Max(old_peak, hn::Min(magnitudes(r), splat(infinity_bits)));
       outsiders = hn::Or(outsiders, hn::IfThenElseZero(for_ints(outsider), splat(1)));
     };
-    if (patch.block_columns == 1) {
+    if (tile.block_columns == 1) {
       const auto on_vector = [&](u64 column, u64 cell) HWY_ATTR {
         Ints peak = load_words(surveys.peaks + cell);
         Ints old_peak = load_words(surveys.old_peaks + cell);
         Ints outsiders = load_words(surveys.outsiders + cell);
-        look(column, hn::LoadU(floats, patch.scales + cell), peak, old_peak, outsiders);
+        look(column, hn::LoadU(floats, tile.scales + cell), peak, old_peak, outsiders);
         store_words(peak, surveys.peaks + cell);
         store_words(old_peak, surveys.old_peaks + cell);
         store_words(outsiders, surveys.outsiders + cell);
       };
-      for_each_lane_group(patch, row, patch.scales, on_vector, on_run);
+      for_each_lane_group(tile, row, tile.scales, on_vector, on_run);
       continue;
     }
-    for_each_run(patch, row, [&](Run run, u64 cell) HWY_ATTR {
-      const float scale = patch.scales[cell];
+    for_each_run(tile, row, [&](Run run, u64 cell) HWY_ATTR {
+      const float scale = tile.scales[cell];
       Ints peak = splat(surveys.peaks[cell]);
       Ints old_peak = splat(surveys.old_peaks[cell]);
       Ints outsiders = hn::Zero(ints);
@@ -175,32 +175,32 @@ HWY_INLINE Group group_of(Floats old_scale, Floats new_scale, Ints treatment) {
 
 /// The arguments are copies, so that the compiler knows that no store of a code changes them.
 template <class Type, class Codes>
-HWY_FLATTEN Outcome encode_as(const Patch patch, const Encoding encoding) {
-  VectorEncoder<Type, Codes> encoder(patch.alphabet);
+HWY_FLATTEN Outcome encode_as(const Tile tile, const NewCodes target) {
+  VectorEncoder<Type, Codes> encoder(tile.alphabet);
   Outcome outcome;
   bool may_be_blank = false;
-  const auto on_run = [&outcome, patch, encoding](const Run& run, u64 cell) {
-    plain::encode_run(patch, run, cell, encoding, outcome);
+  const auto on_run = [&outcome, tile, target](const Run& run, u64 cell) {
+    plain::encode_run(tile, run, cell, target, outcome);
   };
-  for (u64 row = 0; row < patch.rows; ++row) {
-    const u8* values = patch.values[row];
-    const u8* codes = patch.codes[row];
-    u8* out = encoding.codes[row];
-    if (patch.block_columns == 1) {
+  for (u64 row = 0; row < tile.rows; ++row) {
+    const u8* values = tile.values[row];
+    const u8* codes = tile.codes[row];
+    u8* out = target.codes[row];
+    if (tile.block_columns == 1) {
       may_be_blank = true;
       const auto on_vector = [&](u64 column, u64 cell) HWY_ATTR {
-        encoder.encode(values, codes, out, column,
-                       group_of(hn::LoadU(floats, patch.scales + cell),
-                                hn::LoadU(floats, encoding.scales + cell),
-                                load_codes(encoding.treatments, cell)));
+        encoder.encode(
+            values, codes, out, column,
+            group_of(hn::LoadU(floats, tile.scales + cell), hn::LoadU(floats, target.scales + cell),
+                     load_codes(target.treatments, cell)));
       };
-      for_each_lane_group(patch, row, encoding.scales, on_vector, on_run);
+      for_each_lane_group(tile, row, target.scales, on_vector, on_run);
     } else {
-      for_each_run(patch, row, [&](Run run, u64 cell) HWY_ATTR {
-        const float scale = encoding.scales[cell];
+      for_each_run(tile, row, [&](Run run, u64 cell) HWY_ATTR {
+        const float scale = target.scales[cell];
         if (HWY_LIKELY(magnitude_of(scale) != 0 && run.begin + lanes <= run.end)) {
-          const Group group = group_of(hn::Set(floats, patch.scales[cell]), hn::Set(floats, scale),
-                                       splat(encoding.treatments[cell]));
+          const Group group = group_of(hn::Set(floats, tile.scales[cell]), hn::Set(floats, scale),
+                                       splat(target.treatments[cell]));
           Floats seen = hn::Zero(floats);
           for (; run.begin + lanes <= run.end; run.begin += lanes)
             seen = hn::Or(seen, encoder.encode(values, codes, out, run.begin, group));
@@ -216,10 +216,10 @@ HWY_FLATTEN Outcome encode_as(const Patch patch, const Encoding encoding) {
   return outcome;
 }
 
-/// Calls `visit` with the structs that stand for the patch's type of values and its codes.
-auto with_types(const Patch& patch, const auto& visit) {
-  return with_output_type(patch.dtype, [&](auto type) {
-    const Alphabet& alphabet = patch.alphabet;
+/// Calls `visit` with the structs that stand for the tile's type of values and its codes.
+auto with_types(const Tile& tile, const auto& visit) {
+  return with_output_type(tile.dtype, [&](auto type) {
+    const Alphabet& alphabet = tile.alphabet;
     if (alphabet.is_integer()) return visit(type, std::type_identity<IntegerCodes>());
     if (alphabet.element == Element::e2m1) return visit(type, std::type_identity<NibbleCodes>());
     if (alphabet.lacks_negative_zero()) return visit(type, std::type_identity<FloatCodes<false>>());
@@ -227,43 +227,43 @@ auto with_types(const Patch& patch, const auto& visit) {
   });
 }
 
-void survey(const Patch& patch, const Surveys& surveys) {
-  with_types(patch, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
-    if (!surveys.old_peaks) return find_peaks<Type>(patch, surveys);
-    return survey_as<Type, Codes>(patch, surveys);
+void survey(const Tile& tile, const Surveys& surveys) {
+  with_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
+    if (!surveys.old_peaks) return find_peaks<Type>(tile, surveys);
+    return survey_as<Type, Codes>(tile, surveys);
   });
 }
 
-bool has_only_zeros(const Patch& patch) {
-  const u64 bytes = patch.columns * dtype_width(patch.dtype);
+bool has_only_zeros(const Tile& tile) {
+  const u64 bytes = tile.columns * dtype_width(tile.dtype);
   u8 seen = 0;
-  for (u64 row = 0; row < patch.rows; ++row) {
-    for (u64 i = 0; i < bytes; ++i) seen |= patch.values[row][i];
+  for (u64 row = 0; row < tile.rows; ++row) {
+    for (u64 i = 0; i < bytes; ++i) seen |= tile.values[row][i];
   }
   return seen == 0;
 }
 
 /// Anything that is not finite shows in the sums, and so do squares that F32 cannot hold.
-bool is_sound(const Tally& tally, const Patch& patch) {
+bool is_sound(const Tally& tally, const Tile& tile) {
   return std::isfinite(tally.value_squares + tally.error_squares + tally.update_squares +
                        tally.update_products) &&
-         (tally.value_squares > 1e-15 || has_only_zeros(patch));
+         (tally.value_squares > 1e-15 || has_only_zeros(tile));
 }
 
-Outcome encode(const Patch& patch, const Encoding& encoding) {
+Outcome encode(const Tile& tile, const NewCodes& target) {
   const Outcome outcome =
-      with_types(patch, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
+      with_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
         if constexpr (!std::is_same_v<Codes, FloatCodes<false>>) {
-          if (const auto usual = encode_uniform<Type, Codes>(patch, encoding)) return *usual;
+          if (const auto usual = encode_uniform<Type, Codes>(tile, target)) return *usual;
         }
-        return encode_as<Type, Codes>(patch, encoding);
+        return encode_as<Type, Codes>(tile, target);
       });
-  return is_sound(outcome.tally, patch) ? outcome : plain::kernels.encode(patch, encoding);
+  return is_sound(outcome.tally, tile) ? outcome : plain::kernels.encode(tile, target);
 }
 
-std::optional<Outcome> try_nibbles(const Patch& patch, const Encoding& encoding) {
-  const std::optional<Outcome> outcome = encode_uniform_nibbles(patch, encoding);
-  return outcome && is_sound(outcome->tally, patch) ? outcome : std::nullopt;
+std::optional<Outcome> try_nibbles(const Tile& tile, const NewCodes& target) {
+  const std::optional<Outcome> outcome = encode_uniform_nibbles(tile, target);
+  return outcome && is_sound(outcome->tally, tile) ? outcome : std::nullopt;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "commands/adapters.h"
+#include "commands/writing.h"
 
 #include <algorithm>
 
@@ -7,7 +7,7 @@
 #include "engine/engine.h"
 #include "engine/view.h"
 #include "kernels/cpu/cpu_decoder.h"
-#include "kernels/floats.h"
+#include "output/guards.h"
 
 namespace unquant {
 namespace {
@@ -42,7 +42,7 @@ void scan_adapter(Adapter& adapter, Resources resources, Findings& findings) {
   Hash hash;
   hash.add(adapter.checksum);
   engine.stream({&views, 1}, [&](Chunk chunk) {
-    const View& view = chunk.task.view;
+    const View& view = chunk.view;
     if (view.verbatim) chunk.anomalies += count_non_finite(view.output.dtype, chunk.bytes);
     log.add(chunk);
     hash.add_bytes(chunk.bytes);
@@ -57,65 +57,69 @@ void scan_adapter(Adapter& adapter, Resources resources, Findings& findings) {
   }
 }
 
-/// A tensor's values in order, for one thread.
-class ValueStream {
- public:
-  ValueStream(const OutputTensor& tensor, const Resources& resources)
-      : views_{{&tensor, {DType::F32}}},
-        budget_(divide_memory(resources, 1, Workload({&views_, 1}), false)),
-        queue_({&views_, 1}, {}, budget_),
-        reader_(make_cpu_decoder, budget_.read) {}
-
-  /// Those that have not been skipped yet, or some of them. Empty at the end.
-  std::span<const float> peek() {
-    if (!ready_.empty()) return ready_;
-    check_interrupt();
-    if (const auto chunk =
-            reader_.next([&](bool may_wait) { return queue_.next(claim_, may_wait); }))
-      ready_ = {reinterpret_cast<const float*>(chunk->bytes.data()),
-                chunk->bytes.size() / sizeof(float)};
-    return ready_;
+/// For two tensors of floats of one shape. It stops at the first difference.
+bool have_same_values(const OutputTensor& a, const OutputTensor& b, Resources resources,
+                      Findings& findings) {
+  struct Differs {};
+  const auto floats = [](const Chunk& chunk) {
+    return std::span(reinterpret_cast<const float*>(chunk.bytes.data()), chunk.end - chunk.begin);
+  };
+  const ViewList first{{&a, {DType::F32}}};
+  const ViewList second{{&b, {DType::F32}}};
+  resources.device = Resources::Device::cpu;
+  try {
+    Engine(resources, Workload({&first, 1}, {&second, 1}), findings)
+        .zip(first, second, [&](const Chunk& x, const Chunk& y) {
+          if (!std::ranges::equal(floats(x), floats(y))) throw Differs{};
+        });
+    return true;
+  } catch (const Differs&) {
+    return false;
   }
-  void skip(size_t count) { ready_ = ready_.subspan(count); }
-
- private:
-  ViewList views_;
-  Budget budget_;
-  TaskQueue queue_;
-  TaskQueue::Claim claim_;
-  RowReader reader_;
-  std::span<const float> ready_;
-};
+}
 
 }  // namespace
 
-std::vector<Adapter> open_adapters(const ConvertOptions& options, Checkpoint& base,
-                                   Findings& findings) {
+ModelOptions ConvertOptions::loading() const {
+  ModelOptions options = model;
+  options.source.destination = destination;
+  return options;
+}
+
+DeliveryOptions ConvertOptions::delivery() const {
+  return {resources, model.source.io, on_overflow, share, overwrite, sync, dry_run};
+}
+
+std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
+                                    ModelLoader& loader, Findings& findings, MergeReport& report) {
   std::vector<Adapter> adapters;
   for (const Path& path : options.adapters) {
     refuse_adapter_as_destination(path, options.destination);
-    if (auto adapter = open_adapter(path, base, findings)) adapters.push_back(std::move(*adapter));
+    if (auto adapter = open_adapter(path, model.checkpoint, findings))
+      adapters.push_back(std::move(*adapter));
   }
   for (Adapter& adapter : adapters) {
     if (!findings.failed()) scan_adapter(adapter, options.resources, findings);
   }
+  if (adapters.empty() || findings.failed()) return adapters;
+  const auto same_values = [&](const OutputTensor& a, const OutputTensor& b) {
+    return have_same_values(a, b, options.resources, findings);
+  };
+  report = apply_adapters(adapters, model, loader, same_values, findings);
   return adapters;
 }
 
-bool have_same_values(const OutputTensor& a, const OutputTensor& b, const Resources& resources) {
-  Resources half = resources;
-  half.max_memory = ceil_div(resources.max_memory, 2);
-  ValueStream first(a, half);
-  ValueStream second(b, half);
-  while (true) {
-    const std::span<const float> x = first.peek();
-    const std::span<const float> y = second.peek();
-    const size_t count = std::min(x.size(), y.size());
-    if (count == 0) return true;
-    if (!std::ranges::equal(x.first(count), y.first(count))) return false;
-    first.skip(count);
-    second.skip(count);
-  }
+void refuse_unfitting_config(const Config& config, const MergeReport& merge, Findings& findings) {
+  if (!config.model.is_object()) return;
+  const auto report = [&](Code code, const std::string& setting) {
+    findings.add(code, {config.path},
+                 "it does not fit the merged weights, and no config is written with "
+                 "them; give folders as SOURCE and DEST, or set {} in a copy and pass --allow {}",
+                 setting, info(code).name);
+  };
+  if (merge.untied) report(Code::tied_head, "tie_word_embeddings to false");
+  if (merge.vocab_size)
+    report(Code::config_shape, fmt::format("vocab_size to {}", *merge.vocab_size));
 }
 
 }  // namespace unquant

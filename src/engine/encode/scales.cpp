@@ -1,6 +1,10 @@
-#include "commands/quantize/scales.h"
+#include "engine/encode/scales.h"
+
+#include <array>
 
 #include "base/text.h"
+#include "engine/view.h"
+#include "kernels/cpu/cpu_decoder.h"
 #include "tensor/grids.h"
 
 namespace unquant::encode {
@@ -14,7 +18,7 @@ constexpr float most_block_scale = 448;
 constexpr float two_level_top = 6 * most_block_scale;
 
 /// Rounds to F32, F16 or BF16, but never to zero. Returns the value that is stored.
-float store_positive(const Weight& weight, const Parameter& parameter, float value, u8* to) {
+float store_positive(const Encoding& weight, const Parameter& parameter, float value, u8* to) {
   with_output_type(parameter.dtype, [&]<class Type>(Type) {
     if (magnitude_of(value) >= Type::overflow) {
       fail(Code::overflow, weight.dense_location(),
@@ -42,7 +46,7 @@ u8 covering_power(float peak, float bound, bool strictly) {
 /// Gives one weight's groups new scales.
 class Fitter {
  public:
-  Fitter(const Weight& weight, float global)
+  Fitter(const Encoding& weight, float global)
       : weight_(weight),
         scheme_(weight.scheme),
         grid_(*weight.scales()),
@@ -84,7 +88,7 @@ class Fitter {
     return *stored != e4m3_.largest_code;
   }
 
-  const Weight& weight_;
+  const Encoding& weight_;
   const Scheme& scheme_;
   const Parameter& grid_;
   float global_;
@@ -94,17 +98,11 @@ class Fitter {
 
 }  // namespace
 
-void fail_not_finite(const OutputTensor& dense) {
-  Finding finding =
-      make_finding(Code::non_finite, dense.location(),
-                   "{} holds NaN or infinity; training may have diverged", quote(dense.name));
-  finding.fatal = true;
-  throw Error(std::move(finding));
+void fail_not_finite(const Encoding& weight) {
+  unquant::fail_not_finite(*weight.sources.front().dense);
 }
 
-void fail_not_finite(const Weight& weight) { fail_not_finite(*weight.sources.front().dense); }
-
-void read_scales(const Weight& weight, const u8* stored, float global, std::span<float> scales) {
+void read_scales(const Encoding& weight, const u8* stored, float global, std::span<float> scales) {
   widen(weight.scales()->dtype, stored, scales);
   if (weight.recipe().has(Role::scale_multiplier)) {
     for (float& scale : scales) scale *= global;
@@ -126,12 +124,11 @@ bool has_shrunk(const Alphabet& alphabet, u32 peak, u32 old_peak, float scale) {
          float_of(peak) < (alphabet.is_integer() ? 0.75F : 0.5F) * float_of(old_peak);
 }
 
-u64 choose_scales(const Weight& weight, ScaleMode mode, const Surveys& surveys,
-                  std::span<const float> old_scales, GlobalScales global, u8* stored,
-                  std::span<u8> treatments) {
+u64 choose_scales(const Encoding& weight, const Surveys& surveys, std::span<const float> old_scales,
+                  GlobalScales global, u8* stored, std::span<u8> treatments) {
   const Fitter fitter(weight, global.after);
   const u64 width = dtype_width(weight.scales()->dtype);
-  const bool fresh = mode == ScaleMode::fresh;
+  const bool fresh = weight.mode == ScaleMode::fresh;
   const bool widened = !fresh && global.after != global.before;
   u64 refitted = 0;
   for (size_t i = 0; i < treatments.size(); ++i) {
@@ -150,13 +147,13 @@ u64 choose_scales(const Weight& weight, ScaleMode mode, const Surveys& surveys,
   return refitted;
 }
 
-std::vector<float> read_global_scales(const Weight& weight) {
+std::vector<float> read_global_scales(const Encoding& weight, const RangeReader& reference) {
   const Parameter& parameter = *weight.global_scale();
   const StoredTensor& tensor = *parameter.tensor;
   const u64 count = parameter.matrices;
   const u64 pitch = tensor.bytes / count;
   std::vector<u8> bytes(tensor.bytes + code_padding);
-  tensor.file->read(tensor.offset, {bytes.data(), tensor.bytes});
+  reference.copy(tensor_bytes(tensor, {0, tensor.bytes}), bytes.data());
   std::vector<float> globals(count);
   for (u64 i = 0; i < count; ++i) {
     widen(parameter.dtype, &bytes[i * pitch], {&globals[i], 1});
@@ -167,7 +164,7 @@ std::vector<float> read_global_scales(const Weight& weight) {
   return globals;
 }
 
-float fit_global_scale(const Weight& weight, float peak) {
+float fit_global_scale(const Encoding& weight, float peak) {
   const Parameter& parameter = *weight.global_scale();
   const float value =
       parameter.role == Role::scale_divisor ? 1 / peak * two_level_top : peak / two_level_top;
@@ -175,7 +172,7 @@ float fit_global_scale(const Weight& weight, float peak) {
   return store_positive(weight, parameter, value, stored.data());
 }
 
-float widen_global_scale(const Weight& weight, float global, float peak) {
+float widen_global_scale(const Encoding& weight, float global, float peak) {
   const Parameter& parameter = *weight.global_scale();
   const bool divides = parameter.role == Role::scale_divisor;
   const auto clips = [&](float g) {
@@ -188,7 +185,7 @@ float widen_global_scale(const Weight& weight, float global, float peak) {
   return store_positive(weight, parameter, global, stored.data());
 }
 
-std::vector<u8> store_global_scales(const Weight& weight, std::span<const float> globals) {
+std::vector<u8> store_global_scales(const Encoding& weight, std::span<const float> globals) {
   const Parameter& parameter = *weight.global_scale();
   std::vector<u8> bytes(parameter.tensor->bytes);
   with_output_type(parameter.dtype, [&]<class Type>(Type) {
@@ -199,6 +196,81 @@ std::vector<u8> store_global_scales(const Weight& weight, std::span<const float>
     }
   });
   return bytes;
+}
+
+namespace {
+
+/// Between equal types only a zero can be unchanged and still have other bits. Returns false if a
+/// changed value is not finite. It has no branch, so that the compiler can vectorise it.
+template <class Bits>
+bool update_bits(const u8* values, u64 count, u8* stored, Bits infinity) {
+  using Signed = std::make_signed_t<Bits>;
+  constexpr Bits magnitude = std::numeric_limits<Signed>::max();
+  Bits bad = 0;
+  for (u64 i = 0; i < count; ++i) {
+    const Bits x = load_unaligned<Bits>(values + i * sizeof(Bits));
+    const Bits r = load_unaligned<Bits>(stored + i * sizeof(Bits));
+    const auto limit = static_cast<Signed>(infinity - Bits{x != r});
+    bad |= Bits{static_cast<Signed>(x & magnitude) > limit};
+    const Bits result = static_cast<Bits>((x | r) & magnitude) == 0 ? r : x;
+    std::memcpy(stored + i * sizeof(Bits), &result, sizeof result);
+  }
+  return bad == 0;
+}
+
+bool update_in_same_type(DType dtype, const u8* values, u64 count, u8* stored) {
+  switch (dtype) {
+    case DType::BF16: return update_bits<u16>(values, count, stored, 0x7F80);
+    case DType::F16: return update_bits<u16>(values, count, stored, 0x7C00);
+    case DType::F32: return update_bits<u32>(values, count, stored, infinity_bits);
+    default: return update_bits<u64>(values, count, stored, u64{0x7FF} << 52);
+  }
+}
+
+/// Few enough that all their forms stay in the first-level cache.
+constexpr u64 block_values = 1024;
+
+void update_block(const Encoding& weight, const u8* values, u64 count, u8* stored) {
+  const DType type = weight.recipe().codes().dtype;
+  std::array<float, block_values> x;
+  std::array<float, block_values> r;
+  std::array<float, block_values> narrow;
+  cast_floats(weight.dtype, values, count, DType::F32, x.data());
+  cast_floats(type, stored, count, weight.dtype, narrow.data());
+  cast_floats(weight.dtype, narrow.data(), count, DType::F32, r.data());
+
+  for (u64 i = 0; i < count; ++i) {
+    if (x[i] == r[i]) continue;
+    if (!is_finite(x[i])) fail_not_finite(weight);
+    if (type == DType::F64) {
+      const double wide = x[i];
+      std::memcpy(stored + i * sizeof wide, &wide, sizeof wide);
+      continue;
+    }
+    with_output_type(type, [&]<class Type>(Type) {
+      if (magnitude_of(x[i]) >= Type::overflow) {
+        fail(Code::overflow, weight.dense_location(),
+             "{} holds {}, which overflows {}, its type in the reference", quote(weight.name), x[i],
+             dtype_name(type));
+      }
+      const auto bits = Type::round(x[i]);
+      std::memcpy(stored + i * sizeof bits, &bits, sizeof bits);
+    });
+  }
+}
+
+}  // namespace
+
+void update_dense(const Encoding& weight, const u8* values, u64 count, u8* stored) {
+  const DType type = weight.recipe().codes().dtype;
+  if (type == weight.dtype) {
+    if (!update_in_same_type(type, values, count, stored)) fail_not_finite(weight);
+    return;
+  }
+  for (u64 done = 0; done < count; done += block_values) {
+    update_block(weight, values + done * dtype_width(weight.dtype),
+                 std::min(block_values, count - done), stored + done * dtype_width(type));
+  }
 }
 
 }  // namespace unquant::encode

@@ -1,0 +1,426 @@
+#include "engine/encode/jobs.h"
+
+#include <algorithm>
+
+#include "base/threads.h"
+#include "engine/engine.h"
+
+namespace unquant::encode {
+namespace {
+
+/// Scales of up to this size come with every batch of their weight, since any task may be the first
+/// to need them.
+constexpr u64 small_scales_bytes = 64 * KiB;
+
+/// Bounds the time that is spent on trying one batch for the jobs of a weight.
+constexpr size_t most_followers = 32;
+
+Chunk chunk_of(const ViewRange& output, u64 offset, std::span<const u8> bytes) {
+  const u64 width = dtype_width(output.view.output.dtype);
+  return {{output.view, offset / width, (offset + bytes.size()) / width, output.list, output.item},
+          bytes};
+}
+
+bool is_cached(const Input* file) { return file->medium() == Medium::memory; }
+
+}  // namespace
+
+class StripJob;
+class EncodeJob;
+
+/// What the jobs of one weight share. Any thread may call its methods.
+struct Work {
+  Work(const Encoding& of, const ReadLimits& limits)
+      : weight(of), tiling(of, limits.encoder_bytes, limits.chunk_rows) {}
+
+  const Encoding& weight;
+  const Tiling tiling;
+  std::shared_ptr<std::vector<Work*>> siblings;  ///< Those that are surveyed with it, itself too.
+  Settled settled;
+  Survey survey;
+
+  // For making the jobs.
+  const JobList* first_list = nullptr;  ///< The latest list with a pass over it,
+  size_t first_item = 0;                ///< and the first pass there over it or a sibling.
+  StripJob* last_pass = nullptr;
+  EncodeJob* open_job = nullptr;  ///< It gives the codes or the scales, and could give both.
+
+  u64 unsurveyed_strips = 0;
+  std::atomic<u64> unfinished_units = 0;  ///< Of all its jobs.
+
+  bool moves_global_scale() const { return !weight.siblings.empty(); }
+  bool surveys_groups() const {
+    return tiling.groups_span_pieces() && weight.mode != ScaleMode::keep;
+  }
+
+  /// Before each task. The memory for a weight's scales is taken only while it is worked on.
+  void begin(const Batch* reference) {
+    const std::lock_guard lock(mutex_);
+    if (begun_) return;
+    settled.read_old_scales(weight, tiling, reference);
+    survey.global_peaks.resize(moves_global_scale() ? weight.global_scale()->matrices : 0);
+    for (std::vector<u32>* each : {&survey.peaks, &survey.old_peaks, &survey.outsiders})
+      each->resize(surveys_groups() ? weight.scales()->tensor->elements() : 0);
+    begun_ = true;
+  }
+
+  void end(u64 units) {
+    if ((unfinished_units -= units) > 0) return;
+    for (auto* each : {&survey.peaks, &survey.old_peaks, &survey.outsiders})
+      *each = std::vector<u32>();
+    for (auto* each : {&settled.old_scales, &settled.new_scales, &settled.treatments})
+      *each = std::vector<u8>();
+  }
+
+  void note_surveyed(u64 strips) {
+    const std::lock_guard lock(mutex_);
+    unsurveyed_strips -= strips;
+    surveyed_.notify_all();
+  }
+
+  /// Waits for the surveys, and chooses the scales that depend on them.
+  void settle() {
+    if (!siblings || is_settled_) return;
+    for (Work* sibling : *siblings) sibling->await_survey();
+    const std::lock_guard lock(mutex_);
+    if (is_settled_) return;
+    if (moves_global_scale()) choose_global_scales();
+    if (surveys_groups()) choose_spanning_scales();
+    is_settled_ = true;
+  }
+
+ private:
+  void await_survey() {
+    std::unique_lock lock(mutex_);
+    wait_until(surveyed_, lock, [&] { return unsurveyed_strips == 0; });
+  }
+
+  void choose_global_scales() {
+    std::vector<float> globals = settled.old_globals;
+    for (size_t i = 0; i < globals.size(); ++i) {
+      u32 peak = 0;
+      for (const Work* sibling : *siblings) {
+        const std::vector<float>& theirs = sibling->settled.old_globals;
+        if (theirs.size() == globals.size() && theirs[i] == globals[i])
+          peak = std::max(peak, sibling->survey.global_peaks[i]);
+      }
+      if (peak == 0) continue;
+      globals[i] = weight.mode == ScaleMode::fresh
+                       ? fit_global_scale(weight, float_of(peak))
+                       : widen_global_scale(weight, globals[i], float_of(peak));
+    }
+    settled.new_globals = std::move(globals);
+  }
+
+  void choose_spanning_scales() {
+    settled.new_scales = settled.old_scales;
+    settled.treatments.resize(survey.peaks.size());
+    const u64 parts = std::max<u64>(settled.old_globals.size(), 1);
+    const u64 cells = survey.peaks.size() / parts;
+    std::vector<float> old_scales(cells);
+    for (u64 i = 0; i < parts; ++i) {
+      const GlobalScales global = settled.global_scales(i);
+      u8* stored = &settled.new_scales[i * settled.new_scales.size() / parts];
+      read_scales(weight, stored, global.before, old_scales);
+      const Surveys surveys{&survey.peaks[i * cells], &survey.old_peaks[i * cells],
+                            &survey.outsiders[i * cells]};
+      settled.refitted += choose_scales(weight, surveys, old_scales, global, stored,
+                                        std::span(settled.treatments).subspan(i * cells, cells));
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable surveyed_;
+  bool begun_ = false;
+  std::atomic<bool> is_settled_ = false;
+};
+
+/// A pass over the strips of a weight. Its first side is the new values, and its second the
+/// reference. What is in the page cache and read in order needs no batch, since a worker maps it or
+/// reads it straight to where it is needed.
+class StripJob : public Job {
+ public:
+  StripJob(Work& work, bool reads_reference)
+      : work_(work),
+        reads_reference_(reads_reference),
+        is_scattered_(has_scattered_values(work.weight)) {}
+
+  Pass pass = Pass::only;
+
+  u64 units() const final { return tiling().strips() * step(); }
+
+  u64 cut(size_t /*side*/, u64 begin, u64 count) const final {
+    const u64 first = begin / step();
+    const u64 left = tiling().strips_per_matrix() - first % tiling().strips_per_matrix();
+    return (first + std::clamp<u64>(count / step(), 1, left)) * step();
+  }
+
+  bool is_scattered(size_t side, u64 /*at*/) const final { return side == 0 && is_scattered_; }
+
+  void add_extents(size_t side, Interval range, std::vector<Extent>& extents) const final {
+    const size_t known = extents.size();
+    side == 0 ? add_values(strips_of(range), extents) : add_reference(strips_of(range), extents);
+    for (Extent& extent : std::span(extents).subspan(known)) extent.pass = pass;
+    if (side == 0 && is_scattered_) return;
+    const auto has_no_need = [](const Extent& extent) { return is_cached(extent.file); };
+    extents.erase(
+        std::remove_if(extents.begin() + static_cast<ptrdiff_t>(known), extents.end(), has_no_need),
+        extents.end());
+  }
+
+ protected:
+  /// A piece while its strips are worked on.
+  struct OpenPiece {
+    PieceBytes bytes;
+    bool is_loaded = false;
+    u64 done = 0;  ///< Of its strips.
+    Tally tally{};
+    u64 zero_scales = 0;
+  };
+
+  const Tiling& tiling() const { return work_.tiling; }
+  Interval strips_of(Interval range) const { return {range.begin / step(), range.end / step()}; }
+
+  /// Calls `process(visit, bytes)`, which returns a tally, on each strip of the task. Whichever
+  /// worker ends the last strip of a piece then calls `finish(piece, open)`.
+  void for_each_strip(const Task& task, Worker& worker, const auto& process,
+                      const auto& finish) const {
+    Encoder& encoder = worker.encoder;
+    const Interval strips = strips_of(task.units);
+    const u64 per_piece = tiling().strips_per_piece();
+    for (u64 index = strips.begin; index < strips.end; ++index) {
+      const Visit visit{
+          work_.weight,           tiling(),        work_.settled,  tiling().strip(index),
+          worker.readers.front(), task.batches[0], task.batches[1]};
+      std::unique_lock lock(mutex_);
+      OpenPiece& open = open_[index / per_piece];
+      if (index % per_piece == 0) {
+        lock.unlock();
+        open.bytes = std::exchange(encoder.spare, {});
+        open.bytes.old_codes = nullptr;
+        if (reads_reference_) encoder.load(visit, open.bytes);
+        lock.lock();
+        open.is_loaded = true;
+        loaded_.notify_all();
+      }
+      wait_until(loaded_, lock, [&] { return open.is_loaded; });
+      lock.unlock();
+      const Tally tally = process(visit, open.bytes);
+
+      lock.lock();
+      open.tally += tally;
+      open.zero_scales += encoder.take_zero_scales();
+      if (++open.done < per_piece) continue;
+      const auto closed = open_.extract(index / per_piece);
+      lock.unlock();
+      finish(visit.strip.piece, closed.mapped());
+      encoder.spare = std::move(closed.mapped().bytes);
+    }
+  }
+
+  Work& work_;
+
+ private:
+  u64 step() const { return tiling().strip_units(); }
+
+  /// Strips that are rows of one matrix are asked for together, so that a transposed source gives
+  /// one extent for them all.
+  void add_values(Interval strips, std::vector<Extent>& extents) const {
+    Area area;
+    for (u64 index = strips.begin; index < strips.end; ++index) {
+      const Strip strip = tiling().strip(index);
+      const Rect next = work_.weight.recipe().transposed ? strip.rect.transposed() : strip.rect;
+      Rect& rect = area.rect;
+      if (strip.piece.matrix == area.matrix && next.column == rect.column &&
+          next.columns == rect.columns && next.row == rect.row + rect.rows) {
+        rect.rows += next.rows;
+      } else {
+        add_value_extents(work_.weight, std::exchange(area, {strip.piece.matrix, next}), extents);
+      }
+    }
+    add_value_extents(work_.weight, area, extents);
+  }
+
+  /// The first strip of a piece reads all of its codes and scales.
+  void add_reference(Interval strips, std::vector<Extent>& extents) const {
+    const Encoding& weight = work_.weight;
+    const auto add = [&](const StoredTensor& tensor, Interval bytes) {
+      extents.push_back(extent_of(tensor_bytes(tensor, bytes)));
+    };
+    for (const Parameter* whole :
+         {weight.global_scale(), tiling().groups_span_pieces() ? weight.scales() : nullptr}) {
+      if (whole && whole->tensor->bytes <= small_scales_bytes)
+        add(*whole->tensor, {0, whole->tensor->bytes});
+    }
+
+    const u64 begin = ceil_div(strips.begin, tiling().strips_per_piece());
+    const u64 end = ceil_div(strips.end, tiling().strips_per_piece());
+    if (!reads_reference_ || begin == end) return;
+    const Piece first = tiling().piece(begin);
+    const Piece last = tiling().piece(end - 1);
+    add(weight.recipe().codes(), {first.codes.begin, last.codes.end});
+    if (last.scales.end > first.scales.begin)
+      add(*weight.scales()->tensor, {first.scales.begin, last.scales.end});
+  }
+
+  const bool reads_reference_;
+  const bool is_scattered_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable loaded_;
+  mutable std::map<u64, OpenPiece> open_;
+};
+
+class SurveyJob final : public StripJob {
+ public:
+  explicit SurveyJob(Work& work)
+      : StripJob(work, work.surveys_groups() && work.weight.mode != ScaleMode::fresh) {}
+
+  void perform(const Task& task, Worker& worker) const override {
+    work_.begin(task.batches[1]);
+    const auto survey = [&](const Visit& visit, PieceBytes& bytes) {
+      worker.encoder.survey(visit, bytes, work_.survey);
+      return Tally{};
+    };
+    for_each_strip(task, worker, survey, [](const Piece&, OpenPiece&) {});
+    work_.note_surveyed(strips_of(task.units).size());
+    work_.end(task.units.size());
+  }
+};
+
+class EncodeJob final : public StripJob {
+ public:
+  explicit EncodeJob(Work& work) : StripJob(work, true) {}
+
+  std::optional<ViewRange> codes;
+  std::optional<ViewRange> scales;
+
+  void perform(const Task& task, Worker& worker) const override {
+    work_.begin(task.batches[1]);
+    work_.settle();
+    const auto encode = [&](const Visit& visit, PieceBytes& bytes) {
+      return worker.encoder.encode(visit, bytes);
+    };
+    for_each_strip(task, worker, encode,
+                   [&](const Piece& piece, OpenPiece& open) { give(piece, open, worker); });
+    work_.end(task.units.size());
+  }
+
+ private:
+  void give(const Piece& piece, OpenPiece& open, const Worker& worker) const {
+    if (scales) {
+      Chunk chunk =
+          chunk_of(*scales, piece.scales.begin, {open.bytes.scales.data(), piece.scales.size()});
+      if (!codes) chunk.anomalies.zero_scales = open.zero_scales;
+      worker.consume(chunk);
+    }
+    if (!codes) return;
+    Chunk chunk =
+        chunk_of(*codes, piece.codes.begin, {open.bytes.codes.data(), piece.codes.size()});
+    // What is as the reference has it may be NaN or infinity, and the user must hear of that.
+    chunk.anomalies = find_stored_anomalies(chunk.view, chunk.bytes);
+    chunk.anomalies.zero_scales = open.zero_scales;
+    if (piece.codes.begin == 0) open.tally.groups_refitted += work_.settled.refitted;
+    if (work_.weight.recipe().quantized()) chunk.tally = &open.tally;
+    worker.consume(chunk);
+  }
+};
+
+/// Gives scales that a survey has settled: the global ones, or those of groups that span pieces.
+class SettledJob final : public Job {
+ public:
+  SettledJob(Work& work, const ViewRange& output, bool is_global)
+      : work_(work), output_(output), is_global_(is_global) {}
+
+  u64 units() const override { return 1; }
+  u64 cut(size_t /*side*/, u64 /*begin*/, u64 /*count*/) const override { return 1; }
+  bool is_scattered(size_t /*side*/, u64 /*at*/) const override { return false; }
+  void add_extents(size_t /*side*/, Interval /*range*/,
+                   std::vector<Extent>& /*extents*/) const override {}
+
+  void perform(const Task& /*task*/, Worker& worker) const override {
+    work_.settle();
+    const Settled& settled = work_.settled;
+    worker.consume(chunk_of(
+        output_, 0,
+        is_global_ ? store_global_scales(work_.weight, settled.new_globals) : settled.new_scales));
+    work_.end(1);
+  }
+
+ private:
+  Work& work_;
+  ViewRange output_;
+  bool is_global_;
+};
+
+namespace {
+
+/// Notes which passes read the same bytes, so that those can be read once.
+void add_pass(Work& work, std::unique_ptr<StripJob> job, JobList& list) {
+  if (work.last_pass) {
+    work.last_pass->pass = Pass::first;
+    job->pass = Pass::last;
+  }
+  work.last_pass = job.get();
+  if (work.first_list != &list) {
+    work.first_list = &list;
+    work.first_item = list.size();
+  }
+  if (list.size() - work.first_item <= most_followers && work.first_item < list.size())
+    list[work.first_item]->followers = list.size() - work.first_item;
+  work.unfinished_units += job->units();
+  list.push_back(std::move(job));
+}
+
+}  // namespace
+
+JobMaker::JobMaker(const Budget& budget, bool in_order) : budget_(budget), in_order_(in_order) {}
+
+JobMaker::~JobMaker() = default;
+
+void JobMaker::add(const ViewRange& output, JobList& list) {
+  // Lists that run side by side cannot wait for each other's surveys, so each makes its own.
+  if (std::exchange(list_, &list) != &list && budget_.fetch.lanes > 1) known_.clear();
+  const Encoding& weight = *output.view.encoding;
+  Work& work = work_on(weight);
+  add_surveys(work, list);
+
+  const StoredTensor* part = &output.view.tensor->first_codes();
+  const bool is_codes = part == &weight.recipe().codes();
+  const bool is_global = !is_codes && part != weight.scales()->tensor;
+  if (is_global || (!is_codes && work.tiling.groups_span_pieces())) {
+    ++work.unfinished_units;
+    list.push_back(std::make_unique<SettledJob>(work, output, is_global));
+    return;
+  }
+
+  if (in_order_ || !work.open_job || work.first_list != &list) {
+    auto job = std::make_unique<EncodeJob>(work);
+    work.open_job = job.get();
+    add_pass(work, std::move(job), list);
+  }
+  (is_codes ? work.open_job->codes : work.open_job->scales) = output;
+}
+
+Work& JobMaker::work_on(const Encoding& weight) {
+  Work*& work = known_[&weight];
+  if (!work) work = works_.emplace_back(std::make_unique<Work>(weight, budget_.read)).get();
+  return *work;
+}
+
+void JobMaker::add_surveys(Work& work, JobList& list) {
+  if (work.siblings || !(work.moves_global_scale() || work.surveys_groups())) return;
+  const auto group = std::make_shared<std::vector<Work*>>();
+  for (const Encoding* sibling : work.weight.siblings) group->push_back(&work_on(*sibling));
+  if (group->empty()) group->push_back(&work);
+
+  const size_t first_item = list.size();
+  for (Work* member : *group) {
+    member->siblings = group;
+    member->unsurveyed_strips = member->tiling.strips();
+    member->first_list = &list;
+    member->first_item = first_item;
+    add_pass(*member, std::make_unique<SurveyJob>(*member), list);
+  }
+}
+
+}  // namespace unquant::encode

@@ -1,0 +1,75 @@
+// How to encode one weight, as plain data. It is a recipe read backwards.
+#pragma once
+
+#include "kernels/encode/alphabet.h"
+#include "tensor/output_tensor.h"
+
+namespace unquant {
+
+/// Which groups get a new scale: those that need one, none, or all.
+enum class ScaleMode : u8 { automatic, keep, fresh };
+
+/// How a new scale follows from a, the largest magnitude of its group.
+enum class Fit : u8 {
+  none,            ///< There are no scales.
+  ratio,           ///< a / top, rounded to the scale's type.
+  power_covering,  ///< The smallest power of two p with a <= top * p.
+  power_above,     ///< The smallest with a < `bound` * p.
+  two_level,       ///< An E4M3 scale, under a global one.
+};
+
+/// What writing a quantized weight needs to know beyond its recipe, which gives the packing, the
+/// blocks and the parts.
+struct Scheme {
+  encode::Alphabet alphabet;
+  Fit fit = Fit::none;
+  float bound = 0;
+};
+
+/// One stored weight of a reference, and where its new values are. A weight that the reference
+/// stores dense has no scheme.
+struct Encoding {
+  /// Converting the reference would put `segment` of the weight into a tensor, whose new values are
+  /// those of `dense`. Reading that backwards undoes whatever fused, transposed or cut the experts.
+  struct Source {
+    const Segment* segment;
+    const OutputTensor* dense;
+  };
+
+  std::string name;  ///< Its dense name, or where that is shared with others, that of its codes.
+  std::vector<Source> sources;
+  DType dtype = DType::F32;  ///< In which the new values are read.
+  ScaleMode mode = ScaleMode::automatic;
+  Scheme scheme{};
+
+  /// If its global scale may move: the weights that servers fuse with it, itself among them. Those
+  /// that share a global scale must go on doing so.
+  std::span<const Encoding* const> siblings{};
+
+  const Recipe& recipe() const { return sources.front().segment->recipe; }
+  const Parameter* scales() const { return recipe().find(Role::scale); }
+
+  /// Null unless the scheme has two levels.
+  const Parameter* global_scale() const {
+    const Parameter* multiplier = recipe().find(Role::scale_multiplier);
+    return multiplier ? multiplier : recipe().find(Role::scale_divisor);
+  }
+
+  /// For a finding about its new values.
+  Location dense_location() const { return sources.front().dense->location(); }
+};
+
+/// Calls `visit(name, value)` for everything that decides the new bytes, as for a recipe.
+void for_each_field(const Encoding& encoding, const auto& visit) {
+  for_each_field(encoding.recipe(), visit);
+  for (const auto& [segment, dense] : encoding.sources) {
+    for_each_field(*dense, visit);
+    for (const u64 number : {segment->first, segment->offset, segment->run, segment->stride})
+      visit("source", number);
+  }
+  visit("mode", static_cast<u64>(encoding.mode));
+  visit("fit", static_cast<u64>(encoding.scheme.fit));
+  visit("top", u64{bits_of(encoding.scheme.alphabet.top)});
+}
+
+}  // namespace unquant
