@@ -112,7 +112,7 @@ class Placer {
         if (stack.fits_plain != stack.fits_transposed)
           return place_experts(stack, stack.fits_transposed);
         if (any_plain != any_transposed) return place_experts(stack, any_transposed);
-        if (!any_plain && is_of_type(*stack.parts.front(), {"gpt_oss"}))
+        if (!any_plain && has_alternating_experts(*stack.parts.front()))
           return place_experts(stack, true);
         refuse_tensor(stack.pair.a,
                       "is for square experts, and no file says whether they are stored transposed; "
@@ -123,8 +123,12 @@ class Placer {
   }
 
  private:
-  static bool is_of_type(const BaseTensor& target, Words types) {
-    return target.set->description->has_model_type(types);
+  static const Description& about(const BaseTensor& target) { return *target.set->description; }
+
+  /// As in gpt-oss, whose stacks are known to be transposed even where their shapes cannot tell.
+  static bool has_alternating_experts(const BaseTensor& target) {
+    const ExpertLayout* layout = about(target).expert_layout();
+    return layout && layout->alternating;
   }
 
   /// Unsloth itself loads its older adapters so (unsloth-zoo, temporary_patches/moe_utils.py).
@@ -132,14 +136,7 @@ class Placer {
     const StoredTensor* assumed = nullptr;
     for (ExpertStack& stack : stacks_) {
       if (stack.grouped) continue;
-      stack.grouped = false;
-      for (const std::string_view type :
-           {"deepseek_v3", "ernie4_5_moe", "ernie4_5_vl_moe", "gemma4", "glm4_moe", "glm4_moe_lite",
-            "gpt_oss", "lfm2_moe", "mixtral", "qwen3_5_moe", "qwen3_moe", "qwen3_next",
-            "qwen3_vl_moe"}) {
-        if (is_of_type(*stack.parts.front(), {type, std::string(type) + "_text"}))
-          stack.grouped = true;
-      }
+      stack.grouped = about(*stack.parts.front()).has(&Architecture::unsloth_groups_experts);
       if (*stack.grouped) assumed = &stack.pair.b;
     }
     if (!assumed) return;
@@ -151,8 +148,8 @@ class Placer {
 
   /// peft saves one flag for all layers, that of the last one it met, so it may be wrong for these.
   bool is_conv1d(const std::string& module, const BaseTensor& target) const {
-    if (!is_of_type(target, {"gpt2", "openai-gpt", "imagegpt"})) return settings_.fan_in_fan_out;
-    return is_one_of(last_component(module), {"c_attn", "q_attn", "c_proj", "c_fc"});
+    return about(target).has(&Architecture::has_conv1d) ? is_conv1d_name(module)
+                                                        : settings_.fan_in_fan_out;
   }
 
   void place_layer(const std::string& name, const LoraModule& module, const FactorPair& pair) {
@@ -203,7 +200,7 @@ class Placer {
     if (stack.tensor) {
       check_floats(stack, pair.a);
       const Shape& shape = stack.tensor->shape;
-      if (!is_of_type(stack, {"gpt_oss"}))
+      if (!has_alternating_experts(stack))
         refuse_tensor(pair.a,
                       "is for one expert of a stack, whose layout is known only for gpt-oss");
       if (shape.size() != 3 || *expert >= shape[0] || product != Shape{shape[2], shape[1]}) {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "architecture/names.h"
 #include "base/json_text.h"
 #include "checkpoint/tokens.h"
-#include "model/numbered_name.h"
 
 namespace unquant {
 namespace {

@@ -71,6 +71,8 @@ struct Policy {
   std::set<Code> allowed{};
 
   bool validating() const { return purpose >= Purpose::validate; }
+  /// `inspect` and `diff` do not ask whether the model works, and are spared the reads that tell.
+  bool judges_loading() const { return validating() || purpose == Purpose::convert; }
   bool allows(Code code) const;
   Severity severity(Code code) const;
 

@@ -33,14 +33,13 @@ class JsonBuilder {
 
   Json take(simdjson::dom::element value) { return take(value, at_); }
 
-  std::vector<Json> take_items(simdjson::dom::array array) {
-    std::vector<Json> items;
-    items.reserve(array.size());
-    for (const auto item : array) {
+  /// Parses the text anew, which is an array's.
+  void for_each_item(const auto& visit) {
+    const JsonDocument document(std::string(text_), JsonSyntax::python, {}, Code::bad_config);
+    for (const auto item : simdjson::dom::array(document.root())) {
       skip_token();  // The bracket, or a comma.
-      items.push_back(take(item));
+      visit(take(item));
     }
-    return items;
   }
 
  private:
@@ -161,8 +160,10 @@ std::span<const Json> Json::items() const {
   if (!is_array()) return {};
   std::optional<std::vector<Json>>& items = *std::get<Array>(value_);
   if (!items) {
-    const JsonDocument document(std::string(source_), JsonSyntax::python, {}, Code::bad_config);
-    items = JsonBuilder(file_, source_).take_items(simdjson::dom::array(document.root()));
+    items.emplace();
+    JsonBuilder(file_, source_).for_each_item([&](Json item) {
+      items->push_back(std::move(item));
+    });
   }
   return *items;
 }
@@ -180,7 +181,9 @@ std::vector<const Json::Member*> Json::members_in_order() const {
   return all;
 }
 
-bool Json::has_nested_objects() const { return is_array() && contains(source_, "{"); }
+bool Json::has_nested_objects() const {
+  return is_array() && contains(source_, "{") && contains(source_, ":");
+}
 
 bool Json::operator==(const Json& other) const {
   if (value_.index() != other.value_.index()) return false;
@@ -221,7 +224,9 @@ std::string Json::edited(const Edit& edit, std::string_view added) const {
     separator.assign(source_.substr(done, source_[next] == ',' ? next - done : 0)).append(",");
   };
   for (const Member* member : members_in_order()) visit(member->first, member->second);
-  for (const Json& item : items()) visit({}, item);
+  // One item at a time, since a tree of them all can take far more memory than their text.
+  if (is_array())
+    JsonBuilder(file_, source_).for_each_item([&](const Json& item) { visit({}, item); });
   if (!added.empty()) text.append(separator).append(added);
   return text.append(source_.substr(done));
 }

@@ -52,7 +52,7 @@ class Json {
   std::span<const Json> items() const;      ///< Not for two threads at once.
   std::span<const Member> members() const;  ///< By key.
 
-  /// Whether it is an array with an object somewhere in it. This does not parse the array.
+  /// Whether it is an array that may have an object with members in it. This does not parse it.
   bool has_nested_objects() const;
 
   /// The members in the order of the file. A key that is there twice comes twice.

@@ -14,6 +14,7 @@
 namespace unquant {
 
 using Words = std::initializer_list<std::string_view>;
+using Names = std::vector<std::string_view>;
 
 std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);

@@ -5,8 +5,7 @@
 #include "base/text.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"
-#include "checkpoint/gguf_files.h"
-#include "checkpoint/gguf_original.h"
+
 #include "checkpoint/set_files.h"
 #include "checkpoint/shard.h"
 #include "storage/files.h"
@@ -18,6 +17,12 @@ bool may_hold_weights(const Path& left_behind) {
   if (left_behind.has_filename()) return is_foreign_weights(left_behind.native());
   const std::string folder = left_behind.parent_path().filename().string();
   return !is_training_record(folder, true) || folder.starts_with("checkpoint-");
+}
+
+std::string readable_containers() {
+  std::vector<std::string> names;
+  for (const Container& container : containers()) names.emplace_back(container.name);
+  return join(names, " and ");
 }
 
 class Opener {
@@ -39,9 +44,9 @@ class Opener {
 
     if (!file->is_folder()) {
       open_file(source, false);
-    } else if (const auto names = gguf_names(); names.empty()) {
+    } else if (const auto names = self_grouping_files(); names.empty()) {
       open_folder();
-    } else if (const auto model = choose_gguf_model(checkpoint_.root, names, findings_)) {
+    } else if (const auto model = choose_model(names)) {
       if (!store_->find(*model)) {
         findings_.add(Code::missing_shard, {model->string()},
                       "the link leads nowhere; finish the download");
@@ -57,12 +62,6 @@ class Opener {
  private:
   Path full(const Path& relative) const { return tidy(checkpoint_.root / relative); }
 
-  /// `inspect` and `diff` do not ask whether the model works, and are spared the reads that tell.
-  bool judges_loading() const {
-    return findings_.policy().validating() ||
-           findings_.policy().purpose == Policy::Purpose::convert;
-  }
-
   bool wants_one_file() const {
     return options_.destination && has_shard_extension(options_.destination->native());
   }
@@ -76,24 +75,45 @@ class Opener {
   void open_file(const Path& path, bool among_others) {
     if (path.extension() == ".json") {
       open_index(path);
-    } else if (is_taken_for_gguf(*store_, path)) {
+    } else if (const Container& container = container_of(*store_, path); container.open) {
+      ModelFiles files = container.open(*store_, path, among_others, findings_);
       WeightSet& set = checkpoint_.sets.emplace_back();
-      gather_gguf(*store_, set, path, among_others, findings_);
+      set.stem = "model";
+      set.container = &container;
+      set.keys = std::move(files.keys);
+      set.shards = std::move(files.shards);
+      if (!files.complete) set.extent = WeightSet::Extent::damaged;
+      gather_tensors(set, nullptr, {}, findings_);
       if (options_.like) open_original(set, *options_.like);
     } else {
       open_one_file(path);
     }
   }
 
-  /// The GGUF files of the root. They count only where there are no safetensors.
-  std::vector<std::string> gguf_names() const {
+  /// A file of the one model among `names`. Nothing if there are several, which is reported.
+  std::optional<Path> choose_model(std::span<const std::string> names) const {
+    std::set<std::string> seen;
+    std::vector<std::string> models;
+    for (const std::string& name : names) {
+      if (seen.insert(container_named(name)->model_of(name)).second) models.push_back(name);
+    }
+    if (models.size() == 1) return full(models.front());
+    findings_.add(Code::ambiguous_set, {checkpoint_.root.string()},
+                  "it holds {} {} models; pass one of them by name: {}", models.size(),
+                  container_named(names.front())->name, first_few(models, 40));
+    return std::nullopt;
+  }
+
+  /// The root's files of other containers. They count only where there are no safetensors.
+  std::vector<std::string> self_grouping_files() const {
     const std::vector<std::string> names = store_->list(checkpoint_.root);
     std::vector<std::string> found;
     for (const std::string& name : names) {
       if (name.starts_with('.')) continue;
       const auto parts = parse_weights_name(name);
       if (parts && !parts->is_index) return {};
-      if (has_gguf_name(name) && !store_->is_folder(full(name))) found.push_back(name);
+      const Container* container = container_named(name);
+      if (container && container->open && !store_->is_folder(full(name))) found.push_back(name);
     }
     if (found.empty() || std::ranges::none_of(names, is_pipeline_file)) return found;
     Findings unheard;
@@ -135,9 +155,6 @@ class Opener {
       return;
     }
     config = read_config_folder(*store_, full({}), set.stem, {}, findings_);
-    if (!config.model.is_object()) return;
-    fit_original_config(set, checkpoint_.side_files);
-    if (judges_loading()) fit_original_tokenizer(set, checkpoint_.side_files, findings_);
   }
 
   std::vector<FolderScan::Weights> scan(Findings& findings) {
@@ -202,10 +219,10 @@ class Opener {
     } else if (const auto found = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
                found != checkpoint_.left_behind.end()) {
       const Path& other = *found;
-      hint = other.has_filename()
-                 ? fmt::format("; only safetensors and GGUF can be read, not {}", other.string())
-                 : fmt::format("; pass a subfolder that holds weights, such as {}",
-                               shell_path(full(other).string()));
+      hint = other.has_filename() ? fmt::format("; only {} can be read, not {}",
+                                                readable_containers(), other.string())
+                                  : fmt::format("; pass a subfolder that holds weights, such as {}",
+                                                shell_path(full(other).string()));
     }
     findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
                   "there are no .safetensors files here{}", hint);
@@ -361,7 +378,7 @@ class Opener {
 
   void finish(WeightSet& set) {
     set.model_count = set.tensors.size();
-    if (judges_loading()) check_for_cut_downloads(set.shards, findings_);
+    if (findings_.policy().judges_loading()) check_for_cut_downloads(set.shards, findings_);
     for (const Path& path : options_.scales_from) {
       borrow_tensors(set, open_shard(*store_, path, findings_), [](const auto&) { return true; });
     }

@@ -19,7 +19,7 @@ struct SourceOptions {
   std::optional<Path> config;  ///< Replaces the config files beside the weights.
   bool no_config = false;
   std::vector<Path> scales_from;
-  std::optional<Path> like;         ///< The original model's folder, for a GGUF source.
+  std::optional<Path> like;         ///< The original's folder, for a self-contained source.
   std::optional<Path> destination;  ///< Not part of the source, even if it lies inside.
 };
 
@@ -46,7 +46,7 @@ struct Checkpoint {
   void check_unchanged() const;
 };
 
-/// `source` is a shard, an index, a GGUF file or a folder.
+/// `source` is a file of any container, an index or a folder.
 /// Reports all that is wrong to `findings`.
 Checkpoint open_checkpoint(const Path& source, const SourceOptions& options, Findings& findings);
 

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/text.h"
+#include "container/container.h"
 
 namespace unquant {
 namespace {
@@ -99,7 +100,7 @@ std::string dotted(std::string_view variant) {
 }  // namespace
 
 bool has_shard_extension(std::string_view name) {
-  return ends_with_any(lowercase(name), {shard_extension, ".sft"});
+  return container_named(name) == &safetensors_container();
 }
 
 std::optional<WeightsName> parse_weights_name(std::string_view name) {
@@ -143,9 +144,9 @@ bool is_torch_file(std::string_view name) {
 }
 
 bool is_foreign_weights(std::string_view name) {
-  return is_torch_file(name) ||
-         ends_with_any(lowercase(name), {".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot",
-                                         ".tflite", ".distcp"});
+  return is_torch_file(name) || (container_named(name) && !has_shard_extension(name)) ||
+         ends_with_any(lowercase(name),
+                       {".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".distcp"});
 }
 
 std::optional<std::string> safetensors_stem_of(std::string_view name) {

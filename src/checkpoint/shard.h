@@ -13,13 +13,6 @@
 
 namespace unquant {
 
-// An open file of weights and its checked header.
-
-struct Shard {
-  std::unique_ptr<Input> file;
-  Header header;
-};
-
 struct ShardWithFaults {
   Shard shard;
   std::vector<Finding> faults;

@@ -28,8 +28,9 @@ void gather_without_index(WeightSet& set, Findings& findings) {
       if (const StoredTensor* first = set.find(tensor.name); first && !holds_pieces(shard)) {
         findings.add(Code::duplicate_tensor, tensor.location(), "tensor {} is in both {} and {}{}",
                      quote(tensor.name), file_name(*first), file_name(tensor),
-                     set.gguf ? "; they may be parts of different models"
-                              : ", and no index chooses; pass one file by name");
+                     set.container->is_self_contained
+                         ? "; they may be parts of different models"
+                         : ", and no index chooses; pass one file by name");
       }
       add_tensor(set, tensor);
     }

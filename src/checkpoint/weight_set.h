@@ -9,7 +9,7 @@
 #include "base/name_table.h"
 #include "checkpoint/config.h"
 #include "checkpoint/shard.h"
-#include "container/gguf.h"
+
 #include "container/index.h"
 
 namespace unquant {
@@ -36,8 +36,9 @@ struct WeightSet {
   std::string index_path;                  ///< Empty unless an index lists the set.
   std::optional<double> total_parameters;  ///< As that states it.
 
-  std::optional<GgufKeys> gguf;  ///< Set if the shards are GGUF files.
-  bool has_original = false;     ///< Then `config` is that of --like, without its quantization.
+  const Container* container = &safetensors_container();
+  ModelKeys keys;
+  bool has_original = false;  ///< Then `config` is that of --like, without its quantization.
 
   std::vector<Shard> shards;
   std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.

@@ -358,12 +358,13 @@ class HeaderParser {
 
 }  // namespace
 
-Shape StoredTensor::value_shape() const {
-  return blocks ? with_last_axes(shape, 1, {shape.back() / blocks->bytes * blocks->values}) : shape;
-}
-
-std::string StoredTensor::type_text() const {
-  return fmt::format("{} {}", type_name(), shape_text(value_shape()));
+Container safetensors_row() {
+  const auto starts_like = [](std::string_view start) {
+    // A length that fits in 32 bits, and then JSON.
+    return start.size() == 9 && start.substr(4, 4) == std::string(4, '\0') &&
+           (start[8] == '{' || is_json_space(start[8]));
+  };
+  return {"safetensors", {".safetensors", ".sft"}, starts_like};
 }
 
 Header read_header(const Input& file, Findings& findings) {

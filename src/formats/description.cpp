@@ -14,13 +14,15 @@ namespace {
 Description::Description(const WeightSet& set, Findings& findings)
     : weights(set),
       config(set.config),
-      // A GGUF header states every type, and what it carries over describes none of them.
-      metadata(set.gguf ? Metadata() : set.metadata()),
+      // Such a header states every type, and what it carries over describes none of them.
+      metadata(set.container->is_self_contained ? Metadata() : set.metadata()),
       model_type(config.model["model_type"].string()),
+      architecture(find_architecture(model_type)),
       keeps_stored_names(findings.policy().allowed.contains(Code::foreign_names)) {
-  model_types_.push_back(config.model["model_type"].string());
+  architectures_.push_back(&architecture);
   for (const auto& [key, part] : config.model.members()) {
-    if (part.has("model_type")) model_types_.push_back(part["model_type"].string());
+    if (part.has("model_type"))
+      architectures_.push_back(&find_architecture(part["model_type"].string()));
   }
   find_settings();
   find_method();
@@ -113,13 +115,18 @@ std::string_view Description::metadata_value(std::string_view key) const {
   return found == metadata.end() ? std::string_view() : found->second;
 }
 
-bool Description::has_model_type(Words types) const {
-  return std::ranges::any_of(model_types_, [&](auto type) { return is_one_of(type, types); });
+bool Description::has(bool Architecture::*trait) const {
+  return std::ranges::any_of(architectures_, trait);
+}
+
+const ExpertLayout* Description::expert_layout() const {
+  if (architecture.text_experts && model_type.ends_with("_text")) return architecture.text_experts;
+  const auto found = std::ranges::find_if(architectures_, &Architecture::experts);
+  return found == architectures_.end() ? nullptr : (*found)->experts;
 }
 
 bool Description::is_conv1d(std::string_view module) const {
-  return is_one_of(last_component(module), {"c_attn", "q_attn", "c_proj", "c_fc", "c_fc2"}) &&
-         has_model_type({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "jais"});
+  return has(&Architecture::has_conv1d) && is_conv1d_name(module);
 }
 
 Location Description::location() const {

@@ -9,6 +9,7 @@
 #include <typeindex>
 #include <vector>
 
+#include "architecture/architecture.h"
 #include "base/integers.h"
 #include "base/text.h"
 #include "checkpoint/weight_set.h"
@@ -65,6 +66,7 @@ class Description {
   const Config& config;
   Metadata metadata;
   std::string model_type;
+  const Architecture& architecture;
   std::string method;              ///< `quant_method` in lower case, or what stands for it.
   const Family* family = nullptr;  ///< The one that has `method`.
   bool declared = false;           ///< A config says that the model is quantized.
@@ -119,8 +121,11 @@ class Description {
   bool has_settings_file(std::string_view name) const { return is_among(name, files_found_); }
   std::string_view metadata_value(std::string_view key) const;
 
-  /// Whether the model, or one that it wraps, has one of these types.
-  bool has_model_type(Words types) const;
+  /// Whether the model, or one that it wraps, has this trait.
+  bool has(bool Architecture::*trait) const;
+
+  /// Null for the many architectures that load experts under the names that quantizers give them.
+  const ExpertLayout* expert_layout() const;
 
   /// Whether `module` is a GPT-2 style Conv1D, which quantizers transpose before packing.
   bool is_conv1d(std::string_view module) const;
@@ -141,7 +146,7 @@ class Description {
   std::vector<Settings> documents_;
   mutable std::map<std::type_index, std::any> derived_;
   Names files_found_;
-  Names model_types_;
+  std::vector<const Architecture*> architectures_;  // Its own, and those of its parts.
 };
 
 // A setting that is stated but not understood must not become its default. So these return nothing

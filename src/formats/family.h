@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "base/finding.h"
+#include "base/text.h"
+#include "kernels/encode/alphabet.h"
 
 namespace unquant {
 
@@ -24,7 +26,10 @@ struct Recognition;
 struct Scope;
 struct StoredTensor;
 
-using Names = std::vector<std::string_view>;
+struct Recipe;
+
+struct WeightSet;
+class SideFiles;
 
 /// A JSON file beside the model's config, in which a quantizer keeps its settings.
 struct SettingsFile {
@@ -83,6 +88,9 @@ struct Family {
 
   // In the order in which they are called.
 
+  /// Fits the side files that --like has brought to a set of a self-contained container.
+  void (*fit_original)(WeightSet&, SideFiles&, Findings&) = nullptr;
+
   /// Adds what its config keys and metadata say of the whole set.
   void (*describe)(Description&, Findings&) = nullptr;
 
@@ -127,6 +135,12 @@ struct Family {
 
   /// Why the dense model class would not load what this family has decoded; else empty.
   std::string_view (*why_foreign)(const Description&) = nullptr;
+
+  /// Like `rearrange`, but last of all, and for every set whatever its weights.
+  void (*restore)(const Description&, Recognition&, const Policy&) = nullptr;
+
+  /// The codes that `quantize` may give one of its weights. Without it, none is written.
+  encode::Alphabet (*alphabet)(const Description&, const Recipe&) = nullptr;
 };
 
 std::span<const Family> families();

@@ -156,6 +156,7 @@ class Recognizer {
     if (!weights_.is_of_model(weight.codes())) return;
     if (weight.recipe.quantized()) {
       note_codes();
+      weight.recipe.family = static_cast<size_t>(&family - families().data());
       result_.quantized = true;
       result_.prefers_f16 |= weight.prefers_f16;
       result_.self_describing |= family.self_describing;

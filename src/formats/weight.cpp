@@ -231,9 +231,8 @@ PartNames part_names(const StoredTensor& codes) {
 
 void begin_named(Weight& weight, const PartNames& names) {
   weight.begin(names.dense);
-  if (names.stacked_experts &&
-      weight.about().has_model_type(
-          {"gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text"})) {
+  const ExpertLayout* layout = weight.about().expert_layout();
+  if (names.stacked_experts && layout && layout->transposed) {
     weight.report(Code::foreign_names,
                   "it is stacked [experts, out, in], and the dense model wants [experts, in, out]; "
                   "--allow foreign-names decodes it as it is, for you to transpose");

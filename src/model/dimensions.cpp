@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "model/numbered_name.h"
+#include "architecture/names.h"
 
 namespace unquant {
 namespace {

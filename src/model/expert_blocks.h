@@ -4,8 +4,9 @@
 #include <array>
 #include <map>
 
+#include "architecture/architecture.h"
+#include "architecture/names.h"
 #include "formats/recognize.h"
-#include "model/expert_table.h"
 
 namespace unquant {
 

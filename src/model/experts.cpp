@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "architecture/rearranging.h"
 #include "model/expert_blocks.h"
 #include "tensor/output_tensor.h"
 
 namespace unquant {
 namespace {
-
-using Experts = std::map<u64, Expert>;
 
 /// Where the rows of gate and up take turns, quantizers cut that matrix in two ways under the same
 /// names. Returns whether this one took its even and odd rows, rather than its halves.
@@ -36,7 +35,10 @@ class Fuser {
  public:
   Fuser(const ExpertLayout& layout, const ExpertBlocks& found, bool by_parity)
       : layout_(layout), found_(found), by_parity_(by_parity) {
-    for (const auto& [block, experts] : found.blocks) add_block(published(block), experts);
+    for (const auto& [block, experts] : found.blocks) {
+      for (const auto& [number, expert] : experts)
+        add_expert(published(block), number, expert, &expert == &experts.begin()->second);
+    }
   }
 
   /// What takes the place of `tensor`: itself, perhaps renamed, or the tensors that start with it.
@@ -46,7 +48,7 @@ class Fuser {
       return;
     }
     const auto [begin, end] = made_.equal_range(&tensor.first_codes());
-    for (auto made = begin; made != end; ++made) out.push_back(std::move(made->second));
+    for (auto made = begin; made != end; ++made) out.push_back(joiner_.take(made->second));
     made_.erase(begin, end);
   }
 
@@ -87,83 +89,61 @@ class Fuser {
     return fmt::format("{}.{}{}", block, layout_.names[part], bias ? "_bias" : "");
   }
 
-  void add_block(const std::string& block, const Experts& experts) {
-    for (size_t part = 0; part < layout_.names.size(); ++part) {
-      if (layout_.form == ExpertLayout::Form::one_by_one) {
-        add_each(block, experts, part);
-        continue;
+  void add_expert(const std::string& block, u64 number, const Expert& expert, bool is_first) {
+    using enum Projection;
+    const bool is_stack = layout_.form != ExpertLayout::Form::one_by_one;
+    const bool two = layout_.form == ExpertLayout::Form::two_stacks;
+    for (const Projection projection : {gate_and_up, gate, up, down}) {
+      for (const bool bias : {false, true}) {
+        const OutputTensor* stored = expert.find(projection, bias);
+        if (!stored) continue;
+        const auto add = [&](OutputTensor part, size_t index,
+                             Joiner::Join join = Joiner::Join::none) {
+          const size_t half = join != Joiner::Join::none && projection == up;
+          const Joiner::Place place{name_of(block, number, index, bias), join, half,
+                                    is_stack ? std::optional(number) : std::nullopt};
+          joiner_.add(layout_.transposed && !bias ? transpose(std::move(part)) : std::move(part),
+                      place);
+          if (half == 0 && (is_first || !is_stack))
+            made_.emplace(anchor_of(*stored, expert), place.name);
+        };
+        if (two) {
+          add(*stored, projection == down,
+              projection == gate || projection == up ? gate_and_up_join() : Joiner::Join::none);
+        } else if (projection != gate_and_up) {
+          add(*stored, static_cast<size_t>(projection));
+        } else {
+          const Shape half{stored->shape[0] / 2, stored->shape[1]};
+          for (const size_t index : {0, 1})
+            add(slice_of(*stored, index * element_count(half), half), index);
+        }
       }
-      add_stack(block, experts, part, false);
-      if (layout_.biases) add_stack(block, experts, part, true);
     }
   }
 
-  void add_each(const std::string& block, const Experts& experts, size_t part) {
-    for (const auto& [number, expert] : experts) {
-      std::optional<OutputTensor> tensor = single(expert, static_cast<Projection>(part));
-      if (!tensor) continue;
-      tensor->name = name_of(block, number, part, false);
-      const StoredTensor* anchor = &tensor->first_codes();
-      made_.emplace(anchor, std::move(*tensor));
-    }
+  Joiner::Join gate_and_up_join() const {
+    if (!layout_.transposed) return Joiner::Join::rows;
+    return by_parity_ ? Joiner::Join::alternate_columns : Joiner::Join::columns;
   }
 
-  void add_stack(const std::string& block, const Experts& experts, size_t part, bool bias) {
-    std::vector<OutputTensor> layers;
-    for (const auto& [number, expert] : experts) {
-      if (layout_.form == ExpertLayout::Form::three_stacks) {
-        layers.push_back(single(expert, static_cast<Projection>(part)).value());
-      } else {
-        layers.push_back(part == 0 ? gate_and_up(expert, bias)
-                                   : turned(*expert.find(Projection::down, bias)));
-      }
-    }
-    Shape shape = layers.front().shape;
-    shape.insert(shape.begin(), layers.size());
-    // A stack stands where its first part stood. A restored bias stood nowhere.
-    const StoredTensor* anchor = &layers.front().first_codes();
-    if (found_.restored.contains(anchor))
-      anchor = &experts.begin()->second.find(Projection::down, false)->first_codes();
-    made_.emplace(anchor,
-                  concatenate(std::move(layers), name_of(block, 0, part, bias), std::move(shape)));
-  }
-
-  static std::optional<OutputTensor> single(const Expert& expert, Projection projection) {
-    if (const OutputTensor* own = expert.find(projection, false)) return *own;
-    const OutputTensor* both = expert.find(Projection::gate_and_up, false);
-    if (!both || projection == Projection::down) return std::nullopt;
-    return slice_of(*both, projection == Projection::up ? both->units() / 2 : 0,
-                    {both->shape[0] / 2, both->shape[1]});
-  }
-
-  OutputTensor turned(const OutputTensor& part) const {
-    return layout_.transposed && part.shape.size() == 2 ? transpose(part) : part;
-  }
-
-  OutputTensor gate_and_up(const Expert& expert, bool bias) const {
-    if (const OutputTensor* both = expert.find(Projection::gate_and_up, bias)) return turned(*both);
-    std::vector<OutputTensor> parts{turned(*expert.find(Projection::gate, bias)),
-                                    turned(*expert.find(Projection::up, bias))};
-    Shape shape = parts.front().shape;
-    if (!layout_.transposed) {
-      shape.front() *= 2;
-      return concatenate(std::move(parts), {}, std::move(shape));
-    }
-    const u64 run = by_parity_ ? 1 : shape.back();
-    shape.back() *= 2;
-    return interleave(std::move(parts), run, {}, std::move(shape));
+  /// A tensor comes in the output where its first part came. A bias that recognition had dropped is
+  /// in no list, so its stack comes with the expert's down projection.
+  const StoredTensor* anchor_of(const OutputTensor& part, const Expert& expert) const {
+    const bool was_dropped = found_.restored.contains(&part.first_codes());
+    return &(was_dropped ? *expert.find(Projection::down, false) : part).first_codes();
   }
 
   const ExpertLayout& layout_;
   const ExpertBlocks& found_;
   bool by_parity_;
-  std::multimap<const StoredTensor*, OutputTensor> made_;  // By the codes whose place they take.
+  Joiner joiner_;
+  std::multimap<const StoredTensor*, std::string> made_;  // By the codes whose place they take.
 };
 
 }  // namespace
 
 bool has_split_experts(const Recognition& found, const Description& about) {
-  const ExpertLayout* layout = find_expert_layout(about);
+  const ExpertLayout* layout = about.expert_layout();
   const auto is_split = [&](const OutputTensor& tensor) { return layout->is_split(tensor.name); };
   return layout && (std::ranges::any_of(found.tensors, is_split) ||
                     std::ranges::any_of(found.borrowed, is_split));
@@ -171,7 +151,7 @@ bool has_split_experts(const Recognition& found, const Description& about) {
 
 std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
                                   const FormatOptions& options) {
-  const ExpertLayout& layout = *find_expert_layout(about);
+  const ExpertLayout& layout = *about.expert_layout();
   const ExpertBlocks blocks = find_expert_blocks(found, layout, about);
   if (!blocks.faults.empty()) return blocks.faults;
   const std::optional<bool> by_parity =
@@ -199,20 +179,6 @@ std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
                 [&](const StoredTensor* tensor) { return blocks.restored.contains(tensor); });
   found.tensors = std::move(fused);
   return {};
-}
-
-std::vector<Finding> find_name_clashes(std::span<const OutputTensor> tensors) {
-  std::vector<Finding> clashes;
-  std::unordered_map<std::string_view, const OutputTensor*> named(tensors.size());
-  for (const OutputTensor& tensor : tensors) {
-    const auto [earlier, is_new] = named.emplace(tensor.name, &tensor);
-    if (is_new && tensor.name != "__metadata__") continue;
-    clashes.push_back(
-        make_finding(Code::name_clash, tensor.location(), "both {} and {} would be named {}",
-                     is_new ? "the header's metadata" : quote(earlier->second->first_codes().name),
-                     quote(tensor.first_codes().name), quote(tensor.name)));
-  }
-  return clashes;
 }
 
 }  // namespace unquant

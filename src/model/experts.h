@@ -16,7 +16,4 @@ bool has_split_experts(const Recognition& found, const Description& about);
 std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
                                   const FormatOptions& options);
 
-/// Reports tensors that have come to share a name.
-std::vector<Finding> find_name_clashes(std::span<const OutputTensor> tensors);
-
 }  // namespace unquant

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "architecture/names.h"
 #include "model/contradictions.h"
-#include "model/expert_table.h"
 #include "model/experts.h"
-#include "model/gguf_model.h"
+
+#include "architecture/rearranging.h"
 #include "model/renaming.h"
 
 namespace unquant {
@@ -176,7 +177,12 @@ std::unique_ptr<Model> ModelLoader::load_with(Renamer& renamer, bool may_unwrap,
   auto model = std::make_unique<Model>();
   model->checkpoint = open_checkpoint(source, options_.source, findings);
   saw_everything_ = saw_everything && !model->checkpoint.sets.empty();
-  for (const WeightSet& weights : model->checkpoint.sets) {
+  for (WeightSet& weights : model->checkpoint.sets) {
+    saw_original_ |= weights.has_original;
+    for (const Family& family : families()) {
+      if (family.fit_original && weights.has_original && weights.config.model.is_object())
+        family.fit_original(weights, model->checkpoint.side_files, findings);
+    }
     model->sets.push_back(load_set(weights, renamer, may_unwrap, findings));
     check_head(model->checkpoint, model->sets.back(), findings);
   }
@@ -188,8 +194,10 @@ void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
   const WeightSet& weights = *set.weights;
   const Policy& policy = findings.policy();
   const bool writes_whole = policy.purpose == Policy::Purpose::convert && !selection_.is_partial();
-  // A GGUF's head has another name, and is looked for when its original's config is compared.
-  if (!(writes_whole || policy.validating()) || !is_whole_model(weights) || weights.gguf) return;
+  // A self-contained file's head has another name, and is looked for when its names are restored.
+  if (!(writes_whole || policy.validating()) || !is_whole_model(weights) ||
+      weights.container->is_self_contained)
+    return;
   const bool is_component =
       !weights.folder.empty() || checkpoint.store->is_file(checkpoint.root / "modules.json");
   std::vector<std::string_view> names;
@@ -211,19 +219,15 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, bool 
   set.description = std::make_unique<const Description>(weights, findings);
   Recognition found = recognize(*set.description, options_.formats);
   set.quantized = found.quantized;
-  set.prefers_f16 = weights.gguf ? gguf_prefers_f16(weights) : found.prefers_f16;
   set.self_describing = found.self_describing;
   const bool refused = std::ranges::any_of(found.findings, refuses_whole_set);
   if (refused || weights.extent == WeightSet::Extent::damaged) saw_everything_ = false;
   note_used_pairs(weights);
 
-  if (weights.gguf) {
-    saw_gguf_ = true;
-    // What is wrong with the files or the config would only be said again, less clearly.
-    const bool sound = weights.extent == WeightSet::Extent::whole &&
-                       (!weights.has_original || weights.config.model.is_object());
-    if (sound) restore_original_tensors(found, weights, findings.policy());
+  for (const Family& family : families()) {
+    if (family.restore) family.restore(*set.description, found, findings.policy());
   }
+  set.prefers_f16 = found.prefers_f16;
   rename_all(found, renamer);
   std::vector<RenameRule> rules = renamer.rules();
   const Policy& policy = findings.policy();
@@ -281,7 +285,7 @@ bool ModelLoader::selects(const WeightSet& weights, const std::string& name) {
 void ModelLoader::finish(Findings& findings) const {
   // A glob may well have been meant for a tensor that could not be read.
   if (!saw_everything_) return;
-  if (options_.source.like && !saw_gguf_) {
+  if (options_.source.like && !saw_original_) {
     findings.add(Code::usage, {},
                  "--like gives a GGUF model its config and names, but there is no GGUF here; leave "
                  "it out");

@@ -77,7 +77,7 @@ class ModelLoader {
   Selection selection_;
   std::vector<bool> pair_used_;
   bool saw_everything_ = true;
-  bool saw_gguf_ = false;
+  bool saw_original_ = false;
 };
 
 }  // namespace unquant

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "model/numbered_name.h"
+#include "architecture/names.h"
 
 namespace unquant {
 

@@ -80,10 +80,12 @@ void refuse_bad_destination(const Path& source, const Path& destination) {
          "a file, such as ./-");
   }
   // An earlier output under such a name can still be continued or replaced.
-  if (!to && lowercase(destination.string()).ends_with(".gguf")) {
+  const Container* promised = container_named(destination.native());
+  if (!to && promised && promised != &safetensors_container()) {
     fail(Code::usage, {destination.string()},
-         "unquant writes only safetensors, not GGUF; give a folder, or a name that ends in "
-         ".safetensors");
+         "unquant writes only safetensors, not {}; give a folder, or a name that ends in "
+         ".safetensors",
+         promised->name);
   }
 }
 

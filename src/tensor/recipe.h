@@ -81,6 +81,7 @@ struct Parameter {
 /// The codes are `matrices` matrices of `rows` by `columns`, in stored orientation.
 struct Recipe {
   std::string format;  ///< For people, such as "fp8 e4m3, per row". Empty if stored dense.
+  size_t family = 0;   ///< If it is quantized: the position of its format in the table of families.
 
   /// Every stored tensor that the weight consumes, descriptors too. The codes come first.
   std::vector<const StoredTensor*> parts;

@@ -2,7 +2,7 @@
 // that opens can be read to its end, with or without --like.
 #include "container/gguf.h"
 
-#include "model/gguf_table.h"
+#include "architecture/architecture.h"
 #include "model/model.h"
 #include "require.h"
 #include "support/memory_store.h"
@@ -60,8 +60,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const auto name = unquant::test::check_header(bytes);
   if (!name) return 0;
   unquant::test::read_model(bytes, "");
-  for (const unquant::GgufArchitecture& architecture : unquant::gguf_architectures()) {
-    if (architecture.name == *name) unquant::test::read_model(bytes, architecture.model_types[0]);
+  for (const unquant::Architecture& architecture : unquant::architectures()) {
+    if (architecture.gguf && architecture.gguf->name == *name)
+      unquant::test::read_model(bytes, architecture.model_type);
   }
   return 0;
 }

@@ -80,9 +80,12 @@ void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings&
   option->group(std::string(group.title));
 }
 
-void add_command(CLI::App& program, const CommandDefinition& command, Settings& settings) {
+void add_command(CLI::App& program, const CommandDefinition& command, std::span<char*> arguments,
+                 Settings& settings) {
   CLI::App& app = *program.add_subcommand(std::string(command.name), std::string(command.summary));
   app.preparse_callback([&](size_t) { settings.command = command.command; });
+  // Declaring the flags of every command would take a tenth of a short run.
+  if (std::ranges::count(arguments, command.name) == 0) return;
   const auto add_paths = [&settings](const CLI::results_t& values) {
     std::ranges::transform(values, std::back_inserter(settings.paths), unshielded);
     return true;
@@ -172,7 +175,8 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   program.require_subcommand(0, 1);
   const CLI::Option* version = program.add_flag("-V,--version")
                                    ->description("Print the version, the SIMD target and the GPU");
-  for (const CommandDefinition& command : commands()) add_command(program, command, settings);
+  for (const CommandDefinition& command : commands())
+    add_command(program, command, arguments, settings);
   std::string manual;
   program.add_subcommand("generate", "Print the man page, or shell completions")
       ->add_option("KIND", manual, "man, bash or zsh")

@@ -36,9 +36,9 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
     bytes += shard.file->size();
   }
   Table table("ll");
-  if (weights.gguf) {
+  if (weights.container->is_self_contained) {
     table.add({"checkpoint", weights.shards.front().file->path()});
-    const std::string& architecture = weights.gguf->architecture;
+    const std::string& architecture = weights.keys.architecture;
     table.add({"architecture", architecture.empty() ? "not stated" : architecture});
     if (weights.has_original) table.add({"like", tidy(root).string()});
   } else {
@@ -169,7 +169,7 @@ void write_set(JsonWriter& json, const InspectedSet& inspected) {
   const WeightSet& weights = *inspected.set->weights;
   json.field("folder", weights.folder.string());
   json.field("variant", weights.variant);
-  if (weights.gguf) json.field("architecture", weights.gguf->architecture);
+  if (weights.container->is_self_contained) json.field("architecture", weights.keys.architecture);
   json.field("dtype", dtype_name(inspected.decoded_type));
   write_totals(json, inspected.totals);
   json.key("metadata").object([&] {

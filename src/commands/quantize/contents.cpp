@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "checkpoint/file_names.h"
-#include "commands/quantize/layouts.h"
+#include "formats/schemes.h"
 #include "model/activation_scales.h"
 
 namespace unquant::encode {

@@ -10,6 +10,10 @@
 namespace unquant {
 namespace {
 
+const Container& container_of(const Model& model) {
+  return model.sets.empty() ? safetensors_container() : *model.sets.front().weights->container;
+}
+
 /// DENSE's own quantization keys are replaced, so it does not matter that a trainer left them in.
 std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, Findings& findings) {
   Policy policy = findings.policy();
@@ -17,13 +21,14 @@ std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, Finding
   policy.allowed.insert(Code::stale_config);
   Findings own(policy);
   auto model = loader.load(path, own);
-  const bool is_gguf = !model->sets.empty() && model->sets.front().weights->gguf;
+  const Container& container = container_of(*model);
   for (Finding finding : own.all()) {
     // The advice for `convert` is to pass --like, which means something else here.
-    if (is_gguf && finding.code == Code::foreign_names) {
-      finding.message =
-          "it has llama.cpp's tensor names; make DENSE from it first, with 'unquant convert' and "
-          "--like ORIGINAL";
+    if (container.is_self_contained && finding.code == Code::foreign_names) {
+      finding.message = fmt::format(
+          "it has the tensor names of {}; make DENSE from it first, with 'unquant convert' and "
+          "--like ORIGINAL",
+          container.name);
     }
     if (finding.code != Code::stale_config) findings.add(finding, finding.severity);
   }
@@ -139,9 +144,9 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   const auto dense = load_dense(loader, options.source, findings);
   const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
   const auto reference = loader.load_reference(options.reference, findings);
-  if (!reference->sets.empty() && reference->sets.front().weights->gguf)
+  if (const Container& container = container_of(*reference); &container != &safetensors_container())
     fail(Code::unsupported, {options.reference.string()},
-         "quantize cannot write GGUF; llama.cpp's own tools do");
+         "quantize cannot write {}; use that format's own tools", container.name);
   loader.finish(findings);
   refuse_member_of_source(options.destination, *dense);
   refuse_member_of_source(options.destination, *reference);

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "architecture/names.h"
 #include "model/activation_scales.h"
-#include "model/numbered_name.h"
 
 namespace unquant {
 namespace {

@@ -68,9 +68,9 @@ void check_model(const Model& model, const Path& source, const ValidateOptions& 
     if (options.deep) scan_activation_scales(set, findings);
     if (options.release) check_release_weights(set, findings);
   }
-  // A GGUF file has its config and tokenizer inside.
-  const bool has_gguf = !model.sets.empty() && model.sets.front().weights->gguf;
-  if (options.release && !has_gguf && model.checkpoint.store->is_folder(source))
+  const bool needs_no_files =
+      !model.sets.empty() && model.sets.front().weights->container->is_self_contained;
+  if (options.release && !needs_no_files && model.checkpoint.store->is_folder(source))
     check_release_files(model, findings);
 }
 

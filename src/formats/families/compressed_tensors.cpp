@@ -411,6 +411,36 @@ u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
   return tensor.name.ends_with("_g_idx") ? first_piece_bytes : 0;
 }
 
+bool stores_integers_in_bytes(const Json& group) {
+  return lowercase(group["weights"]["type"].string()) != "float" &&
+         group["format"].string() != "pack-quantized";
+}
+
+struct ByteGroups : GroupTargets {
+  explicit ByteGroups(const Description& about) : GroupTargets(about, stores_integers_in_bytes) {}
+};
+
+/// A signed byte holds integers of any width, and only the config says which.
+u32 stated_width(const Recipe& recipe, const Description& about) {
+  const std::string& name = recipe.codes().name;
+  std::string_view module = module_of(name);
+  module.remove_suffix(1);
+  const auto& groups = about.derived<ByteGroups>();
+  std::set<u64> widths = groups.widths_of(module);
+  if (widths.empty()) widths = groups.all_widths();
+  if (widths.empty()) return 8;
+  if (widths.size() == 1 && *widths.begin() <= 8) return static_cast<u32>(*widths.begin());
+  fail(Code::ambiguous_layout, {recipe.codes().file->path(), name},
+       "{} is stored in bytes, and the config's groups do not give it one num_bits of 8 or less",
+       quote(name));
+}
+
+encode::Alphabet alphabet(const Description& about, const Recipe& recipe) {
+  const bool in_bytes = recipe.coding.element == Element::signed_byte;
+  return encode::integer_alphabet(recipe.coding,
+                                  in_bytes ? stated_width(recipe, about) : recipe.coding.bits);
+}
+
 }  // namespace
 
 Family family() {
@@ -445,6 +475,7 @@ Family family() {
       .amend = amend_fp8,
       .owner_of = owner_of,
       .is_run_time_extra = is_run_time_extra,
+      .alphabet = alphabet,
   };
 }
 

@@ -96,9 +96,8 @@ void repair_dense(Weight& weight) {
   const bool is_projector = tensor.name.ends_with(".mm_input_projection.weight");
   const Description& about = weight.about();
   if ((!is_norm && !is_projector) || !about.derived<SetIsExl2>().value) return;
-  if (is_norm && about.has_model_type({"qwen3", "qwen3_moe", "gemma3", "gemma3_text"}))
-    return repair_head_norm(weight);
-  if (!is_projector || !about.has_model_type({"gemma3"})) return;
+  if (is_norm && about.has(&Architecture::exl2_repeats_head_norms)) return repair_head_norm(weight);
+  if (!is_projector || !about.has(&Architecture::exl2_renames_projector)) return;
   weight.begin(*weight.module(".weight"), "_weight");
   weight.shape = tensor.shape;
   weight.recipe = plain_recipe(tensor);
@@ -156,9 +155,7 @@ std::optional<std::string> owner_of(const Scope& /*scope*/, const StoredTensor& 
 }
 
 std::string_view why_foreign(const Description& about) {
-  const bool renamed =
-      is_one_of(about.model_type, {"phi3", "glm4", "gpt2", "gpt_bigcode", "dbrx", "internlm2"});
-  return renamed ? "EXL2 renames or splits this architecture's layers" : "";
+  return about.architecture.exl2_renames ? "EXL2 renames or splits this architecture's layers" : "";
 }
 
 u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {

@@ -15,6 +15,7 @@
 
 #include <algorithm>
 
+#include "formats/schemes.h"
 #include "formats/weight.h"
 
 namespace unquant::fp8 {
@@ -404,6 +405,7 @@ Family family() {
       .recognize_first = recognize_paired,
       .recognize = recognize,
       .owner_of = owner_of,
+      .alphabet = float_codes,
   };
 }
 

@@ -10,11 +10,14 @@
 // the key comfy.gguf.orig_shape.NAME.
 //
 // Defined by ggml-org/llama.cpp, ggml/src/ggml-common.h, and city96/ComfyUI-GGUF, tools/convert.py.
+#include "formats/gguf/original.h"
 #include "formats/weight.h"
 #include "kernels/blocks/blocks.h"
 
 namespace unquant::gguf {
 namespace {
+
+bool is_gguf(const WeightSet& set) { return set.container->name == "GGUF"; }
 
 bool is_nvfp4(const StoredTensor* tensor) {
   return tensor && tensor->blocks && tensor->blocks->kind == BlockKind::NVFP4;
@@ -38,9 +41,9 @@ void set_blocks(Weight& weight) {
     weight.add_matrix_values(Role::scale, *scale);
 }
 
-void restore_shape(Weight& weight, const GgufKeys& keys) {
+void restore_shape(Weight& weight, const ModelKeys& keys) {
   const std::string key = "comfy.gguf.orig_shape." + weight.name;
-  const GgufKeys::Value* stated = keys.find(key);
+  const ModelKeys::Value* stated = keys.find(key);
   if (!stated) return;
   if (!stated->integers || std::ranges::any_of(*stated->integers, [](i64 n) { return n < 0; }))
     weight.refuse(Code::bad_layout, "the key {} is not a shape", quote(key));
@@ -69,8 +72,8 @@ void refuse_if_scale_was_left(Weight& weight) {
 
 /// It takes the plain tensors too, so that no other family reads anything into their names.
 void recognize(Weight& weight) {
-  const std::optional<GgufKeys>& keys = weight.scope().weights.gguf;
-  if (!keys || serves_nvfp4_weight(weight)) return;
+  const WeightSet& weights = weight.scope().weights;
+  if (!is_gguf(weights) || serves_nvfp4_weight(weight)) return;
   const StoredTensor& codes = weight.codes();
   weight.begin(codes.name);
   refuse_if_scale_was_left(weight);
@@ -81,7 +84,21 @@ void recognize(Weight& weight) {
     weight.recipe.coding.bits = dtype_bits(codes.dtype);  // Integers have no coding of their own.
     weight.shape = codes.shape;
   }
-  restore_shape(weight, *keys);
+  restore_shape(weight, weights.keys);
+}
+
+void restore(const Description& about, Recognition& found, const Policy& policy) {
+  const WeightSet& weights = about.weights;
+  if (!is_gguf(weights)) return;
+  const auto has = [&](DType dtype) {
+    return std::ranges::count(weights.tensors, dtype, &StoredTensor::dtype) > 0;
+  };
+  found.prefers_f16 = weights.config.dtype() != DType::BF16 && has(DType::F16) && !has(DType::BF16);
+
+  // What is wrong with the files or the config would only be said again, less clearly.
+  if (weights.extent == WeightSet::Extent::whole &&
+      (!weights.has_original || weights.config.model.is_object()))
+    restore_tensors(found, weights, policy);
 }
 
 }  // namespace
@@ -91,8 +108,10 @@ Family family() {
       .name = "GGUF",
       .summary = "Q1_0 to Q8_0, K-quants, IQ, TQ, MXFP4 and NVFP4; split files too",
       .self_describing = true,
+      .fit_original = fit_original,
       .recognize = recognize,
       .recognize_last = recognize,  // A stated type is no convention that --no-detect turns off.
+      .restore = restore,
   };
 }
 

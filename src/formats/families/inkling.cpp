@@ -14,6 +14,8 @@
 // Defined by sgl-project/sglang, models/inkling.py, and transformers, core_model_loading.py.
 #include "formats/weight.h"
 
+#include "formats/schemes.h"
+
 namespace unquant::inkling {
 namespace {
 
@@ -63,6 +65,7 @@ Family family() {
       .part_suffixes = {"_weight.scale2", "_outer_scale_denominator"},
       .run_time_extras = {"input_amax"},
       .recognize = recognize,
+      .alphabet = float_codes,
   };
 }
 

@@ -13,7 +13,7 @@ namespace unquant::mimo {
 namespace {
 
 void describe_layer(const Scope& scope, std::string_view module, LayerSpec& spec) {
-  if (!scope.about.model_type.starts_with("mimo_v2")) return;
+  if (!scope.about.architecture.attention_quantized_by_head) return;
   const std::string_view name = last_component(module);
   if (!is_one_of(name, {"qkv_proj", "k_proj", "v_proj"})) return;
   // Without the count there is one part, and a scale that has more is refused for its shape.

@@ -16,6 +16,7 @@
 #include <algorithm>
 #include <array>
 
+#include "architecture/rearranging.h"
 #include "formats/recognize.h"
 #include "formats/weight.h"
 #include "tensor/output_tensor.h"
@@ -102,171 +103,62 @@ std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tens
   return scope.weights.find(module + "biases") ? std::optional(module + "weight") : std::nullopt;
 }
 
-using Projections = std::array<std::string_view, 3>;
-
-constexpr Projections stacked_names{"gate_proj", "up_proj", "down_proj"};
-
-/// What mlx-lm has done to the tensors of some architectures. It has kept all the others.
-struct Architecture {
-  Names model_types;
-  Projections experts{};  ///< The dense model's names for `stacked_names`, if it has experts.
-  bool split_kv_b = false;
-};
-
-const Architecture* find_architecture(const Description& about) {
-  static const std::vector<Architecture> table{
-      {{"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "smollm3",
-        "glm4", "granite", "olmo2", "olmo3", "cohere", "cohere2", "starcoder2"}},
-      {{"qwen2_moe", "qwen3_moe"}, stacked_names},
-      {{"mixtral"}, {"w1", "w3", "w2"}},
-      {{"deepseek_v3"}, stacked_names, true},
-  };
-  const auto found = std::ranges::find_if(
-      table, [&](const Architecture& row) { return is_among(about.model_type, row.model_types); });
-  return found == table.end() ? nullptr : &*found;
+/// mlx-lm's rules are for the ends of names, and only for weights.
+std::optional<RuleMatch> match_ending(const Rules& rules, std::string_view name) {
+  if (!name.ends_with(".weight")) return std::nullopt;
+  for (const Rule& rule : rules) {
+    const size_t length = rule.stored.size() + std::string_view(".weight").size();
+    if (name.size() <= length || name[name.size() - length - 1] != '.') continue;
+    if (auto match = match_rule(rules, name.substr(name.size() - length),
+                                name.substr(0, name.size() - length)))
+      return match;
+  }
+  return std::nullopt;
 }
 
-/// Undoes what an `Architecture` describes.
-class Rearranger {
- public:
-  Rearranger(const Architecture& architecture, const Description& about, Recognition& found)
-      : architecture_(architecture), about_(about), found_(found) {}
-
-  void run() {
-    // Selection goes by dense names, and must not hide a fault in what they are made from.
-    for (Finding& finding : found_.findings) {
-      std::string& name = finding.location.tensor;
-      if (is_stack(name) || attention_of(name)) name.clear();
-    }
-    std::vector<OutputTensor> stored = std::exchange(found_.tensors, {});
-    std::ranges::move(found_.borrowed, std::back_inserter(stored));
-    found_.borrowed.clear();
-    std::map<std::string, Halves> attentions;
-    for (OutputTensor& tensor : stored) {
-      if (const auto attention = attention_of(tensor.name)) {
-        Halves& halves = attentions[*attention];
-        (tensor.name.ends_with(keys_name) ? halves.keys : halves.values) = &tensor;
-      } else if (is_stack(tensor.name)) {
-        unstack(tensor);
-      } else {
-        put(std::move(tensor));
-      }
-    }
-    for (const auto& [attention, halves] : attentions) join_heads(attention, halves);
-  }
-
- private:
-  static constexpr std::string_view stack_module = ".switch_mlp.";
-  static constexpr std::string_view keys_name = "embed_q.weight";
-  static constexpr std::string_view values_name = "unembed_out.weight";
-
-  // Far more experts or heads than any model has. Each takes a copy of the recipe.
-  static constexpr u64 most_matrices = 16'384;
-
-  struct Halves {
-    const OutputTensor* keys = nullptr;
-    const OutputTensor* values = nullptr;
-  };
-
-  bool is_stack(std::string_view name) const {
-    return !architecture_.experts.front().empty() && contains(name, stack_module);
-  }
-
-  std::optional<std::string> attention_of(std::string_view name) const {
-    if (!architecture_.split_kv_b) return std::nullopt;
-    auto attention = strip_suffix(name, name.ends_with(keys_name) ? keys_name : values_name);
-    return attention && attention->ends_with('.') ? attention : std::nullopt;
-  }
-
-  /// A tensor belongs to the shard of its first codes.
-  void put(OutputTensor tensor) {
-    const bool own = about_.weights.owns(tensor.first_codes());
-    (own ? found_.tensors : found_.borrowed).push_back(std::move(tensor));
-  }
-
-  /// Leaves `tensor` under its stored name.
-  void refuse(const OutputTensor& tensor, Code code, std::string_view reason) {
-    if (about_.weights.owns(tensor.first_codes()))
-      found_.findings.push_back(
-          make_finding(code, {tensor.location().file}, "{}: {}", quote(tensor.name), reason));
-    put(tensor);
-  }
-
-  static bool is_stack_of_matrices(const OutputTensor& tensor) {
-    const DType type = tensor.stored_dtype();
-    return tensor.shape.size() == 3 && tensor.units() > 0 && tensor.shape[0] <= most_matrices &&
-           (tensor.quantized() || (is_dense_float(type) && type != DType::F64));
-  }
-
-  static OutputTensor matrix_of(const OutputTensor& stack, u64 index) {
-    return slice_of(stack, index * stack.shape[1] * stack.shape[2],
-                    {stack.shape[1], stack.shape[2]});
-  }
-
-  void unstack(const OutputTensor& stack) {
-    const size_t block_end = stack.name.find(stack_module);
-    const auto projection =
-        strip_suffix(stack.name.substr(block_end + stack_module.size()), ".weight");
-    const auto* known = std::ranges::find(stacked_names, projection.value_or(""));
-    if (known == stacked_names.end()) {
-      return refuse(
-          stack, Code::foreign_names,
-          "the dense model has no place for it; --allow foreign-names keeps the stored names");
-    }
-    if (!is_stack_of_matrices(stack)) {
-      return refuse(stack, Code::bad_layout,
-                    fmt::format("{} is no stack of experts", stack.first_codes().type_text()));
-    }
-    for (u64 number = 0; number < stack.shape[0]; ++number) {
-      OutputTensor expert = matrix_of(stack, number);
-      expert.name = fmt::format("{}.experts.{}.{}.weight", stack.name.substr(0, block_end), number,
-                                architecture_.experts[known - stacked_names.begin()]);
-      put(std::move(expert));
-    }
-  }
-
-  void join_heads(const std::string& attention, const Halves& halves) {
-    const auto [keys, values] = halves;
-    if (!keys || !values) {
-      const OutputTensor& half = keys ? *keys : *values;
-      const std::string other = attention + std::string(keys ? values_name : keys_name);
-      if (about_.weights.find(other)) return put(half);  // The other has been refused.
-      return refuse(
-          half, Code::missing_part,
-          fmt::format("it is one half of kv_b_proj, and {} is missing; is a shard missing?",
-                      quote(other)));
-    }
-    if (!is_stack_of_matrices(*keys) || !is_stack_of_matrices(*values) ||
-        keys->shape[0] != values->shape[0] || keys->shape[1] != values->shape[2]) {
-      put(*values);
-      return refuse(
-          *keys, Code::bad_layout,
-          fmt::format("it is {} and {} is {}, which do not make one kv_b_proj",
-                      shape_text(keys->shape), quote(values->name), shape_text(values->shape)));
-    }
-    const OutputTensor turned = transpose(*keys);
-    const u64 heads = turned.shape[0];
-    std::vector<OutputTensor> pieces;
-    for (u64 head = 0; head < heads; ++head) {
-      pieces.push_back(matrix_of(turned, head));
-      pieces.push_back(matrix_of(*values, head));
-    }
-    put(concatenate(std::move(pieces), attention + "kv_b_proj.weight",
-                    {heads * (turned.shape[1] + values->shape[1]), turned.shape[2]}));
-  }
-
-  const Architecture& architecture_;
-  const Description& about_;
-  Recognition& found_;
-};
-
 void rearrange(const Description& about, Recognition& found) {
-  if (const Architecture* architecture = find_architecture(about))
-    Rearranger(*architecture, about, found).run();
+  const Rules* rules = about.architecture.mlx;
+  if (!rules || rules->empty()) return;
+  const auto is_stacked = [](std::string_view name) { return contains(name, ".switch_mlp."); };
+
+  // Selection goes by dense names, and must not hide a fault in what they are made from.
+  for (Finding& finding : found.findings) {
+    std::string& name = finding.location.tensor;
+    if (is_stacked(name) || match_ending(*rules, name)) name.clear();
+  }
+
+  Rearranger rearranger;
+  std::ranges::move(found.borrowed, std::back_inserter(found.tensors));
+  found.borrowed.clear();
+  for (OutputTensor& tensor : std::exchange(found.tensors, {})) {
+    if (const auto match = match_ending(*rules, tensor.name)) {
+      rearranger.add(tensor, *match);
+      continue;
+    }
+    if (is_stacked(tensor.name) && about.weights.owns(tensor.first_codes())) {
+      found.findings.push_back(make_finding(
+          Code::foreign_names, {tensor.location().file},
+          "{}: the dense model has no place for it; --allow foreign-names keeps the stored names",
+          quote(tensor.name)));
+    }
+    rearranger.tensors.push_back(std::move(tensor));
+  }
+  rearranger.finish();
+
+  // A tensor belongs to the shard of its first codes.
+  for (OutputTensor& tensor : rearranger.tensors)
+    (about.weights.owns(tensor.first_codes()) ? found.tensors : found.borrowed)
+        .push_back(std::move(tensor));
+
+  // A half that cannot be decoded has been reported as such, and is not missing.
+  for (const auto& [finding, codes, missing] : rearranger.faults) {
+    if (about.weights.owns(*codes) && (missing.empty() || !about.weights.find(missing)))
+      found.findings.push_back(finding);
+  }
 }
 
 std::string_view why_foreign(const Description& about) {
-  if (find_architecture(about)) return {};
+  if (about.architecture.mlx) return {};
   return "MLX renames or alters the tensors of many architectures, and what it does to this one is "
          "not known";
 }

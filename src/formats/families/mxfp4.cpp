@@ -13,6 +13,8 @@
 // Defined by openai/gpt-oss, gpt_oss/torch/weights.py, and transformers, integrations/mxfp4.py.
 #include "formats/weight.h"
 
+#include "formats/schemes.h"
+
 namespace unquant::mxfp4 {
 namespace {
 
@@ -136,6 +138,7 @@ Family family() {
       .describe = describe,
       .recognize = recognize,
       .owner_of = owner_of,
+      .alphabet = float_codes,
   };
 }
 

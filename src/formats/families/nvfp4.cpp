@@ -10,6 +10,7 @@
 // Defined by NVIDIA/Model-Optimizer, modelopt/torch/quantization/qtensor/nvfp4_tensor.py.
 #include <algorithm>
 
+#include "formats/schemes.h"
 #include "formats/weight.h"
 
 namespace unquant::nvfp4 {
@@ -154,6 +155,7 @@ Family family() {
       .parts = {"weight_scale_2", "weight_global_scale"},
       .part_suffixes = {"_weight_scale_2"},
       .recognize = recognize,
+      .alphabet = float_codes,
   };
 }
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "formats/schemes.h"
 #include "formats/weight.h"
 
 namespace unquant::plain_fp8 {
@@ -107,6 +108,6 @@ void review(const Scope& scope, std::span<const OutputTensor> weights,
 
 }  // namespace
 
-Family family() { return {.recognize_last = recognize, .review = review}; }
+Family family() { return {.recognize_last = recognize, .review = review, .alphabet = float_codes}; }
 
 }  // namespace unquant::plain_fp8

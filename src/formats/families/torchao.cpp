@@ -54,7 +54,8 @@ struct Catalogue {
   std::unordered_map<std::string, std::string> weight_of_part;
 
   explicit Catalogue(const Description& about) {
-    if (about.weights.gguf) return;  // Its keys may have been copied from the file it was made of.
+    if (about.weights.container->is_self_contained)
+      return;  // Its keys may have been copied from the file it was made of.
     for (const auto* shards : {&about.weights.shards, &about.weights.borrowed_shards}) {
       for (const Shard& shard : *shards) add(shard.header.metadata);
     }
@@ -76,7 +77,8 @@ struct Catalogue {
 
 std::string refusal(const Description& about) {
   const auto is_old = [](const StoredTensor* tensor) { return tensor->name.ends_with(":qdata"); };
-  if (!about.weights.gguf && std::ranges::any_of(about.weights.tensors, is_old))
+  if (!about.weights.container->is_self_contained &&
+      std::ranges::any_of(about.weights.tensors, is_old))
     return "torchao's older naming (P.weight:qdata)";
   if (about.metadata.contains(list_key) &&
       !parse_or_null(about.metadata_value(list_key)).is_array())

@@ -1,23 +1,22 @@
-#include "checkpoint/gguf_original.h"
+#include "formats/gguf/original.h"
 
 #include "base/json_text.h"
 #include "base/json_writer.h"
 #include "base/text.h"
 #include "checkpoint/config_edit.h"
-#include "checkpoint/gguf_files.h"
 #include "checkpoint/tokens.h"
 
-namespace unquant {
+namespace unquant::gguf {
 namespace {
 
-/// Gemma 3's vision tower is in a GGUF file of its own, and the converter trims the embedding to
-/// the tokens of text.
+/// A vision tower is in a GGUF file of its own, and the converter trims the embedding to the tokens
+/// of text.
 std::optional<std::string> text_model_config(const WeightSet& set) {
   const Json& whole = set.config.model;
   const Json& inner = whole["text_config"];
-  if (set.gguf->architecture != "gemma3" || whole["model_type"].string() != "gemma3" ||
-      !inner.is_object())
-    return std::nullopt;
+  const Architecture& architecture = find_architecture(whole["model_type"].string());
+  const GgufLayout* layout = find_architecture(architecture.text_type).gguf;
+  if (!layout || layout != find_layout(set) || !inner.is_object()) return std::nullopt;
 
   std::vector<std::string> last_lines;
   const auto line = [](std::string_view key, std::string_view value) {
@@ -33,8 +32,9 @@ std::optional<std::string> text_model_config(const WeightSet& set) {
   for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"}) {
     if (inner[key].is_null() && !whole[key].is_null()) change(key, whole[key].on_one_line());
   }
-  if (inner["model_type"].is_null()) change("model_type", R"("gemma3_text")");
-  change("architectures", R"(["Gemma3ForCausalLM"])");
+  if (inner["model_type"].is_null())
+    change("model_type", fmt::format(R"("{}")", architecture.text_type));
+  change("architectures", fmt::format(R"(["{}"])", architecture.text_class));
   if (const StoredTensor* embedding = set.find(gguf_embedding); embedding && embedding->rank() == 2)
     change("vocab_size", std::to_string(embedding->shape[0]));
 
@@ -48,15 +48,16 @@ std::optional<std::string> text_model_config(const WeightSet& set) {
 
 /// Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
 bool must_be_untied(const WeightSet& set) {
-  const bool tied_by_default = set.gguf->architecture.starts_with("gemma");
+  const bool tied_by_default =
+      find_architecture(set.config.model["model_type"].string()).tied_by_default;
   return set.find(gguf_head) &&
          set.config.model["tie_word_embeddings"].boolean().value_or(tied_by_default);
 }
 
 void check_special_tokens(const WeightSet& set, const SideFiles& files, Findings& findings) {
-  if (set.gguf->token_ends.empty()) return;
+  if (set.keys.token_ends.empty()) return;
   for (const AddedToken& token : added_tokens(files)) {
-    const auto own = set.gguf->token(token.id);
+    const auto own = set.keys.token(token.id);
     if (!token.special || !own || *own == token.text) continue;
     findings.add(Code::like_mismatch, {set.config.path},
                  "its tokenizer's token {} is {}, but in the GGUF it is {}; give --like the model "
@@ -67,11 +68,11 @@ void check_special_tokens(const WeightSet& set, const SideFiles& files, Findings
 
 /// Converters spell a few tokens in their own way, so only a wide difference counts.
 void check_vocabulary(const WeightSet& set, const SideFiles& files, Findings& findings) {
-  if (set.gguf->token_ends.empty()) return;
+  if (set.keys.token_ends.empty()) return;
   u64 compared = 0;
   u64 different = 0;
   for_each_token(files, [&](u64 id, std::string_view text) {
-    const auto own = set.gguf->token(id);
+    const auto own = set.keys.token(id);
     compared += own ? 1 : 0;
     different += own && *own != text ? 1 : 0;
   });
@@ -82,7 +83,7 @@ void check_vocabulary(const WeightSet& set, const SideFiles& files, Findings& fi
                different, compared);
 }
 
-void add_chat_templates(const GgufKeys& keys, SideFiles& files) {
+void add_chat_templates(const ModelKeys& keys, SideFiles& files) {
   constexpr std::string_view named = "tokenizer.chat_template.";
   for (const auto& [key, value] : keys.values) {
     if (value.text && (key + ".").starts_with(named))
@@ -90,8 +91,6 @@ void add_chat_templates(const GgufKeys& keys, SideFiles& files) {
                               *value.text);
   }
 }
-
-}  // namespace
 
 void fit_original_config(WeightSet& set, SideFiles& files) {
   const Path name = "config.json";
@@ -106,7 +105,7 @@ void fit_original_config(WeightSet& set, SideFiles& files) {
 }
 
 void fit_original_tokenizer(const WeightSet& set, SideFiles& files, Findings& findings) {
-  const GgufKeys& keys = *set.gguf;
+  const ModelKeys& keys = set.keys;
   check_special_tokens(set, files, findings);
   check_vocabulary(set, files, findings);
   if (!files.has_chat_template()) add_chat_templates(keys, files);
@@ -115,4 +114,19 @@ void fit_original_tokenizer(const WeightSet& set, SideFiles& files, Findings& fi
   }
 }
 
-}  // namespace unquant
+}  // namespace
+
+const GgufLayout* find_layout(const WeightSet& set) {
+  for (const Architecture& architecture : architectures()) {
+    if (architecture.gguf && architecture.gguf->name == set.keys.architecture)
+      return architecture.gguf;
+  }
+  return nullptr;
+}
+
+void fit_original(WeightSet& set, SideFiles& files, Findings& findings) {
+  fit_original_config(set, files);
+  if (findings.policy().judges_loading()) fit_original_tokenizer(set, files, findings);
+}
+
+}  // namespace unquant::gguf

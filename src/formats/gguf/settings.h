@@ -6,24 +6,24 @@
 
 #include <vector>
 
+#include "architecture/architecture.h"
 #include "checkpoint/weight_set.h"
-#include "model/gguf_table.h"
 
-namespace unquant {
+namespace unquant::gguf {
 
 class GgufSettings {
  public:
   explicit GgufSettings(const WeightSet& weights)
-      : weights_(weights), keys_(*weights.gguf), config_(weights.config.model) {}
+      : weights_(weights), keys_(weights.keys), config_(weights.config.model) {}
 
-  std::vector<Finding> find_mismatches(const GgufArchitecture& architecture) const;
+  std::vector<Finding> find_mismatches(const GgufLayout& layout) const;
 
   /// The number of query heads or of key heads; 0 if neither side states it.
-  u64 heads(GgufModule::Edit of) const;
+  u64 heads(Rule::Edit of) const;
 
  private:
   std::string full(std::string_view ending) const;
-  const char* heads_key(GgufModule::Edit of) const;
+  const char* heads_key(Rule::Edit of) const;
   std::optional<i64> integer(std::string_view ending) const;
   std::optional<double> number(std::string_view ending) const;
 
@@ -34,8 +34,8 @@ class GgufSettings {
   void compare_rope(std::vector<Finding>& found) const;
 
   const WeightSet& weights_;
-  const GgufKeys& keys_;
+  const ModelKeys& keys_;
   const Json& config_;
 };
 
-}  // namespace unquant
+}  // namespace unquant::gguf

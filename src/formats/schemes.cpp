@@ -1,25 +1,11 @@
 // This is a list of what is allowed, so a format that is added later is refused until it is taught
 // here.
-#include "commands/quantize/layouts.h"
+#include "formats/schemes.h"
 
-#include "formats/group_targets.h"
-
-namespace unquant::encode {
+namespace unquant {
 namespace {
 
 constexpr std::string_view compressed_tensors = "compressed-tensors";
-
-bool has_integer_codes(const Recipe& recipe) {
-  return recipe.coding.element == Element::integer || recipe.coding.element == Element::signed_byte;
-}
-
-/// Other producers' recipes can hold the same data, but their scales follow other rules.
-bool has_known_producer(const Recipe& recipe) {
-  const std::string_view first =
-      std::string_view(recipe.format).substr(0, recipe.format.find_first_of(" ,"));
-  return has_integer_codes(recipe) ? first == compressed_tensors
-                                   : is_one_of(first, {"fp8", "mxfp4", "nvfp4"});
-}
 
 bool has_known_codes(const Recipe& recipe) {
   const Coding& coding = recipe.coding;
@@ -70,38 +56,6 @@ const StoredTensor* find_unknown_part(const Recipe& recipe) {
   return nullptr;
 }
 
-/// As the family calls itself, which is how people write it.
-std::string format_name(const Recipe& recipe) {
-  for (const Family& family : families()) {
-    if (!family.name.empty() && recipe.format.starts_with(lowercase(family.name)))
-      return std::string(family.name) + recipe.format.substr(family.name.size());
-  }
-  return recipe.format;
-}
-
-bool stores_integers_in_bytes(const Json& group) {
-  return lowercase(group["weights"]["type"].string()) != "float" &&
-         group["format"].string() != "pack-quantized";
-}
-
-struct ByteGroups : GroupTargets {
-  explicit ByteGroups(const Description& about) : GroupTargets(about, stores_integers_in_bytes) {}
-};
-
-/// A signed byte holds integers of any width, and only the config says which.
-u32 stated_width(const std::string& name, const Recipe& recipe, const Description& about) {
-  std::string_view module = module_of(recipe.codes().name);
-  module.remove_suffix(1);
-  const auto& groups = about.derived<ByteGroups>();
-  std::set<u64> widths = groups.widths_of(module);
-  if (widths.empty()) widths = groups.all_widths();
-  if (widths.empty()) return 8;
-  if (widths.size() == 1 && *widths.begin() <= 8) return static_cast<u32>(*widths.begin());
-  fail(Code::ambiguous_layout, {recipe.codes().file->path(), name},
-       "{} is stored in bytes, and the config's groups do not give it one num_bits of 8 or less",
-       quote(name));
-}
-
 void choose_fit(const Recipe& recipe, const Description& about, Scheme& scheme) {
   const Parameter* scales = recipe.find(Role::scale);
   if (!scales) return;
@@ -136,27 +90,21 @@ void refuse_if_altered(const std::string& name, const Recipe& recipe) {
 }
 
 Scheme scheme_of(const std::string& name, const Recipe& recipe, const Description& about) {
-  const bool known = has_known_producer(recipe) && has_known_codes(recipe) && recipe.factor == 1 &&
-                     recipe.row_phase == 0;
+  const Family& family = families()[recipe.family];
+  const bool known =
+      family.alphabet && has_known_codes(recipe) && recipe.factor == 1 && recipe.row_phase == 0;
   const StoredTensor* part = find_unknown_part(recipe);
   if (!known || part) {
     fail(
         Code::unsupported, {recipe.codes().file->path(), name},
         "{} is stored as {}{}, which quantize cannot write; it writes FP8, MXFP8, MXFP4, NVFP4 and "
-        "symmetric compressed-tensors integers, so use this format's own quantizer",
-        quote(name), format_name(recipe), known ? fmt::format(", with {}", quote(part->name)) : "");
+        "symmetric compressed-tensors integers, so use the quantizer of {}",
+        quote(name), recipe.format, known ? fmt::format(", with {}", quote(part->name)) : "",
+        family.alphabet || family.name.empty() ? "that format" : family.name);
   }
-
-  Scheme scheme;
-  if (recipe.coding.element == Element::signed_byte) {
-    scheme.alphabet = integer_alphabet(recipe.coding, stated_width(name, recipe, about));
-  } else if (recipe.coding.element == Element::integer) {
-    scheme.alphabet = integer_alphabet(recipe.coding, recipe.coding.bits);
-  } else {
-    scheme.alphabet = float_alphabet(recipe.coding.element);
-  }
+  Scheme scheme{family.alphabet(about, recipe)};
   choose_fit(recipe, about, scheme);
   return scheme;
 }
 
-}  // namespace unquant::encode
+}  // namespace unquant

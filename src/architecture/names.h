@@ -1,4 +1,4 @@
-// Names with a number in them, as those of layers and experts are.
+// The parts of a tensor's name: the numbers of layers and experts, and an expert's projections.
 #pragma once
 
 #include <algorithm>
@@ -41,5 +41,22 @@ inline bool ends_with_components(std::string_view name, std::string_view last) {
   return name.ends_with(last) &&
          (name.size() == last.size() || name[name.size() - last.size() - 1] == '.');
 }
+
+// The names under which quantizers save experts one by one.
+//
+//   B.experts.e.gate_proj, up_proj, down_proj   also B.experts.experts.e; wgate or linear_gate
+//   B.experts.gate_proj.e and so on             also gate_up_projs.e and down_projs.e
+//   B.input_linear.e, B.output_linear.e         gate and up as one matrix; down
+
+enum class Projection : u8 { gate, up, down, gate_and_up };
+
+struct ExpertName {
+  std::string_view block;
+  u64 expert;
+  std::optional<Projection> projection;  ///< Nothing for any other tensor of the expert.
+  bool bias = false;
+};
+
+std::optional<ExpertName> parse_expert_name(std::string_view name);
 
 }  // namespace unquant

@@ -1,14 +1,14 @@
-#include "model/gguf_settings.h"
+#include "formats/gguf/settings.h"
 
 #include "base/text.h"
-#include "checkpoint/gguf_files.h"
 #include "formats/descriptors.h"
+#include "formats/gguf/original.h"
 #include "kernels/floats.h"
 
-namespace unquant {
+namespace unquant::gguf {
 namespace {
 
-using Edit = GgufModule::Edit;
+using Edit = Rule::Edit;
 
 /// GGUF keeps fractions in F32.
 bool are_equal_settings(double stated, double value) {
@@ -26,16 +26,17 @@ bool has_only_ones(const StoredTensor& factors) {
 
 }  // namespace
 
-std::vector<Finding> GgufSettings::find_mismatches(const GgufArchitecture& architecture) const {
+std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) const {
   std::vector<Finding> found;
-  const std::string_view type = config_["model_type"].string();
-  if (!is_among(type, architecture.model_types)) {
+  const Architecture& stated = find_architecture(config_["model_type"].string());
+  if (stated.gguf != &layout) {
     found.push_back(
-        type == "gemma3" && architecture.name == type
+        find_architecture(stated.text_type).gguf == &layout
             ? mismatch("text_config", config_["text_config"],
-                       "there is a 'gemma3' text model, which that object must describe")
+                       fmt::format("there is a {} text model, which that object must describe",
+                                   quote(layout.name)))
             : mismatch("model_type", config_["model_type"],
-                       "the architecture is " + quote(architecture.name)));
+                       "the architecture is " + quote(layout.name)));
     found.back().firm = true;
     return found;
   }
@@ -66,7 +67,7 @@ const char* GgufSettings::heads_key(Edit of) const {
 }
 
 std::optional<i64> GgufSettings::integer(std::string_view ending) const {
-  const GgufKeys::Value* value = keys_.find(full(ending));
+  const ModelKeys::Value* value = keys_.find(full(ending));
   if (!value) return std::nullopt;
   if (value->integer) return value->integer;
   fail(Code::bad_gguf, {weights_.shards.front().file->path()}, "the key {} is not one number",
@@ -74,7 +75,7 @@ std::optional<i64> GgufSettings::integer(std::string_view ending) const {
 }
 
 std::optional<double> GgufSettings::number(std::string_view ending) const {
-  const GgufKeys::Value* value = keys_.find(full(ending));
+  const ModelKeys::Value* value = keys_.find(full(ending));
   return value ? value->number : std::nullopt;
 }
 
@@ -125,7 +126,7 @@ void GgufSettings::compare_rope(std::vector<Finding>& found) const {
     return compare(fmt::format("the factor of {}", key), rope["factor"],
                    number("rope.scaling.factor"), full("rope.scaling.factor"), found);
   }
-  const GgufKeys::Value* kind = keys_.find(full("rope.scaling.type"));
+  const ModelKeys::Value* kind = keys_.find(full("rope.scaling.type"));
   if (kind && kind->text.value_or("none") != "none" &&
       number("rope.scaling.factor").value_or(1) > 1)
     found.push_back(mismatch(key, config_[key], "the rope is scaled by " + quote(*kind->text)));
@@ -135,4 +136,4 @@ void GgufSettings::compare_rope(std::vector<Finding>& found) const {
   }
 }
 
-}  // namespace unquant
+}  // namespace unquant::gguf

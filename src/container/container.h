@@ -1,0 +1,129 @@
+// Containers: the file formats that hold tensors. Each is one file here, and one row of the table
+// in container.cpp. The rest of the program goes by the row, and names none of them but
+// safetensors, which it writes.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/block_types.h"
+#include "base/dtype.h"
+#include "base/finding.h"
+#include "base/shape.h"
+#include "storage/store.h"
+
+namespace unquant {
+
+using Metadata = std::map<std::string, std::string, std::less<>>;
+
+struct StoredTensor {
+  std::string name;
+  DType dtype{};
+  Shape shape;
+  const Input* file = nullptr;
+  u64 offset = 0;  ///< From the start of the file.
+  u64 bytes = 0;
+
+  /// For a tensor of quantized blocks. Its `dtype` is then U8, and its last axis counts bytes.
+  const BlockType* blocks = nullptr;
+
+  size_t rank() const { return shape.size(); }
+  u64 elements() const { return element_count(shape); }
+  Location location() const { return {file->path(), name}; }
+
+  // As its file states them, which for blocks is not as bytes.
+  std::string_view type_name() const { return blocks ? blocks->name : dtype_name(dtype); }
+  Shape value_shape() const;
+
+  /// "F32 [2, 3]"
+  std::string type_text() const;
+};
+
+struct Header {
+  std::vector<StoredTensor> tensors;  ///< By offset.
+  Metadata metadata;
+  u64 data_offset = 0;
+  bool complete = false;  ///< No entry had to be left out.
+};
+
+/// An open file of weights and its checked header.
+struct Shard {
+  std::unique_ptr<Input> file;
+  Header header;
+};
+
+/// What a file says of its model, in a container that has typed keys for that. Of the long arrays,
+/// which are most of a header, only the tokens are kept.
+struct ModelKeys {
+  struct Value {
+    std::optional<i64> integer;
+    std::optional<double> number;     ///< Whole or not.
+    std::optional<std::string> text;  ///< Only of a chat template or a kind of rope scaling.
+    std::optional<std::vector<i64>> integers;  ///< An array that is no longer than a shape.
+  };
+
+  std::string architecture;  ///< Empty if it is not stated.
+  std::map<std::string, Value, std::less<>> values;
+  std::string token_texts;      ///< Back to back.
+  std::vector<u32> token_ends;  ///< In `token_texts`, by id.
+
+  std::optional<std::string_view> token(u64 id) const {
+    if (id >= token_ends.size()) return std::nullopt;
+    const u32 begin = id == 0 ? 0 : token_ends[id - 1];
+    return std::string_view(token_texts).substr(begin, token_ends[id] - begin);
+  }
+
+  /// Null if there is no such key.
+  const Value* find(std::string_view key) const {
+    const auto found = values.find(key);
+    return found == values.end() ? nullptr : &found->second;
+  }
+
+  std::optional<i64> integer(std::string_view key) const {
+    const Value* value = find(key);
+    return value ? value->integer : std::nullopt;
+  }
+};
+
+/// All the files of one model.
+struct ModelFiles {
+  std::vector<Shard> shards;
+  ModelKeys keys;
+  bool complete = true;  ///< If not, the reason has been reported.
+};
+
+struct Container {
+  std::string_view name;
+  std::vector<std::string_view> extensions;  ///< In lower case.
+
+  /// Whether a file that starts with these nine bytes, or with fewer, is one.
+  bool (*starts_like)(std::string_view start);
+
+  // These two are null for safetensors, whose files an index groups; see checkpoint/set_files.h.
+
+  /// A text that is the same for the names of all files of one model.
+  std::string (*model_of)(const std::string& name) = nullptr;
+  /// Opens the file at `path`, and the others of its model. If it was chosen `among_others`, what
+  /// its name says of those must be true.
+  ModelFiles (*open)(const Store& store, const Path& path, bool among_others,
+                     Findings& findings) = nullptr;
+
+  /// The file holds the model's settings and tokenizer, under names of its own, and states the type
+  /// of every tensor. A config beside it does not describe it, and --like names one that does.
+  bool is_self_contained = false;
+};
+
+std::span<const Container> containers();
+const Container& safetensors_container();
+
+/// The container whose extension `name` has, in any case; or null.
+const Container* container_named(std::string_view name);
+
+/// The one as which a file is read. Its first bytes count for more than its name, unless that is
+/// the name of a safetensors file.
+const Container& container_of(const Store& store, const Path& path);
+
+}  // namespace unquant
