@@ -4,7 +4,15 @@ project(
   version: '0.2.0',
   license: 'Apache-2.0',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'b_ndebug=if-release', 'warning_level=2'],
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'b_ndebug=if-release',
+    'warning_level=2',
+    # A full build then takes a quarter of the time. With -Dunity=off, a small edit builds sooner.
+    'unity=on',
+    'unity_size=36',
+  ],
 )
 
 cpp = meson.get_compiler('cpp')

@@ -179,15 +179,20 @@ simd_kernels = static_library(
   override_options: ['unity=off'],
 )
 
+# The fuzzers steer by the branches that an input takes. Those of the kernels would only slow them.
+coverage = get_option('fuzzers') ? ['-fsanitize=fuzzer-no-link'] : []
+
 # Everything but `cuda::open_runtime`, for which the tests can link a double.
 library = declare_dependency(
   link_with: static_library(
     'unquant',
     library_sources,
+    cpp_args: coverage,
     link_whole: [simd_kernels, build_id],
     include_directories: source_root,
     dependencies: library_needs,
   ),
+  link_args: coverage,
   include_directories: source_root,
   dependencies: library_needs,
 )

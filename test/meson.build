@@ -27,12 +27,7 @@ on_program = {
   'timeout': 600,
 }
 
-subdir('decode')
 subdir('unit')
-subdir('end_to_end')
-subdir('batch')
-subdir('remote')
-subdir('gguf')
-subdir('adapter')
-subdir('quantize')
+subdir('faults')
+subdir('cli')
 subdir('fuzz')

@@ -21,6 +21,7 @@ foreach target : targets
     target,
     target + '.cpp',
     include_directories: test_root,
+    cpp_args: coverage,
     link_args: '-fsanitize=fuzzer',
     dependencies: [library, cuda_runtime],
   )

@@ -20,6 +20,14 @@ needed_libraries=(
   libxxhash:libxxhash-dev catch2:catch2
 )
 
+# One build with Clang serves the fuzzers, and the tests under ASan and UBSan.
+# shellcheck disable=SC2034
+asan_options=(
+  -Dtests=enabled -Dfuzzers=true -Dcuda=disabled -Doptimization=1 -Db_ndebug=false -Db_lundef=false
+  '-Db_sanitize=address,undefined'
+  '-Dcpp_args=-gline-tables-only -fno-sanitize-recover=all'
+)
+
 # Prints the apt packages that would supply what the system lacks.
 missing_packages() {
   local pair
@@ -75,4 +83,33 @@ use_toolchain() {
       ;;
     *) die "UNQUANT_DEPS is '$UNQUANT_DEPS'; it can be system or conda" ;;
   esac
+}
+
+# This machine's GPU architectures, as "80,90", if nvcc knows them all; else nothing, for the default.
+local_architectures() {
+  local each found known
+  found=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | sort -u) || return 0
+  known=$(PATH=$PATH:/usr/local/cuda/bin nvcc --list-gpu-code 2>/dev/null) || return 0
+  for each in $found; do
+    grep -qx "sm_$each" <<<"$known" || return 0
+  done
+  paste -sd, <<<"$found"
+}
+
+# Prints the path of one of LLVM's programs, of this major version if apt can add that.
+find_clang_tool() {
+  local name=$1 version=$2 package=${3:-$1}
+  have "$name-$version" || apt_install "$package-$version" || need "$name:$package"
+  command -v "$name-$version" || command -v "$name"
+}
+
+# Prints the path of Clang, with the headers and runtimes of its sanitizers and of libFuzzer. Before
+# version 16 it cannot parse all of C++20.
+find_clang() {
+  local clang
+  clang=$(find_clang_tool clang++ 16 clang) || return
+  compgen -G "$("$clang" -print-runtime-dir)/libclang_rt.fuzzer*" >/dev/null ||
+    apt_install "libclang-rt-$("$clang" -dumpversion | cut -d. -f1)-dev" ||
+    die "please install Clang's libFuzzer and sanitizer runtimes"
+  echo "$clang"
 }

@@ -105,7 +105,7 @@ def build_portable() -> Path:
     build, tree = WORK / "build", WORK / "tree"
     if not (build / "build.ninja").exists():
         install_toolchain()
-        options = ("-Dcuda=enabled", "-Dtests=disabled", "-Dunity=on", "-Dunity_size=25")
+        options = ("-Dcuda=enabled", "-Dtests=disabled")
         run("meson", "setup", "--prefix=/", *options, build, ROOT)
     shutil.rmtree(tree, ignore_errors=True)
     run("meson", "install", "-C", build, "--destdir", tree)

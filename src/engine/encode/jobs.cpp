@@ -65,7 +65,7 @@ struct Work {
   }
 
   void end(u64 units) {
-    if ((unfinished_units -= units) > 0) return;
+    if (unfinished_units.fetch_sub(units) > units) return;
     for (auto* each : {&survey.peaks, &survey.old_peaks, &survey.outsiders})
       *each = std::vector<u32>();
     for (auto* each : {&settled.old_scales, &settled.new_scales, &settled.treatments})

@@ -1,0 +1,177 @@
+"""Decoding, merging and encoding are one pass, which reads each stored byte about once."""
+
+import os
+import signal
+from pathlib import Path
+
+from cli.adapter.lora import EMBEDDING, LAYER, WEIGHT, AdapterTest, config_of, delta_of, merged
+from cli.large import INPUTS, OUTPUTS, StorageTest, awq, counts_reads, evict, gpt_oss, gptq, noise
+from cli.quantize.rules import QuantizeTest
+from cli.samples import checkpoint, quantized_by
+from faults.job import FAULTS, stands_still
+from support.folders import contents
+from support.hub import Hub
+from support.program import Outcome, start
+from support.tensors import filled, load, tensor
+
+FRESH = "--scales=fresh"
+
+
+def fp8_blocks():
+    return {
+        "a.weight": noise("F8_E4M3", [OUTPUTS, INPUTS], 0xF7),
+        "a.weight_scale_inv": filled("F32", [OUTPUTS // 128, INPUTS // 128], 0.5),
+    }, {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def fp8_under_one_scale():
+    tensors, _ = fp8_blocks()
+    return {"a.weight": tensors["a.weight"], "a.weight_scale": filled("F32", [], 0.5)}, {
+        "quant_method": "fp8"
+    }
+
+
+def nvfp4():
+    return {
+        "a.weight": noise("U8", [OUTPUTS, INPUTS // 2]),
+        "a.weight_scale": noise("F8_E4M3", [OUTPUTS, INPUTS // 16], 0x37),
+        "a.weight_scale_2": filled("F32", [], 0.5),
+    }, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def small_gpt_oss():
+    """Its values fit any type."""
+    tensors, config = gpt_oss()
+    name = "a.mlp.experts.down_proj_scales"
+    return tensors | {name: filled("U8", tensors[name].shape, 125)}, config
+
+
+ONE_VISIT = ((awq, fp8_blocks), (gptq, fp8_blocks), (small_gpt_oss, small_gpt_oss))
+SURVEYED = ((awq, nvfp4), (fp8_blocks, fp8_under_one_scale))
+
+
+def size_of(*folders):
+    return sum(path.stat().st_size for f in folders for path in f.glob("*.safetensors"))
+
+
+class Reading(StorageTest, QuantizeTest):
+    def pairs(self, makers):
+        for dense, reference in makers:
+            yield f"{dense.__name__} as {reference.__name__}", *map(self.source, (dense, reference))
+
+    @counts_reads
+    def test_a_local_source_is_read_about_once(self):
+        for title, dense, reference in self.pairs(ONE_VISIT):
+            with self.subTest(title):
+                flags = ("--like", reference, FRESH, "-q", "--threads=2", "--io=read")
+                _, size = self.reads_of("quantize", dense, self.vacant(), *flags)
+                self.assertLess(size, 1.25 * size_of(dense, reference))
+
+    def test_a_source_on_the_hub_is_downloaded_about_once(self):
+        """Small weights stay in memory between their survey and their encoding."""
+        for title, dense, reference in self.pairs(ONE_VISIT + SURVEYED):
+            with self.subTest(title), Hub() as hub:
+                hub.publish("owner/dense", dense)
+                env = hub.environment(self.folder())
+                dest, _ = self.quantize("hf://owner/dense", reference, FRESH, env=env)
+                sent = sum(r.span[1] + 1 - r.span[0] for r in hub.asked("read"))
+                self.assertLess(sent, 1.35 * size_of(dense))
+                two_steps, _ = self.quantize(
+                    self.convert(dense, "--dtype=fp32", "--no-sync"), reference, FRESH
+                )
+                self.assertTrue(load(dest) == load(two_steps))
+
+    def test_bytes_do_not_depend_on_how_they_travel(self):
+        for title, dense, reference in self.pairs(ONE_VISIT[::2] + SURVEYED):
+            expected = contents(self.quantize(dense, reference, FRESH, "--threads=1")[0])
+            for flags in (["--threads=3"], ["--threads=2", "--max-memory=6MiB"]):
+                with self.subTest(title, flags=flags):
+                    evict(dense)
+                    evict(reference)
+                    dest = self.vacant()
+                    self.unquant("quantize", dense, dest, "--like", reference, FRESH, *flags)
+                    self.assertTrue(contents(dest) == expected)
+
+    def test_a_disk_is_written_past_the_page_cache(self):
+        self.require_direct_io()
+        source, log = self.source(fp8_blocks), self.scratch / "operations.log"
+
+        def begin(**fault):
+            dest = self.vacant()
+            env = {"LD_PRELOAD": str(FAULTS), "FAULT_ROOT": str(dest), "FAULT_LOG": str(log)}
+            return start("quantize", source, dest, "--like", source, "--io=direct", env=env | fault)
+
+        self.assertEqual(Outcome(begin()).status, 0)
+        lines = enumerate(log.read_text().splitlines(), 1)
+        first = next(i for i, line in lines if line.startswith("pwrite") and "/0." in line)
+        process = begin(FAULT_ACTION="SIGSTOP", FAULT_AT=str(first))
+        self.addCleanup(process.kill)
+        self.assertTrue(stands_still(process))
+        own = Path(f"/proc/{process.pid}")
+        (shard,) = (link for link in (own / "fd").iterdir() if link.resolve().suffix == ".tmp")
+        words = (own / "fdinfo" / shard.name).read_text().split()
+        self.assertTrue(int(words[words.index("flags:") + 1], 8) & os.O_DIRECT)
+        process.send_signal(signal.SIGCONT)
+        self.assertEqual(Outcome(process).status, 0)
+
+
+class Merging(AdapterTest, QuantizeTest):
+    def setUp(self):
+        super().setUp()
+        self.weight = self.noise(16, 64, dtype="BF16")
+        self.embedding = self.noise(7, 4, dtype="BF16")
+        self.others = {f"{EMBEDDING}.weight": self.embedding}
+        self.dense = self.base({WEIGHT: self.weight} | self.others, vocab_size=7)
+        codes = {
+            WEIGHT: noise("F8_E4M3", [16, 64], 0x77),
+            f"{WEIGHT}_scale": filled("F32", [16, 1]),
+        }
+        self.reference = self.folder(checkpoint(codes | self.others, quantized_by("fp8")))
+        self.tensors = self.pair(LAYER, 16, 64)
+
+    def test_the_sum_is_rounded_once(self):
+        def encoded(dtype):
+            weight = merged(self.weight, delta_of(self.tensors, LAYER), dtype=dtype)
+            dense = self.base({WEIGHT: weight} | self.others, vocab_size=7)
+            return contents(self.quantize(dense, self.reference)[0])
+
+        self.assertNotEqual(encoded("F32"), encoded("BF16"))
+        for flags in ((), ("--threads=3", "--chunk-rows=5"), ("--max-memory=1",)):
+            with self.subTest(flags):
+                adapter = ("--adapter", self.adapter(self.tensors))
+                dest, outcome = self.quantize(self.dense, self.reference, *adapter, *flags)
+                self.assertEqual(contents(dest), encoded("F32"))
+                self.assertEqual(outcome.report["adapters"][0]["updated"], 1)
+
+    def test_a_quantized_base_is_its_own_reference(self):
+        base = self.quantize(self.dense, self.reference)[0]
+        weight = load(self.convert(base, "--dtype=fp32"))[WEIGHT]
+        tuned = self.base({WEIGHT: merged(weight, delta_of(self.tensors, LAYER))} | self.others)
+        dest, _ = self.quantize(base, base, "--adapter", self.adapter(self.tensors))
+        self.assertEqual(load(dest), load(self.quantize(tuned, base)[0]))
+
+    def test_new_tokens_reach_the_config(self):
+        name = f"{EMBEDDING}.weight"
+        grown = tensor("F32", [9, 4], range(36))
+        flags = ("--adapter", self.adapter(self.tensors | {name: grown, "lm_head.weight": grown}))
+        dest, _ = self.quantize(self.dense, self.reference, *flags)
+        self.assertEqual(load(dest)[name], tensor("BF16", [9, 4], range(36)))
+        self.assertEqual(config_of(dest)["vocab_size"], 9)
+
+        lone = self.vacant("model.safetensors")
+        self.unquant(
+            "quantize",
+            self.dense,
+            lone,
+            "--like",
+            self.reference,
+            *flags,
+            status=1,
+            error="config-shape",
+        )
+
+    def test_work_for_another_adapter_is_not_used(self):
+        dest = self.vacant()
+        for tensors, status in ((self.tensors, 0), (self.pair(LAYER, 16, 64), 2)):
+            flags = ("--like", self.reference, "--adapter", self.adapter(tensors))
+            self.unquant("quantize", self.dense, dest, *flags, status=status)

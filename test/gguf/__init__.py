@@ -1,1 +1,0 @@
-"""A regular package, so that an installed `gguf` does not take its place."""
