@@ -12,13 +12,11 @@ simd_sources = files(
 # Each folder includes only those above it.
 library_sources = files(
   'base/buffer.cpp',
-  'base/codes.cpp',
   'base/dtype.cpp',
   'base/finding.cpp',
   'base/hash.cpp',
   'base/json.cpp',
   'base/json_document.cpp',
-  'base/json_text.cpp',
   'base/json_writer.cpp',
   'base/name_table.cpp',
   'base/patterns.cpp',
@@ -29,7 +27,6 @@ library_sources = files(
   'storage/batch.cpp',
   'storage/files.cpp',
   'storage/input.cpp',
-  'storage/medium.cpp',
   'storage/output_file.cpp',
   'storage/remote/client.cpp',
   'storage/remote/connection.cpp',
@@ -37,7 +34,6 @@ library_sources = files(
   'storage/remote/hub.cpp',
   'storage/remote/remote_file.cpp',
   'storage/remote/remote_store.cpp',
-  'storage/remote/response.cpp',
   'storage/remote/url.cpp',
   'storage/store.cpp',
 
@@ -48,7 +44,6 @@ library_sources = files(
 
   'checkpoint/checkpoint.cpp',
   'checkpoint/config.cpp',
-  'checkpoint/config_edit.cpp',
   'checkpoint/file_names.cpp',
   'checkpoint/folder_scan.cpp',
   'checkpoint/set_files.cpp',
@@ -60,13 +55,13 @@ library_sources = files(
   'kernels/blocks/blocks.cpp',
   'kernels/comparison.cpp',
   'kernels/cpu/cpu_decoder.cpp',
-  'kernels/cuda/cuda_decoder.cpp',
   'kernels/cuda/gpu.cpp',
   'kernels/encode/kernels.cpp',
   'kernels/reference.cpp',
   'kernels/samples.cpp',
 
   'tensor/byte_ranges.cpp',
+  'tensor/factors.cpp',
   'tensor/grids.cpp',
   'tensor/output_tensor.cpp',
   'tensor/recipe.cpp',
@@ -82,7 +77,6 @@ library_sources = files(
   'formats/family.cpp',
   'formats/gguf/original.cpp',
   'formats/gguf/restoring.cpp',
-  'formats/gguf/settings.cpp',
   'formats/group_targets.cpp',
   'formats/recognize.cpp',
   'formats/schemes.cpp',
@@ -91,24 +85,17 @@ library_sources = files(
   'model/activation_scales.cpp',
   'model/contradictions.cpp',
   'model/dimensions.cpp',
-  'model/expert_blocks.cpp',
   'model/experts.cpp',
   'model/model.cpp',
   'model/outline.cpp',
-  'model/output_types.cpp',
   'model/pairing.cpp',
-  'model/renaming.cpp',
   'model/selection.cpp',
 
   'adapter/adapter.cpp',
   'adapter/apply.cpp',
-  'adapter/base_names.cpp',
   'adapter/placement.cpp',
   'adapter/settings.cpp',
-  'adapter/token_tensors.cpp',
-  'adapter/trained_files.cpp',
 
-  'engine/batches.cpp',
   'engine/budget.cpp',
   'engine/encode/encoder.cpp',
   'engine/encode/gatherer.cpp',
@@ -133,7 +120,6 @@ library_sources = files(
   'output/mount_destination.cpp',
   'output/mount_folder.cpp',
   'output/plan.cpp',
-  'output/publishing.cpp',
   'output/work_folder.cpp',
 
   'commands/convert.cpp',
@@ -146,7 +132,6 @@ library_sources = files(
   'commands/validate/release.cpp',
   'commands/validate/serving.cpp',
   'commands/validate/validate.cpp',
-  'commands/writing.cpp',
 )
 subdir('formats')
 

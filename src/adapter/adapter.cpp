@@ -6,14 +6,204 @@
 #include <array>
 
 #include "base/hash.h"
-#include "base/json_text.h"
+#include "base/json.h"
 #include "base/text.h"
+#include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/shard.h"
-#include "model/renaming.h"
+#include "checkpoint/tokens.h"
+#include "model/selection.h"
 #include "storage/files.h"
 
 namespace unquant {
+namespace {
+
+/// Scripts and notes of the training run are none of these, and stay behind.
+bool is_trained_setting(const std::string& name) {
+  return side_group_of(name) != SideGroup::none ||
+         is_one_of(name, {"modules.json", "config_sentence_transformers.json",
+                          "sentence_bert_config.json"}) ||
+         (name.ends_with(".py") &&
+          starts_with_any(name, {"tokenization_", "processing_", "image_processing_"}));
+}
+
+bool may_be_trained_weights(const std::string& name) {
+  return (has_shard_extension(name) || is_torch_file(name)) && !is_training_state(name) &&
+         !is_training_record(name, false) && !name.starts_with("adapter_model");
+}
+
+/// Gives the config `name` the trained settings that change what the same weights compute. The rest
+/// of a trainer's config describes the run, such as its cache and its quantization.
+void take_trained_settings(SideFiles& files, const Path& name, const Json& old_config,
+                           const Json& new_config) {
+  for (const std::string_view inside : {"", "text_config"}) {
+    const Json& before = inside.empty() ? old_config : old_config[inside];
+    const Json& after = inside.empty() ? new_config : new_config[inside];
+    if (!before.is_object() || !after.is_object()) continue;
+
+    for (const char* key :
+         {"rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings",
+          "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"}) {
+      if (!after[key].is_null() && after[key] != before[key])
+        files.set_member(name, key, after[key].on_one_line(), inside);
+    }
+  }
+}
+
+class TrainedFiles {
+ public:
+  TrainedFiles(const Path& folder, const Path& weights, Checkpoint& base, Findings& findings)
+      : folder_(folder),
+        weights_(weights),
+        base_(base),
+        store_(*base.store),
+        findings_(findings),
+        found_(&store_) {}
+
+  TrainedChanges bring() {
+    SideFiles& files = base_.side_files;
+    forget_own_copy();
+    if (store_.find(folder_) == store_.find(base_.root)) return {};
+
+    gather();
+    const bool forgets_end = found_.has(SideGroup::generation) &&
+                             found_.json("generation_config.json")["eos_token_id"].is_null();
+    const bool may_change_end = found_.has(SideGroup::tokenizer_settings) || forgets_end;
+    const std::string old_end = may_change_end && !forgets_end ? end_token(files) : "";
+    const auto old_count = found_.has("tokenizer.json") ? token_count(files) : std::nullopt;
+    for (const Path& module : replaced_) files.remove_folder(module);
+    files.overlay(found_);
+    take_config();
+    if (const std::string end = may_change_end ? end_token(files) : "";
+        !end.empty() && end != old_end) {
+      if (const auto id = token_id(files, end)) add_end_token(files, *id);
+    }
+    const auto count = old_count ? token_count(files) : std::nullopt;
+    return {std::move(replaced_), count > old_count ? count : std::nullopt};
+  }
+
+ private:
+  Path full(const Path& name) const { return tidy(folder_ / name); }
+
+  /// An adapter that lies beside its base would otherwise be applied a second time.
+  void forget_own_copy() {
+    const Path name = "adapter_model.safetensors";
+    SideFiles own(&store_);
+    own.add(name, weights_);
+    if (!base_.side_files.has_same(name, own)) return;
+    base_.side_files.remove(name);
+    base_.side_files.remove(adapter_config_name);
+  }
+
+  void take(const Path& name) {
+    if (!store_.find(full(name))) store_.fail_missing(full(name));
+    if (!store_.is_file(full(name))) return;
+    found_.add(name, full(name));
+    base_.inputs.push_back(full(name));
+  }
+
+  void gather() {
+    std::vector<std::string> subfolders;
+    for (const std::string& name : store_.list(folder_)) {
+      if (name.starts_with('.') || is_destination(full(name))) continue;
+      if (store_.is_folder(full(name))) {
+        if (!is_training_record(name, true)) subfolders.push_back(name);
+      } else if (is_trained_setting(name) ||
+                 (may_be_trained_weights(name) && base_.side_files.has(name))) {
+        take(name);
+      } else {
+        refuse_if_trained(name);
+      }
+    }
+
+    std::set<Path> modules;
+    const Json listed =
+        (found_.has("modules.json") ? found_ : base_.side_files).json("modules.json");
+    for (const Json& module : listed.items()) modules.emplace(module["path"].string());
+    for (const std::string& subfolder : subfolders) {
+      const std::vector<std::string> names = store_.list(full(subfolder));
+      // peft saves a model's other adapters in subfolders, and users put their merges there.
+      if (std::ranges::count(names, adapter_config_name) > 0 || is_whole_model(subfolder)) continue;
+      const bool comes = modules.contains(subfolder) || subfolder == templates_folder;
+      if (comes) take_folder(subfolder);
+      if (comes && std::ranges::any_of(names, may_be_trained_weights))
+        replaced_.emplace_back(subfolder);
+      for (size_t i = 0; !comes && i < names.size(); ++i)
+        refuse_if_trained(Path(subfolder) / names[i]);
+    }
+  }
+
+  /// sentence-transformers' router keeps its modules one level further down.
+  void take_folder(const Path& folder, int levels = 2) {
+    for (const std::string& name : store_.list(full(folder))) {
+      if (name.starts_with('.')) continue;
+      if (levels > 1 && store_.is_folder(full(folder / name)))
+        take_folder(folder / name, levels - 1);
+      take(folder / name);
+    }
+  }
+
+  bool is_destination(const Path& path) const {
+    return base_.destination && store_.find(*base_.destination) == store_.find(path);
+  }
+
+  bool is_whole_model(const Path& folder) const {
+    const Path name = "config.json";
+    const Json config = read_json_quietly(store_, full(folder / name));
+    return config.has("model_type") &&
+           config["model_type"] == base_.side_files.json(name)["model_type"];
+  }
+
+  /// Beside the file that the user named there may be others like it, such as earlier steps.
+  bool is_another_adapter(const Path& path) const {
+    if (!has_shard_extension(path.native())) return false;
+    Findings unheard;
+    return std::ranges::any_of(
+        open_shard(store_, path, unheard).header.tensors,
+        [](const StoredTensor& tensor) { return contains(tensor.name, "lora_A"); });
+  }
+
+  void refuse_if_trained(const Path& name) {
+    const Path path = full(name);
+    if (!may_be_trained_weights(name.filename().string()) || !store_.is_file(path)) return;
+    const auto is_this_file = [&](const Path& input) {
+      return input.filename() == path.filename() && store_.find(input) == store_.find(path);
+    };
+    if (std::ranges::any_of(base_.inputs, is_this_file) || is_another_adapter(path)) return;
+    findings_.add(Code::unmerged_weights, {path.string()},
+                  "these weights lie beside the adapter, and the merged model would lack them; if "
+                  "they were trained with it, as a projector is, load them into the base first");
+  }
+
+  void take_config() {
+    const Path name = "config.json";
+    if (!store_.is_file(full(name)) || !base_.side_files.has(name)) return;
+    SideFiles own(&store_);
+    own.add(name, full(name));
+    base_.inputs.push_back(full(name));
+    const Json before = base_.side_files.json(name);
+    const Json after = own.json(name);
+    if (!before.is_object() || !after.is_object() || before["model_type"] != after["model_type"])
+      return;
+    take_trained_settings(base_.side_files, name, before, after);
+  }
+
+  const Path& folder_;
+  const Path& weights_;
+  Checkpoint& base_;
+  const Store& store_;
+  Findings& findings_;
+  SideFiles found_;
+  std::vector<Path> replaced_;
+};
+
+}  // namespace
+
+TrainedChanges bring_trained_files(const Path& folder, const Path& weights, Checkpoint& base,
+                                   Findings& findings) {
+  return TrainedFiles(folder, weights, base, findings).bring();
+}
+
 namespace {
 
 struct LoraSuffix {

@@ -13,12 +13,25 @@
 #pragma once
 
 #include <map>
+#include <vector>
 
 #include "adapter/settings.h"
-#include "adapter/trained_files.h"
 #include "checkpoint/checkpoint.h"
 
 namespace unquant {
+
+// What an adapter's folder holds besides the adapter. All of it that was trained reaches the
+// output, or stops the run.
+
+struct TrainedChanges {
+  std::vector<Path> replaced_folders;    ///< Modules of the base that have been trained whole.
+  std::optional<u64> grown_token_count;  ///< Of the new tokenizer, if that is longer than the old.
+};
+
+/// Lays the files of `folder`, whose adapter is in `weights`, over the side files of `base`.
+/// Reports weights that have no place.
+TrainedChanges bring_trained_files(const Path& folder, const Path& weights, Checkpoint& base,
+                                   Findings& findings);
 
 /// The tensors of one M. Any may be missing.
 struct LoraModule {

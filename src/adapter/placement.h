@@ -1,10 +1,50 @@
 // Where each low-rank pair of an adapter belongs in the base, and whether it fits there.
 #pragma once
 
+#include <unordered_map>
+
 #include "adapter/adapter.h"
-#include "adapter/base_names.h"
+#include "model/model.h"
 
 namespace unquant {
+
+// Finding a tensor of the base by the name that it had in training. That may differ from its name
+// in the files, since a model's class wraps and renames what it loads.
+
+struct BaseTensor {
+  enum class Fate : u8 {
+    written,
+    unselected,
+    tied,  ///< A head that the embedding stands for.
+  };
+
+  std::string name;
+  ModelSet* set;
+  OutputTensor* tensor;  ///< Null for a weight that cannot be decoded, and is not selected.
+  Fate fate;
+};
+
+/// All dense names of a model, selected or not. It points into the model's lists of tensors.
+class BaseNames {
+ public:
+  explicit BaseNames(Model& model);
+
+  void add(BaseTensor tensor);
+
+  /// The tensor of this name, or else the one that has it but for wrappers; null if there is none.
+  /// Throws `Error` about `wanted_by`, an adapter's tensor, if there are several.
+  BaseTensor* find(const std::string& name, const StoredTensor& wanted_by);
+
+  /// The same, but it throws if there is none too.
+  BaseTensor& require(const std::string& name, const StoredTensor& wanted_by);
+
+  std::deque<BaseTensor>& all() { return tensors_; }
+
+ private:
+  std::deque<BaseTensor> tensors_;
+  std::unordered_multimap<std::string, BaseTensor*> by_bare_name_;
+  bool is_one_shard_ = false;
+};
 
 struct PlacedUpdate {
   BaseTensor* target;
@@ -14,11 +54,6 @@ struct PlacedUpdate {
 /// Reports every module that cannot be placed, and leaves it out.
 std::vector<PlacedUpdate> place_modules(const Adapter& adapter, BaseNames& base,
                                         Findings& findings);
-
-/// Whether the tensor's values are numbers that an adapter can change.
-inline bool holds_floats(const OutputTensor& tensor) {
-  return tensor.quantized() || is_dense_float(tensor.stored_dtype());
-}
 
 /// Runs `step`, and reports the fault that it throws, so that the next step can report its own.
 void reporting_faults(Findings& findings, const auto& step) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/json_text.h"
+#include "base/json.h"
 #include "base/name_table.h"
 #include "base/text.h"
 

@@ -1,8 +1,4 @@
-// Finding the few patterns, among tens of thousands, that may match a name.
-//
-// Some configs have a pattern for every layer, and trying each on each layer would take quadratic
-// time. But nearly every pattern has a stretch of plain text that all its matches contain. Those
-// stretches go into a trie, and one walk over a name finds the patterns whose stretch it has.
+// Regular expressions and globs from configs, and an index of many of them.
 #pragma once
 
 #include <memory>
@@ -30,6 +26,12 @@ class Regex {
   struct Compiled;
   std::shared_ptr<Compiled> compiled_;
 };
+
+// Finding the few patterns, among tens of thousands, that may match a name.
+//
+// Some configs have a pattern for every layer, and trying each on each layer would take quadratic
+// time. But nearly every pattern has a stretch of plain text that all its matches contain. Those
+// stretches go into a trie, and one walk over a name finds the patterns whose stretch it has.
 
 class PatternIndex {
  public:

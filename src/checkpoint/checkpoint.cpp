@@ -19,12 +19,6 @@ bool may_hold_weights(const Path& left_behind) {
   return !is_training_record(folder, true) || folder.starts_with("checkpoint-");
 }
 
-std::string readable_containers() {
-  std::vector<std::string> names;
-  for (const Container& container : containers()) names.emplace_back(container.name);
-  return join(names, " and ");
-}
-
 class Opener {
  public:
   Opener(const SourceOptions& options, Findings& findings)
@@ -219,10 +213,10 @@ class Opener {
     } else if (const auto found = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
                found != checkpoint_.left_behind.end()) {
       const Path& other = *found;
-      hint = other.has_filename() ? fmt::format("; only {} can be read, not {}",
-                                                readable_containers(), other.string())
-                                  : fmt::format("; pass a subfolder that holds weights, such as {}",
-                                                shell_path(full(other).string()));
+      hint = other.has_filename()
+                 ? fmt::format("; only {} can be read, not {}", container_names(), other.string())
+                 : fmt::format("; pass a subfolder that holds weights, such as {}",
+                               shell_path(full(other).string()));
     }
     findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
                   "there are no .safetensors files here{}", hint);

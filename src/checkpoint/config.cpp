@@ -1,6 +1,10 @@
 #include "checkpoint/config.h"
 
+#include <fmt/core.h>
+
 #include <deque>
+
+#include "base/text.h"
 
 namespace unquant {
 namespace {
@@ -76,6 +80,106 @@ Config read_config_file(const Store& store, const Path& path, Findings& findings
   config.model = read_object(store, path, config, findings);
   config.named_by_user = true;
   return config;
+}
+
+namespace {
+
+/// Far more than a real config has. Comparing takes a hundred bytes for each item of an array.
+constexpr size_t most_compared_bytes = 4 * MiB;
+
+bool is_type_key(std::string_view key) { return is_one_of(key, {"dtype", "torch_dtype"}); }
+
+bool names_float_type(std::string_view given) {
+  const std::string name = lowercase(last_component(given));  // Some write "torch.float16".
+  return name.starts_with("float") || name.starts_with("fp") || name == "double" ||
+         parse_output_type(name);
+}
+
+bool may_hold_config(const Json& value) { return value.is_object() || value.has_nested_objects(); }
+
+bool is_quantization(std::string_view key, const Json& value, bool in_model_config,
+                     const ConfigEdit& edit) {
+  // Recognition reads a `quantization_config` under a wrapper of any name.
+  if (key == "quantization_config" && value.is_object()) return true;
+  return in_model_config &&
+         (is_one_of(key, {"quantization_config", "compression_config", "quantization"}) ||
+          is_among(key, edit.removed_keys));
+}
+
+std::string edit_level(const Json& level, bool is_model_config, const ConfigEdit& edit) {
+  if (!may_hold_config(level)) return std::string(level.source());
+  is_model_config = level.is_object() && (is_model_config || level.has("model_type"));
+  return level.edited([&](std::string_view key, const Json& value) -> std::optional<std::string> {
+    if (is_quantization(key, value, is_model_config, edit)) return std::nullopt;
+    if (is_model_config && edit.dtype && is_type_key(key) && names_float_type(value.string())) {
+      const auto old = parse_output_type(value.string());
+      if (!(edit.keep_16_bit && old && dtype_bits(*old) == 16))
+        return fmt::format(R"("{}")", torch_name(*edit.dtype));
+    }
+    return edit_level(value, key.ends_with("_config"), edit);
+  });
+}
+
+/// `dense` and `reference` are both objects, or both arrays.
+std::string graft_level(const Json& dense, const Json& reference, bool is_model_config,
+                        const ConfigEdit& strip) {
+  is_model_config = dense.is_object() && (is_model_config || reference.has("model_type"));
+
+  // What takes the place of `present`, which may be absent, if `given` has anything to say there.
+  const auto graft = [&](std::string_view key, const Json& present,
+                         const Json& given) -> std::optional<std::string> {
+    if (is_quantization(key, given, is_model_config, strip) ||
+        (is_model_config && is_type_key(key)))
+      return std::string(given.source());
+    const bool is_config = key.ends_with("_config");
+    if (may_hold_config(given) && (given.is_object() ? present.is_object() : present.is_array()))
+      return graft_level(present, given, is_config, strip);
+    if (given.is_object() && dense.is_object() &&
+        edit_level(given, is_config, strip) != given.source())
+      return graft_level(Json::parse("{}", {}), given, is_config, strip);
+    return std::nullopt;
+  };
+
+  std::vector<std::string> added;
+  for (const Json::Member* member : reference.members_in_order()) {
+    const auto& [key, given] = *member;
+    if (&reference[key] != &given || dense.has(key)) continue;
+    if (const auto text = graft(key, {}, given)) added.push_back(std::string(given.lead()) + *text);
+  }
+
+  size_t item = 0;
+  const auto edit = [&](std::string_view key, const Json& present) {
+    std::optional<std::string> text;
+    if (dense.is_array()) {
+      if (item < reference.items().size()) text = graft(key, present, reference.items()[item++]);
+    } else if (&dense[key] == &present) {
+      // transformers has renamed `torch_dtype` to `dtype`, and loaders differ on which they read.
+      // So where the reference has only the other of the two, this one must agree with it.
+      std::string_view source = key;
+      if (is_model_config && is_type_key(key) && !reference.has(key))
+        source = key == "dtype" ? "torch_dtype" : "dtype";
+      if (reference.has(source)) text = graft(key, present, reference[source]);
+    }
+    return text.value_or(std::string(present.source()));
+  };
+  return dense.edited(edit, join(added, ","));
+}
+
+}  // namespace
+
+std::string edit_config(const Json& config, const ConfigEdit& edit) {
+  return edit_level(config, true, edit);
+}
+
+std::string graft_config(const Json& dense, const Json& reference,
+                         std::span<const std::string_view> removed_keys) {
+  const ConfigEdit strip{std::nullopt, false, removed_keys};
+  const Json plain = Json::parse(edit_config(dense, strip), {});
+  if (!plain.is_object() || !reference.is_object()) return std::string(plain.source());
+  std::string grafted = graft_level(plain, reference, true, strip);
+  if (reference.source().size() <= most_compared_bytes && Json::parse(grafted, {}) == reference)
+    return std::string(reference.source());
+  return grafted;
 }
 
 }  // namespace unquant

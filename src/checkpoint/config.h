@@ -1,4 +1,4 @@
-// The JSON files beside a set of weights that describe it.
+// Reading and editing the JSON files that describe a set of weights.
 #pragma once
 
 #include <optional>
@@ -12,6 +12,8 @@
 #include "storage/store.h"
 
 namespace unquant {
+
+// The JSON files beside a set of weights that describe it.
 
 /// The names of the files in which quantizers keep their settings. The formats know them.
 using QuantizerFiles = std::span<const std::string_view>;
@@ -47,5 +49,26 @@ Config read_config_folder(const Store& store, const Path& folder, std::string_vi
 
 /// Reads the one file that the user named.
 Config read_config_file(const Store& store, const Path& path, Findings& findings);
+
+// Taking a quantization out of a config, and putting one in. Every other byte stays as it was.
+//
+// A *model config* is the top level, an object with a `model_type`, or one under a key that ends in
+// `_config`.
+
+struct ConfigEdit {
+  std::optional<DType> dtype;  ///< What `dtype` and `torch_dtype` become, if they change.
+  bool keep_16_bit = false;    ///< Leaves those that already name a 16-bit type.
+  std::span<const std::string_view> removed_keys{};  ///< Besides those that hold the quantization.
+};
+
+/// The text of `config` with no quantization keys in any model config, and with its float types
+/// set.
+std::string edit_config(const Json& config, const ConfigEdit& edit);
+
+/// The text of `dense` with the quantization keys, `dtype` and `torch_dtype` of `reference` in
+/// place of its own, each at the level where `reference` has it. A result that equals `reference`
+/// is given in that file's own spelling.
+std::string graft_config(const Json& dense, const Json& reference,
+                         std::span<const std::string_view> removed_keys);
 
 }  // namespace unquant

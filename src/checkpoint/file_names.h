@@ -15,7 +15,7 @@ namespace unquant {
 //   [.FILE].unquant-FINGERPRINT                 being filled
 //   [.FILE].unquant-FINGERPRINT.ATTEMPT.STAGE   being published or removed
 //
-// On a mount no folder is renamed, so the stage is told by the names inside. destination/marker.h
+// On a mount no folder is renamed, so the stage is told by the names inside. destination/mount_decision.h
 // explains them. Each starts with a round, and the last round may have ended:
 //
 //   rROUND.finished, rROUND.abandoned

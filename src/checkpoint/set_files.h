@@ -1,4 +1,4 @@
-// One file as the source, and the neighbours that an index ties it to.
+// Which safetensors files form a set: those of a folder, those of an index, or one on its own.
 #pragma once
 
 #include <optional>
@@ -33,6 +33,8 @@ SetFiles files_of_index(const Store& store, Index index, const Path& folder, Fin
 /// for each accessory. The rest are reported, and for `validate` become sets of strays.
 std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
                                      std::span<const std::string> names, Findings& findings);
+
+// One file as the source, and the neighbours that an index ties it to.
 
 /// Fills `set` with the tensors of the file `path` in `folder`. If an index there lists the file,
 /// borrows those of its other shards, and returns that index's path.

@@ -1,7 +1,4 @@
-// Finding a download that was cut off after its space was reserved, so that it ends in zeros.
-//
-// Real weights may end in zeros too, but those fill whole rows: padding, or a layer that was never
-// trained. A download stops anywhere.
+// Opening shards, and checking that their downloads are whole.
 #pragma once
 
 #include <memory>
@@ -28,6 +25,11 @@ std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<con
 /// The same, with the faults reported in the order of `paths`.
 std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings);
+
+// Finding a download that was cut off after its space was reserved, so that it ends in zeros.
+//
+// Real weights may end in zeros too, but those fill whole rows: padding, or a layer that was never
+// trained. A download stops anywhere.
 
 /// Reports each shard whose last zeros begin inside a row. It reads a page of a healthy one.
 void check_for_cut_downloads(std::span<const Shard> shards, Findings& findings);

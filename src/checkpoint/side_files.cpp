@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/json.h"
 #include "base/json_document.h"
-#include "base/json_text.h"
 #include "base/text.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/json.h"
 #include "base/json_document.h"
-#include "base/json_text.h"
 #include "base/text.h"
 
 namespace unquant {

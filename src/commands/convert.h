@@ -1,9 +1,38 @@
-// The `convert` command.
+// The `convert` command, and what `quantize` has in common with it.
 #pragma once
 
-#include "commands/writing.h"
+#include "adapter/apply.h"
+#include "output/delivery.h"
 
 namespace unquant {
+
+struct ConvertOptions : OutputOptions {
+  Path source;
+  std::vector<Path> adapters;  ///< Merged in this order.
+  ModelOptions model;
+  Resources resources;
+  std::optional<Share> share;
+  bool overwrite = false;
+  bool sync = true;
+  bool dry_run = false;
+
+  ModelOptions loading() const;
+  DeliveryOptions delivery() const;
+};
+
+struct ConvertReport : DeliveryReport {
+  MergeReport merge;
+};
+
+/// Opens the adapters of `options`, and applies them to `model`, which then points into them. Each
+/// is read through once, so that a value which is not finite is refused before anything is written,
+/// and so that its checksum covers its values.
+std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
+                                    ModelLoader& loader, Findings& findings, MergeReport& report);
+
+/// For an output that gets no config which the merge has edited. Loaders would then use `config`,
+/// and under that may pass over a new head in silence.
+void refuse_unfitting_config(const Config& config, const MergeReport& merge, Findings& findings);
 
 /// Fills `report` as far as it gets, even if it then throws `Error`.
 void convert(const ConvertOptions& options, Findings& findings, Progress& progress,

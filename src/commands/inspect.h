@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/integers.h"
-#include "model/output_types.h"
+#include "model/model.h"
 
 namespace unquant {
 

@@ -23,6 +23,14 @@ std::span<const Container> containers() {
 
 const Container& safetensors_container() { return containers().front(); }
 
+std::string container_names(bool only_self_contained) {
+  std::vector<std::string> names;
+  for (const Container& container : containers()) {
+    if (container.is_self_contained || !only_self_contained) names.emplace_back(container.name);
+  }
+  return join(names, " and ");
+}
+
 const Container* container_named(std::string_view name) {
   const std::string lower = lowercase(name);
   for (const Container& container : containers()) {

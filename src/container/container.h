@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "base/block_types.h"
 #include "base/dtype.h"
 #include "base/finding.h"
 #include "base/shape.h"
@@ -118,6 +117,9 @@ struct Container {
 
 std::span<const Container> containers();
 const Container& safetensors_container();
+
+/// For a message: "a and b".
+std::string container_names(bool only_self_contained = false);
 
 /// The container whose extension `name` has, in any case; or null.
 const Container* container_named(std::string_view name);

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <tuple>
 
+#include "base/json.h"
 #include "base/json_document.h"
-#include "base/json_text.h"
 #include "base/json_writer.h"
 #include "base/text.h"
 

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/threads.h"
-#include "engine/batches.h"
+#include "engine/task_queue.h"
 #include "kernels/cpu/cpu_decoder.h"
 
 namespace unquant {

@@ -20,7 +20,6 @@ class SegmentReader {
 
   /// Takes up `range` of a segment's own units. Chunks that were submitted can still be collected.
   void start(const ViewRange& wanted, const Segment& segment, Interval range);
-  bool has_more() const { return range_.begin < range_.end; }
 
   /// How many chunks may be submitted and not yet collected.
   size_t depth() const { return decoder_->depth(); }

@@ -1,4 +1,4 @@
-// Reading the small tensors that recognition must look into: shapes, JSON texts and tables.
+// Reading the small tensors that recognition must look into, and fetching many of them at once.
 #pragma once
 
 #include <functional>
@@ -22,6 +22,8 @@ using BytesWanted = std::function<u64(const StoredTensor&)>;
 /// Does nothing for files that are near.
 void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted,
               TensorEnd end = TensorEnd::first);
+
+// Reading the small tensors that recognition must look into: shapes, JSON texts and tables.
 
 /// All of a tensor of integers whose shape has been checked.
 std::vector<i64> read_integers(const StoredTensor& tensor);

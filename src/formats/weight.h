@@ -1,4 +1,4 @@
-// Conventions in naming a weight's parts that several formats share.
+// What a family works with while it recognises one weight, and the names that several share.
 #pragma once
 
 #include <algorithm>
@@ -182,6 +182,8 @@ inline constexpr std::string_view other_release_advice =
 
 /// "--assume KEY=a or --assume KEY=b"
 std::string assumption_flags(std::string_view key);
+
+// Conventions in naming a weight's parts that several formats share.
 
 /// The names that go with codes called STEM or STEM_packed. The other parts are STEM + "_scale"
 /// and so on.

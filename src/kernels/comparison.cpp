@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "kernels/floats.h"
-#include "kernels/vector_comparison.h"
 
 namespace unquant {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-#include "kernels/arena.h"
+#include "kernels/decoder.h"
 #include "kernels/slice.h"
 
 namespace unquant {

@@ -1,4 +1,4 @@
-#include "kernels/vector_comparison.h"
+#include "kernels/comparison.h"
 
 #include <algorithm>
 

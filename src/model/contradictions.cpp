@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "model/renaming.h"
+#include "model/selection.h"
 
 namespace unquant {
 namespace {

@@ -1,4 +1,4 @@
-// The tensors whose rows are a model's vocabulary.
+// The sizes that a model's config states, and the tensors that hold its vocabulary.
 #pragma once
 
 #include <functional>
@@ -57,6 +57,8 @@ std::string counts_text(const Dimensions::Counts& counts);
 
 /// Whether a name belongs to a tower or a draft head, which has sizes of its own.
 bool is_side_name(std::string_view name);
+
+// The tensors whose rows are a model's vocabulary.
 
 struct Embeddings {
   std::vector<OutputTensor> inputs;

@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "architecture/names.h"
+#include "architecture/rearranging.h"
 #include "model/contradictions.h"
 #include "model/experts.h"
-
-#include "architecture/rearranging.h"
-#include "model/renaming.h"
+#include "model/selection.h"
 
 namespace unquant {
 namespace {
@@ -286,9 +285,10 @@ void ModelLoader::finish(Findings& findings) const {
   // A glob may well have been meant for a tensor that could not be read.
   if (!saw_everything_) return;
   if (options_.source.like && !saw_original_) {
-    findings.add(Code::usage, {},
-                 "--like gives a GGUF model its config and names, but there is no GGUF here; leave "
-                 "it out");
+    findings.add(
+        Code::usage, {},
+        "--like gives a {} model its config and names, but there is none here; leave it out",
+        container_names(true));
   }
   renamer_.report_unused(findings);
   selection_.report_unused(findings);
@@ -298,6 +298,29 @@ void ModelLoader::finish(Findings& findings) const {
                  "--scale {} matches no FP8 tensor; 'unquant inspect --tensors' lists them",
                  quote(options_.formats.pairs[i].weight));
   }
+}
+
+DType OutputTypes::decoded_type(const ModelSet& set) const {
+  if (options_.dtype) return *options_.dtype;
+  return set.prefers_f16 || set.weights->config.dtype() == DType::F16 ? DType::F16 : DType::BF16;
+}
+
+std::vector<DType> OutputTypes::of(const ModelSet& set) {
+  const DType decoded = decoded_type(set);
+  std::vector<DType> types;
+  types.reserve(set.tensors.size());
+  for (const OutputTensor& tensor : set.tensors) {
+    const DType stored = tensor.stored_dtype();
+    // Beside quantized weights, F32 is a publisher's choice: narrowing a router bias changes the
+    // model.
+    const bool wanted =
+        options_.cast_all || (options_.dtype && !(stored == DType::F32 && set.quantized));
+    const bool kept = !tensor.quantized() && !keep_.empty() &&
+                      keep_.match(tensor.name, set.weights->qualified(tensor.name));
+    const bool cast = wanted && !kept && is_dense_float(stored);
+    types.push_back(cast || tensor.quantized() ? decoded : stored);
+  }
+  return types;
 }
 
 }  // namespace unquant

@@ -1,16 +1,18 @@
-// A checkpoint seen as dense tensors.
+// A checkpoint seen as dense tensors, and the type that each of them gets.
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "formats/recognize.h"
 #include "model/dimensions.h"
-#include "model/renaming.h"
 #include "model/selection.h"
 
 namespace unquant {
+
+// A checkpoint seen as dense tensors.
 
 struct ModelOptions {
   SourceOptions source;
@@ -79,5 +81,36 @@ class ModelLoader {
   bool saw_everything_ = true;
   bool saw_original_ = false;
 };
+
+// Which type each dense tensor gets.
+
+struct TypeOptions {
+  std::optional<DType> dtype;  ///< Nothing stands for `auto`.
+  bool cast_all = false;
+  std::vector<std::string> keep;
+};
+
+class OutputTypes {
+ public:
+  explicit OutputTypes(const TypeOptions& options) : options_(options), keep_(options.keep) {}
+
+  /// The type of the set's decoded tensors.
+  DType decoded_type(const ModelSet& set) const;
+
+  /// One type for each of the set's tensors.
+  std::vector<DType> of(const ModelSet& set);
+
+  void report_unused(Findings& findings) const {
+    keep_.report_unused("--keep", Code::unused_glob, findings);
+  }
+
+ private:
+  const TypeOptions& options_;
+  Globs keep_;
+};
+
+inline u64 dense_bytes(const OutputTensor& tensor, DType dtype) {
+  return tensor.units() * dtype_width(dtype);
+}
 
 }  // namespace unquant

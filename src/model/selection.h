@@ -1,11 +1,64 @@
+// The names of a model's tensors: renaming them, unwrapping them, and selecting among them.
 #pragma once
 
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "base/finding.h"
+#include "base/text.h"
+#include "tensor/output_tensor.h"
 
 namespace unquant {
+
+// --rename FROM=TO
+
+/// Both sides have the same number of stars. Each takes as little text as it can, from the left.
+struct RenameRule {
+  std::string from;
+  std::string to;
+
+  /// Nothing unless `from` matches the whole of `name`.
+  std::optional<std::string> apply(std::string_view name) const {
+    return replace_stars(name, from, to);
+  }
+};
+
+/// Applies rules in order, each to the result of the last, and remembers which have matched.
+class Renamer {
+ public:
+  explicit Renamer(std::vector<RenameRule> rules)
+      : rules_(std::move(rules)), used_(rules_.size()) {}
+
+  bool empty() const { return rules_.empty(); }
+  const std::vector<RenameRule>& rules() const { return rules_; }
+
+  /// Renames a tensor.
+  void rename(std::string& name);
+
+  /// The same for a mention of a name, which does not count as a match.
+  std::string renamed(std::string name) const;
+
+  void report_unused(Findings& findings) const;
+
+ private:
+  std::vector<RenameRule> rules_;
+  std::vector<bool> used_;
+};
+
+// What torch.compile, DDP, FSDP and their like put into the names of a model that is saved through
+// them.
+
+struct Wrapping {
+  std::vector<RenameRule> rules;  ///< They take the wrappers out. Empty if there are none.
+  Location example;
+};
+
+Wrapping find_wrapping(std::span<const OutputTensor> tensors);
+
+/// Whether a component of a name is one that only a wrapper adds.
+bool is_wrapper_name(std::string_view component);
 
 /// The globs given to one flag. `*` crosses dots. Remembers which of them have matched.
 class Globs {

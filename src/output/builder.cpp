@@ -5,7 +5,7 @@
 
 #include "checkpoint/file_names.h"
 #include "container/safetensors.h"
-#include "storage/medium.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -88,7 +88,7 @@ enum class Step : u8 {
   write_shards,
   leave_to_others,  ///< This share is done, and other jobs will publish.
   write_rest,
-  // The steps of publishing, which publishing.h explains.
+  // The steps of publishing, which folder_destination.cpp explains.
   announce,
   withdraw,
   evict_rivals,

@@ -90,7 +90,7 @@ class Destination {
   virtual u64 leave(bool published, bool failed) = 0;
 };
 
-/// On a file system where a folder can be renamed. publishing.h explains its steps.
+/// On a file system where a folder can be renamed. folder_destination.cpp explains its steps.
 std::unique_ptr<Destination> folder_destination(DeliveryJob& job);
 
 /// On an object store's mount. mount_decision.h explains its steps.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "checkpoint/config_edit.h"
+#include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
 #include "output/builder.h"
 

@@ -6,7 +6,7 @@
 #include "checkpoint/side_files.h"
 #include "engine/budget.h"
 #include "engine/view.h"
-#include "model/output_types.h"
+#include "model/model.h"
 
 namespace unquant {
 

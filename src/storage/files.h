@@ -1,4 +1,4 @@
-// Looking at, moving and removing files and folders. Failures throw `Error`.
+// This machine's file systems: system calls, paths, files and folders, and kinds of storage.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,8 @@
 #include "base/integers.h"
 
 namespace unquant {
+
+// Looking at, moving and removing files and folders. Failures throw `Error`.
 
 // The conventions of system calls: descriptors, interruptions and errno.
 
@@ -147,5 +149,31 @@ std::optional<u64> free_space(const Path& path);
 
 /// The first line of a file of the kernel's; empty if there is none.
 std::string first_line(const Path& path);
+
+/// Whether most of a file is known to be in the page cache, going by a few samples.
+bool is_cached(const Descriptor& file, u64 size);
+
+// What kind of storage a file is on, which decides how it is best read and written.
+
+/// In order of distance.
+enum class Medium : u8 {
+  memory,   ///< tmpfs, or a disk's file that is in the page cache.
+  disk,     ///< This machine's own.
+  network,  ///< NFS, SMB and cluster file systems.
+  mount,    ///< FUSE, which is how object stores are mounted.
+  web,
+};
+
+/// Whether a read costs a round trip, so that many large ones must be under way at once.
+constexpr bool is_far(Medium medium) { return medium >= Medium::network; }
+
+/// The largest that direct I/O asks offsets, lengths and addresses to be multiples of.
+inline constexpr u64 sector_bytes = 4 * KiB;
+
+/// Smaller transfers go through the page cache, which merges them.
+inline constexpr u64 least_direct_bytes = 256 * KiB;
+
+/// That of the file system which holds `path`, or its nearest parent that exists.
+Medium medium_of(const Path& path);
 
 }  // namespace unquant

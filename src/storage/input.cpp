@@ -12,7 +12,7 @@
 
 #include "base/buffer.h"
 #include "base/finding.h"
-#include "storage/medium.h"
+#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -8,7 +8,6 @@
 #include <string>
 
 #include "storage/files.h"
-#include "storage/medium.h"
 
 namespace unquant {
 

@@ -15,7 +15,7 @@
 
 #include "base/buffer.h"
 #include "base/threads.h"
-#include "storage/medium.h"
+#include "storage/files.h"
 
 namespace unquant {
 

@@ -1,5 +1,4 @@
-// Reading the tables that say where rows lie and which group each belongs to. Kernels index memory
-// with these, so every entry is checked; a bad one throws `Error`.
+// Reading the parameters of a weight: its grids of scales, and its tables of groups.
 #pragma once
 
 #include <tuple>
@@ -53,6 +52,9 @@ class GridReader {
   u64 matrix_;
   RangeReader& reader_;
 };
+
+// Reading the tables that say where rows lie and which group each belongs to. Kernels index memory
+// with these, so every entry is checked; a bad one throws `Error`.
 
 /// Part of a table of group numbers, each of which must be below `groups`.
 std::vector<u32> read_groups(GridReader& reader, const Parameter& table, u64 groups,

@@ -1,4 +1,4 @@
-// Making tensors from other tensors. These only edit lists of segments: no value is read or held.
+// A dense tensor of the output: the recipes that give its values, and the edits that make one.
 #pragma once
 
 #include <bit>
@@ -133,6 +133,10 @@ struct OutputTensor {
   u64 stored_bytes() const;
 };
 
+inline bool holds_floats(const OutputTensor& tensor) {
+  return tensor.quantized() || is_dense_float(tensor.stored_dtype());
+}
+
 /// Calls `visit(name, value)` for everything that decides a tensor's values, as for a recipe.
 void for_each_field(const OutputTensor& tensor, const auto& visit) {
   for (const Segment& segment : tensor.segments) {
@@ -144,6 +148,8 @@ void for_each_field(const OutputTensor& tensor, const auto& visit) {
   for (const Update& update : tensor.updates) for_each_field(update, visit);
   if (tensor.adapted()) visit("adapters", tensor.adapter_checksum);
 }
+
+// Making tensors from other tensors. These only edit lists of segments: no value is read or held.
 
 /// The range of a one-segment tensor that starts at unit `first` and fills `shape`.
 OutputTensor slice_of(OutputTensor tensor, u64 first, Shape shape);

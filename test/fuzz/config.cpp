@@ -3,9 +3,8 @@
 
 #include "base/finding.h"
 #include "base/json.h"
-#include "base/json_text.h"
 #include "base/text.h"
-#include "checkpoint/config_edit.h"
+#include "checkpoint/config.h"
 
 #include "require.h"
 

@@ -2,7 +2,7 @@
 // and side files. What is accepted has every stored value, once.
 #include <fuzzer/FuzzedDataProvider.h>
 
-#include "commands/validate/release.h"
+#include "commands/validate/validate.h"
 #include "require.h"
 #include "support/memory_store.h"
 #include "support/reading.h"

@@ -1,7 +1,7 @@
 // What the command line asks for, checked and in the library's terms.
 #pragma once
 
-#include "commands/writing.h"
+#include "commands/convert.h"
 #include "kernels/comparison.h"
 #include "tensor/encoding.h"
 

@@ -3,8 +3,8 @@
 #include "base/text.h"
 #include "log.h"
 #include "storage/files.h"
+#include "storage/remote/connection.h"
 #include "storage/remote/remote_store.h"
-#include "storage/remote/response.h"
 #include "storage/remote/url.h"
 #include "terminal.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "commands.h"
-#include "commands/writing.h"
+#include "commands/convert.h"
 #include "terminal.h"
 
 namespace unquant::cli {

@@ -9,10 +9,6 @@
 namespace unquant::encode {
 namespace {
 
-bool holds_floats(const OutputTensor& tensor) {
-  return tensor.quantized() || is_dense_float(tensor.stored_dtype());
-}
-
 /// The type in which a tensor's values are compared with those that REF stores as `stored`. What an
 /// adapter has changed is read in F32, so that it is rounded only once.
 DType reading_type(const OutputTensor& tensor, DType stored) {

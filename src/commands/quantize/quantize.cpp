@@ -1,6 +1,6 @@
 #include "commands/quantize/quantize.h"
 
-#include "checkpoint/config_edit.h"
+#include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
 
 #include "commands/quantize/preflight.h"

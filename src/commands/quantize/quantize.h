@@ -1,7 +1,7 @@
 // The `quantize` command.
 #pragma once
 
-#include "commands/writing.h"
+#include "commands/convert.h"
 #include "kernels/encode/kernels.h"
 #include "tensor/encoding.h"
 

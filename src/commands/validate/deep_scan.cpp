@@ -1,4 +1,4 @@
-#include "commands/validate/deep_scan.h"
+#include "commands/validate/validate.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "commands/validate/release.h"
+#include "commands/validate/validate.h"
 
 #include <algorithm>
 #include <cmath>

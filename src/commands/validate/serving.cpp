@@ -1,4 +1,4 @@
-#include "commands/validate/serving.h"
+#include "commands/validate/validate.h"
 
 #include <algorithm>
 

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "commands/validate/deep_scan.h"
-#include "commands/validate/release.h"
-#include "commands/validate/serving.h"
 #include "model/pairing.h"
 
 namespace unquant {

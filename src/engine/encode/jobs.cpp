@@ -43,9 +43,11 @@ struct Work {
   const JobList* first_list = nullptr;  ///< The latest list with a pass over it,
   size_t first_item = 0;                ///< and the first pass there over it or a sibling.
   StripJob* last_pass = nullptr;
-  EncodeJob* open_job = nullptr;  ///< It gives the codes or the scales, and could give both.
+  const JobList* surveying_list = nullptr;  ///< The latest with a job that surveys it.
+  const JobList* open_list = nullptr;       ///< The latest with one that encodes it,
+  EncodeJob* open_job = nullptr;            ///< which could give both its codes and its scales.
 
-  u64 unsurveyed_strips = 0;
+  std::atomic<bool> is_surveyed = false;
   std::atomic<u64> unfinished_units = 0;  ///< Of all its jobs.
 
   bool moves_global_scale() const { return !weight.siblings.empty(); }
@@ -72,9 +74,9 @@ struct Work {
       *each = std::vector<u8>();
   }
 
-  void note_surveyed(u64 strips) {
+  void note_surveyed() {
     const std::lock_guard lock(mutex_);
-    unsurveyed_strips -= strips;
+    is_surveyed = true;
     surveyed_.notify_all();
   }
 
@@ -92,14 +94,15 @@ struct Work {
  private:
   void await_survey() {
     std::unique_lock lock(mutex_);
-    wait_until(surveyed_, lock, [&] { return unsurveyed_strips == 0; });
+    wait_until(surveyed_, lock, [&] { return is_surveyed.load(); });
   }
 
   void choose_global_scales() {
     std::vector<float> globals = settled.old_globals;
     for (size_t i = 0; i < globals.size(); ++i) {
       u32 peak = 0;
-      for (const Work* sibling : *siblings) {
+      for (Work* sibling : *siblings) {
+        const std::lock_guard lock(sibling->survey.mutex);
         const std::vector<float>& theirs = sibling->settled.old_globals;
         if (theirs.size() == globals.size() && theirs[i] == globals[i])
           peak = std::max(peak, sibling->survey.global_peaks[i]);
@@ -113,6 +116,7 @@ struct Work {
   }
 
   void choose_spanning_scales() {
+    const std::lock_guard lock(survey.mutex);
     settled.new_scales = settled.old_scales;
     settled.treatments.resize(survey.peaks.size());
     const u64 parts = std::max<u64>(settled.old_globals.size(), 1);
@@ -270,6 +274,9 @@ class StripJob : public Job {
   mutable std::map<u64, OpenPiece> open_;
 };
 
+/// Siblings may lie in several lists, which run side by side and cannot wait for each other. So
+/// each list has its own survey of them, but only one that comes before all others have ended does
+/// any work.
 class SurveyJob final : public StripJob {
  public:
   explicit SurveyJob(Work& work)
@@ -278,13 +285,17 @@ class SurveyJob final : public StripJob {
   void perform(const Task& task, Worker& worker) const override {
     work_.begin(task.batches[1]);
     const auto survey = [&](const Visit& visit, PieceBytes& bytes) {
-      worker.encoder.survey(visit, bytes, work_.survey);
+      if (!work_.is_surveyed) worker.encoder.survey(visit, bytes, work_.survey);
       return Tally{};
     };
     for_each_strip(task, worker, survey, [](const Piece&, OpenPiece&) {});
-    work_.note_surveyed(strips_of(task.units).size());
+    if (surveyed_.fetch_add(task.units.size()) + task.units.size() == units())
+      work_.note_surveyed();
     work_.end(task.units.size());
   }
+
+ private:
+  mutable std::atomic<u64> surveyed_ = 0;
 };
 
 class EncodeJob final : public StripJob {
@@ -378,8 +389,6 @@ JobMaker::JobMaker(const Budget& budget, bool in_order) : budget_(budget), in_or
 JobMaker::~JobMaker() = default;
 
 void JobMaker::add(const ViewRange& output, JobList& list) {
-  // Lists that run side by side cannot wait for each other's surveys, so each makes its own.
-  if (std::exchange(list_, &list) != &list && budget_.fetch.lanes > 1) known_.clear();
   const Encoding& weight = *output.view.encoding;
   Work& work = work_on(weight);
   add_surveys(work, list);
@@ -393,7 +402,7 @@ void JobMaker::add(const ViewRange& output, JobList& list) {
     return;
   }
 
-  if (in_order_ || !work.open_job || work.first_list != &list) {
+  if (std::exchange(work.open_list, &list) != &list || in_order_) {
     auto job = std::make_unique<EncodeJob>(work);
     work.open_job = job.get();
     add_pass(work, std::move(job), list);
@@ -402,13 +411,15 @@ void JobMaker::add(const ViewRange& output, JobList& list) {
 }
 
 Work& JobMaker::work_on(const Encoding& weight) {
-  Work*& work = known_[&weight];
-  if (!work) work = works_.emplace_back(std::make_unique<Work>(weight, budget_.read)).get();
+  std::unique_ptr<Work>& work = works_[&weight];
+  if (!work) work = std::make_unique<Work>(weight, budget_.read);
   return *work;
 }
 
 void JobMaker::add_surveys(Work& work, JobList& list) {
-  if (work.siblings || !(work.moves_global_scale() || work.surveys_groups())) return;
+  if (!work.moves_global_scale() && !work.surveys_groups()) return;
+  // With one lane, the lists take turns, and any earlier survey will do.
+  if (work.surveying_list == &list || (work.siblings && budget_.fetch.lanes == 1)) return;
   const auto group = std::make_shared<std::vector<Work*>>();
   for (const Encoding* sibling : work.weight.siblings) group->push_back(&work_on(*sibling));
   if (group->empty()) group->push_back(&work);
@@ -416,7 +427,7 @@ void JobMaker::add_surveys(Work& work, JobList& list) {
   const size_t first_item = list.size();
   for (Work* member : *group) {
     member->siblings = group;
-    member->unsurveyed_strips = member->tiling.strips();
+    member->surveying_list = &list;
     member->first_list = &list;
     member->first_item = first_item;
     add_pass(*member, std::make_unique<SurveyJob>(*member), list);

@@ -34,9 +34,7 @@ class JobMaker {
 
   const Budget& budget_;
   bool in_order_;
-  const JobList* list_ = nullptr;
-  std::vector<std::unique_ptr<Work>> works_;
-  std::unordered_map<const Encoding*, Work*> known_;
+  std::unordered_map<const Encoding*, std::unique_ptr<Work>> works_;
 };
 
 }  // namespace unquant::encode

@@ -1,6 +1,6 @@
 // GGUF, whose header states the type of every tensor. Its block types need no other tensors:
 //
-//   X.weight        blocks along each row, with their scales inside; see decode/blocks
+//   X.weight        blocks along each row, with their scales inside; see kernels/blocks
 //   X.scale         beside NVFP4 only: F32, one value or one for each expert
 //   X.input_scale   likewise, and of use only at run time
 //

@@ -1,9 +1,9 @@
 #include "formats/gguf/original.h"
 
-#include "base/json_text.h"
+#include "base/json.h"
 #include "base/json_writer.h"
 #include "base/text.h"
-#include "checkpoint/config_edit.h"
+#include "checkpoint/config.h"
 #include "checkpoint/tokens.h"
 
 namespace unquant::gguf {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-#include "base/block_types.h"
+#include "base/dtype.h"
 #include "kernels/slice.h"
 
 namespace unquant {

@@ -8,7 +8,7 @@
 #include <bit>
 #include <optional>
 
-#include "base/block_types.h"
+#include "base/dtype.h"
 #include "kernels/blocks/codebooks.h"
 #include "kernels/floats.h"
 

@@ -2,11 +2,11 @@
 // F32 scale and bias for each sixteen. `layouts.h` defines the fields that are read here.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_BLOCKS_UNPACK_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_BLOCKS_UNPACK_INL_H
-#undef UNQUANT_DECODE_BLOCKS_UNPACK_INL_H
+#if defined(UNQUANT_KERNELS_BLOCKS_UNPACK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_BLOCKS_UNPACK_INL_H
+#undef UNQUANT_KERNELS_BLOCKS_UNPACK_INL_H
 #else
-#define UNQUANT_DECODE_BLOCKS_UNPACK_INL_H
+#define UNQUANT_KERNELS_BLOCKS_UNPACK_INL_H
 #endif
 
 #include <array>

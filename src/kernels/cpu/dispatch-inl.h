@@ -1,11 +1,11 @@
 // Which loop decodes a slice, and a slower one for the combinations that have none of their own.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_DISPATCH_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_DISPATCH_INL_H
-#undef UNQUANT_DECODE_CPU_DISPATCH_INL_H
+#if defined(UNQUANT_KERNELS_CPU_DISPATCH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_DISPATCH_INL_H
+#undef UNQUANT_KERNELS_CPU_DISPATCH_INL_H
 #else
-#define UNQUANT_DECODE_CPU_DISPATCH_INL_H
+#define UNQUANT_KERNELS_CPU_DISPATCH_INL_H
 #endif
 
 #include "kernels/cpu/lookup-inl.h"

@@ -10,11 +10,11 @@
 // its recent tables. A scale that a table cannot serve sends the chunk to the computing kernel.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_LOOKUP_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_LOOKUP_INL_H
-#undef UNQUANT_DECODE_CPU_LOOKUP_INL_H
+#if defined(UNQUANT_KERNELS_CPU_LOOKUP_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_LOOKUP_INL_H
+#undef UNQUANT_KERNELS_CPU_LOOKUP_INL_H
 #else
-#define UNQUANT_DECODE_CPU_LOOKUP_INL_H
+#define UNQUANT_KERNELS_CPU_LOOKUP_INL_H
 #endif
 
 #include <cmath>

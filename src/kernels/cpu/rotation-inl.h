@@ -8,11 +8,11 @@
 // 32,648 and the first four digits fit in 16 bits. Only larger groups are widened to go on.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_ROTATION_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_ROTATION_INL_H
-#undef UNQUANT_DECODE_CPU_ROTATION_INL_H
+#if defined(UNQUANT_KERNELS_CPU_ROTATION_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_ROTATION_INL_H
+#undef UNQUANT_KERNELS_CPU_ROTATION_INL_H
 #else
-#define UNQUANT_DECODE_CPU_ROTATION_INL_H
+#define UNQUANT_KERNELS_CPU_ROTATION_INL_H
 #endif
 
 #include <algorithm>

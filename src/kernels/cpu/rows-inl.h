@@ -4,11 +4,11 @@
 // all that it wrote is finite. Except in `decode_singly`, the columns are whole steps.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_ROWS_INL_H
-#undef UNQUANT_DECODE_CPU_ROWS_INL_H
+#if defined(UNQUANT_KERNELS_CPU_ROWS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_ROWS_INL_H
+#undef UNQUANT_KERNELS_CPU_ROWS_INL_H
 #else
-#define UNQUANT_DECODE_CPU_ROWS_INL_H
+#define UNQUANT_KERNELS_CPU_ROWS_INL_H
 #endif
 
 #include <algorithm>

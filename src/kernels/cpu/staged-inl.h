@@ -2,11 +2,11 @@
 // of floats that stay in the first-level cache.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_STAGED_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_STAGED_INL_H
-#undef UNQUANT_DECODE_CPU_STAGED_INL_H
+#if defined(UNQUANT_KERNELS_CPU_STAGED_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_STAGED_INL_H
+#undef UNQUANT_KERNELS_CPU_STAGED_INL_H
 #else
-#define UNQUANT_DECODE_CPU_STAGED_INL_H
+#define UNQUANT_KERNELS_CPU_STAGED_INL_H
 #endif
 
 #include <vector>

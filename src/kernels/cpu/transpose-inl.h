@@ -6,11 +6,11 @@
 // each tile is transposed in registers on its way out.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_TRANSPOSE_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
-#undef UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#if defined(UNQUANT_KERNELS_CPU_TRANSPOSE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_TRANSPOSE_INL_H
+#undef UNQUANT_KERNELS_CPU_TRANSPOSE_INL_H
 #else
-#define UNQUANT_DECODE_CPU_TRANSPOSE_INL_H
+#define UNQUANT_KERNELS_CPU_TRANSPOSE_INL_H
 #endif
 
 #include <cstring>

@@ -1,11 +1,11 @@
 // The vector types that the kernels share, and the last step of each: rounding and storing.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_DECODE_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_DECODE_CPU_VECTORS_INL_H
-#undef UNQUANT_DECODE_CPU_VECTORS_INL_H
+#if defined(UNQUANT_KERNELS_CPU_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_CPU_VECTORS_INL_H
+#undef UNQUANT_KERNELS_CPU_VECTORS_INL_H
 #else
-#define UNQUANT_DECODE_CPU_VECTORS_INL_H
+#define UNQUANT_KERNELS_CPU_VECTORS_INL_H
 #endif
 
 #include <hwy/highway.h>

@@ -4,8 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels/arena.h"
 #include "kernels/cuda/runtime.h"
+#include "kernels/decoder.h"
 
 namespace unquant::cuda {
 

@@ -1,11 +1,11 @@
 // Vectors of values and of codes, and the way from each to the other, as `Alphabet` defines it.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_QUANTIZE_ELEMENTS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_QUANTIZE_ELEMENTS_INL_H
-#undef UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#if defined(UNQUANT_KERNELS_ENCODE_ELEMENTS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_ENCODE_ELEMENTS_INL_H
+#undef UNQUANT_KERNELS_ENCODE_ELEMENTS_INL_H
 #else
-#define UNQUANT_QUANTIZE_ELEMENTS_INL_H
+#define UNQUANT_KERNELS_ENCODE_ELEMENTS_INL_H
 #endif
 
 #include <hwy/highway.h>

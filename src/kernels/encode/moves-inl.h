@@ -1,11 +1,11 @@
 // The kernels that only move bits: packing, unpacking and transposing.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_QUANTIZE_MOVES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_QUANTIZE_MOVES_INL_H
-#undef UNQUANT_QUANTIZE_MOVES_INL_H
+#if defined(UNQUANT_KERNELS_ENCODE_MOVES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_ENCODE_MOVES_INL_H
+#undef UNQUANT_KERNELS_ENCODE_MOVES_INL_H
 #else
-#define UNQUANT_QUANTIZE_MOVES_INL_H
+#define UNQUANT_KERNELS_ENCODE_MOVES_INL_H
 #endif
 
 #include <hwy/cache_control.h>

@@ -7,11 +7,11 @@
 // quicker kernel still, in bytewise-inl.h.
 
 // Highway's include guard, which lets the file in once for each instruction set.
-#if defined(UNQUANT_QUANTIZE_UNIFORM_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef UNQUANT_QUANTIZE_UNIFORM_INL_H
-#undef UNQUANT_QUANTIZE_UNIFORM_INL_H
+#if defined(UNQUANT_KERNELS_ENCODE_UNIFORM_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_ENCODE_UNIFORM_INL_H
+#undef UNQUANT_KERNELS_ENCODE_UNIFORM_INL_H
 #else
-#define UNQUANT_QUANTIZE_UNIFORM_INL_H
+#define UNQUANT_KERNELS_ENCODE_UNIFORM_INL_H
 #endif
 
 #include <hwy/highway.h>

@@ -1,4 +1,4 @@
-// From a server's refusal to a finding that says what to do about it.
+// Requests from any thread, and what to say when a server refuses one.
 #pragma once
 
 #include <condition_variable>
@@ -84,6 +84,8 @@ class Client {
 
 /// Where a redirect or a link leads. Throws if that is less safe than where it came from.
 Url follow_safely(const Subject& subject, const Url& from, const std::string& reference);
+
+// From a server's refusal to a finding that says what to do about it.
 
 /// Throws the `Error` for a response that is neither a success nor worth retrying.
 [[noreturn]] void fail_refused(const Request& request, const Response& response,

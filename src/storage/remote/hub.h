@@ -1,8 +1,4 @@
-// huggingface_hub's cache, which is only ever read:
-//
-//   models--OWNER--NAME/refs/REV               a commit, as text
-//                       snapshots/COMMIT/PATH  a link to ../blobs/CONTENT_ID, or the file itself
-//                       trees/COMMIT.json      the commit's files, if a download has listed them
+// The Hugging Face Hub: its API, and huggingface_hub's cache.
 #pragma once
 
 #include "storage/remote/client.h"
@@ -45,6 +41,12 @@ void add_listing_page(std::string text, const Subject& repository, std::string_v
 /// The URL that serves a file, or redirects to where it is stored.
 Url file_url(const Url& endpoint, const Revision& revision, const std::string& commit,
              const std::string& path);
+
+// huggingface_hub's cache, which is only ever read:
+//
+//   models--OWNER--NAME/refs/REV               a commit, as text
+//                       snapshots/COMMIT/PATH  a link to ../blobs/CONTENT_ID, or the file itself
+//                       trees/COMMIT.json      the commit's files, if a download has listed them
 
 /// What the cache has of one commit, which may be nothing.
 class Snapshot {

@@ -1,9 +1,4 @@
-// What a URL on the command line stands for:
-//
-//   hf://[models/]OWNER/NAME[@REV][/PATH]              something in a repository of the Hub
-//   ENDPOINT/OWNER/NAME[/tree|blob|resolve/REV/PATH]   the same, as a browser shows it; the Hub
-//                                                      counts as ENDPOINT under any mirror
-//   any other http:// or https:// URL                  one file, with nothing beside it
+// URLs: reading them, showing them without their secrets, and what one on the command line means.
 #pragma once
 
 #include <optional>
@@ -48,6 +43,13 @@ std::string unescape(std::string_view text);
 
 /// `text` without the credentials and queries of the URLs in it, even of those that are not valid.
 std::string without_url_secrets(std::string_view text);
+
+// What a URL on the command line stands for:
+//
+//   hf://[models/]OWNER/NAME[@REV][/PATH]              something in a repository of the Hub
+//   ENDPOINT/OWNER/NAME[/tree|blob|resolve/REV/PATH]   the same, as a browser shows it; the Hub
+//                                                      counts as ENDPOINT under any mirror
+//   any other http:// or https:// URL                  one file, with nothing beside it
 
 struct Revision {
   std::string repository;  ///< OWNER/NAME

@@ -1,4 +1,4 @@
-#include "checkpoint/config_edit.h"
+#include "checkpoint/config.h"
 
 #include <array>
 
