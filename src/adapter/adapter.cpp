@@ -18,7 +18,7 @@
 namespace unquant {
 namespace {
 
-/// Scripts and notes of the training run are none of these, and stay behind.
+/// Whether a file holds settings that training may change. A run's scripts and notes stay behind.
 bool is_trained_setting(const std::string& name) {
   return side_group_of(name) != SideGroup::none ||
          is_one_of(name, {"modules.json", "config_sentence_transformers.json",
@@ -249,7 +249,7 @@ void sort_tensor(const StoredTensor& tensor, Adapter& adapter) {
   adapter.saved.push_back({fmt::format("{}", fmt::join(components, ".")), &tensor, is_base_layer});
 }
 
-/// Python writes numbers that JSON lacks, and those are read as -1. As strings, they are refused.
+/// Python writes NaN and Infinity, which the parser reads as -1. Quoting them gets them refused.
 std::string with_non_numbers_quoted(std::string_view text) {
   std::string quoted;
   for (size_t begin = 0, end = 0; begin < text.size(); begin = end) {
@@ -266,7 +266,7 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
   const auto found = store.find(path);
   if (!found) store.fail_missing(path);
   Path folder = found->is_folder() ? path : folder_of(path);
-  // Paths are tidied by their spelling, which is only sound with no ".." after a link.
+  // `tidy` works on the text of a path, which goes wrong where ".." follows a symbolic link.
   if (store.find(tidy(folder)) != store.find(folder)) folder = store.resolve(folder);
   const bool names_weights = !found->is_folder() && path.filename() != adapter_config_name;
   const Path weights = names_weights ? path : tidy(folder / "adapter_model.safetensors");

@@ -20,20 +20,20 @@
 
 namespace unquant {
 
-// What an adapter's folder holds besides the adapter. All of it that was trained reaches the
-// output, or stops the run.
+// An adapter's folder may hold other trained files, such as a tokenizer. Each of them either
+// reaches the output or stops the run.
 
 struct TrainedChanges {
   std::vector<Path> replaced_folders;    ///< Modules of the base that have been trained whole.
-  std::optional<u64> grown_token_count;  ///< Of the new tokenizer, if that is longer than the old.
+  std::optional<u64> grown_token_count;  ///< The new tokenizer's size, if it has grown.
 };
 
-/// Lays the files of `folder`, whose adapter is in `weights`, over the side files of `base`.
-/// Reports weights that have no place.
+/// Overlays the side files of `base` with those of `folder`, where the adapter is the file
+/// `weights`. Reports other weights in the folder that the merged model would lack.
 TrainedChanges bring_trained_files(const Path& folder, const Path& weights, Checkpoint& base,
                                    Findings& findings);
 
-/// The tensors of one M. Any may be missing.
+/// The adapter's tensors for one module of the base. Any of them may be null.
 struct LoraModule {
   const StoredTensor* a = nullptr;
   const StoredTensor* b = nullptr;
@@ -46,7 +46,7 @@ struct LoraModule {
 struct SavedTensor {
   std::string name;  ///< Without peft's prefix and wrappers.
   const StoredTensor* stored;
-  bool is_base_layer;  ///< What lay under a LoRA in training, so both halves of a tied pair.
+  bool is_base_layer;  ///< The frozen weight under a LoRA; it replaces both of a tied pair.
 };
 
 struct Adapter {
@@ -55,15 +55,15 @@ struct Adapter {
   Shard weights;
   std::map<std::string, LoraModule> modules{};
   std::vector<SavedTensor> saved{};
-  std::vector<const StoredTensor*> used{};  ///< All but those of no use.
+  std::vector<const StoredTensor*> used{};  ///< All tensors but those only for training.
   TrainedChanges files{};
 
-  /// Of its config and values. Two checkpoints of one training run may differ in nothing else.
+  /// A hash of the config and the values, which alone tell two saves of one training run apart.
   u64 checksum = 0;
 };
 
 /// `path` is a folder, or the weights file. Its files become inputs of `base`, and those that were
-/// trained take the place of the base's. Nothing if there are faults, which are reported.
+/// trained take the place of the base's. Reports any faults, and then returns nothing.
 std::optional<Adapter> open_adapter(const Path& path, Checkpoint& base, Findings& findings);
 
 }  // namespace unquant

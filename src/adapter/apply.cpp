@@ -28,19 +28,20 @@ class TokenTensors {
   /// Whether the tensor has a row for each token.
   bool has(const BaseTensor& tensor) const;
 
-  /// These two are null unless they are tied, so far.
+  /// The embedding and the head while they are still tied; otherwise both are null.
   BaseTensor* embedding() const { return is_tied_ ? embedding_ : nullptr; }
   BaseTensor* head() const { return is_tied_ ? head_ : nullptr; }
   bool head_is_stored() const { return !own_head_; }
 
-  /// From now on they differ, because of `cause`. Throws `Error` if that cannot be written.
+  /// Unties the head from the embedding because of `cause`. Throws `Error` if no loader is known to
+  /// read the untied head.
   void untie(const StoredTensor& cause, bool head_changed);
 
   /// Whether the tokenizer is known to give no id past so many rows. Many vocabularies are padded,
   /// and resizing one to its tokenizer makes it shorter.
   bool tokenizer_fits(u64 rows) const;
 
-  /// Of the embedding that the tokenizer of the model's own folder serves, if this set has that.
+  /// The embedding's row count, if this is the main set, which the top folder's tokenizer serves.
   std::optional<u64> rows() const;
 
   /// Notes that a saved tensor has another number of rows than the base's.
@@ -53,7 +54,7 @@ class TokenTensors {
   std::optional<u64> new_size() const { return new_size_; }
   bool was_untied() const { return was_untied_; }
 
-  /// Adds a head that has parted from the embedding to the set, whose other tensors may then move.
+  /// Adds an untied head to the set, which may invalidate pointers to the set's other tensors.
   void finish(ModelLoader& loader);
 
   void edit_configs() const;
@@ -79,13 +80,13 @@ bool is_any_head(std::string_view name) {
          is_one_of(name, {"embed_out.weight", "output.weight", "proj_out.weight"});
 }
 
-/// The models that name their embedding so name their head lm_head, with few exceptions.
+/// Whether models with an embedding of this name usually call their head lm_head.
 bool goes_with_lm_head(std::string_view embedding) {
   return ends_with_any(embedding, {"embed_tokens.weight", "wte.weight", "word_embeddings.weight",
                                    "backbone.embeddings.weight"});
 }
 
-/// A head stands beside the body of its model: language_model.lm_head by language_model.model.
+/// Names a head as a sibling of the model's body: language_model.lm_head for language_model.model.
 std::string head_name_beside(std::string_view embedding, std::string_view architecture) {
   if (architecture.starts_with("Whisper")) return "proj_out.weight";
   std::string wrappers;
@@ -101,13 +102,13 @@ std::string_view architecture_of(const Config& config) {
   return names.empty() ? std::string_view() : names.front().string();
 }
 
-/// An encoder or a classifier, which predicts no tokens.
+/// Whether the architecture is an encoder or a classifier, and so predicts no tokens.
 bool has_no_head(std::string_view architecture) {
   return ends_with_any(architecture, {"Model", "Classification", "ForQuestionAnswering"}) &&
          !contains(architecture, "Head");
 }
 
-/// Those exceptions.
+/// Whether the architecture calls its head something other than lm_head, whatever its embedding.
 bool has_head_of_its_own(std::string_view architecture) {
   return ends_with_any(architecture, {"ForMaskedLM", "ForPreTraining"});
 }
@@ -211,7 +212,7 @@ void TokenTensors::edit_configs() const {
     const Json config = files_.json(name);
     if (!config.is_object()) continue;
 
-    // A setting that is left out has a default, which no longer holds.
+    // Write each setting even if the config omits it, since its default no longer holds.
     const bool is_nested = config["text_config"].is_object();
     const auto state = [&](std::string_view key, const std::string& value, bool at_top) {
       if (at_top) files_.set_member(name, key, value);
@@ -226,7 +227,7 @@ void TokenTensors::edit_configs() const {
 
 namespace {
 
-/// Whether they add the same to tensors of one shape.
+/// Whether two updates, for tensors of one shape, add the same values.
 bool are_same(const Update& x, const Update& y) {
   if (x.scale != y.scale || x.rescales || y.rescales || x.product->rank != y.product->rank)
     return false;
@@ -235,7 +236,7 @@ bool are_same(const Update& x, const Update& y) {
   return first.left == second.left && first.right == second.right;
 }
 
-/// Gives a dense tensor real rows, so that it is read in whole ones.
+/// Reshapes a dense tensor's flat recipe into rows of `columns`, so that it is read in whole rows.
 void cut_into_rows(OutputTensor& tensor, u64 columns) {
   Segment& segment = tensor.segments.front();
   if (tensor.segments.size() == 1 && tensor.is_stored_as(segment.recipe.codes().dtype) &&
@@ -243,7 +244,7 @@ void cut_into_rows(OutputTensor& tensor, u64 columns) {
     reshape(segment.recipe, segment.count / columns, columns);
 }
 
-/// The work of one adapter.
+/// Applies one adapter to the base, and counts what it changes.
 class Application {
  public:
   Application(const Adapter& adapter, BaseNames& base, std::deque<TokenTensors>& tokens,
@@ -340,7 +341,7 @@ class Application {
              : "was the adapter trained on this base?");
   }
 
-  /// What lay under a LoRA on either half of a tied pair was the one matrix of both.
+  /// A base layer saved for a tied embedding or head was their shared matrix, so it replaces both.
   void share_base_layer(const TokenTensors& tokens) {
     if (!tokens.head() || tokens.head_is_stored()) return;
     for (const auto& [from, to] : {std::pair(tokens.head(), tokens.embedding()),
@@ -377,7 +378,7 @@ class Application {
     return found == placed_.end() ? nullptr : &found->update;
   }
 
-  /// Between the replacements and the updates.
+  /// Unties the head if it and the embedding now differ. Runs after replacements, before updates.
   void check_tie(TokenTensors& tokens) const {
     if (!tokens.head()) return;
     const OutputTensor& embedding = *tokens.embedding()->tensor;

@@ -10,24 +10,24 @@
 namespace unquant {
 
 struct MergeReport {
-  /// Counts of the base's tensors.
+  /// How many of the base's tensors one adapter has changed.
   struct Entry {
     std::string path;
     u64 updated = 0;
     u64 replaced = 0;
-    u64 unselected = 0;  ///< Those that would be either, but are not written.
+    u64 unselected = 0;  ///< Tensors that it would change, but that are not selected.
   };
 
   std::vector<Entry> adapters;
   bool untied = false;
-  std::optional<u64> vocab_size;  ///< If it has changed.
+  std::optional<u64> vocab_size;  ///< Set if an adapter has resized the vocabulary.
 };
 
 /// Whether two tensors of floats, of one shape, are equal throughout.
 using SameValues = std::function<bool(const OutputTensor&, const OutputTensor&)>;
 
-/// Reports every tensor of an adapter that finds no place. The adapters must outlive the model's
-/// use.
+/// Reports every adapter tensor that matches no tensor of the base. `model` points into `adapters`
+/// afterwards, so they must live for as long as it is used.
 MergeReport apply_adapters(std::span<const Adapter> adapters, Model& model, ModelLoader& loader,
                            const SameValues& same_values, Findings& findings);
 

@@ -146,7 +146,7 @@ void check_floats(const BaseTensor& target, const StoredTensor& factor) {
 /// One parameter of a module of experts: a stack of matrices, however the base stores it.
 struct ExpertStack {
   FactorPair pair;
-  std::vector<BaseTensor*> parts;  ///< Their rows, in turn, are the stack's.
+  std::vector<BaseTensor*> parts;  ///< The tensors whose rows, in order, form the stack.
   Shape shape{};                   ///< Experts, rows, columns.
   AdapterSettings::Layer layer{};
   std::optional<bool> grouped{};
@@ -204,13 +204,14 @@ class Placer {
  private:
   static const Description& about(const BaseTensor& target) { return *target.set->description; }
 
-  /// As in gpt-oss, whose stacks are known to be transposed even where their shapes cannot tell.
+  /// Whether gate and up alternate, as in gpt-oss, whose stacks are known to be transposed.
   static bool has_alternating_experts(const BaseTensor& target) {
     const ExpertLayout* layout = about(target).expert_layout();
     return layout && layout->alternating;
   }
 
-  /// Unsloth itself loads its older adapters so (unsloth-zoo, temporary_patches/moe_utils.py).
+  /// Gives stacks with no stated order of B's columns the order in which Unsloth loads its older
+  /// adapters (unsloth-zoo, temporary_patches/moe_utils.py).
   void settle_unstated_orders(Findings& findings) {
     const StoredTensor* assumed = nullptr;
     for (ExpertStack& stack : stacks_) {
@@ -225,7 +226,7 @@ class Placer {
                  Severity::note);
   }
 
-  /// peft saves one flag for all layers, that of the last one it met, so it may be wrong for these.
+  /// peft saves only the last layer's fan_in_fan_out, so in models with Conv1D the name decides.
   bool is_conv1d(const std::string& module, const BaseTensor& target) const {
     return about(target).has(&Architecture::has_conv1d) ? is_conv1d_name(module)
                                                         : settings_.fan_in_fan_out;
@@ -399,7 +400,7 @@ class Placer {
   BaseNames& base_;
   std::vector<PlacedUpdate> placed_;
   std::vector<ExpertStack> stacks_;
-  std::unordered_map<const BaseTensor*, const StoredTensor*> taken_;  // By which factor.
+  std::unordered_map<const BaseTensor*, const StoredTensor*> taken_;  // The A for each target.
 };
 
 }  // namespace

@@ -8,14 +8,14 @@
 
 namespace unquant {
 
-// Finding a tensor of the base by the name that it had in training. That may differ from its name
-// in the files, since a model's class wraps and renames what it loads.
+// An adapter names the base's tensors as they were called in training. The names in the files may
+// differ, since a model's class wraps and renames what it loads.
 
 struct BaseTensor {
   enum class Fate : u8 {
     written,
     unselected,
-    tied,  ///< A head that the embedding stands for.
+    tied,  ///< A head that is not stored, since it is tied to the embedding.
   };
 
   std::string name;
@@ -31,11 +31,11 @@ class BaseNames {
 
   void add(BaseTensor tensor);
 
-  /// The tensor of this name, or else the one that has it but for wrappers; null if there is none.
-  /// Throws `Error` about `wanted_by`, an adapter's tensor, if there are several.
+  /// Finds the tensor called `name`, or else one that differs only in wrappers such as `model.`;
+  /// null if none. Throws `Error` about the adapter tensor `wanted_by` if several match.
   BaseTensor* find(const std::string& name, const StoredTensor& wanted_by);
 
-  /// The same, but it throws if there is none too.
+  /// Like `find`, but also throws if no tensor matches.
   BaseTensor& require(const std::string& name, const StoredTensor& wanted_by);
 
   std::deque<BaseTensor>& all() { return tensors_; }
@@ -48,7 +48,7 @@ class BaseNames {
 
 struct PlacedUpdate {
   BaseTensor* target;
-  Update update;  ///< Of no use if the target has no tensor.
+  Update update;  ///< Meaningless if `target->tensor` is null.
 };
 
 /// Reports every module that cannot be placed, and leaves it out.

@@ -41,7 +41,7 @@ constexpr std::string_view read_keys[]{"peft_type",
                                        "lora_B_layout",
                                        "unsloth_fused_expert_lora"};
 
-/// These only steer the training, or choose modules, which the adapter's tensors show in any case.
+/// Keys that only steer training, or that choose modules, which the tensors show in any case.
 constexpr std::string_view harmless_keys[]{"task_type",
                                            "peft_version",
                                            "base_model_name_or_path",
@@ -108,7 +108,7 @@ const Json& mergeable(const Json& config, const std::string& file) {
   return config;
 }
 
-/// Unsloth states the order in up to four places, of which the first counts.
+/// Unsloth states the order of B's columns in up to four places, and the first one found wins.
 std::map<std::string, bool, std::less<>> read_expert_orders(const Json& config,
                                                             const std::string& file) {
   constexpr std::string_view key = "lora_B_layout";
@@ -127,7 +127,7 @@ std::map<std::string, bool, std::less<>> read_expert_orders(const Json& config,
   return grouped;
 }
 
-/// Some initialisations write a pattern for every layer, each its plain name.
+/// Some initialisations write each layer's name as a pattern; matching those needs no regex.
 bool is_plain_name(std::string_view pattern) {
   return pattern.find_first_of("\\^$*+?()[]{}|") == std::string_view::npos &&
          std::ranges::all_of(pattern, [](char c) { return c > ' ' && c <= '~'; });
@@ -151,7 +151,7 @@ LayerSetting::LayerSetting(const Json& config, const Kind& kind, std::string fil
     if (&patterns[text] != &value) continue;  // A later member has the same key.
     Pattern pattern{text, {}, checked(fmt::format("{} of {}", quote(text), patterns_key_), value)};
     if (!is_plain_name(text)) pattern.regex.emplace(fmt::format(R"((.*\.)?({})$)", text));
-    matches(pattern, "");  // Refuses one that does not parse, even if no layer gets as far.
+    matches(pattern, "");  // Rejects a bad regex now, even if no layer ever reaches it.
     patterns_.push_back(std::move(pattern));
   }
 

@@ -11,10 +11,10 @@
 
 namespace unquant {
 
-/// A setting that has other values for the layers whose names match a pattern.
+/// A numeric setting, such as the rank, that name patterns may override for some layers.
 class LayerSetting {
  public:
-  /// `is_valid` says which numbers it may have, and `expected` says so to the user.
+  /// A setting's config keys and valid values. `expected` describes those in error messages.
   struct Kind {
     std::string_view key;
     std::string_view patterns_key;
@@ -24,7 +24,7 @@ class LayerSetting {
 
   LayerSetting(const Json& config, const Kind& kind, std::string file);
 
-  /// That of the first pattern that matches the end of `layer`, from a dot on, or else the default.
+  /// The value of the first pattern that matches the last components of `layer`, else the default.
   double of(std::string_view layer) const;
 
  private:
@@ -73,8 +73,8 @@ class AdapterSettings {
   bool saved_by_unsloth_;
 };
 
-/// A key that is set and not known may be a new variant of LoRA, which would be merged as a plain
-/// one.
+/// Reports unknown keys that are set, since one may turn on a new variant of LoRA that would be
+/// merged wrongly as a plain one.
 void report_unknown_settings(const Json& config, const std::string& file, Findings& findings);
 
 }  // namespace unquant

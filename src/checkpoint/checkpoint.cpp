@@ -61,7 +61,7 @@ class Opener {
   }
 
   void set_root(const Path& folder) {
-    // Paths are tidied by their spelling, which is only sound with no ".." after a link.
+    // `tidy` works on the text of a path, which goes wrong where ".." follows a symbolic link.
     const bool sound = store_->find(tidy(folder)) == store_->find(folder);
     checkpoint_.root = sound ? folder : store_->resolve(folder);
   }
@@ -98,7 +98,7 @@ class Opener {
     return std::nullopt;
   }
 
-  /// The root's files of other containers. They count only where there are no safetensors.
+  /// The root's files in other containers, such as GGUF. They count only if it has no safetensors.
   std::vector<std::string> self_grouping_files() const {
     const std::vector<std::string> names = store_->list(checkpoint_.root);
     std::vector<std::string> found;
@@ -116,8 +116,8 @@ class Opener {
     return pipeline.weights.empty() ? found : std::vector<std::string>();
   }
 
-  /// --like: the config and the side files are the original's. Its weights need not be there, and
-  /// are inputs only so that no DEST replaces them.
+  /// Takes the config and the side files from the original that --like names. Its weights need not
+  /// be there, and are inputs only so that no DEST replaces them.
   void open_original(WeightSet& set, const Path& original) {
     const auto file = store_->find(original);
     if (!file) store_->fail_missing(original);
@@ -353,7 +353,7 @@ class Opener {
     }
   }
 
-  /// `validate` has it as a set, and so needs none of this.
+  /// Checks an adapter that `convert` copies as a side file. `validate` checks it as a set instead.
   void check_copied_adapter(const Path& path) {
     if (findings_.policy().purpose != Policy::Purpose::convert) return;
     if (wants_one_file()) {

@@ -1,4 +1,4 @@
-// From a path on the command line to sets of checked tensors.
+// Opening a checkpoint: turning a path on the command line into sets of checked tensors.
 #pragma once
 
 #include <deque>
@@ -13,7 +13,7 @@ namespace unquant {
 
 struct SourceOptions {
   IoMethod io = IoMethod::automatic;
-  std::shared_ptr<const Store> store;  ///< If not this machine's file systems.
+  std::shared_ptr<const Store> store;  ///< Null for the local file system.
   QuantizerFiles quantizer_files;
   u64 threads = 1;
   std::optional<Path> config;  ///< Replaces the config files beside the weights.
@@ -26,18 +26,17 @@ struct SourceOptions {
 struct Checkpoint {
   std::shared_ptr<const Store> store;
   Path root;  ///< The folder of the source, or with --like that of the original.
-  std::optional<Path> destination;  ///< As the options give it.
+  std::optional<Path> destination;  ///< Copied from `SourceOptions`.
   std::deque<WeightSet> sets;
   bool is_folder = false;  ///< As opposed to a file that was chosen by name.
   SideFiles side_files;
   std::vector<Path> left_behind;  ///< Relative to the root.
   std::vector<Path> inputs;       ///< Every file of the source, used or not.
 
-  /// The side file that is the config of a lone file, which comes along unless DEST already has
-  /// one.
+  /// The config that goes with a single-file source. It is copied unless DEST already has one.
   std::optional<Path> optional_config;
 
-  /// DEST is a file that, with no index to say otherwise, could as well be one of the shards.
+  /// Whether DEST is a file beside the shards that, with no index, could be taken for one.
   bool destination_among_shards = false;
 
   /// Every file of weights that is read, also those that only lend scales.

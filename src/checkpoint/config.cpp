@@ -84,7 +84,7 @@ Config read_config_file(const Store& store, const Path& path, Findings& findings
 
 namespace {
 
-/// Far more than a real config has. Comparing takes a hundred bytes for each item of an array.
+/// Larger configs are not compared, since that takes a hundred bytes for each item of an array.
 constexpr size_t most_compared_bytes = 4 * MiB;
 
 bool is_type_key(std::string_view key) { return is_one_of(key, {"dtype", "torch_dtype"}); }
@@ -125,7 +125,7 @@ std::string graft_level(const Json& dense, const Json& reference, bool is_model_
                         const ConfigEdit& strip) {
   is_model_config = dense.is_object() && (is_model_config || reference.has("model_type"));
 
-  // What takes the place of `present`, which may be absent, if `given` has anything to say there.
+  // The text that replaces `present`, which may be absent, or nothing if `given` changes nothing.
   const auto graft = [&](std::string_view key, const Json& present,
                          const Json& given) -> std::optional<std::string> {
     if (is_quantization(key, given, is_model_config, strip) ||

@@ -13,8 +13,6 @@
 
 namespace unquant {
 
-// The JSON files beside a set of weights that describe it.
-
 /// The names of the files in which quantizers keep their settings. The formats know them.
 using QuantizerFiles = std::span<const std::string_view>;
 
@@ -27,10 +25,11 @@ struct Config {
   std::string path;  ///< Of the model's config; empty if there is none.
   Json model;        ///< config.json, or params.json
   std::vector<QuantizerFile> quantizer_files;
-  bool named_by_user = false;  ///< Then `model` may really be a quantizer's file.
+  bool named_by_user = false;  ///< By --config, so `model` may be a quantizer's file.
   std::vector<Path> files;     ///< All that were read.
 
-  /// It lies beside the weights, and tells how to decode them, but may be that of a larger model.
+  /// Whether the config only lies beside the weights: it says how to decode them, but may describe
+  /// a larger model.
   bool is_borrowed = false;
 
   /// The model's own statement of its quantization, wherever it keeps it; else null.
@@ -50,15 +49,15 @@ Config read_config_folder(const Store& store, const Path& folder, std::string_vi
 /// Reads the one file that the user named.
 Config read_config_file(const Store& store, const Path& path, Findings& findings);
 
-// Taking a quantization out of a config, and putting one in. Every other byte stays as it was.
+// Removing quantization settings from a config, and adding them. All other bytes are preserved.
 //
 // A *model config* is the top level, an object with a `model_type`, or one under a key that ends in
 // `_config`.
 
 struct ConfigEdit {
   std::optional<DType> dtype;  ///< What `dtype` and `torch_dtype` become, if they change.
-  bool keep_16_bit = false;    ///< Leaves those that already name a 16-bit type.
-  std::span<const std::string_view> removed_keys{};  ///< Besides those that hold the quantization.
+  bool keep_16_bit = false;    ///< Leaves either key alone if it names a 16-bit type.
+  std::span<const std::string_view> removed_keys{};  ///< Removed along with the quantization keys.
 };
 
 /// The text of `config` with no quantization keys in any model config, and with its float types

@@ -15,8 +15,8 @@ namespace unquant {
 //   [.FILE].unquant-FINGERPRINT                 being filled
 //   [.FILE].unquant-FINGERPRINT.ATTEMPT.STAGE   being published or removed
 //
-// On a mount no folder is renamed, so the stage is told by the names inside. destination/mount_decision.h
-// explains them. Each starts with a round, and the last round may have ended:
+// On a mount no folder is renamed, so the names inside give the stage (see
+// output/mount_decision.h). Each starts with a round number, and these mark a round's end:
 //
 //   rROUND.finished, rROUND.abandoned
 
@@ -41,7 +41,7 @@ inline bool is_work_folder_name(std::string_view name) { return parse_work_name(
 
 struct Round {
   u64 number = 0;
-  bool ended = false;  ///< What it has left in the work folder means nothing any more.
+  bool ended = false;  ///< If so, the round's files in the work folder are obsolete.
 };
 
 /// The round of a name in a work folder, and whether that name ends it.

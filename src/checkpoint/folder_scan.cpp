@@ -94,7 +94,7 @@ class Scanner {
     return !type.empty() && main.has("model_type") && type != main["model_type"].string();
   }
 
-  /// A link can lead to anything, such as the training data, and the output is made to be shared.
+  /// Links out of the source are skipped: one may lead to training data, and outputs get shared.
   bool leads_outside(const Path& folder) const {
     const Path target = store_.resolve(full(folder));
     return !lies_in(target, store_.resolve(root_)) &&
@@ -163,8 +163,8 @@ class Scanner {
                     quote(name));
   }
 
-  /// A subfolder with a pipeline's file of its own is an earlier output. Inside a component, these
-  /// names hold other copies of its weights.
+  /// A subfolder with a pipeline's file of its own is an earlier output. Inside a component,
+  /// folders such as `onnx` hold other copies of its weights.
   bool may_hold_components(const Path& folder, std::span<const std::string> names) const {
     const bool other_copy = (folder.has_parent_path() && is_other_copy(folder)) ||
                             is_training_record(folder.filename().string(), true);

@@ -14,7 +14,7 @@ struct FolderScan {
   struct Weights {
     Path folder;
     std::vector<std::string> names;  ///< Shards and indexes.
-    bool holds_destination = false;  ///< Which is not among `names`.
+    bool holds_destination = false;  ///< DEST is a file here, and is left out of `names`.
     bool accessory = false;          ///< A subfolder with another model that this one comes with.
   };
 
@@ -23,7 +23,7 @@ struct FolderScan {
   std::vector<Path> left_behind;  ///< Quantizer files, other formats, records and whole folders.
 };
 
-/// Its severity depends on what the name says that the file is.
+/// Reports a dangling link. It is serious only if the name is that of a file that loaders need.
 void report_broken_link(const Path& link, QuantizerFiles quantizer_files, Findings& findings);
 
 /// `destination` is passed over if it lies inside `root`; throws if it is a component there.

@@ -42,7 +42,7 @@ struct Variant {
   std::vector<std::string> shards;
   std::vector<std::string> indexes;
   std::optional<SetFiles> main;
-  std::optional<Index> stray_index;  ///< Of outranked shards.
+  std::optional<Index> stray_index;  ///< An index of shards that `is_outranked` excludes.
   std::vector<SetFiles> accessories;
 };
 
@@ -205,7 +205,8 @@ class Sorter {
     }
   }
 
-  /// Files with names like those of the model's own are left over from an earlier save of it.
+  /// Moves other models' files from `names` to `accessories`. Files named like the model's own
+  /// stay, since they are left over from an earlier save of it.
   void take_accessories(std::vector<std::string>& names, std::vector<SetFiles>& accessories) {
     const auto taken =
         std::stable_partition(names.begin(), names.end(), [&](const std::string& name) {
@@ -287,7 +288,7 @@ class Sorter {
   const Path& folder_;
   Findings& findings_;
   std::map<std::string, Variant> variants_;
-  std::optional<int> best_rank_;  // Among the shards, if there are any.
+  std::optional<int> best_rank_;  // The lowest `kind_rank` of the shards, if there are any.
   bool consolidated_is_a_copy_ = false;
   std::set<std::string> series_of_model_;
 };
@@ -350,8 +351,8 @@ std::optional<Index> find_index(const Store& store, const Path& folder, const st
   return std::nullopt;
 }
 
-/// By their position in the index. A neighbour's faults are not this file's: it is only left out,
-/// and missed if a part is needed from it.
+/// Opens the index's other shards, keyed by their position in it. A faulty one is left out
+/// silently, and matters only if a part is needed from it.
 std::map<size_t, Shard> open_sound_neighbours(const Store& store, const Index& index,
                                               const Path& folder, const std::string& own_name) {
   std::vector<size_t> positions;

@@ -12,8 +12,6 @@
 
 namespace unquant {
 
-// Which of a folder's safetensors files belong together.
-
 struct SetFiles {
   std::string stem;
   std::string variant;
@@ -30,11 +28,9 @@ std::optional<Index> read_index(const Store& store, const Path& path, Findings& 
 SetFiles files_of_index(const Store& store, Index index, const Path& folder, Findings& findings);
 
 /// Sorts the shards and indexes called `names` into a set for each variant of the model, and one
-/// for each accessory. The rest are reported, and for `validate` become sets of strays.
+/// for each accessory. Other files are reported, and `validate` gets them as stray sets.
 std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
                                      std::span<const std::string> names, Findings& findings);
-
-// One file as the source, and the neighbours that an index ties it to.
 
 /// Fills `set` with the tensors of the file `path` in `folder`. If an index there lists the file,
 /// borrows those of its other shards, and returns that index's path.

@@ -94,7 +94,7 @@ u64 find_start_of_zeros(const Shard& shard, u64 end) {
   return *values;
 }
 
-/// Even one zero is no chance after many floats of which none is zero.
+/// Whether the 64 floats before `cut` are all non-zero, so that even one zero there is suspect.
 bool ends_a_run_of_floats(const StoredTensor& tensor, u64 cut, u64 rest) {
   const u64 width = dtype_width(tensor.dtype);
   const u64 length = 64 * width;
@@ -107,8 +107,8 @@ bool ends_a_run_of_floats(const StoredTensor& tensor, u64 cut, u64 rest) {
   return true;
 }
 
-/// Rows fall anywhere in a file, so zeros that are values begin with a block only once in hundreds
-/// of files, unless the writer has aligned its data. The last value may end in a few zero bytes.
+/// Whether the zeros begin at a block boundary, as a cut download's do. Real zeros rarely do so,
+/// unless the writer aligned its data. The last value may end in a few zero bytes.
 bool begins_with_a_block(const Header& header, u64 cut) {
   return header.data_offset % block_bytes != 0 && round_up(cut, block_bytes) - cut < sizeof(u64);
 }

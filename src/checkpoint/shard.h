@@ -18,11 +18,11 @@ struct ShardWithFaults {
 
 Shard open_shard(const Store& store, const Path& path, Findings& findings);
 
-/// Reads the headers on up to `threads` threads, or on many if the files are far.
+/// Reads the headers on up to `threads` threads (more for remote files), keeping faults by shard.
 std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<const Path> paths,
                                                u64 threads, const Policy& policy);
 
-/// The same, with the faults reported in the order of `paths`.
+/// Like `open_shards_apart`, but reports the faults to `findings` in the order of `paths`.
 std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
                                Findings& findings);
 
@@ -31,7 +31,7 @@ std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, 
 // Real weights may end in zeros too, but those fill whole rows: padding, or a layer that was never
 // trained. A download stops anywhere.
 
-/// Reports each shard whose last zeros begin inside a row. It reads a page of a healthy one.
+/// Reports each shard whose trailing zeros begin inside a row. A healthy shard costs one page read.
 void check_for_cut_downloads(std::span<const Shard> shards, Findings& findings);
 
 }  // namespace unquant

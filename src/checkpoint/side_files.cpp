@@ -251,7 +251,7 @@ void SideFiles::check(Findings& findings, u64 most_parsed) {
   std::vector<Examined> all;
   bool any_far = false;
   for (auto& [name, file] : files_) {
-    // Other files may be logs, which change all the time. Only the release gate reads them.
+    // Other files may be logs, which change all the time. Only `validate` reads them.
     if (file.text || !(is_read_by_loaders(name) || findings.policy().validating())) continue;
     all.push_back({name, file, store_->open(file.origin, Store::Content::other)});
     any_far = any_far || is_far(all.back().input->medium());

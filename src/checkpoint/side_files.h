@@ -46,10 +46,10 @@ Json read_json_quietly(const Store& store, const Path& path);
 
 struct SideFile {
   Path origin;                        ///< Empty for a file that no input has.
-  std::optional<std::string> text{};  ///< Set if it differs from the origin's.
+  std::optional<std::string> text{};  ///< The content, if it differs from the origin's.
 };
 
-/// By their names in the output.
+/// A model's side files, keyed by their paths in the output.
 class SideFiles {
  public:
   explicit SideFiles(const Store* store = nullptr) : store_(store) {}
@@ -58,14 +58,14 @@ class SideFiles {
   const std::map<Path, SideFile>& all() const { return files_; }
   bool has(const Path& name) const { return files_.contains(name); }
 
-  /// These look only at the top folder.
+  /// `has(group)` and `has_chat_template` look only at the top folder, not at components.
   bool has(SideGroup group) const;
   bool has_chat_template() const;
 
   /// Whether both have the file, from origins with the same bytes.
   bool has_same(const Path& name, const SideFiles& other) const;
 
-  /// Without a byte order mark.
+  /// The file's text, without any byte order mark.
   std::string text(const Path& name) const;
 
   /// Null if the file is absent or does not parse.

@@ -35,7 +35,7 @@ void for_each_added_token(element tokenizer, const auto& visit) {
   }
 }
 
-/// A setting that is one id or a list of them, item by item as JSON.
+/// The ids in a setting that holds one id or a list of them, each as JSON text.
 std::vector<std::string> ids_in(const Json& setting) {
   std::vector<std::string> ids;
   for (const Json& id : setting.is_array() ? setting.items() : std::span(&setting, 1)) {
@@ -93,7 +93,7 @@ std::optional<u64> token_count(const SideFiles& files) {
 }
 
 std::string end_token(const SideFiles& files) {
-  // As transformers ranks them: the older file counts only beside settings that list no tokens.
+  // As in transformers, special_tokens_map.json counts only if the settings list no added tokens.
   const Json settings = files.json("tokenizer_config.json");
   const Json older =
       settings.has("added_tokens_decoder") ? Json() : files.json("special_tokens_map.json");

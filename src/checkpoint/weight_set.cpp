@@ -72,7 +72,7 @@ class IndexedGathering {
   }
 
  private:
-  /// The usual case, which needs no table of the index.
+  /// Handles the usual case, where index and shards agree, without a lookup table of the index.
   bool gather_if_all_agree() {
     size_t stored = 0;
     for (const Shard& shard : set_.shards) {

@@ -31,23 +31,24 @@ struct WeightSet {
 
   /// Another model that this one comes with, such as a codec. It is converted along with it.
   bool accessory = false;
-  std::string own_name;  ///< Of an accessory in the model's own folder: its file, or else its stem.
+  std::string own_name;  ///< The file name or stem of an accessory in the model's own folder.
   Config config;
   std::string index_path;                  ///< Empty unless an index lists the set.
-  std::optional<double> total_parameters;  ///< As that states it.
+  std::optional<double> total_parameters;  ///< As the index states it.
 
   const Container* container = &safetensors_container();
   ModelKeys keys;
-  bool has_original = false;  ///< Then `config` is that of --like, without its quantization.
+  bool has_original = false;  ///< --like was given; `config` is its config, unquantized.
 
   std::vector<Shard> shards;
   std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.
 
-  /// By file, then offset: the set's own, those borrowed through its index, those of --scales-from.
+  /// The set's own tensors, then those borrowed through its index, then those of --scales-from.
+  /// Each group is in order of file and offset.
   std::vector<const StoredTensor*> tensors;
   size_t own_count = 0;
-  size_t model_count = 0;                       ///< The first two kinds.
-  NameTable position;                           ///< In `tensors`, by name.
+  size_t model_count = 0;                       ///< Own plus index-borrowed tensors.
+  NameTable position;                           ///< Maps a name to its place in `tensors`.
   std::unordered_set<std::string> unavailable;  ///< Indexed, but not readable.
 
   const StoredTensor* find(std::string_view name) const;
@@ -55,7 +56,7 @@ struct WeightSet {
   bool owns(const StoredTensor& tensor) const { return is_among_first(own_count, tensor); }
   bool is_of_model(const StoredTensor& tensor) const { return is_among_first(model_count, tensor); }
 
-  /// The first shard's value wins.
+  /// The metadata of all shards, merged. Where they differ, the first shard's value wins.
   Metadata metadata() const;
 
   /// What tells this set from the others: "", "text_encoder", "text_encoder:fp16", "audio_codec".

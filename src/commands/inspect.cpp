@@ -33,7 +33,7 @@ Pattern cut(std::string_view name) {
   return pattern;
 }
 
-/// "7", "{0..60}", "{0,2,4..9}", "{0..22..2}"
+/// Formats sorted numbers as ranges: "7", "{0..60}", "{0,2,4..9}" or "{0..22..2}".
 std::string range_text(const std::vector<u64>& sorted) {
   if (sorted.size() == 1) return std::to_string(sorted[0]);
   const u64 step = sorted[1] - sorted[0];
@@ -51,8 +51,8 @@ std::string range_text(const std::vector<u64>& sorted) {
 }
 
 struct Entry {
-  std::vector<u64> numbers;  // Those not yet folded.
-  Fold fold;                 // Its name is the part after them.
+  std::vector<u64> numbers;  // The numbers that are not folded yet.
+  Fold fold;                 // Its name is the part of the name after those numbers.
 };
 
 /// Merges the entries that differ only in their last number, which `text` comes before.

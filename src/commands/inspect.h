@@ -11,7 +11,7 @@
 
 namespace unquant {
 
-// Showing repeated layers once: model.layers.{0..60}.mlp.up_proj.weight
+// Folding shows repeated layers on one line: model.layers.{0..60}.mlp.up_proj.weight
 
 struct Foldable {
   std::string_view name;
@@ -39,7 +39,7 @@ struct Totals {
   u64 parameters = 0;
   u64 stored_bytes = 0;
   u64 dense_bytes = 0;
-  u64 undecodable_bytes = 0;  ///< Those of `stored_bytes` whose parameters cannot be counted.
+  u64 undecodable_bytes = 0;  ///< Stored bytes whose parameters cannot be counted.
 
   double bits_per_weight() const {
     return 8 * static_cast<double>(stored_bytes - undecodable_bytes) /

@@ -15,7 +15,7 @@ constexpr std::array<std::string_view, 6> activation_scale_names{
     "input_scale", "input_global_scale", "activation_scale",
     "scale_input", "qscale_act",         "input_amax"};
 
-/// Kernels divide by these, and flush subnormals to zero.
+/// The first scale that is not a positive normal float: kernels divide by it, and flush subnormals.
 std::optional<float> find_bad_scale(const StoredTensor& tensor) {
   std::optional<float> bad;
   std::vector<float> values;

@@ -11,7 +11,7 @@ namespace unquant {
 /// The layer, if `name` is LAYER.SCALE or LAYER_SCALE.
 std::optional<std::string_view> layer_of_activation_scale(std::string_view name);
 
-/// Reads those of a set's `tensors` that are such scales, and reports any that a server cannot use.
+/// Reads the activation scales among `tensors`, and reports any that a server cannot use.
 void check_activation_scales(const WeightSet& weights, std::span<const StoredTensor* const> tensors,
                              Findings& findings);
 

@@ -59,7 +59,7 @@ class LayerChecker {
   }
 
  private:
-  /// Lists of convolutions and the like have the same names, and other counts.
+  /// Whether the layers have attention or norms. Lists of convolutions have other counts.
   bool is_transformer(const Outline::List& layers) const {
     return std::ranges::any_of(layers, [&](const auto& layer) {
       return std::ranges::any_of(layer.second, [&](u32 place) {
@@ -112,7 +112,7 @@ class LayerChecker {
             counts_text(counts), quote(longest.prefix), count_of(longest.length(), "layer"))));
   }
 
-  /// Layers that predict further tokens follow the others, and the count leaves them out.
+  /// Multi-token prediction layers follow the others, and the config's count leaves them out.
   bool fits(const Stack& stack, u64 count) const {
     if (stack.length() <= count) return stack.length() == count;
     if (!dimensions_.counts_anywhere([](auto key) {
@@ -138,7 +138,7 @@ class LayerChecker {
                                      counts_text({count}), absent));
   }
 
-  /// A layer is incomplete if it alone has its members, and several like it have those and more.
+  /// A layer is incomplete if its tensors are a unique subset of those of several like it.
   void check_completeness(const Stack& stack, u64 count) {
     std::map<Places, std::vector<u64>> kinds;
     for (const auto& [number, places] : *stack.layers) {
@@ -164,7 +164,7 @@ class LayerChecker {
     }
   }
 
-  /// What all the larger kinds that resemble a layer have, and it has not.
+  /// The members that layer `number` lacks, but that all larger kinds of layer like it have.
   Places lacking(const Places& own, u64 number, const std::map<Places, std::vector<u64>>& kinds,
                  u64 count) const {
     std::optional<Places> common;
@@ -283,7 +283,7 @@ void check_wrappers(std::span<const OutputTensor> tensors, std::vector<Finding>&
                                   quote(wrapping.example.tensor), join(flags, " ")));
 }
 
-/// A model that peft has wrapped was saved whole. Code of its own may well expect such names.
+/// Reports a model saved with peft's wrappers in place, unless custom code may expect such names.
 void check_merged(std::span<const OutputTensor> tensors, const Config& config,
                   std::vector<Finding>& findings) {
   const auto wrapped = std::ranges::find_if(tensors, [](const OutputTensor& tensor) {

@@ -11,20 +11,20 @@
 
 namespace unquant {
 
-// Holds a model's stacks of layers against the counts in its config, and against each other.
+// Checks a model's stacks of layers against the counts in its config, and against each other.
 
 void check_layers(const Outline& outline, const Dimensions& dimensions,
                   std::vector<Finding>& findings);
 
-/// This holds for an adapter too.
+/// Finds weights that have no elements. It needs no config, so it applies to an adapter too.
 std::vector<Finding> find_empty_weights(std::span<const OutputTensor> tensors);
 
 /// The finding is mild unless the head is certain to be needed.
 std::optional<Finding> find_missing_head(std::span<const std::string_view> names,
                                          const Config& config, bool is_component);
 
-/// `dropped_biases` were zero, so no layer needs their like. A finding is mild if the model loads
-/// and is right in spite of it.
+/// `dropped_biases` were all zero, so no layer is faulted for lacking one. A finding is mild if the
+/// model loads and is right in spite of it.
 std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
                                          std::span<const std::string> dropped_biases,
                                          const Embeddings& embeddings, const Config& config);

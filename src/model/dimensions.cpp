@@ -153,7 +153,7 @@ bool is_head_name(std::string_view name) { return ends_with_components(name, "lm
 
 Embeddings::Embeddings(std::span<const OutputTensor> tensors) {
   for (const OutputTensor& tensor : tensors) {
-    // This spares the projections, which are nearly all of a large model's tensors.
+    // Skip projections early, since they are nearly all of a large model's tensors.
     if (tensor.name.ends_with("proj.weight")) continue;
     if (is_head_name(tensor.name)) heads.push_back(tensor);
     if (is_embedding_name(tensor.name)) inputs.push_back(tensor);

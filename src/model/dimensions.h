@@ -40,7 +40,7 @@ class Dimensions {
   /// Empty if layers differ in their experts, so that no one number holds.
   Counts expert_counts() const;
 
-  /// The text level's alone, if it has any.
+  /// The expert counts of the text model alone, if it states any.
   Counts text_expert_counts() const;
 
  private:
@@ -52,7 +52,7 @@ class Dimensions {
 bool is_width_key(std::string_view key);
 bool has_value(const Dimensions::Counts& counts, u64 value);
 
-/// "num_layers is 3 and n_layer is 4"
+/// Formats counts for a message: "num_layers is 3 and n_layer is 4".
 std::string counts_text(const Dimensions::Counts& counts);
 
 /// Whether a name belongs to a tower or a draft head, which has sizes of its own.
@@ -72,7 +72,7 @@ struct Embeddings {
 
 bool is_head_name(std::string_view name);
 
-/// Holds their shapes against the vocabulary and the width that the config states.
+/// Checks the embeddings and heads against the vocabulary size and width that the config states.
 void check_embeddings(const Embeddings& embeddings, const Dimensions& dimensions,
                       std::vector<Finding>& findings);
 

@@ -14,9 +14,7 @@
 
 namespace unquant {
 
-// A set's split experts, sorted into their blocks, and whether they can be put together.
-
-/// Null where a tensor is absent.
+/// One expert's weights and biases, each null if it is absent.
 struct Expert {
   std::array<const OutputTensor*, 4> matrices{};  ///< By `Projection`.
   std::array<const OutputTensor*, 4> biases{};
@@ -68,7 +66,7 @@ class BlockFinder {
   }
 
  private:
-  /// One fault in a block is enough.
+  /// Runs `action` and records the fault that it throws, so that each block gets at most one.
   void attempt(const auto& action) {
     try {
       action();
@@ -213,7 +211,7 @@ class BlockFinder {
   const Description& about_;
   const Dimensions::Counts counts_;
   ExpertBlocks result_;
-  std::map<std::string_view, const OutputTensor*> homeless_;  // By block.
+  std::map<std::string_view, const OutputTensor*> homeless_;  // Misfit tensors, by block.
 
   std::optional<Sizes> sizes_;  // Of the block that is being checked.
 };
@@ -387,7 +385,7 @@ std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
   for (const OutputTensor& tensor : found.tensors) fuser.replace(tensor, fused);
   if (auto clashes = find_name_clashes(fused); !clashes.empty()) return clashes;
 
-  // Selection goes by dense names, and must not part a tensor from what was found about it.
+  // Selection goes by dense names, so findings must follow their tensors to the new names.
   for (Finding& finding : found.findings)
     finding.location.tensor = fuser.new_name(finding.location.tensor);
   for (RefusedWeight& weight : found.refused) weight.name = fuser.new_name(weight.name);

@@ -12,7 +12,7 @@ inline constexpr std::array<std::string_view, 2> expert_assumptions{"gate-up=spl
 /// Whether the set has experts under names that its architecture does not load.
 bool has_split_experts(const Recognition& found, const Description& about);
 
-/// Fuses all of them. Or else it changes nothing, and returns the reasons.
+/// Fuses all split experts into stacks. If it cannot, it changes nothing and returns the reasons.
 std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
                                   const FormatOptions& options);
 

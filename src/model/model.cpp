@@ -39,7 +39,7 @@ std::vector<RenameRule> unwrap(Recognition& found, const WeightSet& weights, Fin
   constexpr int most_wrappers = 8;
   for (int round = 0; round < most_wrappers; ++round) {
     const Wrapping wrapping = find_wrapping(found.tensors);
-    // Code of its own may really keep the whole model in a member called `module`.
+    // A model with custom code may really keep all its layers in a member called `module`.
     if (wrapping.rules.empty() ||
         (config["auto_map"].is_set() && wrapping.rules.back().from == "module.*"))
       break;
@@ -88,7 +88,7 @@ std::vector<Finding> check_against_config(const Recognition& found, const ModelS
 
   std::vector<std::string> biases;
   for (const StoredTensor* tensor : found.dropped) {
-    // Those of experts that have since been fused would bring their old names back.
+    // The biases of experts that have since been fused would bring their old names back.
     if (tensor->name.ends_with(".bias") &&
         !(set.had_split_experts && parse_expert_name(tensor->name)))
       biases.push_back(renamer.renamed(tensor->name));
@@ -104,7 +104,7 @@ std::vector<Finding> check_against_config(const Recognition& found, const ModelS
 }
 
 /// `validate` fails on every contradiction. A conversion stops only if its output would be wrong:
-/// code of the model's own may build it in any way, and a selection is not meant to be whole.
+/// custom code may build the model in any way, and a selection is not meant to be whole.
 void pass_on_contradiction(Finding finding, const WeightSet& weights, bool is_selection,
                            Findings& findings) {
   const Policy& policy = findings.policy();
@@ -119,7 +119,7 @@ void pass_on(Finding finding, const WeightSet& weights, Findings& findings) {
   const bool missing_sibling = finding.code == Code::missing_scale ||
                                finding.code == Code::missing_part ||
                                finding.code == Code::orphan_scale;
-  // In a damaged set this only repeats what the damage says.
+  // In a damaged set, a missing part only repeats the damage that has been reported.
   if (missing_sibling && weights.extent == WeightSet::Extent::damaged && findings.failed()) return;
   // A quantized model has loaders of its own, which may well know its names.
   const bool excused = (missing_sibling && weights.extent == WeightSet::Extent::lone_shard) ||
@@ -127,14 +127,13 @@ void pass_on(Finding finding, const WeightSet& weights, Findings& findings) {
   findings.add(std::move(finding), excused && validating ? Severity::warning : Severity::error);
 }
 
-/// A fault that keeps experts from being fused. It concerns the dense form more than the stored
-/// one.
+/// Reports why experts cannot be fused. `validate` only warns if the stored form is fine.
 void pass_on_expert_fault(Finding finding, const WeightSet& weights, Findings& findings) {
   const bool validating = findings.policy().validating();
   if (finding.code == Code::missing_expert && weights.extent != WeightSet::Extent::whole &&
       validating)
     return;
-  finding.firm = finding.code != Code::foreign_names;  // Nothing can be stacked in spite of it.
+  finding.firm = finding.code != Code::foreign_names;  // --allow cannot override it.
   const bool stored_form_is_fine =
       finding.code == Code::ambiguous_layout || finding.code == Code::foreign_names;
   findings.add(std::move(finding),

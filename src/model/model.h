@@ -12,8 +12,6 @@
 
 namespace unquant {
 
-// A checkpoint seen as dense tensors.
-
 struct ModelOptions {
   SourceOptions source;
   FormatOptions formats;
@@ -58,7 +56,7 @@ class ModelLoader {
 
   std::unique_ptr<Model> load(const Path& source, Findings& findings);
 
-  /// The same for a model that others are compared with, which is not renamed.
+  /// Like `load`, for a model that others are compared with. Its tensors are not renamed.
   std::unique_ptr<Model> load_reference(const Path& source, Findings& findings);
 
   bool selects(const WeightSet& weights, const std::string& name);
@@ -81,8 +79,6 @@ class ModelLoader {
   bool saw_everything_ = true;
   bool saw_original_ = false;
 };
-
-// Which type each dense tensor gets.
 
 struct TypeOptions {
   std::optional<DType> dtype;  ///< Nothing stands for `auto`.

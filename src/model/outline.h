@@ -11,11 +11,11 @@
 
 namespace unquant {
 
-/// It does not own the names.
+/// An outline holds views of the names that it is given, so those must outlive it.
 class Outline {
  public:
-  /// What follows a layer's or an expert's number. An expert's number within it is left out, which
-  /// splits it in two.
+  /// The part of a name after a layer's or an expert's number. If that part holds an expert's
+  /// number, it is kept as the texts before and after the number.
   struct Member {
     std::string_view start;
     std::string_view after_expert;
@@ -28,8 +28,8 @@ class Outline {
   using List = std::map<u64, std::vector<u32>>;
 
   std::vector<Member> members;
-  std::map<std::string_view, List> stacks;   ///< Of layers, by what precedes their numbers.
-  std::map<std::string_view, List> experts;  ///< Likewise.
+  std::map<std::string_view, List> stacks;   ///< Layers, by the text before their numbers.
+  std::map<std::string_view, List> experts;  ///< Experts, by the text before their numbers.
 
   void add(std::string_view name, size_t rank) { enter(name, rank); }
 
@@ -48,7 +48,7 @@ class Outline {
     }
   };
 
-  /// Neighbouring names nearly always belong to the same entry.
+  /// Caches the last lookup, since neighbouring names nearly always belong to the same entry.
   struct LastEntry {
     std::string_view list;
     List* entries = nullptr;

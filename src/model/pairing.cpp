@@ -6,7 +6,7 @@
 namespace unquant {
 namespace {
 
-/// One file holds a model alone, so beside it a folder's accessories do not count.
+/// The sets of `model` to pair. Its accessories are left out if `other` is a single file.
 std::vector<const ModelSet*> own_sets(const Model& model, const Model& other) {
   std::vector<const ModelSet*> sets;
   for (const ModelSet& set : model.sets) {

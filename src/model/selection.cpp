@@ -62,7 +62,7 @@ bool is_wrapper_name(std::string_view component) {
 
 Wrapping find_wrapping(std::span<const OutputTensor> tensors) {
   Wrapping wrapping;
-  std::map<std::string_view, size_t> inside;  // The most that one name has.
+  std::map<std::string_view, size_t> inside;  // Each wrapper's highest count in one name.
   std::set<std::string_view> in_front;
   size_t nested = 0;
   for (const OutputTensor& tensor : tensors) {
@@ -92,7 +92,7 @@ Wrapping find_wrapping(std::span<const OutputTensor> tensors) {
   for (const std::string_view wrapper : in_front)
     rules.push_back({fmt::format("{}.*", wrapper), "*"});
   rules.insert(rules.end(), nested, {fmt::format("*{}*", nested_tower), "*language_model.*"});
-  // The same fault moves the vision tower into the language model.
+  // Saves that repeat `language_model` also move the vision tower into the language model.
   const auto is_moved = [](const OutputTensor& tensor) {
     return contains(tensor.name, "language_model.visual.");
   };

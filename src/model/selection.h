@@ -12,9 +12,8 @@
 
 namespace unquant {
 
-// --rename FROM=TO
-
-/// Both sides have the same number of stars. Each takes as little text as it can, from the left.
+/// A rule from --rename FROM=TO. Both sides have the same number of stars, and each star takes as
+/// little text as it can, from the left.
 struct RenameRule {
   std::string from;
   std::string to;
@@ -34,10 +33,10 @@ class Renamer {
   bool empty() const { return rules_.empty(); }
   const std::vector<RenameRule>& rules() const { return rules_; }
 
-  /// Renames a tensor.
+  /// Renames a tensor, and marks the rules that matched as used.
   void rename(std::string& name);
 
-  /// The same for a mention of a name, which does not count as a match.
+  /// Like `rename`, for a name that is only mentioned, so no rule is marked as used.
   std::string renamed(std::string name) const;
 
   void report_unused(Findings& findings) const;
@@ -51,7 +50,7 @@ class Renamer {
 // them.
 
 struct Wrapping {
-  std::vector<RenameRule> rules;  ///< They take the wrappers out. Empty if there are none.
+  std::vector<RenameRule> rules;  ///< Rules that remove the wrappers, if there are any.
   Location example;
 };
 
@@ -77,7 +76,7 @@ class Globs {
   std::vector<bool> used_;
 };
 
-/// --include and --exclude.
+/// Decides which tensors --include and --exclude leave in the model.
 class Selection {
  public:
   Selection(std::vector<std::string> include, std::vector<std::string> exclude)

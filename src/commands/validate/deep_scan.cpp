@@ -10,7 +10,7 @@ namespace {
 
 constexpr u64 suspicious_tail = MiB;
 
-/// Zeros that begin with a row may be meant. Any others were reported when the file was opened.
+/// Reports a long tail of zeros, but mildly: one that starts inside a row was reported on opening.
 void check_tail(const Shard& shard, Findings& findings) {
   const Input& file = *shard.file;
   if (shard.header.tensors.empty() || file.size() - shard.header.data_offset < suspicious_tail)
@@ -86,7 +86,7 @@ class Reporter {
     advance();
   }
 
-  /// After the scan, as is `has_fault`. The counts of a view with a fault are final only now.
+  /// Call this and `has_fault` only after the scan, when a faulty view's counts are final.
   void finish() {
     advance();
     if (next_ < views_.size()) throw std::logic_error("the scan left out part of a tensor");
@@ -122,7 +122,7 @@ class Reporter {
   size_t next_ = 0;
 };
 
-/// Tiny values may have been rounded to zero by the type of the scan.
+/// Whether a matrix that scanned as all zero really is: the scan's type may round tiny values away.
 bool is_zero_before_rounding(const View& view, Engine& engine) {
   const OutputTensor& tensor = *view.tensor;
   if (!tensor.quantized()) {

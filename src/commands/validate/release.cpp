@@ -20,7 +20,7 @@ bool is_vocabulary_file(const Path& file) {
          contains(name, ".model") || ends_with_any(name, {".spm", ".tiktoken"});
 }
 
-/// These work on bytes or characters, or bring their own code.
+/// Whether the tokenizer works on bytes or characters, or brings its own code.
 bool needs_no_vocabulary(const Json& settings) {
   const std::string_view type = settings["tokenizer_class"].string();
   return settings["auto_map"].is_set() ||
@@ -90,7 +90,7 @@ void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, const Js
 
 namespace {
 
-/// Of two tensors of one shape. One of another type may be the other, rounded.
+/// Whether two tensors of one shape are equal, allowing for rounding if their types differ.
 bool have_same_values(const StoredTensor& a, const StoredTensor& b) {
   const bool same_type = a.dtype == b.dtype;
   const auto is_near = [&](float x, float y) {
@@ -181,7 +181,7 @@ class FolderChecker {
   /// A file of the root. Null if it is absent or does not parse.
   const Json& document(const std::string& name) { return documents_[name]; }
 
-  /// Its root may hold single-file copies of the whole pipeline, which need nothing beside them.
+  /// A pipeline's root may hold single-file copies of the whole pipeline, which need no config.
   bool is_diffusion_pipeline() const {
     return store_.is_file(full("model_index.json")) ||
            store_.is_file(full("modular_model_index.json"));

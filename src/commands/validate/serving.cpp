@@ -8,7 +8,7 @@
 namespace unquant {
 namespace {
 
-/// Without the components that wrappers put in front. An expression may escape their dots.
+/// Strips wrapper prefixes such as `model.` from a name, or from a regex that escapes their dots.
 std::string_view unwrapped(std::string_view name) {
   for (size_t before = 0; before != name.size();) {
     before = name.size();
@@ -159,7 +159,7 @@ void check_dense_layers_are_listed(const ModelSet& set, Findings& findings) {
     if (!layer.quantized)
       unseen_kinds.insert(dense.emplace_back(layer, kind_of_layer(layer.name)).second);
   });
-  // Heads, embeddings and routers have no quantized kin, which spares them.
+  // Kinds that are never quantized, such as heads, embeddings and routers, are not reported.
   for_each_layer(set, [&](const StoredLayer& layer) {
     const auto ends_alike = [&](const std::string& kind) {
       return is_digits(last_component(layer.name)) ||
@@ -213,7 +213,7 @@ void check_total_parameters(const ModelSet& set, Findings& findings) {
   for (const StoredTensor* tensor : std::span(weights.tensors).first(weights.own_count))
     stored += tensor->elements();
   for (const OutputTensor& tensor : set.tensors) dense += element_count(tensor.shape);
-  // Writers count either, and leave out buffers or count tied weights twice.
+  // Writers count stored or dense elements, and may omit buffers or count tied weights twice.
   const double stated = *weights.total_parameters;
   if (stated >= 0.9 * static_cast<double>(std::min(stored, dense)) &&
       stated <= 1.1 * static_cast<double>(std::max(stored, dense)))

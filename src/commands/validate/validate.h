@@ -10,12 +10,10 @@
 
 namespace unquant {
 
-// validate --against
-
-/// Opens the reference. Only what would keep it from converting is passed on to `findings`.
+/// Opens the reference of --against, and reports only the faults that would stop it converting.
 std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Findings& findings);
 
-/// Compares dense names and shapes.
+/// Reports the dense names and shapes in which `model` differs from `reference`.
 void check_against(const Model& model, const Model& reference, Findings& findings);
 
 struct ValidateOptions {
@@ -53,8 +51,8 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
 EngineReport scan_data(const Model& model, const ValidateOptions& options, Findings& findings,
                        Progress& progress);
 
-// What would go wrong for those who load a quantized checkpoint as it is. None of it affects the
-// dense weights, so only `validate` looks.
+// The serving checks find what would go wrong when a quantized checkpoint is loaded as it is. None
+// of that affects the dense weights, so only `validate` runs them.
 
 /// The modules that a config tells loaders to leave unquantized. Loaders match its entries in
 /// different ways, and a module counts as exempt if any of those ways would.
@@ -76,7 +74,7 @@ class Exemptions {
 
    private:
     std::vector<PatternIndex::Pattern> patterns_;    // Expressions, and substrings or globs.
-    std::vector<std::optional<Regex>> expressions_;  // For each of those.
+    std::vector<std::optional<Regex>> expressions_;  // Parallel to `patterns_`.
     PatternIndex index_;
   };
 
@@ -84,23 +82,22 @@ class Exemptions {
   Patterns unwrapped_;
 };
 
-/// Holds the config and the index against the tensors. Reads no data.
+/// Checks the config and the index against the tensors, without reading tensor data.
 void check_serving(const ModelSet& set, Findings& findings);
 
-/// Reads the activation scales.
+/// Reads the set's activation scales, and reports those that a server cannot use.
 void scan_activation_scales(const ModelSet& set, Findings& findings);
 
-// Whether a model has a tokenizer, and one whose ids it can embed.
-
+/// Checks that the model has a tokenizer, and that the embedding has a row for each of its ids.
 /// `tokenizer` and `settings` are tokenizer.json and tokenizer_config.json, or null.
 void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, const Json& tokenizer,
                      const Json& settings, Findings& findings);
 
-// What only `validate --release` asks of a set's weights.
+// Runs the checks on a set's weights that only `validate --release` makes.
 
 void check_release_weights(const ModelSet& set, Findings& findings);
 
-// Whether a folder has the files that its loaders will ask for.
+// Checks that the folder has the files that its loaders will ask for.
 
 void check_release_files(const Model& model, Findings& findings);
 
