@@ -1,4 +1,4 @@
-// No key of a quantization config is passed over unseen.
+// Checking every key of a quantization config against the keys that the families know.
 //
 // A key that we do not know may change what the codes mean, and then ignoring it gives wrong
 // weights with no sign of trouble. So the families list every key that they know of as read,
@@ -16,13 +16,13 @@ struct KeyReview {
   std::vector<Finding> unknown;
 };
 
-/// It does not repeat a refused key that the message `already_said` names with its value.
+/// Finds refused and unknown keys, except one that the message `already_said` names with its value.
 KeyReview review_keys(const Description& about, std::string_view already_said);
 
 /// Whether a key's name speaks of rotating, reordering or packing.
 bool implies_layout(std::string_view key);
 
-/// Whether it speaks of something else that may change the values of weights, such as their scales.
+/// Whether a key's name suggests anything else that changes weight values, such as their scales.
 bool implies_values(std::string_view key);
 
 }  // namespace unquant

@@ -14,7 +14,7 @@ namespace {
 Description::Description(const WeightSet& set, Findings& findings)
     : weights(set),
       config(set.config),
-      // Such a header states every type, and what it carries over describes none of them.
+      // A self-contained header states every type, so any metadata that it inherited is stale.
       metadata(set.container->is_self_contained ? Metadata() : set.metadata()),
       model_type(config.model["model_type"].string()),
       architecture(find_architecture(model_type)),
@@ -53,7 +53,7 @@ void Description::find_settings() {
   }
   if (overriding) settings_.push_back(*overriding);
   const Json& own = config.quantization();
-  // The files of a quantizer that --config names are all settings, and no model's config.
+  // If --config names a quantizer's file, all of it is settings and none is a model's config.
   if (!own.members().empty() && !(config.named_by_user && !files_found_.empty())) {
     documents_.push_back(settings_.emplace_back(Settings{&own, config.path}));
     if (own["quantization"].is_object()) settings_.push_back({&own["quantization"], config.path});

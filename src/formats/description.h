@@ -17,20 +17,18 @@
 
 namespace unquant {
 
-// What the user says about a checkpoint's quantization.
-
 struct BlockSize {
   u64 rows;
   u64 columns;
   auto operator<=>(const BlockSize&) const = default;
 };
 
-/// --scale WEIGHT=SCALE. One `*` on both sides stands for the same text.
+/// A rule from --scale WEIGHT=SCALE that names a weight's scale. `*` is the same text on each side.
 struct ScalePair {
   std::string weight;
   std::string scale;
 
-  /// The name that it gives the scale of `name`, if it is about that weight.
+  /// The name of the scale of the weight `name`, if this rule matches that weight.
   std::optional<std::string> scale_of(std::string_view name) const {
     return replace_stars(name, weight, scale);
   }
@@ -68,7 +66,7 @@ class Description {
   std::string model_type;
   const Architecture& architecture;
   std::string method;              ///< `quant_method` in lower case, or what stands for it.
-  const Family* family = nullptr;  ///< The one that has `method`.
+  const Family* family = nullptr;  ///< The family that lists `method`.
   bool declared = false;           ///< A config says that the model is quantized.
 
   bool keeps_stored_names = false;  ///< The user has allowed foreign names.
@@ -76,11 +74,11 @@ class Description {
   // Families fill in the rest, each from its own keys.
 
   bool stored_dense = false;  ///< The config says that the weights are dense all the same.
-  bool partly_dense = false;  ///< It says so of some of them.
+  bool partly_dense = false;  ///< The config says that some weights are dense.
 
   /// The file labels its layers one by one, so quantized and plain ones may mix.
   bool labels_layers = false;
-  Json layer_labels;  ///< Those of the labels that are in the header.
+  Json layer_labels;  ///< The layer labels that are in the header's metadata.
 
   std::vector<BlockSize> block_sizes;  ///< Of FP8 weights.
   std::string bad_block_size;          ///< "key is value", if one is stated but not understood.
@@ -89,12 +87,12 @@ class Description {
   bool group_size_varies = false;  ///< Some modules have their own.
 
   bool reciprocal_scales = false;  ///< FP8 weights are divided by their scales.
-  bool says_mxfp4 = false;         ///< So bytes beside float scales are that, and no integers.
+  bool says_mxfp4 = false;         ///< So bytes beside float scales are MXFP4, not integers.
   bool has_integer_weights = false;
-  std::set<u64> fp4_groups;  ///< The sizes of NVFP4 groups that it states.
+  std::set<u64> fp4_groups;  ///< The NVFP4 group sizes that the config states.
 
   ActivationScales activation_scales = ActivationScales::unstated;
-  bool quantizes_every_linear = false;  ///< Loaders do, unless the config exempts a layer.
+  bool quantizes_every_linear = false;  ///< Loaders assume so, unless the config exempts one.
 
   /// Every object and file that describes the quantization, whole.
   std::span<const Settings> documents() const { return documents_; }
@@ -110,7 +108,7 @@ class Description {
   /// The objects that settings are looked up in, by priority.
   std::span<const Settings> settings() const { return settings_; }
 
-  /// The first that is not null, under either spelling.
+  /// The first value in `settings()` that is not null, under either spelling of the key.
   const Json& setting(std::string_view key, std::string_view other_spelling = {}) const;
 
   /// A setting in lower case; empty if it is no string.

@@ -16,7 +16,7 @@ struct WantedRange {
   u64 length;
 };
 
-/// By file, then offset, as the tensors are.
+/// The wanted ranges in `files`, ordered by file and offset as the tensors are.
 std::vector<WantedRange> find_wanted(const WeightSet& weights, const std::set<const Input*>& files,
                                      const BytesWanted& bytes_wanted, TensorEnd end) {
   std::vector<WantedRange> wanted;
@@ -59,8 +59,8 @@ void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted, TensorE
   const std::vector<WantedRange> wanted = find_wanted(weights, far_files, bytes_wanted, end);
   if (wanted.empty()) return;
 
-  // A gap saves a request, but is fetched and kept for nothing. Together they stay within 1% of the
-  // files and 32 MiB.
+  // Reading across a gap saves a request but wastes its bytes, so all gaps together stay within 1%
+  // of the files and 32 MiB.
   const u64 widest_gap = std::min(64 * KiB, std::min(far_bytes / 100, 32 * MiB) / wanted.size());
   const std::vector<WantedRange> ranges = merge_neighbours(wanted, widest_gap);
   for_each_in_parallel(ranges.size(), far_readers,
@@ -102,7 +102,7 @@ bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<c
 }
 
 bool all_zero(DType dtype, std::span<const u8> bytes) {
-  // In a word of floats, every sign bit is left out.
+  // The mask leaves out the sign bit of each float, so that -0 counts as zero.
   const u64 bits = dtype_bits(dtype);
   u64 mask = UINT64_MAX;
   for (u64 sign = bits - 1; is_dense_float(dtype) && sign < 64; sign += bits)

@@ -19,16 +19,14 @@ enum class TensorEnd : u8 { first, last };
 /// How much of one end of a tensor will be read, if any. It may be more than the tensor has.
 using BytesWanted = std::function<u64(const StoredTensor&)>;
 
-/// Does nothing for files that are near.
+/// Fetches the wanted bytes of each tensor ahead of use. Does nothing for low-latency storage.
 void prefetch(const WeightSet& weights, const BytesWanted& bytes_wanted,
               TensorEnd end = TensorEnd::first);
 
-// Reading the small tensors that recognition must look into: shapes, JSON texts and tables.
-
-/// All of a tensor of integers whose shape has been checked.
+/// Reads a whole tensor of integers. The caller must have checked its shape.
 std::vector<i64> read_integers(const StoredTensor& tensor);
 
-/// A U8 tensor that holds JSON text.
+/// Parses a U8 tensor that holds JSON text.
 Json read_json(const StoredTensor& tensor);
 
 /// Multiples of 24 bytes hold whole elements of any type, and whole runs of 3-bit fields.

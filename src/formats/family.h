@@ -36,7 +36,7 @@ struct SettingsFile {
   std::string_view name;
   std::string_view section{};  ///< The key that holds the settings, if not the top level.
   bool overrides_config = true;
-  Names telltale_keys{};  ///< These identify it when `--config` names it.
+  Names telltale_keys{};  ///< Keys that identify the file when `--config` names it.
 };
 
 /// A key of `__metadata__` that describes only the quantization. It may end in `*`.
@@ -53,8 +53,8 @@ struct ConfigKeys {
   };
 
   Names read{};
-  Names tables{};    ///< Read too, and their members have names that the user chose.
-  Names harmless{};  ///< With all that is inside them. These may have a `*`.
+  Names tables{};    ///< Keys that are read, and whose members the user has named.
+  Names harmless{};  ///< Ignored, with all that they contain. These may have a `*`.
   Names refused{};
   std::vector<Values> values{};
 };
@@ -64,7 +64,7 @@ struct Family {
   std::string_view name{};     ///< With `summary`, for `--help` and the man page.
   std::string_view summary{};  ///< Empty for a family that decodes nothing.
 
-  // What it leaves in a checkpoint. Conversion removes all of this.
+  // What the format leaves in a checkpoint. Conversion removes all of this.
   Names methods{};      ///< Values of `quant_method`, which may end in `*`.
   Names method_keys{};  ///< Settings that imply the first method, where none is stated.
   ConfigKeys keys{};
@@ -86,7 +86,7 @@ struct Family {
                           const std::map<std::string, std::string, std::less<>>& metadata) =
       nullptr;
 
-  // In the order in which they are called.
+  // The hooks, in the order in which they are called.
 
   /// Fits the side files that --like has brought to a set of a self-contained container.
   void (*fit_original)(WeightSet&, SideFiles&, Findings&) = nullptr;
@@ -94,23 +94,23 @@ struct Family {
   /// Adds what its config keys and metadata say of the whole set.
   void (*describe)(Description&, Findings&) = nullptr;
 
-  /// What it is in the description that rules out decoding the set, if anything does.
+  /// Why the description rules out decoding the set; empty if it does not.
   std::string (*refusal)(const Description&) = nullptr;
 
-  /// How much of a tensor's start its functions below will read, if any. It is only a hint.
+  /// A hint for prefetching: how many leading bytes of a tensor the hooks below will read.
   u64 (*bytes_inspected)(const Description&, const StoredTensor&) = nullptr;
 
-  /// The same of its end.
+  /// Like `bytes_inspected`, for the tensor's trailing bytes.
   u64 (*last_bytes_inspected)(const Description&, const StoredTensor&) = nullptr;
 
-  /// Adds what it says of one module.
+  /// Adds to the `LayerSpec` what the family's config or metadata says of one module.
   void (*describe_layer)(const Scope&, std::string_view module, LayerSpec&) = nullptr;
 
-  /// The same for an NVFP4 weight, after every family's `describe_layer`.
+  /// Like `describe_layer`, for an NVFP4 weight. It runs after every family's `describe_layer`.
   void (*describe_nvfp4)(const Scope&, LayerSpec&) = nullptr;
 
-  /// Recognisers see each unclaimed tensor, and ignore it unless it holds their codes. The first
-  /// follows the user's flags and the last needs no convention, so `--no-detect` leaves those two.
+  /// Recognisers see each unclaimed tensor, and ignore it unless it holds their codes. With
+  /// `--no-detect`, only `recognize_first` (the user's flags) and `recognize_last` run.
   void (*recognize_first)(Weight&) = nullptr;
   void (*recognize)(Weight&) = nullptr;
 
@@ -122,7 +122,7 @@ struct Family {
   std::optional<std::string> (*owner_of)(const Scope&, const StoredTensor&) = nullptr;
   bool (*is_run_time_extra)(const Scope&, const StoredTensor&) = nullptr;
 
-  /// Whether a part that lies beside a dense weight only stands in for one, and changes nothing.
+  /// Whether a quantization part beside a dense weight is a dummy that changes no value.
   bool (*is_placeholder)(const Scope&, const StoredTensor&) = nullptr;
 
   void (*recognize_last)(Weight&) = nullptr;

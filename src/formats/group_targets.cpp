@@ -17,7 +17,7 @@ GroupTargets::GroupTargets(const Description& about, bool (*counts)(const Json& 
         by_name_[target].insert(width);
         continue;
       }
-      // One that cannot be read here may well match in Python, so it is tried on every name.
+      // A regex that does not parse here may well match in Python, so it is tried on every name.
       const Regex& regex = expressions_.emplace_back(target.substr(3), width).first;
       patterns.push_back(
           {regex.matches_start("") ? target.substr(3) : "", PatternIndex::Syntax::regex});

@@ -162,7 +162,7 @@ class Recognizer {
       result_.self_describing |= family.self_describing;
       if (family.rearrange) rearrange_ = family.rearrange;
     }
-    // These may lie in this shard even if the codes do not.
+    // Repaired and dropped tensors may lie in this shard even if the codes do not.
     for (OutputTensor& tensor : weight.repaired) {
       if (weights_.owns(tensor.first_codes())) result_.tensors.push_back(std::move(tensor));
     }
@@ -290,7 +290,7 @@ class Recognizer {
   const Description& about_;
   Scope scope_;
   Recognition result_;
-  bool has_codes_ = false;  // Of any weight, decodable or not.
+  bool has_codes_ = false;  // Whether any weight is quantized, decodable or not.
   bool last_pass_ = false;
   std::vector<const Family*> decoders_;  // The families that have decoded a weight of the set.
   decltype(Family::rearrange) rearrange_ = nullptr;
@@ -313,9 +313,9 @@ Recognition recognize(const Description& about, const FormatOptions& options) {
 
   if (!refusal && options.detect) prefetch_descriptors(about);
   Recognition result = Recognizer(about, options).run(refusal ? refusals : std::vector<Finding>());
-  // The keys of a config that describes no weight say nothing.
+  // If the config is stale and no weight is quantized, its keys do not matter.
   if (std::ranges::count(result.findings, Code::stale_config, &Finding::code) > 0) return result;
-  // What a refused key causes in each weight would only mislead.
+  // Run again without recognition, since the faults that a refused key causes would only mislead.
   if (!refusal && !refusals.empty()) result = Recognizer(about, options).run(refusals);
   std::ranges::move(keys.unknown, std::back_inserter(result.findings));
   return result;

@@ -1,4 +1,4 @@
-// From a set's stored tensors to the dense tensors that they stand for.
+// Recognition maps a set's stored tensors to the dense tensors that they stand for.
 #pragma once
 
 #include <vector>
@@ -9,12 +9,12 @@
 
 namespace unquant {
 
-// Judging a stored tensor that no weight has claimed, by what the families know of its name.
+// The next functions judge a tensor that no weight has claimed, by what families know of its name.
 
 /// If `tensor` only makes sense as part of a quantized weight: the dense name of that weight.
 std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tensor);
 
-/// Whether it is of no use once the weights are dense.
+/// Whether `tensor` is used only to run the quantized model, so that dense weights do not need it.
 bool is_run_time_extra(const Scope& scope, const StoredTensor& tensor);
 
 /// Whether a part whose weight does not use it can be dropped with no change to the model.
@@ -33,11 +33,11 @@ struct RefusedWeight {
 
 struct Recognition {
   std::vector<OutputTensor> tensors;   ///< By the file, then the offset, of their codes.
-  std::vector<OutputTensor> borrowed;  ///< Those of the model's other shards, if one is the source.
+  std::vector<OutputTensor> borrowed;  ///< Tensors of other shards, if the source is one shard.
   std::vector<RefusedWeight> refused;
   std::vector<const StoredTensor*> dropped;
 
-  // Of the whole model, so that a shard converted alone gets the same types.
+  // These flags describe the whole model, so that a shard converted alone gets the same types.
   bool quantized = false;
   bool prefers_f16 = false;
   bool self_describing = false;  ///< Its format needs no config.

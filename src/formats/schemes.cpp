@@ -1,5 +1,4 @@
-// This is a list of what is allowed, so a format that is added later is refused until it is taught
-// here.
+// This file lists what `quantize` may write, so it refuses a new format until that is added here.
 #include "formats/schemes.h"
 
 namespace unquant {
@@ -69,7 +68,7 @@ void choose_fit(const Recipe& recipe, const Description& about, Scheme& scheme) 
   if (has_two_levels(recipe)) {
     scheme.fit = Fit::two_level;
   } else if (mx && by_compressed_tensors) {
-    // It rounds the largest magnitude up to a power of two only from 1.75 times the one below.
+    // compressed-tensors rounds the maximum up only from 1.75 times the power of two below it.
     scheme.fit = Fit::power_above;
     scheme.bound = element == Element::e2m1 ? 7 : 448;
   } else {

@@ -1,4 +1,4 @@
-// Which of the layouts that can be read can be written too.
+// Deciding whether `quantize` can write a layout that recognition has read, and how.
 #pragma once
 
 #include "formats/description.h"

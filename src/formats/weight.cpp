@@ -144,7 +144,7 @@ void Weight::add_matrix_values(Role role, const StoredTensor& values) {
     refuse(Code::scale_shape, "its global scale {} is {}, not one value for each matrix",
            quote(values.name), values.type_text());
 
-  // Fused experts may have one for the gate and one for the up projection, which are mostly equal.
+  // Fused experts may have one global scale for gate and one for up, which are usually equal.
   const size_t width = dtype_width(values.dtype);
   const auto has_equal_pairs = [&](std::span<const u8> piece) {
     for (size_t i = 0; i < piece.size(); i += 2 * width) {

@@ -8,15 +8,13 @@
 
 namespace unquant {
 
-// What a family works with while it recognises one weight.
-
 /// A set's tensors, and which of them are accounted for.
 struct Scope {
   const WeightSet& weights;
   const Description& about;
   const FormatOptions& options;
   std::vector<bool> claimed = std::vector<bool>(weights.tensors.size());
-  bool found_quantized = false;  ///< So far, by the recognisers that follow conventions or flags.
+  bool found_quantized = false;  ///< Whether a convention or a flag has matched a weight yet.
   bool has_fp8 = std::ranges::any_of(weights.tensors,
                                      [](const auto* tensor) { return is_fp8(tensor->dtype); });
 
@@ -39,7 +37,7 @@ struct Scope {
 struct Nvfp4Layout {
   enum class ScaleOrder : u8 { rows, swizzled, unstated };
 
-  std::string_view producer;  ///< For people.
+  std::string_view producer;  ///< The producer's name, for messages.
   bool high_nibble_first = false;
   ScaleOrder scales = ScaleOrder::rows;
   bool global_scale_divides = false;
@@ -49,7 +47,7 @@ struct Nvfp4Layout {
 struct RowParts {
   u64 count = 1;
   bool even_if_one_grid_fits = false;
-  std::string continues{};  ///< A weight, each of whose parts comes right before one of these.
+  std::string continues{};  ///< The weight whose part i is followed directly by part i of this one.
 };
 
 /// What producers say of one module, in terms that any format can use.
@@ -62,7 +60,7 @@ struct LayerSpec {
   bool column_scales = false;      ///< A vector of scales runs along its columns.
   std::optional<BlockSize> block;  ///< Of FP8, in place of the config's.
   RowParts row_parts;
-  std::optional<u64> e5m3_group;  ///< Its FP4 codes have an unsigned E5M3 scale for each so many.
+  std::optional<u64> e5m3_group;  ///< How many FP4 codes share an unsigned E5M3 scale.
   std::string_view nvfp4_hint;    ///< For the message, if the layout is missing or unstated.
 };
 
@@ -73,7 +71,7 @@ class Weight {
  public:
   explicit Weight(Scope& scope) : scope_(scope) {}
 
-  /// Turns to the tensor at `position`.
+  /// Starts afresh on the tensor at `position` in the set.
   void reset(size_t position);
 
   // The result.
@@ -84,7 +82,7 @@ class Weight {
   std::vector<const StoredTensor*> dropped;  ///< Taken, but of no use to the dense model.
   std::vector<OutputTensor> repaired;        ///< Other tensors that had to change with this one.
 
-  std::vector<Finding> findings;  ///< Those that do not stop it being decoded.
+  std::vector<Finding> findings;  ///< Findings that do not prevent decoding.
 
   const StoredTensor& codes() const { return *scope_.weights.tensors[position_]; }
   const Scope& scope() const { return scope_; }
@@ -105,7 +103,7 @@ class Weight {
   void begin(std::string_view dense_name, std::string_view ending = {});
   bool begun() const { return begun_; }
 
-  // These four are about the unclaimed tensor `stem` + `ending`.
+  // `peek`, `is_lost`, `take` and `require` look for the unclaimed tensor `stem` + `ending`.
   const StoredTensor* peek(std::string_view stem, std::string_view ending = {}) const;
   /// Whether the index lists it, though it is not at hand.
   bool is_lost(std::string_view stem, std::string_view ending = {}) const;
@@ -170,7 +168,7 @@ Shape swizzled_shape(u64 rows, u64 columns);
 /// What shares a scale, in words: "group 128" or "per row".
 std::string group_text(u64 group, u64 inputs);
 
-/// The same where it may also be "per tensor", "per column" or "block 128x128".
+/// Like `group_text`, but may also give "per tensor", "per column" or "block 128x128".
 std::string block_text(const BlockSize& block, const Recipe& recipe);
 
 /// For integer weights with a scale for each group of inputs: how many of `inputs` each has.
@@ -180,7 +178,7 @@ u64 find_group_size(const Weight& weight, u64 inputs, u64 groups);
 inline constexpr std::string_view other_release_advice =
     "use the model's dense release, or one in a format that 'unquant --help' lists";
 
-/// "--assume KEY=a or --assume KEY=b"
+/// Lists the choices for `key` in a message: "--assume KEY=a or --assume KEY=b".
 std::string assumption_flags(std::string_view key);
 
 // Conventions in naming a weight's parts that several formats share.

@@ -51,13 +51,13 @@ u64 footprint(const Recipe& recipe, const Rect& rect, Codes codes) {
     const u64 grid_rows = word_rows ? scales->rows : (rows - 1) / recipe.block_rows + 1;
     const u64 grid_columns =
         mapped_columns ? scales->columns : (columns - 1) / recipe.block_columns + 1;
-    // Floats for each grid, and the stored form of one.
+    // Each cell takes an F32 for each grid, plus two bytes for one grid's stored form.
     const u64 per_cell =
         4 + (recipe.has_zero_points() ? 4 : 0) + (recipe.has(Role::bias) ? 4 : 0) + 2;
     // Groups that are mapped may lie anywhere, but a part of a row seldom touches them all.
     bytes += std::min(grid_rows, rows) * std::min(grid_columns, columns) * per_cell;
   }
-  // A table's entry as a 64-bit integer, checked, and as the kernels take it.
+  // Each table entry is held three times: as a 64-bit integer, checked, and in the kernels' form.
   constexpr u64 per_table_entry = 32;
   if (word_rows || recipe.has(Role::row_divisor)) bytes += rows * per_table_entry;
   if (mapped_columns || recipe.has_column_factors()) bytes += columns * per_table_entry;

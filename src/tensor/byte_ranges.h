@@ -1,4 +1,4 @@
-// Which stored bytes a part of a weight needs. Nothing here reads any.
+// Which stored bytes a part of a weight needs, and how a worker gets at them.
 #pragma once
 
 #include "base/buffer.h"
@@ -7,9 +7,7 @@
 
 namespace unquant {
 
-// Cutting a range of a dense tensor into rectangles of its codes.
-
-/// Whole dense rows of one matrix, or part of one row: so its output is contiguous.
+/// A rectangle of codes whose output is contiguous: whole dense rows of a matrix, or part of a row.
 struct Region {
   u64 matrix = 0;
   Rect rect;  ///< In stored orientation.
@@ -96,8 +94,8 @@ void list_byte_ranges(const Recipe& recipe, const Region& region, std::vector<By
 /// themselves, so that would be a bug in one.
 void check_recipe(const Recipe& recipe);
 
-/// One worker's way to stored bytes: in its task's batch, or, where memory is too short for a batch
-/// to hold them, in their file.
+/// Reads stored bytes for one worker: from its task's batch, or from their file where memory is too
+/// short for a batch to hold them.
 class RangeReader {
  public:
   void use(const Batch* batch) { batch_ = batch; }
@@ -116,7 +114,7 @@ class RangeReader {
   /// if it is in neither. It is valid until `release`, and `code_padding` more bytes may be read.
   const u8* peek(const ByteRange& range, bool may_map);
 
-  /// Throws `Error` if what was seen through a mapping was not all the file's.
+  /// Ends a `peek`. Throws `Error` if the mapping did not show the file's real bytes throughout.
   void release();
 
  private:

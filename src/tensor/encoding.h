@@ -36,9 +36,9 @@ struct Encoding {
     const OutputTensor* dense;
   };
 
-  std::string name;  ///< Its dense name, or where that is shared with others, that of its codes.
+  std::string name;  ///< Its dense name, or the name of its codes if others share that.
   std::vector<Source> sources;
-  DType dtype = DType::F32;  ///< In which the new values are read.
+  DType dtype = DType::F32;  ///< The type in which the new values are read.
   ScaleMode mode = ScaleMode::automatic;
   Scheme scheme{};
 

@@ -22,7 +22,7 @@ struct Factors {
   std::vector<float> column_ratios;
 };
 
-/// Reads them, unless another worker holds them already. Any thread may call it.
+/// Reads a product's factors, or shares those that another worker holds. Any thread may call it.
 std::shared_ptr<Factors> load_factors(const Product& product);
 
 }  // namespace unquant

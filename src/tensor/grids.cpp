@@ -66,7 +66,7 @@ void GridReader::read_scales(const Rect& cells, std::span<float> out) {
     read(other, {other.rows - 1, cells.column, 1, cells.columns}, out.first(cells.columns));
   }
   if (scales.transform == Transform::reciprocal) {
-    // An infinity must stay one, to be refused.
+    // An infinite scale must not become zero, or `check_scales` would not refuse it.
     for (float& scale : out) scale = is_finite(scale) ? 1 / scale : scale;
   }
   if (const Parameter* multiplier = recipe_.find(Role::scale_multiplier)) {

@@ -7,7 +7,7 @@
 
 namespace unquant {
 
-// Turning stored parameters into F32. Every oddity of a format's scales ends here, on the host.
+// Parameters are converted to F32 on the host, so kernels never see how a format stores its scales.
 
 /// `values.size()` stored numbers of any type that a parameter may have, as F32.
 void widen(DType dtype, const u8* bytes, std::span<float> values);
@@ -29,7 +29,7 @@ class GridReader {
   /// The scales, with all that the recipe does to them.
   void read_scales(const Rect& cells, std::span<float> out);
 
-  /// This matrix's value of a parameter that has one for each.
+  /// This matrix's value of a parameter that has one value for each matrix.
   float read_matrix_value(const Parameter& parameter);
 
   void read_vector(const Parameter& vector, u64 first, std::span<float> out);
@@ -74,7 +74,7 @@ class RowMap {
   void update(GridReader& reader, const Recipe& recipe, Interval rows);
 
   std::vector<PackedGroup> packed_groups;  ///< Empty unless the recipe has `Role::group_widths`.
-  std::vector<RowAddress> addresses;       ///< Counted from the starts of these two:
+  std::vector<RowAddress> addresses;       ///< Relative to `word_rows` and `groups`.
   Interval word_rows;                      ///< The rows of words in use.
   Interval groups;                         ///< The grid rows in use.
 

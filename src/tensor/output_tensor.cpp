@@ -32,7 +32,7 @@ u64 OutputTensor::units() const {
 }
 
 Band OutputTensor::band_at(u64 position) const {
-  // The last segment to start by then is in the band, since bands do not overlap.
+  // The last segment that starts at or before `position` is in the band, as bands do not overlap.
   auto end = std::ranges::upper_bound(segments, position, {}, &Segment::offset);
   while (end != segments.end() && !std::prev(end)->ends_band) ++end;
   auto begin = std::prev(end);
@@ -89,7 +89,7 @@ u64 OutputTensor::stored_bytes() const {
 
 namespace {
 
-/// `tensors` become one, once `land` has set where each segment goes.
+/// Joins `tensors` into one. `land` is called on each to set where its segments go.
 OutputTensor merge(std::vector<OutputTensor> tensors, std::string name, Shape shape,
                    const auto& land) {
   std::vector<Segment> segments;

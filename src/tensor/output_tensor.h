@@ -41,9 +41,9 @@ struct Product {
 struct Update {
   std::shared_ptr<const Product> product;
   float scale = 1;
-  u64 first_row = 0;  ///< Of the stack. Not 0 for an expert that is a tensor of its own.
+  u64 first_row = 0;  ///< Its first row in the stack; not 0 for a separately stored expert.
   std::optional<u64> only_matrix{};  ///< Set if the product is for one expert of a stacked tensor.
-  bool rescales = product->magnitude != nullptr;  ///< To the magnitudes, after the sum.
+  bool rescales = product->magnitude != nullptr;  ///< Whether DoRA rescales the sum.
 };
 
 /// Calls `visit(name, value)` for everything that decides an update's values, as for a recipe.
@@ -58,8 +58,6 @@ void for_each_field(const Update& update, const auto& visit) {
         u64{std::bit_cast<u32>(update.scale)}})
     visit("update", number);
 }
-
-// A dense tensor of the output, and which recipes its values come from.
 
 /// A range of one recipe's result, and where it lands. All numbers count units of the flattened
 /// tensors: unit i of the range goes to  offset + i / run * stride + i % run.
@@ -92,9 +90,9 @@ struct OutputTensor {
   Shape shape;
   std::vector<Segment> segments;  ///< By offset; at least one.
 
-  // What adapters have done to it.
+  // The remaining fields record what adapters have done to the tensor.
   std::vector<Update> updates;  ///< Made in order, to the segments' values.
-  /// The base's own, if the segments are an adapter's. It still decides the type and the format.
+  /// The base's tensor, if an adapter has replaced it. That still decides the type and the format.
   std::shared_ptr<const OutputTensor> replaced;
   u64 adapter_checksum = 0;
 
@@ -122,7 +120,7 @@ struct OutputTensor {
   /// Whether the stored bytes, unchanged, are its values in `dtype`.
   bool can_be_copied_as(DType dtype) const { return updates.empty() && is_stored_as(dtype); }
 
-  /// The same for its values before any update.
+  /// Like `can_be_copied_as`, but ignores any updates.
   bool is_stored_as(DType dtype) const;
 
   /// The tensor belongs to the shard of these codes.

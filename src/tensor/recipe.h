@@ -1,4 +1,4 @@
-// How to decode one weight, as plain data. All that tells formats apart ends here.
+// How to decode one weight, as plain data. Code that takes a recipe need not know the format.
 //
 // A recipe names the stored tensor that holds the codes, says how they are packed, and lists the
 // parameters that give them their values. It holds no code and no weights, so it can be compared,
@@ -24,7 +24,7 @@ enum class Role : u8 {
 
   // These make the scales from the stored ones.
   scale_multiplier,  ///< One value for each matrix.
-  scale_divisor,     ///< Likewise. Multiplying by its reciprocal would round differently.
+  scale_divisor,     ///< One for each matrix. Multiplying by a reciprocal would round differently.
   first_scale_row,   ///< With `row_phase`: its last row is the first of the scales' grid.
   scale_codebook,    ///< The stored scales are bytes that index these 256 values,
   outer_scale,       ///< which are multiplied by one of these for each `block`, plus `constant`.
@@ -105,7 +105,7 @@ struct Recipe {
   const StoredTensor& codes() const { return *parts.front(); }
   bool quantized() const { return !format.empty(); }
 
-  /// What streaming counts: elements, or bytes for the dense types narrower than a byte.
+  /// The size in units, which are elements, or bytes for the dense types narrower than a byte.
   u64 units() const { return matrices * rows * columns; }
 
   /// Null if there is no such parameter.
@@ -125,7 +125,7 @@ struct Recipe {
 /// The recipe of a tensor that needs no parameters: one long row.
 Recipe plain_recipe(const StoredTensor& tensor);
 
-/// Gives a recipe that is one long row real rows, as transposing needs. Others stay as they are.
+/// Cuts a recipe that is one long row into `rows` by `columns`, for transposing. Others are kept.
 void reshape(Recipe& recipe, u64 rows, u64 columns);
 
 /// Calls `visit(name, value)` for everything that decides a recipe's values. A value is a `u64` or
@@ -168,7 +168,7 @@ void for_each_field(const Recipe& recipe, const auto& visit) {
   }
 }
 
-/// Every field, for a bug report.
+/// Prints every field of a recipe, for a bug report.
 std::string recipe_text(const Recipe& recipe);
 
 }  // namespace unquant

@@ -9,14 +9,13 @@
 
 namespace unquant {
 
-// The values that a format allows its parameters, checked alike for decoding and for encoding.
+// Decoding and encoding share these checks of the values that a format allows its parameters.
 
-/// Throws `Error` about the weight `name`, which has a `what` of this `value` against the `rule`.
+/// Throws `Error` to say that a parameter of the weight `name`, called `what`, breaks `rule`.
 [[noreturn]] void refuse_parameter(const std::string& name, const Recipe& recipe,
                                    std::string_view what, float value, std::string_view rule);
 
-/// Throws `Error` about the weight `name` unless all `values`, each of which is a `what`, are
-/// finite.
+/// Throws `Error` about the weight `name` unless all `values`, called `what`, are finite.
 void check_finite(const std::string& name, const Recipe& recipe, std::span<const float> values,
                   std::string_view what);
 
@@ -34,9 +33,9 @@ struct LoadedSlice {
 /// Whether slices of this recipe can point at its codes in the reader's batch.
 bool leaves_codes_in_place(const Recipe& recipe, const RangeReader& reader, const Decoder& decoder);
 
-/// The slice lies in the decoder's next arena, but for what it can point at in the reader's batch
-/// and in `rows`. Throws `Error`, about the tensor `name`, on a bad scale or table, before any
-/// kernel could act on it.
+/// Loads `region` into the decoder's next arena, except for data that the slice can point at in the
+/// reader's batch or in `rows`. Throws `Error`, about the tensor `name`, on a bad scale or table,
+/// before any kernel could act on it.
 LoadedSlice load_slice(const std::string& name, const Recipe& recipe, const Region& region,
                        RangeReader& reader, RowMap& rows, Decoder& decoder);
 

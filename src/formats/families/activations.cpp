@@ -5,7 +5,7 @@
 namespace unquant::activations {
 namespace {
 
-/// Some models have real vectors of these names, so more than one value needs other evidence.
+/// Some models have real vectors of these names, so any tensor but a scalar needs more evidence.
 bool is_run_time_extra(const Scope& scope, const StoredTensor& tensor) {
   const std::string_view name = tensor.name;
   const std::string_view last = last_component(name);

@@ -21,7 +21,7 @@ std::string refusal(const Description& about) {
   return other_width ? "AWQ at other than 4 bits" : "";
 }
 
-/// Some architectures divide the activation by these before the MLP's output projection.
+/// Folds the scales that some architectures divide the MLP's activation by into its output weight.
 void fold_activation_scales(Weight& weight, std::string_view module) {
   if (!is_one_of(last_component(module), {"dense_4h_to_h", "fc_out", "down_proj", "c_proj", "fc2"}))
     return;
@@ -74,7 +74,7 @@ std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tens
   if (last_component(name) != "scales") return std::nullopt;
   if (tensor.rank() == 2 && scope.about.method == "awq")
     return std::string(module_of(name)) + "weight";
-  // Left over, these would be lost or copied, and either corrupts the model.
+  // Activation scales that no weight has taken corrupt the model, whether dropped or copied.
   if (ends_with_any(name, {".act.scales", ".gelu_impl.scales"})) return tensor.name;
   return std::nullopt;
 }

@@ -1,12 +1,13 @@
 // bitsandbytes. In 4 bits, blocks run over the flattened weight, across the ends of its rows.
 //
-//   X                                    [N*K/2, 1]   nibbles, high first; labelled U8 or as any
-//   float X.quant_state.bitsandbytes__nf4      U8           JSON with the shape and the block size;
-//   or __fp4 X.quant_map                          F32 [16] X.absmax                             F32
-//   [blocks], or U8 codes if nested X.nested_absmax, .nested_quant_map   F32, if nested
+//   X                                   [N*K/2, 1]   nibbles, high first; U8 or any float type
+//   X.quant_state.bitsandbytes__nf4     U8           JSON with the shape and block size; or __fp4
+//   X.quant_map                         F32 [16]
+//   X.absmax                            F32 [blocks], or U8 codes if nested
+//   X.nested_absmax, .nested_quant_map  F32, if nested
 //
-//   W = quant_map[q] * absmax,  and nested:  absmax = nested_quant_map[code] * nested_absmax +
-//   offset
+//   W = quant_map[q] * absmax
+//   if nested, absmax = nested_quant_map[code] * nested_absmax + offset
 //
 // LLM.int8 has P.weight, I8 [N, K], and P.SCB, F32 [N]:  W = (q * SCB[n]) * (1/127).
 //
@@ -19,7 +20,7 @@
 namespace unquant::bitsandbytes {
 namespace {
 
-/// Returns whether they are nested.
+/// Adds the absmax scales to the recipe. Returns whether they are nested (quantized themselves).
 bool add_block_scales(Weight& weight, const Json& state, u64 block) {
   const std::string& name = weight.codes().name;
   const u64 blocks = ceil_div(weight.recipe.columns, block);
@@ -95,7 +96,7 @@ void recognize_8_bit(Weight& weight, std::string_view module) {
   weight.recipe.factor = 1.0F / 127;
 }
 
-/// Whether the config says that packed bytes are labelled as this float column is.
+/// Whether this float column has the type that bnb_4bit_quant_storage gives to packed bytes.
 bool looks_packed(const Weight& weight) {
   const StoredTensor& codes = weight.codes();
   return codes.shape[0] > 1 && codes.name.ends_with(".weight") &&

@@ -58,7 +58,7 @@ void describe(Description& about, Findings& findings) {
 /// What the header, or else a marker, says of `module`; null if neither does.
 Json find_label(const Description& about, std::string_view module) {
   if (!about.labels_layers) return {};
-  // Files are repacked with and without these in the tensors' names, and the metadata left as is.
+  // Repacking adds or strips these prefixes in the tensors' names, but leaves the metadata as is.
   const Json& labels = about.layer_labels;
   const Json* label = &labels[module];
   for (const std::string_view outer :
@@ -98,7 +98,7 @@ void describe_layer(const Scope& scope, std::string_view module, LayerSpec& spec
       spec.block = {*side, *side};
   }
 
-  // Another exporter writes these labels too, beside this key, and does not keep to the layout.
+  // ModelOpt's exporter, which this key marks, writes the same labels for another layout.
   const bool exported = scope.about.metadata.contains("quantization_config");
   const std::string_view assumed = scope.options.assumed("nvfp4");
   if (assumed.empty() ? format == "nvfp4" && !exported : assumed == "comfy")
@@ -196,7 +196,7 @@ void recognize_integers(Weight& weight, std::string_view module, const Json& lab
     undo_rotation(weight, label);
 }
 
-/// Bytes with a float scale, of which nothing says a word. Rotated rows look just the same.
+/// Handles I8 with a float scale and no label. It needs --assume, since rotated rows look the same.
 void recognize_unlabelled(Weight& weight, std::string_view module) {
   const Description& about = weight.about();
   if (weight.codes().dtype != DType::I8 || weight.codes().rank() < 2 || about.declared ||
@@ -233,7 +233,7 @@ void refuse_layout_keys(Weight& weight, const Json& label, bool may_be_rotated) 
   }
 }
 
-/// Takes the integers, and refuses the labels that no family of floats would know.
+/// Recognises ComfyUI's integer formats, and refuses any label that no float family decodes.
 void recognize(Weight& weight) {
   const bool bytes = weight.codes().dtype == DType::I8;
   const auto module =
@@ -304,7 +304,7 @@ void report_unstated_padding(Weight& weight, const Json& label) {
                 "no orig_shape to say how large it really is");
 }
 
-/// The grids and the pitches stay those of the padded matrix.
+/// Cuts a padded weight to its `orig_shape`. Its grids and pitches stay those of the padded matrix.
 void trim_padding(Weight& weight, std::string_view module) {
   if (!weight.about().labels_layers) return;  // Spares every other model the lookups below.
   const Json label = find_label(weight.about(), module);

@@ -25,7 +25,7 @@ namespace {
 
 using Schemes = std::vector<const Json*>;
 
-/// Early releases called it SparseML.
+/// Early releases of compressed-tensors gave their method as SparseML.
 bool is_its_method(const Description& about) {
   return is_one_of(about.method, {"compressed-tensors", "sparseml"});
 }
@@ -46,7 +46,7 @@ const Schemes& all_schemes(const Description& about) { return about.derived<Dist
 
 u64 bits_of(const Json& scheme) { return stated_count(scheme["num_bits"], "num_bits").value_or(8); }
 
-/// Those for integers, or for floats, of one width or (0) of any.
+/// The schemes for floats, or else for integers, of width `bits`; 0 stands for any width.
 Schemes schemes_for(const Description& about, bool floats, u64 bits = 0) {
   Schemes schemes = all_schemes(about);
   std::erase_if(schemes, [&](const Json* scheme) {
@@ -56,7 +56,7 @@ Schemes schemes_for(const Description& about, bool floats, u64 bits = 0) {
   return schemes;
 }
 
-/// What loaders will expect of the set.
+/// Notes what loaders will expect of the set, for `validate`'s serving checks.
 void describe_serving(Description& about) {
   const auto groups = about.setting("config_groups").members();
   const auto is_static = [](const Json::Member& group) {
@@ -99,7 +99,7 @@ void describe(Description& about, Findings& /*findings*/) {
   about.stored_dense |= cache_only || about.word("format") == "dense";
 }
 
-/// Others write these two keys too.
+/// Checks sparsity_config and transform_config, which other producers write too.
 std::string sparsity_or_transform_refusal(const Description& about) {
   const std::string_view sparsity = about.setting("sparsity_config")["format"].string();
   if (!is_one_of(sparsity, {"", "dense"})) return "the sparse format " + quote(sparsity);
@@ -145,7 +145,7 @@ void require_stated_parts(Weight& weight, std::string_view stem, const Schemes& 
   need("_zero_point",
        [](const Json* s) { return stated_flag((*s)["symmetric"], "symmetric") == false; });
   need("_g_idx",
-       [](const Json* s) {  // The library takes the other two as old spellings of the first.
+       [](const Json* s) {  // The library reads "dynamic" and true as old spellings of "group".
          const Json& order = (*s)["actorder"];
          return is_one_of(lowercase(order.string()), {"group", "dynamic"}) ||
                 order.boolean() == true;
@@ -183,7 +183,7 @@ void amend_fp8(Weight& weight, std::string_view /*module*/) {
   add_column_groups(weight, stem);
 }
 
-/// Up to 0.17 a word held only whole fields; from 0.18 the stream runs on. Nothing with no version.
+/// Whether words hold only whole fields, as they did before 0.18. Nothing if no version is stated.
 std::optional<bool> has_old_packing(const Description& about) {
   const std::string version = about.word("version");
   const auto numbers = split(version, '.');
@@ -223,7 +223,7 @@ std::vector<Coding> fitting_codings(const Weight& weight, u64 columns) {
   return codings;
 }
 
-/// Shapes alone may leave several: old 7-bit codes take as many words as 8-bit ones, for one.
+/// Chooses among the codings that fit the shape: old 7-bit codes take as many words as 8-bit ones.
 Coding packed_coding(const Weight& weight, std::string_view module, u64 columns) {
   std::vector<Coding> codings = fitting_codings(weight, columns);
   if (codings.empty()) {
@@ -245,8 +245,8 @@ Coding packed_coding(const Weight& weight, std::string_view module, u64 columns)
 
   const std::set<u64> targeted = weight.about().derived<GroupTargets>().widths_of(module);
   narrow_to([&](const Coding& coding) { return targeted.contains(coding.bits); });
-  // Targets name modules as they were in memory, which a checkpoint may not. So the words must
-  // agree.
+  // Targets name modules as they were in memory, which may differ from the stored names. So the
+  // spare bits in the words must confirm the choice.
   const auto is_borne_out = [&](const Coding& other) {
     const Coding& chosen = codings.front();
     if (other.packing != Packing::whole_words) return true;
@@ -292,7 +292,7 @@ Shape stated_shape(const Weight& weight, const StoredTensor& stated) {
   return shape;
 }
 
-/// For flat stacks with no shape tensor, whose rows fill their words.
+/// The dense shape of stacked experts that have no shape tensor. Their rows must fill their words.
 Shape implied_shape(const Weight& weight, std::string_view module) {
   std::set<u64> widths;
   for (const Json* scheme : schemes_for(weight.about(), false)) widths.insert(bits_of(*scheme));
@@ -391,7 +391,7 @@ void recognize_integers(Weight& weight) {
   add_column_groups(weight, names.stem);
 }
 
-/// The parts of a flat stack of experts.
+/// Maps a part of stacked experts, such as X_scale, to their dense name X.
 std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tensor) {
   if (!is_its_method(scope.about) || !contains(tensor.name, "experts.")) return std::nullopt;
   for (const std::string_view ending : {"_global_scale", "_scale", "_zero_point", "_shape"}) {
@@ -454,7 +454,7 @@ Family family() {
               .read = {"targets", "weights", "num_bits", "type", "symmetric", "strategy",
                        "block_structure", "actorder"},
               .tables = {"config_groups"},
-              // `refusal` has rules of its own for the last two.
+              // `refusal` checks sparsity_config and transform_config itself.
               .harmless = {"quantization_status", "global_compression_ratio", "observer*",
                            "zp_dtype", "*put_activations", "use_optimized_inference",
                            "run_compressed", "sparsity_config", "transform_config"},

@@ -61,7 +61,7 @@ void trim_bias(Weight& weight, std::string_view module, u64 padded, u64 outputs)
   weight.repair(slice_of(OutputTensor(*bias), 0, {outputs}));
 }
 
-/// Older files have no config that says so.
+/// Whether the set is EXL2. Older files have no config that says so, so tensor names count too.
 struct SetIsExl2 {
   bool value;
 
@@ -72,7 +72,7 @@ struct SetIsExl2 {
               })) {}
 };
 
-/// The converter saves these norms with their one row repeated for each head.
+/// The converter repeats the one row of q_norm and k_norm for each head. This keeps a single row.
 void repair_head_norm(Weight& weight) {
   const StoredTensor& norm = weight.codes();
   weight.begin(norm.name);
@@ -148,7 +148,7 @@ void recognize(Weight& weight) {
   trim_bias(weight, *module, padded, outputs);
 }
 
-/// Attention has a float `q_scale` of its own.
+/// Only an I32 `q_scale` is EXL2's: attention layers may have a float one for activations.
 std::optional<std::string> owner_of(const Scope& /*scope*/, const StoredTensor& tensor) {
   if (tensor.dtype != DType::I32 || last_component(tensor.name) != "q_scale") return std::nullopt;
   return std::string(module_of(tensor.name)) + "weight";

@@ -155,8 +155,7 @@ class ScaleRules {
   }
 
   /// musubi-tuner gives a weight [N, K] the scale [N, n, 1]. Its groups are always whole, so here
-  /// the
-  /// shapes do give their size.
+  /// the shapes do give their size.
   bool try_row_groups() {
     if (codes_.size() != 2 || shape_.size() != 3 || shape_[0] != codes_[0] || shape_[2] != 1 ||
         shape_[1] < 2 || codes_[1] == 0 || codes_[1] % shape_[1] != 0)
@@ -203,8 +202,8 @@ class ScaleRules {
     return false;
   }
 
-  /// Each part goes on where one of another weight ends, in the middle of that one's last block.
-  /// Its own scale's shape looks ordinary, so only the other weight's can tell.
+  /// Handles row parts that start inside the last block of another weight's parts (see mimo.cpp).
+  /// This weight's scale has an ordinary shape, so only the other weight's scale shows it.
   bool try_continued_parts(BlockSize block) {
     const RowParts& parts = spec_.row_parts;
     const WeightSet& set = weight_.scope().weights;
@@ -269,8 +268,8 @@ class ScaleRules {
       detail = fmt::format(": blocks of {}x{} would need {}", blocks.front().rows,
                            blocks.front().columns, shape_text(grid_shape(codes_, blocks.front())));
     }
-    // A size that is tried until it fits gives wrong values, so one that is stated is not
-    // questioned.
+    // Trying sizes until one fits gives wrong values, so --block-size is suggested only if no size
+    // is stated.
     const Description& about = weight_.about();
     if (!spec_.block && about.block_sizes.empty() && !blocks.empty()) {
       detail += about.declared ? "; if you know the size of the blocks, pass --block-size RxC"
@@ -286,7 +285,7 @@ class ScaleRules {
   const StoredTensor& scale_;
   const LayerSpec& spec_;
   const Shape& codes_;
-  Shape shape_;  // Of the scale, without axes that mean nothing.
+  Shape shape_;  // The scale's shape, without axes that mean nothing.
   DType element_;
 };
 
@@ -350,7 +349,7 @@ void recognize(Weight& weight) {
   }
 }
 
-/// --scale WEIGHT=SCALE
+/// Recognises an FP8 weight whose scale the user has named with --scale WEIGHT=SCALE.
 void recognize_paired(Weight& weight) {
   const StoredTensor& codes = weight.codes();
   if (!is_fp8(codes.dtype)) return;
@@ -358,7 +357,7 @@ void recognize_paired(Weight& weight) {
     const auto name = pair.scale_of(codes.name);
     if (!name) continue;
     const StoredTensor* scale = weight.scope().weights.find(*name);
-    // A pattern for the matrices catches the norms too.
+    // A `*` that is meant for the matrices matches norms too, which have no scale.
     if (!scale && !weight.is_lost(*name) && codes.rank() < 2 && contains(pair.weight, "*"))
       continue;
     weight.begin(codes.name);

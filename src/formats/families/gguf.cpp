@@ -23,7 +23,7 @@ bool is_nvfp4(const StoredTensor* tensor) {
   return tensor && tensor->blocks && tensor->blocks->kind == BlockKind::NVFP4;
 }
 
-/// Beside any other type, a tensor of such a name is a parameter of the model.
+/// Whether this is the scale of an NVFP4 weight. Beside other types, such a name is a parameter.
 bool serves_nvfp4_weight(const Weight& weight) {
   const std::string& name = weight.codes().name;
   return ends_with_any(name, {".scale", ".input_scale"}) &&
@@ -70,7 +70,7 @@ void refuse_if_scale_was_left(Weight& weight) {
   }
 }
 
-/// It takes the plain tensors too, so that no other family reads anything into their names.
+/// Claims a GGUF's plain tensors too, so that no other family reads anything into their names.
 void recognize(Weight& weight) {
   const WeightSet& weights = weight.scope().weights;
   if (!is_gguf(weights) || serves_nvfp4_weight(weight)) return;
@@ -95,7 +95,7 @@ void restore(const Description& about, Recognition& found, const Policy& policy)
   };
   found.prefers_f16 = weights.config.dtype() != DType::BF16 && has(DType::F16) && !has(DType::BF16);
 
-  // What is wrong with the files or the config would only be said again, less clearly.
+  // With damaged files or a bad config, restoring would only repeat those faults less clearly.
   if (weights.extent == WeightSet::Extent::whole &&
       (!weights.has_original || weights.config.model.is_object()))
     restore_tensors(found, weights, policy);

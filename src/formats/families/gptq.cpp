@@ -52,7 +52,7 @@ std::string auto_round_refusal(const Description& about) {
              : "";
 }
 
-/// These tools write AWQ too, with the same keys, and their oldest configs name no method.
+/// GPTQ's tools write AWQ too, with the same keys, and their oldest configs name no method.
 std::string refusal(const Description& about) {
   for (const auto& [pattern, overrides] : about.setting("dynamic").members()) {
     if (overrides["weight_scale_semantics"].is_set() && !about.reciprocal_scales)
@@ -130,7 +130,7 @@ void refuse_old_three_bit(const Weight& weight, const StoredTensor& zeros) {
     return text.starts_with(tool) &&
            parse_count(text.substr(tool.size(), text.find('.') - tool.size())).value_or(0) < 7;
   };
-  // What that made of symmetric zero points, for files that do not name their writer.
+  // How that bug stored symmetric zero points, which identifies files that do not name a writer.
   constexpr std::array<u32, 3> symmetric{0x0000'0000, 0xB6DB'6DB7, 0x4924'9249};
   const std::string start = zeros.file->read_text(zeros.offset, std::min<u64>(zeros.bytes, 12));
   const bool telltale = start.size() == 12 && std::memcmp(start.data(), symmetric.data(), 12) == 0;
@@ -176,7 +176,7 @@ void add_zero_points(Recipe& recipe, const StoredTensor& zeros, Version version)
         recipe.coding.bits == 3 ? Transform::plus_one_in_fields : Transform::plus_one_in_words;
 }
 
-/// Then a loader misses the bias, though it is zero.
+/// Whether the config gives `module` a bias, which loaders then expect even if it is zero.
 bool config_asks_for_bias(const Config& config, std::string_view module) {
   const auto says = [&](std::string_view key) { return config.model_setting(key).is_set(); };
   return says("use_bias") ||
@@ -249,7 +249,7 @@ u64 bytes_inspected(const Description& about, const StoredTensor& tensor) {
   const std::string_view part = last_component(tensor.name);
   if (about.method == "awq" || !is_one_of(part, {"g_idx", "qzeros", "bias"})) return 0;
   if (part != "bias") return first_piece_bytes;
-  // One that is all zeros is read to its end.
+  // A bias that is all zeros is read to its end.
   return about.weights.find(fmt::format("{}qweight", module_of(tensor.name))) ? 256 * KiB : 0;
 }
 

@@ -92,7 +92,7 @@ void describe_nvfp4(const Scope& scope, LayerSpec& spec) {
   if (stated.explicit_layout) {
     spec.nvfp4 = stated.explicit_layout;
   } else if (stated.wrote_nvfp4 && !spec.labelled && scope.about.layer_labels.is_null()) {
-    // That exporter writes the key whenever it pads, merges or tiles, and does not say which.
+    // The diffusion exporter writes its key if it pads, merges or tiles, but never says which.
     spec.nvfp4 = {.producer = "ModelOpt",
                   .scales = stated.exported ? Order::unstated : Order::rows};
     spec.nvfp4_hint = "if you know, pass --assume nvfp4=modelopt (untiled) or --assume nvfp4=tiled";
@@ -119,7 +119,7 @@ u64 tail_bytes(const StoredTensor& scales) {
   return std::min(scales.bytes, swizzle_rows * scales.shape.back());
 }
 
-/// No file records the padding. But the quantizer gives no real row a scale of zero.
+/// Trims padded rows. No file records them, but the quantizer gives no real row a scale of zero.
 void trim_padded_rows(Weight& weight) {
   Recipe& recipe = weight.recipe;
   if (!weight.about().metadata.contains(header_key) || recipe.coding.element != Element::e2m1 ||

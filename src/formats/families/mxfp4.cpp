@@ -115,7 +115,7 @@ void recognize(Weight& weight) {
   if (!weight.begun() && codes.rank() >= 2) recognize_rows(weight);
 }
 
-/// Real parameters have these names too, so the type must agree.
+/// Real parameters are called `scale` and `scales` too, so the type must be that of an exponent.
 std::optional<std::string> owner_of(const Scope& /*scope*/, const StoredTensor& tensor) {
   const std::string& name = tensor.name;
   if (!is_exponent(tensor.dtype)) return std::nullopt;

@@ -4,8 +4,8 @@
 //   P.weight_scale     E4M3 [N, K/16]   or for another group size, if the config states one
 //   P.weight_scale_2   F32 []           W = q * (s * g); or P.weight_global_scale: W = q * (s / g)
 //
-// Under the first names, producers differ in the order of the nibbles and of the scales, and the
-// shapes seldom show which. So a producer's family, or the user, must say.
+// Under the names P.weight and P.weight_scale_2, producers differ in the order of the nibbles and
+// of the scales, and the shapes seldom show which. So a producer's family, or the user, must say.
 //
 // Defined by NVIDIA/Model-Optimizer, modelopt/torch/quantization/qtensor/nvfp4_tensor.py.
 #include <algorithm>
@@ -28,7 +28,7 @@ Shape grid_shape(const Shape& packed, u64 group, Order order) {
   return with_last_axes(packed, 2, {grid[0], grid[1]});
 }
 
-/// Those that explain the scales' shape. A size that the config states beats the usual one.
+/// The group sizes that explain the scales' shape. One that the config states beats the usual 16.
 std::vector<u64> fitting_groups(const Description& about, const Shape& packed, const Shape& scales,
                                 Order order) {
   const auto fits = [&](u64 group) { return grid_shape(packed, group, order) == scales; };

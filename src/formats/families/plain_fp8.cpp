@@ -32,7 +32,7 @@ class Suspects {
     by_size_.try_emplace({tensor.elements(), tensor.shape}, &tensor);
   }
 
-  /// One with one value, a value for each row, or a grid no finer than the weight.
+  /// Finds a tensor with one value, one for each row, or a grid no finer than the weight.
   const StoredTensor* find_scale(const Shape& weight) const {
     const auto single = by_size_.lower_bound({1, {}});
     if (single != by_size_.end() && single->first.first == 1) return single->second;
@@ -57,7 +57,7 @@ class Suspects {
 using SuspectsByModule = std::unordered_map<std::string_view, Suspects>;
 
 std::string pairing_advice(const std::string& weight, const std::string& scale) {
-  // The flag has no way to escape the two characters that it gives a meaning to.
+  // --scale cannot escape `=` or `*` in a name.
   if ((weight + scale).find_first_of("=*") != std::string::npos) return {};
   return fmt::format(": if it is, pair them with --scale {}", shell_word(weight + "=" + scale));
 }

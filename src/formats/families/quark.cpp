@@ -137,7 +137,7 @@ void describe_layer(const Scope& scope, std::string_view module, LayerSpec& spec
   spec.column_scales = word(weight, "qscheme") == "per_channel" && (axis == 1 || axis == -1);
 }
 
-/// Gemma 3n has a real `correct_output_scale`, so the weight that one scales must be there.
+/// X_output_scale is an extra only beside a quantized X: Gemma 3n has a real correct_output_scale.
 bool is_run_time_extra(const Scope& scope, const StoredTensor& tensor) {
   const auto name = strip_suffix(tensor.name, "_output_scale");
   const StoredTensor* weight = name ? scope.weights.find(*name) : nullptr;

@@ -117,7 +117,7 @@ class Subclass {
                    quote(type_), other_release_advice);
   }
 
-  /// First of all, so that they go with the weight if it is refused.
+  /// Takes every listed part up front, so that all of them go with the weight if it is refused.
   void take_parts(const Json& listed) {
     if (std::string codes = part_name(weight_.name, "qdata"); codes != weight_.codes().name)
       missing_ = std::move(codes);
@@ -183,7 +183,7 @@ class Subclass {
                      stated.text());
   }
 
-  /// Some releases leave out the axes of one cell.
+  /// Checks the shape of a grid, allowing for releases that leave out axes of length 1.
   void expect_grid(const StoredTensor& part, bool (*accepts)(DType), const Shape& grid) const {
     weight_.expect(part, accepts, part.shape);
     const auto squeezed = [](Shape shape) {
@@ -209,7 +209,7 @@ class Subclass {
     return add_grid(role, part);
   }
 
-  /// Of MX and NVFP4: bytes, which may be swizzled.
+  /// Adds the block scales of an MX or NVFP4 weight, which are bytes and may be swizzled.
   Parameter& add_block_scales(bool (*accepts)(DType)) {
     const StoredTensor& scales = need("scale");
     if (stated_flag(attributes_["is_swizzled_scales"], "is_swizzled_scales") != true)
@@ -357,12 +357,12 @@ void recognize(Weight& weight) {
   }
 
   const std::string codes = part_name(owner->second, "qdata");
-  if (name != codes && weight.peek(codes)) return;  // It is taken when their turn comes.
+  if (name != codes && weight.peek(codes)) return;  // The codes will take this part later.
   weight.begin(owner->second);
   Subclass(weight, catalogue.entries.at(owner->second)).recognize();
 }
 
-/// A weight that has lost all of its parts has left only its description.
+/// Reports weights that a header describes, but of which no part is stored.
 void review(const Scope& scope, std::span<const OutputTensor> /*weights*/,
             std::vector<Finding>& findings) {
   if (scope.weights.extent != WeightSet::Extent::whole) return;

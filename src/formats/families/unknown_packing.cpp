@@ -23,7 +23,7 @@ void refuse_named_codes(Weight& weight) {
 /// The names that contain "scale", sorted.
 struct ScaleNames {
   std::vector<std::string_view> sorted;
-  std::unordered_map<std::string_view, const StoredTensor*> by_module;  ///< The first of each.
+  std::unordered_map<std::string_view, const StoredTensor*> by_module;  ///< Each module's first.
 
   explicit ScaleNames(const Description& about) {
     for (const StoredTensor* tensor : about.weights.tensors) {
@@ -92,7 +92,7 @@ void recognize(Weight& weight) {
   }
 }
 
-/// Pairing some weights by hand must not let the others through.
+/// Under --no-detect, pairing some weights with --scale must not let other packed codes through.
 void recognize_undetected(Weight& weight) {
   if (!weight.options().detect && weight.scope().found_quantized) recognize(weight);
 }

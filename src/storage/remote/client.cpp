@@ -133,7 +133,7 @@ void Client::back_off(const Subject& subject, const Response& failure, size_t& r
   const u64 seconds = std::max(seconds_before_retry[retries++], asked);
   const Clock::time_point end = Clock::now() + std::chrono::seconds(seconds);
   if (asked > 0) {
-    // Every connection is told the same, which is said once.
+    // Every connection is asked to wait at the same time, so the wait is announced only once.
     const std::lock_guard lock(mutex_);
     if (end > announced_until_) {
       announced_until_ = end + std::chrono::seconds(1);
@@ -160,7 +160,7 @@ Url follow_safely(const Subject& subject, const Url& from, const std::string& re
 
 namespace {
 
-/// "HTTP 403: 'the server's own words'". A server may repeat what it was sent, secrets and all.
+/// Formats "HTTP 403: 'the server's own words'", masking any secrets that the server has echoed.
 std::string status_and_reason(const Request& request, const Response& response,
                               const Environment& environment) {
   std::string reason(response.header("x-error-message"));
@@ -191,7 +191,7 @@ std::string status_and_reason(const Request& request, const Response& response,
               : fmt::format("another token than that in {}", environment.token_source));
 }
 
-/// The Hub's own code says more than the status does.
+/// Throws if the Hub's X-Error-Code is a known one, since that says more than the status does.
 void check_error_code(const Subject& subject, const Response& response,
                       const Environment& environment) {
   const std::string_view code = response.header("x-error-code");

@@ -1,4 +1,4 @@
-// Requests from any thread, and what to say when a server refuses one.
+// The HTTP client, and the errors that it throws when a server refuses a request.
 #pragma once
 
 #include <condition_variable>
@@ -11,17 +11,17 @@
 
 namespace unquant::remote {
 
-// Requests from any thread, over a few shared connections. All that decides where a request goes,
-// and so who sees the token, is here.
+// The client sends requests from any thread over a few shared connections. It alone decides where a
+// request goes, and so who sees the token.
 
 /// What a request is about, in words that are safe to print.
 struct Subject {
   std::string name;                    ///< As reports give it.
-  std::optional<Revision> revision{};  ///< If it is on the Hub. Nothing else gets the token.
+  std::optional<Revision> revision{};  ///< Set for the Hub only; no other gets the token.
   std::string path{};                  ///< In the repository.
 };
 
-/// Nothing more of a source can be trusted once its server has failed.
+/// Throws a fatal `Error`, since nothing more of a source can be trusted once its server fails.
 template <class... Args>
 [[noreturn]] void give_up(Code code, const Subject& subject, fmt::format_string<Args...> message,
                           Args&&... args) {
@@ -39,7 +39,7 @@ struct Request {
   std::string range{};  ///< "FIRST-LAST"
 };
 
-/// Told what a user would want to know at once. Any thread may call them.
+/// Callbacks for messages that the user should see at once. Any thread may call them.
 struct Listeners {
   std::function<void(std::string_view line)> pinned = [](std::string_view) {};
   std::function<void(std::string_view line)> waiting = [](std::string_view) {};
@@ -56,10 +56,10 @@ class Client {
   const Environment& environment() const { return environment_; }
   const Listeners& listeners() const { return listeners_; }
 
-  /// One attempt, with its redirects.
+  /// Makes one attempt at the request, and follows its redirects.
   Response send(const Request& request, Receiver& receiver);
 
-  /// As many attempts as it takes to get an answer, which may be a refusal. It holds its body.
+  /// Retries until the server gives an answer, which may be a refusal. The response holds the body.
   Response ask(const Request& request);
 
   /// Waits before another attempt and counts it in `retries`, or throws if there were enough.
@@ -85,13 +85,13 @@ class Client {
 /// Where a redirect or a link leads. Throws if that is less safe than where it came from.
 Url follow_safely(const Subject& subject, const Url& from, const std::string& reference);
 
-// From a server's refusal to a finding that says what to do about it.
+// These functions turn a server's refusal into a finding that says what to do about it.
 
 /// Throws the `Error` for a response that is neither a success nor worth retrying.
 [[noreturn]] void fail_refused(const Request& request, const Response& response,
                                const Environment& environment);
 
-/// The same for a signed URL that is refused although it is new.
+/// Like `fail_refused`, for a signed URL that is refused although it was just issued.
 [[noreturn]] void fail_signature_refused(const Request& request, const Response& response,
                                          const Environment& environment);
 

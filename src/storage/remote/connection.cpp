@@ -167,7 +167,7 @@ void read_token(const Path& home, Environment& environment) {
   }
 }
 
-/// The libcurl of a package knows only the place that its own builder had for them.
+/// Finds the system's CA bundle, since a packaged libcurl knows only the path on its build machine.
 std::string system_certificates() {
   for (const char* bundle : {
            "/etc/ssl/certs/ca-certificates.crt",                 // Debian, Ubuntu, Arch
@@ -282,7 +282,7 @@ class Transfer {
   }
 
  private:
-  /// The body of a refusal is read to keep the connection, which a longer one is not worth.
+  /// A refusal's body is read so that the connection can be reused, but only up to this size.
   static constexpr size_t longest_refusal = 64 * KiB;
 
   bool advance() {
@@ -298,7 +298,7 @@ class Transfer {
     return header + body;
   }
 
-  /// Does its work once, when all the headers are known to have come.
+  /// Records the status and the headers, once, after all of them have arrived.
   void begin() {
     if (std::exchange(begun_, true)) return;
     curl_easy_getinfo(easy_, CURLINFO_RESPONSE_CODE, &response_.status);

@@ -12,18 +12,16 @@
 
 namespace unquant::remote {
 
-// What a server has answered, and the headers of it that have a syntax of their own.
-
 struct Response {
-  Url url;  ///< That answered, after any redirects.
+  Url url;  ///< The URL that answered, after any redirects.
   long status = 0;
   std::map<std::string, std::string, std::less<>> headers;  ///< By name in lower case.
-  std::string body;   ///< Unless a `Receiver` took it. Of a refusal, only the start.
+  std::string body;   ///< Empty if a `Receiver` took it; cut short for a refusal.
   std::string fault;  ///< Why the exchange broke off, if it did.
   bool fault_is_lasting = false;
   u64 retry_after = 0;  ///< The seconds that `Retry-After` asks a client to wait.
 
-  /// Empty if there is none. Several of one name are joined with commas.
+  /// The header's value, or empty. Several headers of one name are joined with commas.
   std::string_view header(std::string_view name) const;
 
   bool has_content() const { return status == 200 || status == 206; }
@@ -43,7 +41,7 @@ struct Response {
   std::optional<std::string> next_page() const;
 };
 
-/// "bytes FIRST-LAST/TOTAL"
+/// A Content-Range header: "bytes FIRST-LAST/TOTAL".
 struct ContentRange {
   u64 first;
   u64 last;
@@ -53,7 +51,6 @@ struct ContentRange {
 /// Nothing unless the range lies inside a known total.
 std::optional<ContentRange> parse_content_range(std::string_view text);
 
-/// Without white space at either end.
 std::string_view trimmed(std::string_view text);
 
 // The settings that the environment holds, read as huggingface_hub reads them.
@@ -91,10 +88,10 @@ class Receiver {
 
 enum class Method : u8 { get, head };
 
-/// For one thread at a time. It follows no redirect, and retries nothing.
+/// A connection serves one thread at a time. It follows no redirect, and retries nothing.
 class Connection {
  public:
-  /// One to the Hub, and one to where its files are stored.
+  /// One socket goes to the Hub, and one to the server that stores its files.
   static constexpr long most_sockets = 2;
 
   explicit Connection(const Environment& environment);

@@ -70,7 +70,7 @@ class ContentCheck {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  /// Some thread is reading it or holding it, or else it has been copied aside.
+  /// A range that awaits hashing: a thread is reading or holding it, or it has been copied aside.
   struct Range {
     u64 end;
     std::vector<u8> aside{};
@@ -210,7 +210,7 @@ class ContentCheck {
   std::mutex mutex_;
   std::condition_variable changed_;
   u64 changes_ = 0;
-  u64 position_ = 0;  // All before it has been hashed.
+  u64 position_ = 0;  // The bytes before this offset have been hashed.
   bool hashing_ = false;
   Ranges ranges_;
   std::optional<u64> spare_bytes_;  // Set once the whole file is expected.

@@ -1,4 +1,4 @@
-// Holding a file of the Hub to its listed hash, with no second download.
+// Verifying a file of the Hub against its listed hash, without downloading it twice.
 //
 // A hash takes its bytes in order, but they arrive in ranges, over many connections, and a weight's
 // scales may lie far from its codes. So each range is hashed when its turn comes. Until then it is

@@ -17,7 +17,7 @@ using simdjson::SUCCESS;
 
 constexpr size_t most_pages = 10'000;  // Of 1,000 entries each.
 
-/// The endpoint may have a path of its own.
+/// Appends `path` to the endpoint, which may have a path of its own.
 Url below_endpoint(const Url& endpoint, const std::string& path) {
   const std::string top = endpoint.path.substr(0, endpoint.path.find_last_not_of('/') + 1);
   std::optional<Url> url = endpoint.follow(top + path);

@@ -7,14 +7,14 @@
 
 namespace unquant::remote {
 
-// The Hub's three questions: which commit a revision is, which files that has, and where one is.
-// huggingface_hub's hf_api.py and file_download.py define them.
+// The Hub's API gives a revision's commit, that commit's files, and each file's location.
+// huggingface_hub's hf_api.py and file_download.py define the requests.
 
 struct ListedFile {
   u64 size = 0;
   std::string content_id;  ///< A hash of the bytes.
-  bool in_lfs = false;  ///< Then that is their SHA-256, and otherwise Git's hash of them as a blob.
-  std::string xet_id{};  ///< The hash by which the Hub's storage may know them.
+  bool in_lfs = false;     ///< If so the hash is SHA-256; otherwise it is Git's blob hash.
+  std::string xet_id{};    ///< The hash by which the Hub's storage may know them.
 
   bool operator==(const ListedFile&) const = default;
 };
@@ -28,7 +28,7 @@ bool is_plain_path(std::string_view path);
 /// Whether it is a SHA-1 or a SHA-256 in hexadecimal, as a commit or a content id is.
 bool is_hash(std::string_view text);
 
-/// Every later request names this commit, so a push during the run changes nothing.
+/// Resolves a revision to a commit. Later requests name that, so a push mid-run changes nothing.
 std::string pin_commit(Client& client, const Subject& repository, const Revision& revision);
 
 Listing list_files(Client& client, const Subject& repository, const Revision& revision,
@@ -64,7 +64,7 @@ class Snapshot {
   /// The files that the commit has, fetched or not, as far as the cache has a record of them.
   std::vector<Path> recorded_paths() const;
 
-  /// The same that a listing gives, if the file is a link to a blob.
+  /// The content id that a listing would give, if the file is a link to a blob.
   std::optional<std::string> content_id(const std::string& path) const;
 
   /// The file, under the name and the description that it has as part of the repository.

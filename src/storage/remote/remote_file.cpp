@@ -114,7 +114,7 @@ std::atomic<u64> heads_kept{0};
 
 constexpr u64 longest_range = 16 * MiB;
 
-/// A signed URL that is refused has probably expired. If two new ones are too, that is not why.
+/// A refused signed URL has probably expired, unless this many new ones are refused as well.
 constexpr u64 most_renewals_in_vain = 2;
 
 std::unique_lock<std::timed_mutex> lock_interruptibly(std::timed_mutex& mutex) {
@@ -232,7 +232,7 @@ void RemoteFile::fetch(u64 offset, std::span<u8> out) {
   }
 }
 
-/// One attempt. Returns how many bytes it got, when it is time for the next.
+/// Makes one attempt, and backs off if it should be retried. Returns how many bytes it got.
 u64 RemoteFile::fetch_some(u64 offset, std::span<u8> out, size_t& retries) {
   const Whereabouts place = locate();
   RangeReceiver receiver(subject_, version_, offset, out);
@@ -279,7 +279,7 @@ RemoteFile::Whereabouts RemoteFile::locate() {
   return {served_at_.value_or(url_), generation_};
 }
 
-/// Later reads skip the redirects that led there.
+/// Remembers the URL that served the bytes, so that later reads skip the redirects.
 void RemoteFile::note_served(const Whereabouts& asked, const Url& by) {
   const auto lock = lock_interruptibly(locating_);
   renewals_in_vain_ = 0;

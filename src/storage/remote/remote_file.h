@@ -8,8 +8,8 @@
 
 namespace unquant::remote {
 
-// The checks between a server's answer and a decoder: a byte counts only if the answer shows that
-// it is the byte that was asked for, of the same version of the file as all others.
+// Every response is checked before its bytes reach a decoder: it must show that they are the range
+// that was asked for, from the same version of the file as all earlier reads.
 
 /// What tells one version of a file from another.
 struct FileVersion {
@@ -46,8 +46,8 @@ class RangeReceiver final : public Receiver {
   std::span<u8> out_;
 
   std::string host_;
-  u64 position_ = 0;        // In the file, of the next byte to arrive.
-  u64 end_ = 0;             // Of the bytes that are wanted from this answer.
+  u64 position_ = 0;        // The file offset of the next byte to arrive.
+  u64 end_ = 0;             // The end of the bytes wanted from this answer.
   bool measuring_ = false;  // The answer is the whole file, and only its end will show its size.
 };
 
@@ -56,7 +56,7 @@ class RemoteFile {
   /// A file of the Hub, whose size is listed. Nothing is asked until it is read.
   RemoteFile(Client& client, Subject subject, Url url, const ListedFile& listed);
 
-  /// Any other, whose start is fetched at once to learn its version.
+  /// A file on any other server. Its start is fetched at once to learn its version.
   RemoteFile(Client& client, Subject subject, Url url);
 
   FileVersion version() const { return version_.value_or(FileVersion{}); }
@@ -66,14 +66,14 @@ class RemoteFile {
   /// Fetches these bytes now, and serves later reads of them from memory.
   void keep(u64 offset, u64 length);
 
-  /// Every answer is checked, so this asks nothing. It throws what any read has found.
+  /// Throws if any read has found the file changed or gone. It makes no request of its own.
   void check_unchanged() const;
 
  private:
   /// Where the bytes are served, which for a large file of the Hub is a URL that expires.
   struct Whereabouts {
     Url url;
-    u64 generation = 0;  ///< How many before it were refused.
+    u64 generation = 0;  ///< How many earlier URLs were refused.
   };
 
   bool claim_room_for_head();
@@ -102,7 +102,7 @@ class RemoteFile {
   std::map<u64, std::vector<u8>> kept_;  // By offset.
   bool head_claimed_ = false;
   std::string announced_xet_id_;
-  std::optional<Finding> loss_;  // That the file is gone, or is another.
+  std::optional<Finding> loss_;  // Set once a read finds the file gone or changed.
 };
 
 std::unique_ptr<Input> open_remote_input(std::shared_ptr<RemoteFile> file, const std::string& name,

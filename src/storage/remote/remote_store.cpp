@@ -15,7 +15,7 @@
 namespace unquant::remote {
 namespace {
 
-/// With an identity that no local file has, and no other remote one.
+/// Describes a remote file or folder, with a device and inode that no other file has.
 FileInfo new_remote_info(FileInfo::Kind kind, u64 size = 0) {
   static std::atomic<u64> made{0};
   return {.kind = kind, .device = UINT64_MAX, .inode = ++made, .size = size};
@@ -109,7 +109,7 @@ class ListedRepository final : public Tree {
   Snapshot cached_;
   Listing listing_;
   std::map<std::string, Folder> folders_;
-  std::map<std::string, File> files_;  // Those that were asked for.
+  std::map<std::string, File> files_;  // Filled on first use.
 };
 
 class OfflineRepository final : public Tree {

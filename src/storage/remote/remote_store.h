@@ -28,10 +28,10 @@ class Tree {
 
   virtual std::optional<FileInfo> find(const std::string& path) = 0;
 
-  /// Sorted.
+  /// The names in `folder`, sorted.
   virtual std::vector<std::string> list(const std::string& folder) = 0;
 
-  /// Of a file that `find` has described as `info`, and that reports will call `name`.
+  /// Opens a file that `find` has described as `info`. Reports will call it `name`.
   virtual std::unique_ptr<Input> open(const std::string& path, const std::string& name,
                                       const FileInfo& info) = 0;
 };
@@ -49,8 +49,8 @@ class RemoteStore final : public Store {
   RemoteStore(std::unique_ptr<Store> local, Environment environment, Listeners listeners)
       : local_(std::move(local)), client_(std::move(environment), std::move(listeners)) {}
 
-  /// Returns the name to use for `url` from now on. It makes no request, and is not for use while
-  /// other threads are. Throws a usage `Error` if the URL is not one that can be read.
+  /// Returns the name to use for `url` from now on. It makes no request, and must not run while
+  /// other threads use the store. Throws a usage `Error` if the URL is not one that can be read.
   std::string admit(const std::string& url);
 
   std::optional<FileInfo> find(const Path& path) const override;

@@ -40,7 +40,7 @@ Url take_apart(const UrlHandle& url) {
           .password = url_part(url, CURLUPART_PASSWORD)};
 }
 
-/// Of what follows "://".
+/// Strips the credentials and the query from `rest`, the part of a URL after "://".
 std::string_view without_credentials_and_query(std::string_view rest) {
   // A password that was typed as it is may have any character in it.
   const size_t at = rest.rfind('@');
@@ -135,7 +135,7 @@ std::string_view take_part(std::string_view& path) {
   return part;
 }
 
-/// A revision is one part, except that of a pull request.
+/// Removes the revision from `path`. It is one component, except for a pull request's refs/pr/N.
 std::string take_revision(std::string_view& path) {
   std::string_view rest = path;
   if (take_part(rest) == "refs" && take_part(rest) == "pr") {
@@ -223,7 +223,7 @@ Address parse_address(const std::string& text, const Url& endpoint) {
          "http:// URL",
          scheme);
   }
-  // It is not repeated, because there is no telling where its secrets are.
+  // The error does not quote an invalid URL, because there is no telling where its secrets are.
   std::optional<Url> url = Url::parse(text);
   if (!url) fail(Code::usage, {}, "an argument that starts with {} is not a valid URL", scheme);
   if (auto page = parse_hub_page(*url, endpoint)) return std::move(*page);

@@ -9,10 +9,8 @@
 
 namespace unquant::remote {
 
-// URLs, as libcurl reads them, and how to speak of one without giving away its secrets.
-
 struct Url {
-  std::string text;       ///< All of it. This is for requests, and never for people.
+  std::string text;       ///< The whole URL, for requests only: it may hold secrets.
   std::string scheme;     ///< In lower case.
   std::string authority;  ///< The host in lower case, and the port unless it is the scheme's own.
   std::string path;       ///< Still percent-encoded, as are the rest.
@@ -36,7 +34,7 @@ struct Url {
 /// Percent-encodes all but letters, digits and "-._~".
 std::string escape(std::string_view text);
 
-/// The same, but for the slashes.
+/// Like `escape`, but leaves slashes as they are.
 std::string escape_path(std::string_view path);
 
 std::string unescape(std::string_view text);
