@@ -149,10 +149,11 @@ build_id = static_library(
   override_options: ['unity=off'],
 )
 
-# GCC takes ten minutes to instrument the vector kernels for UBSan, and seconds for ASan alone.
-kernel_flags = []
+# These instruction sets have no kernels, and each would still cost a pass over Highway's headers.
+kernel_flags = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)']
+# Instrumenting the vector kernels takes minutes for UBSan, and seconds for ASan alone.
 if 'address' in get_option('b_sanitize')
-  kernel_flags = ['-fno-sanitize=undefined', '-fno-sanitize-address-use-after-scope']
+  kernel_flags += ['-fno-sanitize=undefined', '-fno-sanitize-address-use-after-scope']
 endif
 
 simd_kernels = static_library(

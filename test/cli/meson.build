@@ -60,6 +60,6 @@ foreach module : modules
     suite: ['cli'] + (module in with_threads ? ['threads'] : []),
     # It mostly sleeps, so it starts first.
     priority: module == 'remote.test_retries' ? 1 : 0,
-    kwargs: with_faults,
+    kwargs: module == 'test_limits' ? unscribbled : with_faults,
   )
 endforeach

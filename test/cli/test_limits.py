@@ -31,6 +31,8 @@ class Absurdities(ProgramTest):
 
     @needs_plain_build
     def test_100_mb_headers_of_nonsense(self):
+        some = b"".join(b'"@%03x":0,' % i for i in range(4096))
+        distinct_keys = b"".join(some.replace(b"@", b"%x" % i) for i in range(2200))
         for code, header in (
             (
                 "limit-exceeded",
@@ -38,7 +40,7 @@ class Absurdities(ProgramTest):
             ),
             ("limit-exceeded", b'{"t":%s%s}' % (b"[" * 49_000_000, b"]" * 49_000_000)),
             ("duplicate-key", b'{%s"t":0}' % (b'"t":0,' * 16_000_000)),
-            ("bad-entry", b'{%s"t":0}' % b"".join(b'"%x":0,' % i for i in range(9_000_000))),
+            ("bad-entry", b'{%s"t":0}' % distinct_keys),
         ):
             with self.subTest(header[:20]):
                 self.answers(checkpoint(frame(header)), 1, code, ["validate"])

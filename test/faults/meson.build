@@ -30,6 +30,10 @@ with_faults = on_program + {
   'depends': [unquant, faults, mounts],
 }
 
+# Meson has the allocator scribble over every buffer, which shows output bytes that nothing wrote. The
+# tests in cli see those, and here it would add a third to thousands of runs of one conversion.
+unscribbled = with_faults + {'env': with_faults['env'] + {'MALLOC_PERTURB_': '0'}}
+
 foreach case : [
   'test_continuing',
   'test_faults.Crashes',
@@ -58,6 +62,6 @@ foreach case : [
     python,
     args: [unittest, 'faults.' + case],
     suite: ['faults'] + further_suites.get(case, []),
-    kwargs: with_faults,
+    kwargs: unscribbled,
   )
 endforeach
