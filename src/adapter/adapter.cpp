@@ -50,6 +50,8 @@ void take_trained_settings(SideFiles& files, const Path& name, const Json& old_c
   }
 }
 
+/// Overlays the side files of `base` with those of `folder`, where the adapter is the file
+/// `weights`. Reports other weights in the folder that the merged model would lack.
 class TrainedFiles {
  public:
   TrainedFiles(const Path& folder, const Path& weights, Checkpoint& base, Findings& findings)
@@ -197,15 +199,6 @@ class TrainedFiles {
   std::vector<Path> replaced_;
 };
 
-}  // namespace
-
-TrainedChanges bring_trained_files(const Path& folder, const Path& weights, Checkpoint& base,
-                                   Findings& findings) {
-  return TrainedFiles(folder, weights, base, findings).bring();
-}
-
-namespace {
-
 struct LoraSuffix {
   std::string_view text;
   const StoredTensor* LoraModule::*place;
@@ -302,7 +295,7 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
          "it has no tensor to merge; was it saved from a sharded model, without gathering it?");
   }
   adapter.checksum = hash_of_text(text);
-  adapter.files = bring_trained_files(folder, weights, base, findings);
+  adapter.files = TrainedFiles(folder, weights, base, findings).bring();
   return adapter;
 }
 

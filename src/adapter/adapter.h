@@ -28,11 +28,6 @@ struct TrainedChanges {
   std::optional<u64> grown_token_count;  ///< The new tokenizer's size, if it has grown.
 };
 
-/// Overlays the side files of `base` with those of `folder`, where the adapter is the file
-/// `weights`. Reports other weights in the folder that the merged model would lack.
-TrainedChanges bring_trained_files(const Path& folder, const Path& weights, Checkpoint& base,
-                                   Findings& findings);
-
 /// The adapter's tensors for one module of the base. Any of them may be null.
 struct LoraModule {
   const StoredTensor* a = nullptr;

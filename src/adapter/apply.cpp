@@ -10,6 +10,7 @@
 #include "tensor/factors.h"
 
 namespace unquant {
+namespace {
 
 // An adapter's effect on the embedding and the head together: their length, and their tie.
 //
@@ -73,8 +74,6 @@ class TokenTensors {
   std::optional<u64> new_size_;
 };
 
-namespace {
-
 bool is_any_head(std::string_view name) {
   return is_head_name(name) ||
          is_one_of(name, {"embed_out.weight", "output.weight", "proj_out.weight"});
@@ -113,8 +112,6 @@ bool has_head_of_its_own(std::string_view architecture) {
   return ends_with_any(architecture, {"ForMaskedLM", "ForPreTraining"});
 }
 
-}  // namespace
-
 TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base, SideFiles& files)
     : set(model_set), files_(files) {
   const std::vector<OutputTensor>& inputs = set.embeddings.inputs;
@@ -123,7 +120,7 @@ TokenTensors::TokenTensors(ModelSet& model_set, BaseNames& base, SideFiles& file
   for (BaseTensor& tensor : base.all()) {
     if (tensor.set != &set) continue;
     const bool is_input = std::ranges::count(inputs, tensor.name, &OutputTensor::name) > 0;
-    if (is_input) embeddings.push_back(&tensor);
+    if (is_input && tensor.tensor) embeddings.push_back(&tensor);
     if (is_any_head(tensor.name)) heads.push_back(&tensor);
     if ((is_input || is_any_head(tensor.name) ||
          ends_with_components(tensor.name, "lm_head.bias")) &&
@@ -224,8 +221,6 @@ void TokenTensors::edit_configs() const {
       state("tie_word_embeddings", "false", true);
   }
 }
-
-namespace {
 
 /// Whether two updates, for tensors of one shape, add the same values.
 bool are_same(const Update& x, const Update& y) {

@@ -243,11 +243,12 @@ bool Json::operator==(const Json& other) const {
   if (file_ && source_ == other.source_) return true;
   if (is_array()) return std::ranges::equal(items(), other.items());
   if (is_object()) return std::ranges::equal(members(), other.members());
-  // NaN, the infinities and huge integers all read as -1, and are yet different numbers.
-  const bool is_masked =
-      number() == -1 && !(source_.starts_with("-1") && other.source_.starts_with("-1"));
-  return !is_masked && boolean() == other.boolean() && number() == other.number() &&
-         string() == other.string();
+  // A long number may have lost digits, and NaN and the infinities all read as -1.
+  const auto is_exact = [](std::string_view text) {
+    return text.size() <= 15 && text.find_first_not_of("0123456789+-.eE") == std::string_view::npos;
+  };
+  if (number()) return number() == other.number() && is_exact(source_) && is_exact(other.source_);
+  return boolean() == other.boolean() && string() == other.string();
 }
 
 std::string Json::text() const {

@@ -98,7 +98,7 @@ class Opener {
     return std::nullopt;
   }
 
-  /// The root's files in other containers, such as GGUF. They count only if it has no safetensors.
+  /// The root's files in other containers. They count only if it has no safetensors.
   std::vector<std::string> self_grouping_files() const {
     const std::vector<std::string> names = store_->list(checkpoint_.root);
     std::vector<std::string> found;

@@ -112,10 +112,11 @@ std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
 void refuse_unfitting_config(const Config& config, const MergeReport& merge, Findings& findings) {
   if (!config.model.is_object()) return;
   const auto report = [&](Code code, const std::string& setting) {
-    findings.add(code, {config.path},
-                 "it does not fit the merged weights, and no config is written with "
-                 "them; give folders as SOURCE and DEST, or set {} in a copy and pass --allow {}",
-                 setting, info(code).name);
+    findings.add(
+        code, {config.path},
+        "it does not fit the merged weights, and no config is written with "
+        "them; give folders as the source and DEST, or set {} in a copy and pass --allow {}",
+        setting, info(code).name);
   };
   if (merge.untied) report(Code::tied_head, "tie_word_embeddings to false");
   if (merge.vocab_size)

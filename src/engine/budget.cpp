@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <fstream>
 #include <thread>
+#include <unordered_set>
 
 #include "base/text.h"
 #include "engine/encode/tiling.h"
@@ -268,11 +269,13 @@ void add_encoding(Workload& workload, const Encoding& encoding) {
 
 Workload::Workload(std::span<const ViewList> views, std::span<const ViewList> twins)
     : lists(views.size()), sides(twins.empty() ? 1 : 2) {
+  std::unordered_set<const Encoding*> counted;
   for (const ViewList& list : views) {
     for (const View& view : list) {
       dense_bytes += view.bytes();
       add_input(*this, 0, view);
-      if (view.encoding) add_encoding(*this, *view.encoding);
+      if (view.encoding && counted.insert(view.encoding).second)
+        add_encoding(*this, *view.encoding);
     }
   }
   for (const ViewList& list : twins) {

@@ -202,8 +202,7 @@ class LayerChecker {
   std::vector<Stack> stacks_;
 };
 
-}  // namespace
-
+/// Checks a model's stacks of layers against the counts in its config, and against each other.
 void check_layers(const Outline& outline, const Dimensions& dimensions,
                   std::vector<Finding>& findings) {
   // In these models the count is not that of the stored layers, or no two layers need be alike.
@@ -214,8 +213,6 @@ void check_layers(const Outline& outline, const Dimensions& dimensions,
   });
   if (!irregular) LayerChecker(outline, dimensions, findings).run();
 }
-
-namespace {
 
 void check_experts_are_whole(std::string_view block, const Outline::List& experts,
                              const Outline& outline, bool may_differ,

@@ -11,11 +11,6 @@
 
 namespace unquant {
 
-// Checks a model's stacks of layers against the counts in its config, and against each other.
-
-void check_layers(const Outline& outline, const Dimensions& dimensions,
-                  std::vector<Finding>& findings);
-
 /// Finds weights that have no elements. It needs no config, so it applies to an adapter too.
 std::vector<Finding> find_empty_weights(std::span<const OutputTensor> tensors);
 

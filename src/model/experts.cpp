@@ -13,6 +13,7 @@
 #include "tensor/output_tensor.h"
 
 namespace unquant {
+namespace {
 
 /// One expert's weights and biases, each null if it is absent.
 struct Expert {
@@ -34,11 +35,6 @@ struct ExpertBlocks {
   /// Why the experts cannot be written in the layout; empty if they can.
   std::vector<Finding> faults;
 };
-
-ExpertBlocks find_expert_blocks(const Recognition& found, const ExpertLayout& layout,
-                                const Description& about);
-
-namespace {
 
 constexpr std::array<std::string_view, 3> projection_modules{"gate_proj", "up_proj", "down_proj"};
 
@@ -216,15 +212,6 @@ class BlockFinder {
   std::optional<Sizes> sizes_;  // Of the block that is being checked.
 };
 
-}  // namespace
-
-ExpertBlocks find_expert_blocks(const Recognition& found, const ExpertLayout& layout,
-                                const Description& about) {
-  return BlockFinder(layout, about).run(found);
-}
-
-namespace {
-
 /// Where the rows of gate and up take turns, quantizers cut that matrix in two ways under the same
 /// names. Returns whether this one took its even and odd rows, rather than its halves.
 std::optional<bool> was_cut_by_parity(const Description& about, const FormatOptions& options) {
@@ -367,7 +354,7 @@ bool has_split_experts(const Recognition& found, const Description& about) {
 std::vector<Finding> fuse_experts(Recognition& found, const Description& about,
                                   const FormatOptions& options) {
   const ExpertLayout& layout = *about.expert_layout();
-  const ExpertBlocks blocks = find_expert_blocks(found, layout, about);
+  const ExpertBlocks blocks = BlockFinder(layout, about).run(found);
   if (!blocks.faults.empty()) return blocks.faults;
   const std::optional<bool> by_parity =
       layout.alternating && has_separate_gates(blocks) ? was_cut_by_parity(about, options) : false;

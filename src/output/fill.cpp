@@ -417,10 +417,17 @@ void Filler::report(size_t file, const AnomalyLog& log, const Tallies& tallies) 
   // A file that was compared may be written afterwards.
   if (!reported_.insert(file).second) return;
   tallies_.insert(tallies.begin(), tallies.end());
+  bool has_zero_scales = false;
   for (const auto& [view, seen] : log.entries()) {
-    if (seen.zero_scales > 0) findings_.add(zero_scale_finding(*view.tensor));
+    has_zero_scales |= seen.zero_scales > 0;
+    if (seen.zero_scales > 0 && !plan_.encodes) findings_.add(zero_scale_finding(*view.tensor));
     if (seen.nans + seen.infinities > 0) findings_.add(non_finite_finding(*view.tensor, seen));
     if (seen.overflows > 0) findings_.add(out_of_range_finding(view, seen));
+  }
+  // An encoded weight has two inputs, and either may have had the scale.
+  if (has_zero_scales && plan_.encodes) {
+    findings_.add(Code::zero_scale, {plan_.files[file].name.string()},
+                  "it is made from weights that have a scale of zero");
   }
 }
 

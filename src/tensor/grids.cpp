@@ -12,6 +12,10 @@
 namespace unquant {
 namespace {
 
+/// Where a row's cells begin in a swizzled tile. A tile has 32 lines of 16 bytes, and line r holds
+/// four cells of the rows r, r + 32 and so on.
+constexpr u64 row_in_tile(u64 row) { return row % 32 * 16 + row % swizzle_rows / 32 * 4; }
+
 template <class Word>
 void add_to_words(std::span<u8> bytes, u64 addend) {
   for (size_t i = 0; i < bytes.size(); i += sizeof(Word)) {
@@ -156,8 +160,7 @@ void GridReader::read_swizzled(const Parameter& grid, const Rect& cells, std::sp
   std::vector<u8> plain(cells.size());
   u8* to = plain.data();
   for (u64 r = cells.row; r < cells.row + cells.rows; ++r) {
-    const u8* row =
-        stored + (r / swizzle_rows - top) * across * tile + r % 32 * 16 + r % swizzle_rows / 32 * 4;
+    const u8* row = stored + (r / swizzle_rows - top) * across * tile + row_in_tile(r);
     for (u64 c = cells.column; c < cells.column + cells.columns; ++c)
       *to++ = row[(c / swizzle_columns - left) * tile + c % swizzle_columns];
   }
@@ -230,11 +233,9 @@ u64 cell_offset(const Parameter& grid, u64 matrix, u64 row, u64 column) {
   if (grid.layout == Layout::rows)
     return ((matrix * grid.rows + row) * grid.columns + column) * dtype_width(grid.dtype);
 
-  // A tile has 32 lines of 16 bytes, and line r holds four cells of the rows r, r + 32 and so on.
   const u64 band = matrix * ceil_div(grid.rows, swizzle_rows) + row / swizzle_rows;
   const u64 tile = band * ceil_div(grid.columns, swizzle_columns) + column / swizzle_columns;
-  return tile * swizzle_rows * swizzle_columns + row % 32 * 16 + row % swizzle_rows / 32 * 4 +
-         column % swizzle_columns;
+  return tile * swizzle_rows * swizzle_columns + row_in_tile(row) + column % swizzle_columns;
 }
 
 namespace {

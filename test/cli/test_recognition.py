@@ -225,6 +225,23 @@ class Refusals(ProgramTest):
                 dest = self.convert(source, "--allow", "foreign-names", "--dtype", "fp32")
                 self.assertEqual(list(load(dest).values()), list(layout.dense.values()))
 
+    def test_a_packed_stack_whose_model_wants_it_transposed(self):
+        stored = {
+            "layers.0.mlp.experts.down_proj_packed": filled("U8", [2, 32, 16], 0x21),
+            "layers.0.mlp.experts.down_proj_scale": filled("U8", [2, 32, 1], 127),
+        }
+        weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+        config = quantized_by(
+            "compressed-tensors",
+            format="mxfp4-pack-quantized",
+            config_groups={"group_0": {"targets": ["Linear"], "weights": weights}},
+        )
+        for model_type in ("llama4", "aria", "openai_privacy_filter"):
+            with self.subTest(model_type):
+                source = self.folder(checkpoint(stored, config | {"model_type": model_type}))
+                self.refuse(source, "foreign-names")
+        self.convert(self.folder(checkpoint(stored, config | {"model_type": "qwen3_moe"})))
+
     def test_an_mx_grid_that_may_be_tiled(self):
         self.refuse(self.folder(comfy_file(WHOLE_TILES, other="mxfp8")), "ambiguous-layout")
         self.convert(self.folder(checkpoint(WHOLE_TILES)))

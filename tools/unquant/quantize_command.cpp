@@ -24,7 +24,7 @@ std::vector<std::string> tally_row(std::string name, const encode::Tally& tally)
           with_commas(tally.groups_refitted),
           with_commas(tally.clipped),
           fmt::format("{:.2f}%", 100 * tally.relative_error()),
-          std::isnan(kept) ? "-" : fmt::format("{:.0f}%", 100 * kept)};
+          std::isnan(kept) ? "-" : fmt::format("{}%", std::lrint(100 * kept))};
 }
 
 class QuantizeRun final : public WritingRun {

@@ -47,27 +47,6 @@ bool gets_new_bytes(const Encoding& weight, const StoredTensor& part) {
          (weight.mode != ScaleMode::keep && (is(weight.scales()) || is(weight.global_scale())));
 }
 
-std::vector<SetContents> pair_sets(const Model& dense, const Model& reference) {
-  const auto is_model = [](const ModelSet& set) { return !set.weights->accessory; };
-  const bool lone = std::ranges::count_if(dense.sets, is_model) == 1 &&
-                    std::ranges::count_if(reference.sets, is_model) == 1;
-  std::vector<SetContents> sets;
-  sets.reserve(reference.sets.size());
-  for (const ModelSet& set : reference.sets) sets.push_back({.reference = &set});
-  for (const ModelSet& set : dense.sets) {
-    const auto twin = std::ranges::find_if(sets, [&](const SetContents& each) {
-      return !each.dense && ((lone && is_model(set) && is_model(*each.reference)) ||
-                             each.reference->weights->label() == set.weights->label());
-    });
-    (twin == sets.end() ? sets.emplace_back() : *twin).dense = &set;
-  }
-  std::erase_if(sets, [](const SetContents& set) {
-    return (!set.dense || is_left_out(*set.dense)) &&
-           (!set.reference || is_left_out(*set.reference));
-  });
-  return sets;
-}
-
 class Matcher {
  public:
   Matcher(Contents& contents, SetContents& set, ScaleMode mode, bool sources_are_sound,
@@ -78,7 +57,7 @@ class Matcher {
         sources_are_sound_(sources_are_sound),
         findings_(findings) {}
 
-  void run() {
+  void run(bool untied) {
     if (set_.dense) {
       for (const OutputTensor& tensor : set_.dense->tensors)
         unpaired_.emplace(tensor.name, &tensor);
@@ -88,7 +67,7 @@ class Matcher {
       check_weights();
       add_extras();
     }
-    if (set_.dense) add_surplus();
+    if (set_.dense) add_surplus(untied);
   }
 
  private:
@@ -306,7 +285,7 @@ class Matcher {
                   count_of(calibrated.size(), "scale"), quote(calibrated.front()->name))));
   }
 
-  void add_surplus() {
+  void add_surplus(bool untied) {
     const TypeOptions automatic;
     const DType decoded = OutputTypes(automatic).decoded_type(*set_.dense);
     for (const OutputTensor& tensor : set_.dense->tensors) {
@@ -319,12 +298,14 @@ class Matcher {
         continue;
       }
       // An accessory that REF comes without is no part of the model that is quantized.
-      if (set_.reference || !set_.dense->weights->accessory)
-        note(Code::not_in_reference, tensor,
-             "{} is in DENSE but not in the reference; --allow not-in-reference writes it dense, "
-             "and "
-             "--exclude leaves it out",
-             quote(tensor.name));
+      if (set_.reference || !set_.dense->weights->accessory) {
+        note(Code::not_in_reference, tensor, "{} is {}", quote(tensor.name),
+             untied ? "not in the reference, whose head is tied, but the adapter has untied it; "
+                      "--allow not-in-reference writes it dense, which loads only if the "
+                      "reference's config exempts it from quantization"
+                    : "in DENSE but not in the reference; --allow not-in-reference writes it "
+                      "dense, and --exclude leaves it out");
+      }
       const DType type = tensor.quantized() ? decoded : tensor.stored_dtype();
       add_view({&tensor, {type}, tensor.can_be_copied_as(type)}, contents_.summary.dense);
       contents_.summary.input_bytes += tensor.stored_bytes();
@@ -360,12 +341,33 @@ Metadata SetContents::metadata() const {
   return metadata;
 }
 
-Contents match_tensors(const Model& dense, const Model& reference, ScaleMode mode,
+std::vector<SetContents> pair_sets(const Model& dense, const Model& reference) {
+  const auto is_model = [](const ModelSet& set) { return !set.weights->accessory; };
+  const bool lone = std::ranges::count_if(dense.sets, is_model) == 1 &&
+                    std::ranges::count_if(reference.sets, is_model) == 1;
+  std::vector<SetContents> sets;
+  sets.reserve(reference.sets.size());
+  for (const ModelSet& set : reference.sets) sets.push_back({.reference = &set});
+  for (const ModelSet& set : dense.sets) {
+    const auto twin = std::ranges::find_if(sets, [&](const SetContents& each) {
+      return !each.dense && ((lone && is_model(set) && is_model(*each.reference)) ||
+                             each.reference->weights->label() == set.weights->label());
+    });
+    (twin == sets.end() ? sets.emplace_back() : *twin).dense = &set;
+  }
+  std::erase_if(sets, [](const SetContents& set) {
+    return (!set.dense || is_left_out(*set.dense)) &&
+           (!set.reference || is_left_out(*set.reference));
+  });
+  return sets;
+}
+
+Contents match_tensors(const Model& dense, const Model& reference, ScaleMode mode, bool untied,
                        Findings& findings) {
   Contents contents;
   contents.sets = pair_sets(dense, reference);
   const bool sound = !findings.failed();
-  for (SetContents& set : contents.sets) Matcher(contents, set, mode, sound, findings).run();
+  for (SetContents& set : contents.sets) Matcher(contents, set, mode, sound, findings).run(untied);
   for (const auto& [parent, siblings] : contents.siblings) {
     for (Encoding* weight : siblings) weight->siblings = siblings;
   }

@@ -43,8 +43,12 @@ struct Contents {
       nullptr;  ///< One of the scales of activations that are copied, if any is.
 };
 
-/// Pairs the tensors by dense name. What is refused is reported, and left out.
-Contents match_tensors(const Model& dense, const Model& reference, ScaleMode mode,
+/// With no views yet.
+std::vector<SetContents> pair_sets(const Model& dense, const Model& reference);
+
+/// Pairs the tensors by dense name. What is refused is reported, and left out. `untied` says that
+/// an adapter has given DENSE a head of its own.
+Contents match_tensors(const Model& dense, const Model& reference, ScaleMode mode, bool untied,
                        Findings& findings);
 
 }  // namespace unquant::encode

@@ -18,8 +18,8 @@ constexpr u64 first_sampled_weights = 256;
 
 /// Of a weight that is stored transposed, each stored column costs a read of DENSE.
 constexpr u64 sampled_transposed_rows = 64;
-constexpr u64 sampled_column_step = 32;
-constexpr u64 least_sampled_units = 128;
+constexpr u64 sampled_column_step = 128;
+constexpr u64 block_column_step = 32;
 
 /// If the output follows less of the update than this, the fine-tuning may be lost.
 constexpr double least_update_kept = 0.5;
@@ -52,17 +52,18 @@ UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& poli
   // of each stored row. So the sample is a block, and else it is as few rows as will do.
   u64 rows = recipe.transposed ? sampled_transposed_rows : 0;
   const bool is_permuted = weight.sources.front().dense->main_recipe().has(Role::row_order);
-  if (rows == 0 && has_scattered_values(weight) && !is_permuted)
-    rows = static_cast<u64>(std::sqrt(units));
-  const Tiling tiling(weight, 4 * MiB, rows, units);
+  const bool is_block = !recipe.transposed && has_scattered_values(weight) && !is_permuted;
+  if (is_block) rows = static_cast<u64>(std::sqrt(units));
+  const Tiling tiling(weight, MiB * Tiling::bytes_per_value(weight), rows, units);
 
   Piece piece = tiling.piece((tiling.strips() / tiling.strips_per_piece() - 1) / 2);
   Rect& rect = piece.rect;
   if (rect.size() == 0) return {};
   if (rect.size() > units) {
     rect.rows = std::min(rect.rows, rows > 0 ? rows : ceil_div(units, rect.columns));
-    rect.columns =
-        std::min(rect.columns, round_up(ceil_div(units, rect.rows), sampled_column_step));
+    rect.columns = std::min(
+        rect.columns,
+        round_up(ceil_div(units, rect.rows), is_block ? block_column_step : sampled_column_step));
     piece.codes.end = std::min(piece.codes.end, piece.codes.begin + rect.rows * recipe.pitch);
   }
 
@@ -98,7 +99,7 @@ UpdateSample sample_weights(std::span<const Encoding* const> weights, const Reso
   for_each_in_parallel(
       weights.size(), any_far ? far_readers : resources.usable_threads(), [&](u64 i) {
         samples[i] = sample_weight(
-            *weights[i], std::max(sampled_units / weights.size(), least_sampled_units), policy);
+            *weights[i], std::max(sampled_units / weights.size(), sampled_column_step), policy);
       });
   UpdateSample total;
   for (const UpdateSample& sample : samples) total.add(sample, 1);

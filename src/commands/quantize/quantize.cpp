@@ -42,13 +42,13 @@ void refuse_dense_reference(const Model& reference, const Path& path, Findings& 
        "swapped?");
 }
 
-/// Adds the files beside the weights: DENSE's, but for what describes the quantization.
+/// The files beside the weights: DENSE's, but for what it lacks and what describes the
+/// quantization.
 class QuantizedSideFiles {
  public:
-  QuantizedSideFiles(const Model& dense, const Model& reference, const encode::Contents& contents,
-                     PlanBuilder& builder)
-      : dense_(dense.checkpoint), reference_(reference.checkpoint), builder_(builder) {
-    for (const encode::SetContents& set : contents.sets) {
+  QuantizedSideFiles(Model& dense, const Model& reference)
+      : dense_(dense.checkpoint), reference_(reference.checkpoint) {
+    for (const encode::SetContents& set : encode::pair_sets(dense, reference)) {
       const Path folder = set.stem().folder;
       if (set.dense) find_configs(dense_, *set.dense->weights, folder, dense_configs_);
       if (!set.reference) continue;
@@ -61,17 +61,22 @@ class QuantizedSideFiles {
     }
   }
 
-  void add(Findings& findings) {
-    SideFiles files = dense_.side_files;
+  /// Call it before adapters are applied, since they edit these files and replace some of them.
+  void complete_dense() {
+    SideFiles& files = dense_.side_files;
     // Beside a file that was chosen by name there may be a newer tokenizer than REF's.
     if (dense_.is_folder) files.complete_from(reference_.side_files);
     for (const auto& [name, path] : reference_configs_) {
       const auto own = dense_configs_.find(name);
       if (!files.has(name)) files.add(name, own == dense_configs_.end() ? path : own->second);
     }
+  }
+
+  void add_to(PlanBuilder& builder, Findings& findings) const {
+    SideFiles files = dense_.side_files;
     for (const auto& [name, path] : quantizer_files_) files.add(name, path);
-    builder_.add_side_files(dense_, std::move(files),
-                            std::bind_front(&QuantizedSideFiles::config_text, this), findings);
+    builder.add_side_files(dense_, std::move(files),
+                           std::bind_front(&QuantizedSideFiles::config_text, this), findings);
   }
 
  private:
@@ -111,9 +116,8 @@ class QuantizedSideFiles {
                         vocabulary().model_keys);
   }
 
-  const Checkpoint& dense_;
+  Checkpoint& dense_;
   const Checkpoint& reference_;
-  PlanBuilder& builder_;
   std::map<Path, Path> dense_configs_;
   std::map<Path, Path> reference_configs_;
   std::map<Path, Path> quantizer_files_;
@@ -142,11 +146,15 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
 
   ModelLoader loader(options.loading());
   const auto dense = load_dense(loader, options.source, findings);
-  const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
+
   const auto reference = loader.load_reference(options.reference, findings);
   if (const Container& container = container_of(*reference); &container != &safetensors_container())
     fail(Code::unsupported, {options.reference.string()},
          "quantize cannot write {}; use that format's own tools", container.name);
+  QuantizedSideFiles side_files(*dense, *reference);
+  if (!has_shard_extension(options.destination.native()) && !findings.failed())
+    side_files.complete_dense();
+  const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
   loader.finish(findings);
   refuse_member_of_source(options.destination, *dense);
   refuse_member_of_source(options.destination, *reference);
@@ -154,20 +162,18 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   refuse_dense_reference(*reference, options.reference, findings);
 
   const encode::Contents contents =
-      encode::match_tensors(*dense, *reference, options.scales, findings);
+      encode::match_tensors(*dense, *reference, options.scales, report.merge.untied, findings);
   PlanBuilder builder(options, {&dense->checkpoint, &reference->checkpoint});
   builder.select_sets(*dense);
   if (!builder.check_set_count(contents.sets.size(), findings)) return;
   for (const encode::SetContents& set : contents.sets)
     builder.add_set(set.stem(), set.views, set.metadata(), set.bundles);
-  if (!builder.single_file() && !findings.failed())
-    QuantizedSideFiles(*dense, *reference, contents, builder).add(findings);
+  if (!builder.single_file() && !findings.failed()) side_files.add_to(builder, findings);
   Plan plan = builder.finish();
   plan.summary.input_bytes = contents.summary.input_bytes;
 
   plan.encodes = true;
-  if (plan.single_file ||
-      !dense->checkpoint.side_files.has(dense->sets.front().weights->folder / "config.json")) {
+  if (plan.single_file) {
     const Config& own = dense->sets.front().weights->config;
     refuse_unfitting_config(own.path.empty() ? reference->sets.front().weights->config : own,
                             report.merge, findings);

@@ -160,9 +160,11 @@ Rows<const u8> Gatherer::gather(const Encoding& weight, const Area& area, Reader
     values = values_.reserve(area.rect.size() * width + code_padding);
     u8* out = values_.data() + span.place * width;
 
-    // Decoding one row of a transposed matrix costs nearly as much as decoding many.
-    const bool reads_on =
-        !area.is_sample && dense.end < span.dense_end && is_scattered_at(span.view, dense.begin);
+    // Decoding one row of a transposed matrix costs nearly as much as decoding many, unless only a
+    // sliver of each is wanted.
+    const bool is_wide = 16 * area.rect.columns >= dense_row_length(weight.recipe());
+    const bool reads_on = !area.is_sample && is_wide && dense.end < span.dense_end &&
+                          is_scattered_at(span.view, dense.begin);
     if (windowed != span.segment || dense.end > window.end) {
       if (span.is_contiguous() && !reads_on) return read(span.view, dense, out);
       windowed = span.segment;

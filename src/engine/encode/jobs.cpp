@@ -48,6 +48,7 @@ struct Work {
   EncodeJob* open_job = nullptr;            ///< which could give both its codes and its scales.
 
   std::atomic<bool> is_surveyed = false;
+  std::atomic<u64> surveyed_zero_scales = 0;
   std::atomic<u64> unfinished_units = 0;  ///< Of all its jobs.
 
   bool moves_global_scale() const { return !weight.siblings.empty(); }
@@ -288,7 +289,9 @@ class SurveyJob final : public StripJob {
       if (!work_.is_surveyed) worker.encoder.survey(visit, bytes, work_.survey);
       return Tally{};
     };
-    for_each_strip(task, worker, survey, [](const Piece&, OpenPiece&) {});
+    for_each_strip(task, worker, survey, [&](const Piece&, OpenPiece& open) {
+      work_.surveyed_zero_scales += open.zero_scales;
+    });
     if (surveyed_.fetch_add(task.units.size()) + task.units.size() == units())
       work_.note_surveyed();
     work_.end(task.units.size());
@@ -351,9 +354,12 @@ class SettledJob final : public Job {
   void perform(const Task& /*task*/, Worker& worker) const override {
     work_.settle();
     const Settled& settled = work_.settled;
-    worker.consume(chunk_of(
-        output_, 0,
-        is_global_ ? store_global_scales(work_.weight, settled.new_globals) : settled.new_scales));
+    const std::vector<u8> bytes =
+        is_global_ ? store_global_scales(work_.weight, settled.new_globals) : settled.new_scales;
+    Chunk chunk = chunk_of(output_, 0, bytes);
+    for (const Work* sibling : *work_.siblings)
+      chunk.anomalies.zero_scales += sibling->surveyed_zero_scales;
+    worker.consume(chunk);
     work_.end(1);
   }
 
@@ -418,8 +424,10 @@ Work& JobMaker::work_on(const Encoding& weight) {
 
 void JobMaker::add_surveys(Work& work, JobList& list) {
   if (!work.moves_global_scale() && !work.surveys_groups()) return;
-  // With one lane, the lists take turns, and any earlier survey will do.
-  if (work.surveying_list == &list || (work.siblings && budget_.fetch.lanes == 1)) return;
+  // With one lane the lists take turns, and any earlier survey will do. But files that are written
+  // in order share their blocks, so one must never wait for a job of another.
+  const bool shares = budget_.fetch.lanes == 1 && !in_order_;
+  if (work.surveying_list == &list || (work.siblings && shares)) return;
   const auto group = std::make_shared<std::vector<Work*>>();
   for (const Encoding* sibling : work.weight.siblings) group->push_back(&work_on(*sibling));
   if (group->empty()) group->push_back(&work);

@@ -13,14 +13,6 @@ constexpr u64 least_strip_columns = 256;
 /// A survey of groups smaller than this would take more memory than a larger piece does.
 constexpr u64 least_spanning_units = 1024;
 
-/// The memory that each value of a strip takes. It is there itself, with its old and its new code.
-/// The codes of a transposed weight are held for a whole piece, and leave a quarter for the strip.
-u64 bytes_per_value(const Encoding& weight) {
-  const u64 width = dtype_width(weight.dtype);
-  const Recipe& recipe = weight.recipe();
-  return recipe.transposed ? 4 * width : width + ceil_div(recipe.coding.bits, 8) + 1;
-}
-
 u64 at_least_one_step(u64 wanted, u64 step) { return std::max(round_down(wanted, step), step); }
 
 }  // namespace
@@ -74,6 +66,14 @@ Tiling::Tiling(const Encoding& weight, u64 memory, u64 forced_rows, u64 ideal_un
   // A transposed tile takes whole cache lines of DENSE's rows.
   const u64 tile_step = recipe.transposed && group_rows == 1 ? 32 : group_rows;
   tile_rows_ = at_least_one_step(ideal_tile_units / std::min(strip_columns_, columns), tile_step);
+}
+
+/// A value is there itself, with its old and its new code.
+/// The codes of a transposed weight are held for a whole piece, and leave a quarter for the strip.
+u64 Tiling::bytes_per_value(const Encoding& weight) {
+  const u64 width = dtype_width(weight.dtype);
+  const Recipe& recipe = weight.recipe();
+  return recipe.transposed ? 4 * width : width + ceil_div(recipe.coding.bits, 8) + 1;
 }
 
 u64 Tiling::wanted_bytes(const Encoding& weight) {

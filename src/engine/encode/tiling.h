@@ -35,6 +35,9 @@ class Tiling {
   Tiling(const Encoding& weight, u64 memory, u64 forced_rows = 0,
          u64 ideal_units = ideal_strip_units);
 
+  /// The memory that each value of a strip takes.
+  static u64 bytes_per_value(const Encoding& weight);
+
   /// The memory beyond which an encoder would gain nothing for this weight.
   static u64 wanted_bytes(const Encoding& weight);
 

@@ -1,5 +1,6 @@
 """Decoding, merging and encoding are one pass, which reads each stored byte about once."""
 
+import json
 import os
 import signal
 from pathlib import Path
@@ -9,7 +10,7 @@ from cli.large import INPUTS, OUTPUTS, StorageTest, awq, counts_reads, evict, gp
 from cli.quantize.rules import QuantizeTest
 from cli.samples import checkpoint, quantized_by
 from faults.job import FAULTS, stands_still
-from support.folders import contents
+from support.folders import contents, write_files
 from support.hub import Hub
 from support.program import Outcome, start
 from support.tensors import filled, load, tensor
@@ -114,6 +115,16 @@ class Reading(StorageTest, QuantizeTest):
         process.send_signal(signal.SIGCONT)
         self.assertEqual(Outcome(process).status, 0)
 
+    def test_a_zero_scale_of_dense_is_not_blamed_on_the_reference(self):
+        tensors, config = fp8_under_one_scale()
+        blank = tensors | {"a.weight_scale": filled("F32", [], 0)}
+        dense, reference = self.source(lambda: (blank, config)), self.source(nvfp4)
+        flags = (FRESH, "--allow=zero-scale", "--max-shard-size=1")
+        dest, outcome = self.quantize(dense, reference, *flags)
+        blamed = [f["file"] for f in outcome.report["findings"] if f["code"] == "zero-scale"]
+        self.assertEqual(len(blamed), 3)  # The codes, the scales and the global scale lie apart.
+        self.assertLessEqual(set(blamed), set(contents(dest)))
+
 
 class Merging(AdapterTest, QuantizeTest):
     def setUp(self):
@@ -168,6 +179,28 @@ class Merging(AdapterTest, QuantizeTest):
             *flags,
             status=1,
             error="config-shape",
+        )
+
+    def test_what_was_trained_reaches_the_files_that_come_from_the_reference(self):
+        settings = {"model_type": "own", "rope_theta": 10000, "eos_token_id": 2}
+        config = self.reference / "config.json"
+        config.write_text(json.dumps(config_of(self.reference) | settings))
+        write_files(self.reference, {"tokenizer.json": {}, "chat_template.jinja": "base"})
+        trained = {"config.json": settings | {"rope_theta": 500000}, "tokenizer.json": {"new": 1}}
+        grown = dict.fromkeys((f"{EMBEDDING}.weight", "lm_head.weight"), filled("F32", [9, 4]))
+        adapter = self.adapter(self.tensors | grown, trained)
+        (self.dense / "config.json").unlink()
+
+        for dense in (self.dense / "model.safetensors", self.dense):
+            dest, _ = self.quantize(dense, self.reference, "--adapter", adapter)
+            written = config_of(dest)
+            self.assertEqual((written["rope_theta"], written["vocab_size"]), (500000, 9))
+        self.assertEqual((dest / "chat_template.jinja").read_text(), "base")
+
+    def test_an_untied_head_is_refused_for_what_it_is(self):
+        flags = ("--adapter", self.adapter(self.embedding_pair(EMBEDDING, 7, 4)))
+        self.refuse_to_quantize(
+            self.dense, self.reference, "not-in-reference", *flags, naming="adapter has untied"
         )
 
     def test_work_for_another_adapter_is_not_used(self):

@@ -52,6 +52,8 @@ TEST_CASE("values are equal however they are spelled") {
   const auto parse = [](const char* text) { return Json::parse(text, "test"); };
   CHECK(parse(R"({"a": [1.0, "\u0062"], "c": -1})") == parse(R"({"c":-1.0,"a":[1,"b"]})"));
   CHECK_FALSE(parse("[NaN]") == parse("[Infinity]"));
+  CHECK_FALSE(parse("[9007199254740992]") == parse("[9007199254740993]"));
+  CHECK_FALSE(parse("[-10000000000000000000000]") == parse("[-1]"));
   CHECK_FALSE(parse("[1]") == parse("[true]"));
 }
 
