@@ -9,6 +9,9 @@
 namespace unquant {
 namespace {
 
+using Existing = Situation::Existing;
+using Work = Situation::Work;
+
 // In the order of `Marker::Kind`.
 constexpr std::array<std::string_view, 9> marker_kinds{
     "probe", "renamed", "placing", "data", "staged", "claim", "closed", "finished", "abandoned"};
@@ -174,9 +177,6 @@ std::vector<ExistingFile> obstacles_to(const Plan& plan, std::span<const size_t>
 }  // namespace
 
 MountStep decide(const MountSituation& now) {
-  using Existing = Situation::Existing;
-  using Work = Situation::Work;
-
   if (now.unclaimed == Existing::same_bytes) return MountStep::finish;
   // A run that was already replacing these files has compared them before.
   const bool replacing =
@@ -200,8 +200,6 @@ MountStep decide(const MountSituation& now) {
 MountAssessment assess(const Plan& plan, std::span<const size_t> share,
                        const DeliveryOptions& options, const MountState& state,
                        const MountMemory& memory) {
-  using Work = Situation::Work;
-
   FinishedFiles finished = state.placed;
   if (memory.placing != Placing::in_place)
     finished.insert(state.staged.begin(), state.staged.end());

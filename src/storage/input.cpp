@@ -116,7 +116,7 @@ class DescriptorPool {
   std::list<Entry> entries_;
 };
 
-DescriptorPool pool;
+DescriptorPool open_descriptors;
 
 /// Cuts `stripes` into windows that each span at most `most` bytes of the file, and calls
 /// `visit(window, out)` with the address at which that window's bytes belong.
@@ -149,7 +149,7 @@ class LocalFile final : public Input {
  public:
   LocalFile(const Path& path, const FileInfo& info, IoMethod method)
       : Input(path.string(), info), method_(method) {}
-  ~LocalFile() override { pool.erase(this); }
+  ~LocalFile() override { open_descriptors.erase(this); }
 
   void read(const Stripes& stripes, u8* out) const override {
     const u64 total = stripes.bytes();
@@ -226,7 +226,7 @@ class LocalFile final : public Input {
 
   /// Null if it is to be `direct`, and the file system refuses that.
   SharedDescriptor descriptor(bool direct) const {
-    if (SharedDescriptor open = pool.find({this, direct})) return open;
+    if (SharedDescriptor open = open_descriptors.find({this, direct})) return open;
     Descriptor file = Descriptor::open(path(), O_RDONLY | (direct ? O_DIRECT : 0));
     if (!file.valid()) {
       if (errno == ENOENT) fail_changed();
@@ -235,7 +235,7 @@ class LocalFile final : public Input {
     }
     if (describe_open_file(file, path()) != info()) fail_changed();
     auto shared = std::make_shared<const Descriptor>(std::move(file));
-    pool.insert({this, direct}, shared);
+    open_descriptors.insert({this, direct}, shared);
     return shared;
   }
 
