@@ -2,15 +2,14 @@
 
 import json
 
+import gguf
 import numpy
 import pytest
 import torch
 from checks import assert_same_bits, load_cleanly, logits_of, read_tensors
+from gguf import GGMLQuantizationType as Type
 from program import convert, run
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Mxfp4Config
-
-import gguf
-from gguf import GGMLQuantizationType as Type
 
 # The package has no decoder for Q1_0 and Q2_0.
 BLOCK_TYPES = """Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS

@@ -6,9 +6,8 @@ from random import Random
 
 import headers
 import pytest
-from program import convert, run
-
 import safetensors
+from program import convert, run
 
 CASES = 300
 

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import workloads
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
 from groups import Row
 from harness import BUILD, Bench, Run, interleave, remove, shards_in, steady_memory, time_process
-
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
 
 TYPES = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "IQ4_XS", "IQ3_S", "IQ2_XXS", "IQ1_S", "MXFP4")
 LLAMA_CPP = "llama.cpp=9222=cpu*"

@@ -8,10 +8,9 @@ It prints the seconds that it took, without the imports.
 import sys
 import time
 
+import gguf
 import torch
 from safetensors.torch import save_file
-
-import gguf
 
 
 def main() -> None:

@@ -18,8 +18,9 @@ import groups
 import integers
 import quantizing
 import report
-import storage
 from harness import BUILD, ROOT, Bench
+
+import storage
 
 WORK = BUILD / "bench"
 
