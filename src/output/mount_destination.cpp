@@ -52,9 +52,7 @@ class MountDestination final : public Destination {
       if (job_.findings.failed()) return Outcome::stop;  // Its warning, under --strict.
     }
     switch (step_) {
-      case MountStep::give_way:
-        fail(Code::dest_in_the_way, {plan_.folder.string()},
-             "a conversion with other options or sources has taken it over");
+      case MountStep::give_way: give_way();
       case MountStep::seal:
         sync_files();
         folder_.seal();
@@ -114,6 +112,13 @@ class MountDestination final : public Destination {
   }
 
  private:
+  /// This stays out of the switch. Clang 16 destroys the temporaries of a call with a checked
+  /// format string at the end of the enclosing block, even if that case was not taken.
+  [[noreturn]] void give_way() const {
+    fail(Code::dest_in_the_way, {plan_.folder.string()},
+         "a conversion with other options or sources has taken it over");
+  }
+
   void prepare_to_replace() {
     folder_.require_deleting(plan_.folder / now_.obstacles.front().name);
     if (memory_.placing != Placing::in_place || std::exchange(warned_of_replacing_, true)) return;

@@ -18,9 +18,8 @@ import groups
 import integers
 import quantizing
 import report
-from harness import BUILD, ROOT, Bench
-
 import storage
+from harness import BUILD, ROOT, Bench
 
 WORK = BUILD / "bench"
 
