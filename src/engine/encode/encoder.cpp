@@ -30,10 +30,13 @@ void Settled::read_old_scales(const Encoding& weight, const Tiling& tiling, cons
   reference.copy(tensor_bytes(tensor, {0, tensor.bytes}), old_scales.data());
 }
 
+float Settled::old_global(u64 index) const {
+  return old_globals.empty() ? 1 : old_globals[old_globals.size() == 1 ? 0 : index];
+}
+
 GlobalScales Settled::global_scales(u64 index) const {
-  if (old_globals.empty()) return {};
-  if (old_globals.size() == 1) index = 0;
-  return {old_globals[index], (new_globals.empty() ? old_globals : new_globals)[index]};
+  const float before = old_global(index);
+  return {before, new_globals.empty() ? before : new_globals[new_globals.size() == 1 ? 0 : index]};
 }
 
 Encoder::Encoder(const ReadLimits& limits, const Policy& policy)
@@ -65,7 +68,6 @@ void Encoder::for_each_tile(const Visit& visit, PieceBytes& bytes, const auto& a
   check_interrupt();
   visit_ = &visit;
   bytes_ = &bytes;
-  global_ = visit.settled.global_scales(piece().matrix);
   const Rect& strip = visit.strip.rect;
   if (strip.size() == 0) return;
 
@@ -138,7 +140,7 @@ Tile Encoder::load_tile(const Rect& rect, Rows<const u8> values) {
     std::memcpy(cells + index * width, stored + (place - piece().scales.begin), count * width);
   });
   old_scales_.resize(cells_.size());
-  read_scales(weight(), cells, global_.before, old_scales_);
+  read_scales(weight(), cells, visit_->settled.old_global(piece().matrix), old_scales_);
   if (const u64 zeros = check_scales(weight().name, recipe, old_scales_)) {
     if (!policy_.allows(Code::zero_scale))
       throw Error(zero_scale_finding(OutputTensor(weight().name, {}, recipe)));
@@ -244,6 +246,7 @@ UpdateSample Encoder::sample(const Visit& visit, PieceBytes& bytes) {
 
 Tally Encoder::encode(const Visit& visit, PieceBytes& bytes) {
   const Recipe& recipe = visit.weight.recipe();
+  global_ = visit.settled.global_scales(visit.strip.piece.matrix);
   Tally tally;
   for_each_tile(visit, bytes, [&](const Rect& rect, Rows<const u8> values) {
     if (recipe.quantized()) {

@@ -31,6 +31,9 @@ struct Settled {
 
   /// Reads the old global scales, and the scales of groups that span pieces.
   void read_old_scales(const Encoding& weight, const Tiling& tiling, const Batch* batch);
+  float old_global(u64 index) const;
+
+  /// Not for a survey, since another survey of the weight may have ended and be setting these.
   GlobalScales global_scales(u64 index) const;
 };
 

@@ -75,8 +75,11 @@ struct Work {
       *each = std::vector<u8>();
   }
 
-  void note_surveyed() {
+  /// The first survey to end has seen every strip. Later ones may have skipped some.
+  void note_surveyed(u64 zero_scales) {
     const std::lock_guard lock(mutex_);
+    if (is_surveyed) return;
+    surveyed_zero_scales = zero_scales;
     is_surveyed = true;
     surveyed_.notify_all();
   }
@@ -289,16 +292,16 @@ class SurveyJob final : public StripJob {
       if (!work_.is_surveyed) worker.encoder.survey(visit, bytes, work_.survey);
       return Tally{};
     };
-    for_each_strip(task, worker, survey, [&](const Piece&, OpenPiece& open) {
-      work_.surveyed_zero_scales += open.zero_scales;
-    });
+    for_each_strip(task, worker, survey,
+                   [&](const Piece&, OpenPiece& open) { zero_scales_ += open.zero_scales; });
     if (surveyed_.fetch_add(task.units.size()) + task.units.size() == units())
-      work_.note_surveyed();
+      work_.note_surveyed(zero_scales_);
     work_.end(task.units.size());
   }
 
  private:
   mutable std::atomic<u64> surveyed_ = 0;
+  mutable std::atomic<u64> zero_scales_ = 0;
 };
 
 class EncodeJob final : public StripJob {
