@@ -286,7 +286,7 @@ void ModelLoader::finish(Findings& findings) const {
   if (options_.source.like && !saw_original_) {
     findings.add(
         Code::usage, {},
-        "--like gives a {} model its config and names, but there is none here; leave it out",
+        "--like gives a {0} model its config and names, but there is no {0} here; leave it out",
         container_names(true));
   }
   renamer_.report_unused(findings);
