@@ -67,6 +67,12 @@ library_sources = files(
   'tensor/recipe.cpp',
   'tensor/slice_loader.cpp',
 
+  'schema/formulas.cpp',
+  'schema/renaming.cpp',
+  'schema/schema.cpp',
+  'schema/table.cpp',
+  'schema/values.cpp',
+
   'architecture/architecture.cpp',
   'architecture/names.cpp',
   'architecture/rearranging.cpp',
@@ -83,6 +89,7 @@ library_sources = files(
   'formats/weight.cpp',
 
   'model/activation_scales.cpp',
+  'model/conformance.cpp',
   'model/contradictions.cpp',
   'model/dimensions.cpp',
   'model/experts.cpp',
@@ -149,6 +156,17 @@ build_id = static_library(
   override_options: ['unity=off'],
 )
 
+schema_table = static_library(
+  'schema_table',
+  configure_file(
+    input: 'schema/table_text.cpp.in',
+    output: 'table_text.cpp',
+    configuration: {'TABLE': import('fs').read('../data/schemas.txt')},
+  ),
+  cpp_args: ['-Wno-overlength-strings'],
+  override_options: ['unity=off'],
+)
+
 # These instruction sets have no kernels, and each would still cost a pass over Highway's headers.
 kernel_flags = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)']
 # Instrumenting the vector kernels takes minutes for UBSan, and seconds for ASan alone.
@@ -174,7 +192,7 @@ library = declare_dependency(
     'unquant',
     library_sources,
     cpp_args: coverage,
-    link_whole: [simd_kernels, build_id],
+    link_whole: [simd_kernels, build_id, schema_table],
     include_directories: source_root,
     dependencies: library_needs,
   ),

@@ -90,6 +90,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(expert_count,       "expert-count",       layout,      error,   error)     \
   X(missing_expert,     "missing-expert",     layout,      error,   error)     \
   X(config_shape,       "config-shape",       layout,      error,   error)     \
+  X(missing_weight,     "missing-weight",     layout,      error,   error)     \
+  X(bad_setting,        "bad-setting",        layout,      error,   error)     \
   X(tied_head,          "tied-head",          layout,      error,   error)     \
   X(wrapper_prefix,     "wrapper-prefix",     layout,      error,   error)     \
   X(empty_weight,       "empty-weight",       layout,      error,   error)     \

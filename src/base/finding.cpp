@@ -48,11 +48,11 @@ bool stops_release(Code code) {
 
 /// These keep a model from loading as it should, but its tensors can still be read and compared.
 bool concerns_loading(Code code) {
-  return is_any(code,
-                {Code::layer_count, Code::missing_layer, Code::incomplete_layer, Code::config_shape,
-                 Code::tied_head, Code::missing_lm_head, Code::wrapper_prefix, Code::empty_weight,
-                 Code::zero_tail, Code::broken_link, Code::bad_side_file, Code::mixed_stems,
-                 Code::unmerged_weights, Code::token_range});
+  return is_any(
+      code, {Code::layer_count, Code::missing_layer, Code::incomplete_layer, Code::config_shape,
+             Code::tied_head, Code::missing_lm_head, Code::wrapper_prefix, Code::empty_weight,
+             Code::zero_tail, Code::broken_link, Code::bad_side_file, Code::mixed_stems,
+             Code::unmerged_weights, Code::token_range, Code::missing_weight, Code::bad_setting});
 }
 
 /// The errors in spite of which a conversion can be written, if the user insists.

@@ -81,8 +81,9 @@ std::string without_space(std::string_view text, std::string_view gap, size_t en
 /// the other says where they are.
 class JsonBuilder {
  public:
-  JsonBuilder(std::shared_ptr<const std::string> file, std::string_view text)
-      : file_(std::move(file)), text_(text) {}
+  JsonBuilder(std::shared_ptr<const std::string> file, std::string_view text,
+              bool takes_items = false)
+      : file_(std::move(file)), text_(text), takes_items_(takes_items) {}
 
   Json take(simdjson::dom::element value) { return take(value, at_); }
 
@@ -110,7 +111,7 @@ class JsonBuilder {
     Json json;
     switch (value.type()) {
       case element_type::OBJECT: json.value_ = take_object(simdjson::dom::object(value)); break;
-      case element_type::ARRAY: json.value_ = std::make_shared<Json::Array::element_type>(); break;
+      case element_type::ARRAY: json.value_ = take_array(simdjson::dom::array(value)); break;
       case element_type::STRING: json.value_ = std::string(std::string_view(value)); break;
       case element_type::BOOL: json.value_ = static_cast<bool>(value); break;
       case element_type::NULL_VALUE: break;
@@ -125,6 +126,19 @@ class JsonBuilder {
     json.source_ = text_.substr(begin, at_ - begin);
     json.lead_length_ = begin - lead;
     return json;
+  }
+
+  Json::Array take_array(simdjson::dom::array array) {
+    auto items = std::make_shared<Json::Array::element_type>();
+    if (!takes_items_) return items;
+    items->emplace().reserve(array.size());
+    skip_token();
+    for (const auto item : array) {
+      (*items)->push_back(take(item));
+      skip_token();
+    }
+    if ((*items)->empty()) skip_token();
+    return items;
   }
 
   Json::Object take_object(simdjson::dom::object object) {
@@ -155,8 +169,15 @@ class JsonBuilder {
 
   std::shared_ptr<const std::string> file_;
   std::string_view text_;
+  bool takes_items_;
   size_t at_ = 0;
 };
+
+Json Json::parse_whole(std::string text) {
+  const JsonDocument document(text, JsonSyntax::python, {}, Code::internal_error);
+  const auto whole = std::make_shared<const std::string>(std::move(text));
+  return JsonBuilder(whole, *whole, true).take(document.root());
+}
 
 Json Json::parse(std::string text, const std::string& file, Code malformed) {
   const JsonDocument document(text, JsonSyntax::python, file, malformed);

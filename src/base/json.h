@@ -43,6 +43,9 @@ class Json {
   /// Reads as Python does, so the last of two equal keys wins. Throws `Error` about `file`.
   static Json parse(std::string text, const std::string& file, Code malformed = Code::bad_config);
 
+  /// For text of our own, all of which will be read. Any number of threads may then do so.
+  static Json parse_whole(std::string text);
+
   /// Null if there is no such member.
   const Json& operator[](std::string_view key) const;
   bool has(std::string_view key) const { return find(key) != nullptr; }

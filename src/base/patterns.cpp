@@ -35,10 +35,15 @@ std::string with_lower_bounds(std::string_view pattern) {
 
 struct Regex::Compiled {
   std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code{nullptr, pcre2_code_free};
-  std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match{
-      pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
+  std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match{nullptr,
+                                                                       pcre2_match_data_free};
   std::unique_ptr<pcre2_match_context, void (*)(pcre2_match_context*)> limits{
       pcre2_match_context_create(nullptr), pcre2_match_context_free};
+
+  int run(std::string_view text, u32 options) const {
+    return pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), 0,
+                       options, match.get(), limits.get());
+  }
 };
 
 Regex::Regex(std::string_view python_pattern) : compiled_(std::make_shared<Compiled>()) {
@@ -49,18 +54,30 @@ Regex::Regex(std::string_view python_pattern) : compiled_(std::make_shared<Compi
   int error = 0;
   PCRE2_SIZE offset = 0;
   compiled_->code.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
-                                      PCRE2_ANCHORED, &error, &offset, nullptr));
+                                      0, &error, &offset, nullptr));
+  if (!compiled_->code) return;
+  compiled_->match.reset(pcre2_match_data_create_from_pattern(compiled_->code.get(), nullptr));
   if (!compiled_->match || !compiled_->limits) throw std::bad_alloc();
   pcre2_set_match_limit(compiled_->limits.get(), most_steps);
 }
 
 std::optional<bool> Regex::matches_start(std::string_view text) const {
   if (!compiled_->code) return std::nullopt;
-  const int result =
-      pcre2_match(compiled_->code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), 0,
-                  0, compiled_->match.get(), compiled_->limits.get());
+  const int result = compiled_->run(text, PCRE2_ANCHORED);
   if (result < 0 && result != PCRE2_ERROR_NOMATCH) return std::nullopt;
   return result >= 0;
+}
+
+std::vector<std::optional<std::string_view>> Regex::search(std::string_view text) const {
+  const int count = compiled_->code ? compiled_->run(text, 0) : 0;
+  if (count <= 0) return {};
+  const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(compiled_->match.get());
+  std::vector<std::optional<std::string_view>> groups(static_cast<size_t>(count));
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (bounds[2 * i] != PCRE2_UNSET)
+      groups[i] = text.substr(bounds[2 * i], bounds[2 * i + 1] - bounds[2 * i]);
+  }
+  return groups;
 }
 
 namespace {

@@ -22,6 +22,10 @@ class Regex {
   /// be read, or takes too many steps.
   std::optional<bool> matches_start(std::string_view text) const;
 
+  /// The first match anywhere in `text`, as `re.search` finds it, and then each of its groups.
+  /// Empty if there is none.
+  std::vector<std::optional<std::string_view>> search(std::string_view text) const;
+
  private:
   struct Compiled;
   std::shared_ptr<Compiled> compiled_;

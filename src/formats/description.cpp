@@ -125,7 +125,16 @@ const ExpertLayout* Description::expert_layout() const {
   return found == architectures_.end() ? nullptr : (*found)->experts;
 }
 
+const Schema* Description::schema() const {
+  if (!schema_) schema_ = Schema::of(config.model, weights.tensors.size());
+  return schema_->get();
+}
+
 bool Description::is_conv1d(std::string_view module) const {
+  if (schema() && schema()->has_conv1d()) {
+    if (const auto place = schema()->place_of(std::string(module) + ".weight"))
+      return schema()->tensors[place->tensor].role == WantedTensor::Role::conv1d;
+  }
   return has(&Architecture::has_conv1d) && is_conv1d_name(module);
 }
 

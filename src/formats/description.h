@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "checkpoint/weight_set.h"
 #include "formats/family.h"
+#include "schema/schema.h"
 
 namespace unquant {
 
@@ -122,6 +123,9 @@ class Description {
   /// Whether the model, or one that it wraps, has this trait.
   bool has(bool Architecture::*trait) const;
 
+  /// What transformers wants for this config. Null if its class is unknown.
+  const Schema* schema() const;
+
   /// Null for the many architectures that load experts under the names that quantizers give them.
   const ExpertLayout* expert_layout() const;
 
@@ -144,6 +148,7 @@ class Description {
   std::vector<Settings> documents_;
   mutable std::map<std::type_index, std::any> derived_;
   Names files_found_;
+  mutable std::optional<std::unique_ptr<const Schema>> schema_;
   std::vector<const Architecture*> architectures_;  // Its own, and those of its parts.
 };
 

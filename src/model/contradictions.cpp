@@ -267,6 +267,20 @@ void check_experts(std::span<const OutputTensor> tensors, const Outline& outline
   }
 }
 
+std::vector<Finding> guess_contradictions(const Suspect& model) {
+  Outline outline;
+  for (const OutputTensor& tensor : model.tensors) outline.add(tensor.name, tensor.shape.size());
+  for (const std::string& name : model.dropped_biases) outline.excuse(name);
+  outline.finish();
+
+  const Dimensions dimensions(model.config.model);
+  std::vector<Finding> findings;
+  check_layers(outline, dimensions, findings);
+  check_experts(model.tensors, outline, dimensions, findings);
+  check_embeddings(model.embeddings, dimensions, findings);
+  return findings;
+}
+
 void check_wrappers(std::span<const OutputTensor> tensors, std::vector<Finding>& findings) {
   const Wrapping wrapping = find_wrapping(tensors);
   if (wrapping.rules.empty()) return;
@@ -284,14 +298,15 @@ void check_wrappers(std::span<const OutputTensor> tensors, std::vector<Finding>&
 void check_merged(std::span<const OutputTensor> tensors, const Config& config,
                   std::vector<Finding>& findings) {
   const auto wrapped = std::ranges::find_if(tensors, [](const OutputTensor& tensor) {
-    return tensor.name.ends_with(".base_layer.weight");
+    return ends_with_any(tensor.name,
+                         {".base_layer.weight", ".lora_A.default.weight", ".lora_A.weight"});
   });
   if (wrapped == tensors.end() || config.model["auto_map"].is_set()) return;
-  findings.push_back(
-      make_finding(Code::unmerged_weights, wrapped->location(),
-                   "names such as {} show an adapter that was never merged, so loaders "
-                   "fill those layers at random; call merge_and_unload before saving",
-                   quote(wrapped->name)));
+  findings.push_back(make_finding(
+      Code::unmerged_weights, wrapped->location(),
+      "names such as {} show an adapter that was never merged, so loaders "
+      "leave it out, or fill its layers at random; call merge_and_unload before saving",
+      quote(wrapped->name)));
 }
 
 }  // namespace
@@ -348,22 +363,20 @@ std::optional<Finding> find_missing_head(std::span<const std::string_view> names
           "save the head, or tie the embeddings"));
 }
 
-std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
-                                         std::span<const std::string> dropped_biases,
-                                         const Embeddings& embeddings, const Config& config) {
-  Outline outline;
-  for (const OutputTensor& tensor : tensors) outline.add(tensor.name, tensor.shape.size());
-  for (const std::string& name : dropped_biases) outline.excuse(name);
-  outline.finish();
-
-  const Dimensions dimensions(config.model);
+std::vector<Finding> find_contradictions(const Suspect& model) {
+  const auto& [tensors, dropped_biases, embeddings, config, conformance, is_component] = model;
   std::vector<Finding> findings;
   check_wrappers(tensors, findings);
   check_merged(tensors, config, findings);
   std::ranges::move(find_empty_weights(tensors), std::back_inserter(findings));
-  check_layers(outline, dimensions, findings);
-  check_experts(tensors, outline, dimensions, findings);
-  check_embeddings(embeddings, dimensions, findings);
+  // Each of those faults would also show as many tensors that are missing or of a wrong shape.
+  if (conformance && findings.empty()) findings = conformance->findings(config.model, is_component);
+  if (!conformance || !conformance->is_complete()) {
+    for (Finding& guess : guess_contradictions(model)) {
+      if (!conformance || !conformance->covers(guess.location.tensor))
+        findings.push_back(std::move(guess));
+    }
+  }
   for (Finding& finding : findings) {
     if (finding.location.file.empty()) finding.location.file = config.path;
   }

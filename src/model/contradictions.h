@@ -1,11 +1,13 @@
 // Does a model agree with its own config? Loaders fill what is missing at random, and only warn.
 //
-// No rule is about one architecture, and a rule whose key is absent is skipped.
+// Where the model has a schema, that decides. The rules here guess from names for the rest: none is
+// about one architecture, and a rule whose key is absent is skipped.
 #pragma once
 
 #include "base/finding.h"
 #include "checkpoint/config.h"
 #include "checkpoint/weight_set.h"
+#include "model/conformance.h"
 #include "model/dimensions.h"
 #include "model/outline.h"
 
@@ -18,10 +20,16 @@ std::vector<Finding> find_empty_weights(std::span<const OutputTensor> tensors);
 std::optional<Finding> find_missing_head(std::span<const std::string_view> names,
                                          const Config& config, bool is_component);
 
-/// `dropped_biases` were all zero, so no layer is faulted for lacking one. A finding is mild if the
-/// model loads and is right in spite of it.
-std::vector<Finding> find_contradictions(std::span<const OutputTensor> tensors,
-                                         std::span<const std::string> dropped_biases,
-                                         const Embeddings& embeddings, const Config& config);
+struct Suspect {
+  std::span<const OutputTensor> tensors;
+  std::span<const std::string> dropped_biases;  ///< They were all zero, so none is missed.
+  const Embeddings& embeddings;
+  const Config& config;
+  const Conformance* conformance;  ///< Null if the model has no schema.
+  bool is_component;               ///< Of a pipeline, or of a model that computes embeddings.
+};
+
+/// A finding is mild if the model loads and is right in spite of it.
+std::vector<Finding> find_contradictions(const Suspect& model);
 
 }  // namespace unquant

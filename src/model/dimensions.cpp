@@ -7,14 +7,10 @@
 #include "architecture/names.h"
 
 namespace unquant {
-namespace {
-
 bool counts_experts(std::string_view key) {
   return is_one_of(key,
                    {"num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"});
 }
-
-}  // namespace
 
 Dimensions::Dimensions(const Json& config)
     : top(config), text(config["text_config"].is_object() ? config["text_config"] : config) {
@@ -151,24 +147,24 @@ void check_width(const Embeddings& embeddings, const Dimensions& dimensions,
 
 bool is_head_name(std::string_view name) { return ends_with_components(name, "lm_head.weight"); }
 
-Embeddings::Embeddings(std::span<const OutputTensor> tensors) {
+Embeddings guess_embeddings(std::span<const OutputTensor> tensors, const Dimensions& dimensions) {
+  Embeddings found;
   for (const OutputTensor& tensor : tensors) {
     // Skip projections early, since they are nearly all of a large model's tensors.
     if (tensor.name.ends_with("proj.weight")) continue;
-    if (is_head_name(tensor.name)) heads.push_back(tensor);
-    if (is_embedding_name(tensor.name)) inputs.push_back(tensor);
+    if (is_head_name(tensor.name)) found.heads.push_back(tensor);
+    if (is_embedding_name(tensor.name)) found.inputs.push_back(tensor);
   }
-}
-
-bool Embeddings::are_tied(const Dimensions& dimensions) const {
-  return dimensions.flag("tie_word_embeddings") && heads.size() == 1 && inputs.size() == 1;
+  found.are_tied =
+      dimensions.flag("tie_word_embeddings") && found.heads.size() == 1 && found.inputs.size() == 1;
+  return found;
 }
 
 void check_embeddings(const Embeddings& embeddings, const Dimensions& dimensions,
                       std::vector<Finding>& findings) {
   check_vocabulary(embeddings, dimensions, findings);
   check_width(embeddings, dimensions, findings);
-  if (!embeddings.are_tied(dimensions)) return;
+  if (!embeddings.are_tied) return;
   const OutputTensor& head = embeddings.heads.front();
   const OutputTensor& input = embeddings.inputs.front();
   if (head.shape == input.shape) return;

@@ -50,6 +50,7 @@ class Dimensions {
 };
 
 bool is_width_key(std::string_view key);
+bool counts_experts(std::string_view key);
 bool has_value(const Dimensions::Counts& counts, u64 value);
 
 /// Formats counts for a message: "num_layers is 3 and n_layer is 4".
@@ -64,11 +65,11 @@ struct Embeddings {
   std::vector<OutputTensor> inputs;
   std::vector<OutputTensor> heads;
 
-  explicit Embeddings(std::span<const OutputTensor> tensors = {});
-
-  /// Whether the config ties the only head to the only embedding.
-  bool are_tied(const Dimensions& dimensions) const;
+  bool are_tied = false;  ///< There is one of each, and loaders tie them.
 };
+
+/// Goes by names, for a model whose class is unknown.
+Embeddings guess_embeddings(std::span<const OutputTensor> tensors, const Dimensions& dimensions);
 
 bool is_head_name(std::string_view name);
 

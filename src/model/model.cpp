@@ -75,8 +75,13 @@ bool is_whole_model(const WeightSet& weights) {
          !is_one_of(weights.stem, {"consolidated", "adapter_model", "diffusion_pytorch_model"});
 }
 
-std::vector<Finding> check_against_config(const Recognition& found, const ModelSet& set,
-                                          const Renamer& renamer) {
+bool is_component(const Checkpoint& checkpoint, const WeightSet& weights) {
+  return !weights.folder.empty() || checkpoint.store->is_file(checkpoint.root / "modules.json");
+}
+
+/// Also settles the set's embeddings and coverage.
+std::vector<Finding> check_against_config(const Recognition& found, ModelSet& set,
+                                          const Renamer& renamer, bool is_component) {
   const WeightSet& weights = *set.weights;
   if (weights.stem == "adapter_model") return find_empty_weights(found.tensors);
   const bool understood =
@@ -93,8 +98,17 @@ std::vector<Finding> check_against_config(const Recognition& found, const ModelS
         !(set.had_split_experts && parse_expert_name(tensor->name)))
       biases.push_back(renamer.renamed(tensor->name));
   }
+  std::optional<Conformance> conformance;
+  if (const Schema* schema = set.description->schema()) {
+    conformance.emplace(*schema, found.tensors);
+    for (const std::string& name : biases) conformance->excuse(name);
+    set.coverage = conformance->coverage();
+    if (Embeddings known = conformance->embeddings(); !known.inputs.empty())
+      set.embeddings = std::move(known);
+  }
   std::vector<Finding> findings =
-      find_contradictions(found.tensors, biases, set.embeddings, weights.config);
+      find_contradictions({found.tensors, biases, set.embeddings, weights.config,
+                           conformance ? &*conformance : nullptr, is_component});
   // Under names that the model does not load, it is beside the point how many experts there are.
   std::erase_if(findings, [&](const Finding& finding) {
     return (finding.code == Code::expert_count || finding.code == Code::missing_expert) &&
@@ -181,7 +195,7 @@ std::unique_ptr<Model> ModelLoader::load_with(Renamer& renamer, bool may_unwrap,
       if (family.fit_original && weights.has_original && weights.config.model.is_object())
         family.fit_original(weights, model->checkpoint.side_files, findings);
     }
-    model->sets.push_back(load_set(weights, renamer, may_unwrap, findings));
+    model->sets.push_back(load_set(model->checkpoint, weights, renamer, may_unwrap, findings));
     check_head(model->checkpoint, model->sets.back(), findings);
   }
   return model;
@@ -194,10 +208,8 @@ void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
   const bool writes_whole = policy.purpose == Policy::Purpose::convert && !selection_.is_partial();
   // A self-contained file's head has another name, and is looked for when its names are restored.
   if (!(writes_whole || policy.validating()) || !is_whole_model(weights) ||
-      weights.container->is_self_contained)
+      weights.container->is_self_contained || set.coverage)
     return;
-  const bool is_component =
-      !weights.folder.empty() || checkpoint.store->is_file(checkpoint.root / "modules.json");
   std::vector<std::string_view> names;
   const auto add_names = [&](const auto& tensors) {
     for (const auto& tensor : tensors) names.push_back(tensor.name);
@@ -206,12 +218,13 @@ void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
   add_names(set.left_out);
   add_names(set.refused);
   add_names(set.tensors);
-  const std::optional<Finding> missing = find_missing_head(names, weights.config, is_component);
+  const std::optional<Finding> missing =
+      find_missing_head(names, weights.config, is_component(checkpoint, weights));
   if (missing && (policy.validating() || !missing->mild)) findings.add(*missing);
 }
 
-ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, bool may_unwrap,
-                               Findings& findings) {
+ModelSet ModelLoader::load_set(const Checkpoint& checkpoint, const WeightSet& weights,
+                               Renamer& renamer, bool may_unwrap, Findings& findings) {
   ModelSet set;
   set.weights = &weights;
   set.description = std::make_unique<const Description>(weights, findings);
@@ -236,9 +249,10 @@ ModelSet ModelLoader::load_set(const WeightSet& weights, Renamer& renamer, bool 
   std::vector<Finding> unfused;
   if (set.had_split_experts)
     unfused = settle_experts(found, *set.description, options_.formats, findings.policy());
-  set.embeddings = Embeddings(found.tensors);
+  set.embeddings = guess_embeddings(found.tensors, Dimensions(weights.config.model));
   if (unfused.empty() || !set.quantized) {
-    for (Finding& finding : check_against_config(found, set, Renamer(rules)))
+    for (Finding& finding :
+         check_against_config(found, set, Renamer(rules), is_component(checkpoint, weights)))
       pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);
   }
 

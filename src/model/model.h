@@ -7,6 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "formats/recognize.h"
+#include "model/conformance.h"
 #include "model/dimensions.h"
 #include "model/selection.h"
 
@@ -42,6 +43,7 @@ struct ModelSet {
   bool self_describing = false;
   bool had_split_experts = false;  ///< As stored, under names that its architecture does not load.
   Embeddings embeddings;
+  std::optional<Coverage> coverage;  ///< Nothing unless a schema has judged the set.
 };
 
 struct Model {
@@ -67,8 +69,8 @@ class ModelLoader {
  private:
   std::unique_ptr<Model> load_with(Renamer& renamer, bool may_unwrap, const Path& source,
                                    Findings& findings);
-  ModelSet load_set(const WeightSet& weights, Renamer& renamer, bool may_unwrap,
-                    Findings& findings);
+  ModelSet load_set(const Checkpoint& checkpoint, const WeightSet& weights, Renamer& renamer,
+                    bool may_unwrap, Findings& findings);
   void check_head(const Checkpoint& checkpoint, const ModelSet& set, Findings& findings) const;
   void note_used_pairs(const WeightSet& weights);
 

@@ -4,6 +4,7 @@
 #include "commands/validate/validate.h"
 #include "findings_report.h"
 #include "log.h"
+#include "schema/table.h"
 #include "terminal.h"
 
 namespace unquant::cli {
@@ -37,7 +38,7 @@ class ValidateRun final : public CommandRun {
         static_cast<u64>(std::ranges::count(findings_.all(), true, &Finding::allowed));
     return findings_by_file(findings_, settings_.quiet ? failing : Severity::note,
                             settings_.verbose) +
-           verdict_lines() +
+           coverage_lines() + verdict_lines() +
            fmt::format("{}: {}, {}{} in {} ({}, {}; {}).\n", findings_.failed() ? "FAILED" : "OK",
                        count_of(findings_.count(Severity::error), "error"),
                        count_of(findings_.count(Severity::warning), "warning"),
@@ -59,16 +60,47 @@ class ValidateRun final : public CommandRun {
       json.field("ok", verdict.ok);
       json.field("errors", verdict.errors);
       json.field("warnings", verdict.warnings);
+      json.key("schemas").objects(verdict.coverage, [&](const Coverage& coverage) {
+        json.field("class", coverage.class_name);
+        json.field("transformers", schema_version());
+        json.field("judged", coverage.judged);
+        json.field("named", coverage.named);
+        json.field("unplaced", coverage.unplaced);
+      });
     });
     write_engine(json, report_.engine);
   }
 
  private:
+  /// The gate says how far its verdict goes, also where it knows no class.
+  std::string coverage_lines() const {
+    if (settings_.quiet || report_.verdicts.size() != 1 || report_.files == 0) return {};
+    const std::vector<Coverage>& sets = report_.verdicts.front().coverage;
+    if (sets.empty() && settings_.release) {
+      return fmt::format(
+          "Not judged as a class of transformers {}, so only the usual names and sizes were "
+          "checked.\n",
+          schema_version());
+    }
+    std::string lines;
+    for (const auto& [class_name, judged, named, unplaced] : sets) {
+      lines += fmt::format("Judged as {} of transformers {}: {} of {} in full", class_name,
+                           schema_version(), with_commas(judged),
+                           count_of(judged + named + unplaced, "weight"));
+      if (named > 0)
+        lines +=
+            fmt::format("; {} by name, as no formula gives the whole shape", with_commas(named));
+      if (unplaced > 0) lines += fmt::format("; {} not known to be loaded", with_commas(unplaced));
+      lines += ".\n";
+    }
+    return lines;
+  }
+
   /// One source needs no line of its own.
   std::string verdict_lines() const {
     std::string lines;
     if (report_.verdicts.size() < 2) return lines;
-    for (const auto& [source, ok, errors, warnings] : report_.verdicts) {
+    for (const auto& [source, ok, errors, warnings, coverage] : report_.verdicts) {
       lines += fmt::format("{:<6}  {}: {}, {}\n", ok ? "ok" : "failed", printable(source),
                            count_of(errors, "error"), count_of(warnings, "warning"));
     }

@@ -116,7 +116,7 @@ bool have_same_values(const StoredTensor& a, const StoredTensor& b) {
 
 void check_tied_values(const ModelSet& set, Findings& findings) {
   const Dimensions dimensions(set.weights->config.model);
-  if (!set.embeddings.are_tied(dimensions) || dimensions.flag("is_encoder_decoder")) return;
+  if (!set.embeddings.are_tied || dimensions.flag("is_encoder_decoder")) return;
   const OutputTensor& head = set.embeddings.heads.front();
   const OutputTensor& input = set.embeddings.inputs.front();
   const auto is_dense = [](const OutputTensor& tensor) {

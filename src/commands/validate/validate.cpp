@@ -88,11 +88,15 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
       options.reference ? open_reference(*options.reference, loader, findings) : nullptr;
   for (const Path& source : options.sources) {
     Findings own(findings.policy(), &findings);
+    std::vector<Coverage> coverage;
     try {
       auto& model = report.last_model;
       model.reset();
       model = loader.load(source, own);
       count_files(model->checkpoint, report);
+      for (const ModelSet& set : model->sets) {
+        if (set.coverage) coverage.push_back(*set.coverage);
+      }
       check_model(*model, source, options, own);
       if (reference) check_against(*model, *reference, own);
       if (options.deep) report.engine = scan_data(*model, options, own, progress);
@@ -100,8 +104,8 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
     } catch (const Error& error) {
       own.add(error.finding());
     }
-    report.verdicts.push_back(
-        {source.string(), !own.failed(), own.count(Severity::error), own.count(Severity::warning)});
+    report.verdicts.push_back({source.string(), !own.failed(), own.count(Severity::error),
+                               own.count(Severity::warning), std::move(coverage)});
     if (std::ranges::count(own.all(), Code::interrupted, &Finding::code) > 0) return;
   }
   loader.finish(findings);

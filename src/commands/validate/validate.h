@@ -32,6 +32,7 @@ struct ValidateReport {
     bool ok = false;
     u64 errors = 0;
     u64 warnings = 0;
+    std::vector<Coverage> coverage{};  ///< Of each set that a schema has judged.
   };
 
   std::vector<Verdict> verdicts;

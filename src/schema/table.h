@@ -1,0 +1,23 @@
+// The table that tools/schemas writes from transformers' source. docs/schemas.md describes its
+// rows.
+#pragma once
+
+#include <string_view>
+
+#include "base/json.h"
+
+namespace unquant {
+
+/// The text of data/schemas.txt: a sorted line `KIND NAME JSON` for each row.
+extern const std::string_view schema_table;
+
+/// Null if there is no such row. A row is parsed when it is first asked for, and then kept.
+const Json& schema_row(std::string_view kind, std::string_view name);
+
+/// The release of transformers that the table describes.
+std::string_view schema_version();
+
+/// The class that an auto class, such as AutoModelForCausalLM, builds for a type; else empty.
+std::string_view model_class_for(std::string_view auto_class, std::string_view model_type);
+
+}  // namespace unquant

@@ -1,0 +1,106 @@
+"""Folders with all that transformers saves of a model but its values, built on the meta device."""
+
+import json
+import math
+import struct
+
+import torch
+import transformers
+from architectures import CHANGES, merged, shallow, shrunk
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto import modeling_auto
+
+
+def classes_of(*tables):
+    names = set()
+    for table in tables:
+        for entry in getattr(modeling_auto, f"MODEL_{table}MAPPING_NAMES").values():
+            names.update([entry] if isinstance(entry, str) else entry)
+    return sorted(names)
+
+
+def candidate_settings(config_class):
+    """Small settings first, since a skeleton of some default configs has 50,000 tensors."""
+    default = config_class().to_dict()
+    changes = CHANGES.get(config_class.model_type, {})
+    yield shallow(merged(shrunk(default), changes), 6)
+    yield merged(shrunk(default), changes)
+    yield merged(default, changes)
+
+
+def on_meta_device(model_class, settings):
+    config = model_class.config_class.from_dict(json.loads(json.dumps(settings, default=str)))
+    config.architectures = [model_class.__name__]
+    saved = config.to_json_string()  # Some models change their config.
+    with torch.device("meta"):
+        return model_class(model_class.config_class.from_dict(json.loads(saved))), saved
+
+
+def buildable_settings(class_name):
+    """None if the class needs a library, or settings, that are not at hand."""
+    try:
+        model_class = getattr(transformers, class_name)
+        candidates = list(candidate_settings(model_class.config_class))
+    except Exception:
+        return None
+    for settings in candidates:
+        try:
+            on_meta_device(model_class, settings)
+        except Exception:
+            continue
+        return settings
+    return None
+
+
+def leaves(settings):
+    for key, value in settings.items():
+        if isinstance(value, dict) and key not in ("id2label", "label2id"):
+            yield from leaves(value)
+        else:
+            yield settings, key
+
+
+def change_setting(settings, random):
+    """Changes a number, a switch or the order of a list, and says which."""
+    level, key = random.choice(
+        [
+            (level, key)
+            for level, key in leaves(settings)
+            if key != "architectures" and isinstance(level[key], int | list | None)
+        ]
+    )
+    value = level[key]
+    if isinstance(value, bool):
+        level[key] = not value
+    elif isinstance(value, list):
+        level[key] = random.sample(value, len(value))
+    elif value is None:
+        level[key] = random.choice([1, 2, 4, 16, True])
+    else:
+        level[key] = random.choice([value * 2, value // 2, value + 1, value + 2, None, 0])
+    return f"{key}: {value} -> {level[key]}"
+
+
+def save_shapes(path, shapes):
+    """The file is sparse, so a model of any size costs nothing."""
+    header, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.seek(end - 1, 1)
+        file.write(b"\x01")  # A file that ends in zeros looks like a download that was cut off.
+
+
+def save_skeleton(folder, class_name, settings):
+    model, config = on_meta_device(getattr(transformers, class_name), settings)
+    left_out = {*model.all_tied_weights_keys, *model._keys_to_ignore_on_save}
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
+    shapes = {name: t.shape for name, t in revert_weight_conversion(model, state).items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(config)
+    save_shapes(folder / "model.safetensors", shapes)
+    return shapes

@@ -1,0 +1,110 @@
+#!/usr/bin/env python3
+"""Writes data/schemas.txt: the tensors that each model class of transformers wants.
+
+tools/python tools/schemas/main.py            the whole table, in about two minutes
+tools/python tools/schemas/main.py CLASS...   prints the rows that these classes need
+"""
+
+import argparse
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # Some config classes fetch their defaults.
+
+import transformers
+from library import first_of
+from rows import Row, config_row, encoded, model_row, renaming_row
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.activations import ACT2FN
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
+TABLE = Path(__file__).resolve().parents[2] / "data" / "schemas.txt"
+
+
+def auto_classes() -> dict[str, dict[str, str]]:
+    """For each auto class, the name of the class that it builds for each model_type."""
+    return {
+        name: {
+            model_type: first_of(classes)
+            for model_type, classes in getattr(transformers, name)._model_mapping._model_mapping.items()
+        }
+        for name in dir(transformers)
+        if name.startswith("AutoModel") or name == "AutoBackbone"
+    }
+
+
+def all_classes() -> list[str]:
+    return sorted({name for table in auto_classes().values() for name in table.values()})
+
+
+def rows_for(class_names: Iterable[str]) -> dict[str, Row]:
+    """The rows of these model classes, and all that those refer to by name."""
+    rows: dict[str, Row] = {}
+    autos = auto_classes()
+    pending: list[Any] = ["legacy", *(getattr(transformers, name, None) for name in class_names)]
+    done = set()
+    while pending:
+        wanted = pending.pop()
+        if wanted is None or wanted in done:
+            continue
+        done.add(wanted)
+        logging.getLogger("tracer").debug("%s", wanted)
+        if isinstance(wanted, str):
+            rows[f"renaming {wanted}"] = renaming_row(wanted)
+        elif issubclass(wanted, PreTrainedConfig):
+            rows[f"config {wanted.__name__}"] = config_row(wanted)
+            pending += wanted.sub_configs.values()
+            if wanted.model_type in CONFIG_MAPPING:
+                rows[f"type {wanted.model_type}"] = type_row(wanted.model_type, autos)
+        # A class that needs a library which is not installed is a placeholder with no config.
+        elif issubclass(wanted, transformers.PreTrainedModel) and wanted.config_class:
+            rows[f"model {wanted.__name__}"], needs = model_row(wanted)
+            pending += [*needs, wanted.config_class]
+    return rows
+
+
+def type_row(model_type: str, autos: dict[str, dict[str, str]]) -> Row:
+    classes = {auto: table[model_type] for auto, table in autos.items() if model_type in table}
+    return {"config": CONFIG_MAPPING[model_type].__name__, "classes": classes}
+
+
+def whole_table() -> dict[str, Row]:
+    rows = rows_for(all_classes())
+    autos = auto_classes()
+    for model_type, config_class in CONFIG_MAPPING.items():
+        rows[f"type {model_type}"] = type_row(model_type, autos)
+        if (key := f"config {config_class.__name__}") not in rows:
+            rows[key] = config_row(config_class)
+    rows["about table"] = {"transformers": transformers.__version__, "activations": sorted(ACT2FN)}
+    return rows
+
+
+def lines(rows: dict[str, Row]) -> list[str]:
+    """They are sorted, so that the program can find a row by bisection."""
+    compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
+    return sorted(f"{key} {compact.encode(encoded(row))}\n" for key, row in rows.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("classes", nargs="*", metavar="CLASS")
+    parser.add_argument("--verbose", action="store_true", help="list the code that is not followed")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.basicConfig(format="%(message)s", force=True)
+    logging.getLogger("tracer").setLevel(logging.DEBUG if options.verbose else logging.ERROR)
+    sys.setrecursionlimit(20_000)
+    if options.classes:
+        sys.stdout.writelines(lines(rows_for(options.classes)))
+    else:
+        TABLE.write_text("".join(lines(whole_table())), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,292 @@
+"""The rows of the table. docs/schemas.md describes what each kind holds."""
+
+import collections
+import dataclasses
+import inspect
+from typing import Any
+
+from huggingface_hub.dataclasses import type_validator
+from library import OPTIONAL, TIES, LibraryTracer, first_of, new_config
+from objects import KINDS, SELF, fields_of, kinds_of
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.pytorch_utils import Conv1D
+from values import (
+    ABSENT,
+    Branch,
+    Choice,
+    Config,
+    Formula,
+    Guards,
+    Instance,
+    Items,
+    Loop,
+    Record,
+    Spread,
+    Tensor,
+    formula,
+    free_indexes,
+    is_a,
+    is_unknown,
+    lower,
+)
+
+Statement = list[Any]
+Row = dict[str, Any]
+
+ROLES = {nn.Linear: "linear", Conv1D: "conv1d", nn.Embedding: "embedding"}
+
+
+class Program:
+    """Turns traced modules into statements, and notes which other rows those need."""
+
+    def __init__(self) -> None:
+        self.needs: set[Any] = set()
+        self.open_modules: list[Instance] = []
+
+    def members(self, module: Instance) -> list[Statement]:
+        if module.mount and module.mount.is_intact:
+            cls = module.mount.model_class
+            self.needs.add(cls)
+            return [["model", cls.__name__, module.mount.config]]
+        if module.cls is None or module in self.open_modules:
+            return []
+        self.open_modules.append(module)
+        statements = self.loader_rules(module) if issubclass(module.cls, PreTrainedModel) else []
+        role = next((role for cls, role in ROLES.items() if issubclass(module.cls, cls)), "")
+        for name, value in module.entries.items():
+            statements += self.member(name, value, role if name == "weight" else "")
+        for guards, pair in module.named.entries:
+            if isinstance(pair, tuple):
+                statements += guarded(guards, self.member(lower(pair[0]), pair[1], ""))
+        numbered = [
+            statement
+            for guards, item in module.numbered.entries
+            for statement in guarded(guards, self.member(None, item, ""))
+        ]
+        self.open_modules.pop()
+        return statements + (numbered if holds_tensors(numbered) else [])
+
+    def member(self, name: Any, value: Any, role: str) -> list[Statement]:
+        """A member without a name takes the next number, even if it has no tensors."""
+        match value:
+            case Choice():
+                yes, no = (self.member(name, each, role) for each in (value.yes, value.no))
+                return branches(value.condition, yes, no)
+            case Tensor(is_stored=True):
+                return [["tensor", name, lower(value.shape), *([role] if role else [])]]
+            case Instance() if value.cls is None or issubclass(value.cls, nn.Module):
+                inner = self.members(value)
+                return [["module", name, inner]] if name is None or holds_tensors(inner) else []
+            case Spread():
+                return [["for", formula("index", -1), formula("len", value.items), [NO_MODULE]]]
+        return [NO_MODULE] if name is None else []
+
+    def loader_rules(self, model: Instance) -> list[Statement]:
+        statements: list[Statement] = []
+        for name in (model.cls.__name__, model.cls.config_class.model_type):
+            if name and get_checkpoint_conversion_mapping(name) is not None:
+                self.needs.add(name)
+                statements.append(["renaming", name])
+                break
+        statements += rules(model.entries.get(TIES), "tie")
+        for patterns in model.entries.get(OPTIONAL, ()):
+            statements += rules(patterns, "optional")
+        return statements
+
+
+NO_MODULE: Statement = ["module", None, []]
+
+
+def rules(value: Any, kind: str) -> list[Statement]:
+    """The entries of a dict of ties, or of a list of optional names."""
+    match value:
+        case Choice():
+            return branches(value.condition, rules(value.yes, kind), rules(value.no, kind))
+        case Record():
+            return [
+                statement
+                for target, source in value.entries.items()
+                for statement in tie(target, source)
+            ]
+        case Items():
+            return [
+                statement
+                for guards, pattern in value.entries
+                for statement in guarded(guards, [[kind, lower(pattern)]])
+            ]
+        case tuple():
+            return [[kind, lower(pattern)] for pattern in value]
+    # Rules that cannot be followed may excuse any tensor.
+    return [["optional", ""]] if isinstance(value, Formula) and value is not ABSENT else []
+
+
+def tie(target: str, source: Any) -> list[Statement]:
+    if isinstance(source, Choice):
+        return branches(source.condition, tie(target, source.yes), tie(target, source.no))
+    return [] if source is ABSENT else [["tie", target, lower(source)]]
+
+
+def holds_tensors(statements: list[Statement]) -> bool:
+    return any(
+        each[0] in ("tensor", "model")
+        or any(holds_tensors(part) for part in each if isinstance(part, list))
+        for each in statements
+    )
+
+
+def branches(condition: Formula, yes: list[Statement], no: list[Statement]) -> list[Statement]:
+    return yes if yes == no else [["if", condition, yes, no]]
+
+
+def guarded(guards: Guards, statements: list[Statement]) -> list[Statement]:
+    for guard in reversed(guards) if statements else ():
+        if isinstance(guard, Loop):
+            statements = [["for", guard.index, lower(guard.count), statements]]
+        else:
+            sides = (statements, []) if guard.holds else ([], statements)
+            statements = branches(guard.condition, *sides)
+    return statements
+
+
+def refusals(tracer: LibraryTracer) -> list[Statement]:
+    """Those that depend on the config, and on nothing unknown."""
+    reasons: dict[Guards, str] = {}
+    for guards, reason in tracer.refusals:
+        conditions = [guard.condition for guard in guards if isinstance(guard, Branch)]
+        used = frozenset[Formula]().union(*map(free_indexes, conditions))
+        if conditions and not any(map(is_unknown, conditions)):
+            needed = tuple(g for g in guards if isinstance(g, Branch) or g.index in used)
+            reasons.setdefault(needed, reason)
+    return [s for guards, reason in reasons.items() for s in guarded(guards, [["refuse", reason]])]
+
+
+def model_row(cls: Any) -> tuple[Row, set[Any]]:
+    tracer, program = LibraryTracer(), Program()
+    model = tracer.construct(cls, [Config((), SELF, cls.config_class)], Record(()))
+    row = {
+        "config": cls.config_class.__name__,
+        "prefix": cls.base_model_prefix,
+        "members": refusals(tracer) + program.members(model),
+    }
+    return row, program.needs
+
+
+
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return ABSENT if field.default is dataclasses.MISSING else field.default
+
+
+def config_row(cls: Any) -> Row:
+    tracer = LibraryTracer()
+    config = new_config(tracer, cls)
+    built = Config((), SELF, cls)
+    computed = {name: lower(value) for name, value in config.entries.items()}
+    for validator in getattr(cls, "__class_validators__", []):
+        is_own = validator is not getattr(PreTrainedConfig, validator.__name__, None)
+        if is_own or (validator.__name__ == "validate_layer_type" and "layer_types" in computed):
+            tracer.call(validator, [built])
+    checks = refusals(tracer)
+    for name, member in inspect.getmembers_static(cls):
+        if type(member) is property and not hasattr(PreTrainedConfig, name):
+            computed[name] = lower(tracer.call(member.fget, [built]))
+    
+    fields = {
+        name: [kinds_of(cls, name), lower(tracer.adopt(default_of(field)))]
+        for name, field in fields_of(cls).items()
+        if name not in fields_of(PreTrainedConfig) or name == "is_encoder_decoder"
+    }
+    return {
+        "type": cls.model_type,
+        "fields": fields,
+        "aliases": cls.attribute_map,
+        "computed": computed,
+        "parts": list(cls.sub_configs),
+        "checks": checks,
+    }
+
+
+def operation_of(step: Any) -> list[Any]:
+    """What one step of a converter does to shapes."""
+    match step:
+        case loading.MergeModulelist(dim=0):
+            return ["stack"]
+        case loading.Concatenate():
+            return ["join", step.dim]
+        case loading.Chunk(num_shards_attribute=None) | loading.Split():
+            return ["cut", step.dim]
+        case loading.Transpose():
+            return ["orient" if step.check_dims else "transpose", step.dim0, step.dim1]
+        case loading.PermuteForRope() | loading.Interleave():
+            return ["reorder"]
+    return ["unknown"]
+
+
+def renaming_row(name: str) -> Row:
+    def rule(transform: Any) -> Row:
+        return {
+            "pattern": transform.compiled_sources.pattern,
+            "groups": [
+                transform.compiled_sources.groupindex[f"g{i}"]
+                for i in range(len(transform.source_patterns))
+            ],
+            "targets": transform.target_patterns,
+        } | (
+            {"steps": [operation_of(step) for step in transform.operations]}
+            if isinstance(transform, loading.WeightConverter)
+            else {}
+        )
+
+    transforms = get_checkpoint_conversion_mapping(name)
+    by_pattern = loading.WeightTransform.rename_source_key
+    plain = [each for each in transforms if type(each).rename_source_key is by_pattern]
+    return {"rules": [rule(each) for each in plain], "complete": len(plain) == len(transforms)}
+
+
+def encoded(row: Row) -> Row:
+    """Spells a row's formulas as JSON. One that is used again is listed once, under "shared"."""
+    uses: collections.Counter[Formula] = collections.Counter()
+    indexes: dict[Formula, int] = {}
+    places: dict[Formula, int] = {}
+    shared: list[Any] = []
+    
+
+    def count(value: Any) -> None:
+        if isinstance(value, Formula):
+            uses[value] += 1
+            value = value.arguments if uses[value] == 1 or is_a(value, "attribute", "field") else ()
+        if isinstance(value, dict | list | tuple):
+            for each in value.values() if isinstance(value, dict) else value:
+                count(each)
+
+    
+
+    def spell(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: spell(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [spell(each) for each in value]
+        if not isinstance(value, Formula):
+            return value
+        if is_a(value, "index"):
+            return ["index", indexes.setdefault(value, len(indexes))]
+        if is_a(value, "attribute", "field"):
+            owner, name = value.arguments[:2]
+            return [".", spell(name), *([] if owner is SELF else [spell(owner)])]
+        if value not in places:
+            spelled = [value.operation, *map(spell, value.arguments)]
+            if uses[value] == 1 or not value.arguments or value.operation == "given":
+                return spelled
+            places[value] = len(shared)
+            shared.append(spelled)
+        # One that depends on no loop need be computed only once.
+        return ["again" if free_indexes(value) else "once", places[value]]
+
+    count(row)
+    return {key: value for key, value in (spell(row) | {"shared": shared}).items() if value != []}
