@@ -48,6 +48,7 @@ library_sources = files(
   'checkpoint/folder_scan.cpp',
   'checkpoint/set_files.cpp',
   'checkpoint/shard.cpp',
+  'checkpoint/side_faults.cpp',
   'checkpoint/side_files.cpp',
   'checkpoint/tokens.cpp',
   'checkpoint/weight_set.cpp',
@@ -97,11 +98,16 @@ library_sources = files(
   'model/outline.cpp',
   'model/pairing.cpp',
   'model/selection.cpp',
+  'model/settings.cpp',
 
   'adapter/adapter.cpp',
   'adapter/apply.cpp',
+  'adapter/base_names.cpp',
+  'adapter/head.cpp',
   'adapter/placement.cpp',
   'adapter/settings.cpp',
+  'adapter/soundness.cpp',
+  'adapter/tokens.cpp',
 
   'engine/budget.cpp',
   'engine/encode/encoder.cpp',
@@ -138,6 +144,7 @@ library_sources = files(
   'commands/validate/deep_scan.cpp',
   'commands/validate/release.cpp',
   'commands/validate/serving.cpp',
+  'commands/validate/tokenizer.cpp',
   'commands/validate/validate.cpp',
 )
 subdir('formats')

@@ -215,9 +215,8 @@ constexpr std::array<LoraSuffix, 7> lora_suffixes{{
 }};
 
 void sort_tensor(const StoredTensor& tensor, Adapter& adapter) {
-  constexpr std::string_view prefix = "base_model.model.";
   std::string_view name = tensor.name;
-  if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
+  if (name.starts_with(peft_prefix)) name.remove_prefix(peft_prefix.size());
   std::vector<std::string_view> components = split(name, '.');
   // VeLoRA and MonteCLoRA save tensors that only their training uses.
   if (std::ranges::any_of(components, [](std::string_view component) {
@@ -237,6 +236,11 @@ void sort_tensor(const StoredTensor& tensor, Adapter& adapter) {
     }
     return;
   }
+  if (const auto module = strip_suffix(unwrapped, ".token_adapter.trainable_tokens_delta")) {
+    adapter.token_rows[*module] = &tensor;
+    return;
+  }
+  std::erase(components, "token_adapter");
   const bool is_base_layer = std::erase(components, "base_layer") > 0;
   std::erase(components, "modules_to_save");
   adapter.saved.push_back({fmt::format("{}", fmt::join(components, ".")), &tensor, is_base_layer});

@@ -6,6 +6,7 @@
 //   M.lora_embedding_A [r, tokens], M.lora_embedding_B [width, r]   it gains s * (B·A)ᵀ
 //   M.lora_magnitude_vector [out]                                DoRA's norms
 //   M.lora_B.bias [out]                                          M.bias gains s times this
+//   M.token_adapter.trainable_tokens_delta [n, width]            replaces n rows of M.weight
 //   M.original_module.*, and the state of VeLoRA and MonteCLoRA    of no use
 //   all else                                                     replaces a tensor of the base
 //
@@ -27,6 +28,8 @@ struct TrainedChanges {
   std::vector<Path> replaced_folders;    ///< Modules of the base that have been trained whole.
   std::optional<u64> grown_token_count;  ///< The new tokenizer's size, if it has grown.
 };
+
+inline constexpr std::string_view peft_prefix = "base_model.model.";
 
 /// The adapter's tensors for one module of the base. Any of them may be null.
 struct LoraModule {
@@ -50,6 +53,7 @@ struct Adapter {
   Shard weights;
   std::map<std::string, LoraModule> modules{};
   std::vector<SavedTensor> saved{};
+  std::map<std::string, const StoredTensor*> token_rows{};  ///< By module.
   std::vector<const StoredTensor*> used{};  ///< All tensors but those only for training.
   TrainedChanges files{};
 

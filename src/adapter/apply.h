@@ -20,7 +20,8 @@ struct MergeReport {
 
   std::vector<Entry> adapters;
   bool untied = false;
-  std::optional<u64> vocab_size;  ///< Set if an adapter has resized the vocabulary.
+  std::optional<u64> vocab_size;         ///< Set if an adapter has resized the vocabulary.
+  std::optional<std::string> new_class;  ///< Set if an adapter has brought a head of its own.
 };
 
 /// Whether two tensors of floats, of one shape, are equal throughout.

@@ -2,88 +2,10 @@
 
 #include <algorithm>
 
+#include "architecture/names.h"
 #include "base/threads.h"
 
 namespace unquant {
-namespace {
-
-enum class Tower : u8 { unstated, text, vision };
-
-Tower tower_named_in(std::string_view text) {
-  if (contains(text, "vision_model")) return Tower::vision;
-  return contains_any(text, {"text_model", "language_model"}) ? Tower::text : Tower::unstated;
-}
-
-/// The two towers of a model such as CLIP have layers of the same names, and may be equally wide.
-bool is_in_other_tower(std::string_view name, const BaseTensor& tensor) {
-  Tower own = tower_named_in(tensor.name);
-  if (own == Tower::unstated) own = tower_named_in(tensor.set->description->model_type);
-  const Tower wanted = tower_named_in(name);
-  return own != Tower::unstated && wanted != Tower::unstated && own != wanted;
-}
-
-std::string bare_name(std::string_view name) {
-  std::string bare;
-  for (const std::string_view component : split(name, '.')) {
-    if (is_one_of(component, {"model", "language_model", "vision_model", "text_model",
-                              "transformer", "backbone", "diffusion_model"}))
-      continue;
-    bare.append(component == "block_sparse_moe" ? "mlp" : component).append(".");
-  }
-  return bare;
-}
-
-}  // namespace
-
-BaseNames::BaseNames(Model& model) {
-  using enum BaseTensor::Fate;
-  for (ModelSet& set : model.sets) {
-    for (OutputTensor& tensor : set.tensors) add({tensor.name, &set, &tensor, written});
-    for (OutputTensor& tensor : set.left_out) add({tensor.name, &set, &tensor, unselected});
-    for (const RefusedWeight& weight : set.refused_left_out)
-      add({weight.name, &set, nullptr, unselected});
-    is_one_shard_ |= set.weights->extent != WeightSet::Extent::whole;
-  }
-}
-
-void BaseNames::add(BaseTensor tensor) {
-  BaseTensor& added = tensors_.emplace_back(std::move(tensor));
-  by_bare_name_.emplace(bare_name(added.name), &added);
-}
-
-BaseTensor* BaseNames::find(const std::string& name, const StoredTensor& wanted_by) {
-  std::vector<BaseTensor*> fitting;
-  for (auto [at, end] = by_bare_name_.equal_range(bare_name(name)); at != end; ++at) {
-    if (!is_in_other_tower(name, *at->second)) fitting.push_back(at->second);
-  }
-  const auto is_exact = [&](const BaseTensor* tensor) { return tensor->name == name; };
-  if (std::ranges::any_of(fitting, is_exact)) std::erase_if(fitting, std::not_fn(is_exact));
-  const auto is_accessory = [](const BaseTensor* tensor) {
-    return tensor->set->weights->accessory;
-  };
-  if (!std::ranges::all_of(fitting, is_accessory)) std::erase_if(fitting, is_accessory);
-  if (fitting.size() <= 1) return fitting.empty() ? nullptr : fitting.front();
-
-  std::vector<std::string> names;
-  names.reserve(fitting.size());
-  for (const BaseTensor* tensor : fitting)
-    names.push_back(quote(tensor->set->weights->qualified(tensor->name)));
-  std::ranges::sort(names);
-  fail(Code::bad_adapter, wanted_by.location(), "{} could be for any of {}; {}",
-       quote(wanted_by.name), first_few(names),
-       fitting[0]->set == fitting[1]->set
-           ? "was the adapter trained on a part of this model?"
-           : "give only the set of weights that it was trained on as SOURCE");
-}
-
-BaseTensor& BaseNames::require(const std::string& name, const StoredTensor& wanted_by) {
-  if (BaseTensor* found = find(name, wanted_by)) return *found;
-  fail(Code::bad_adapter, wanted_by.location(), "{} has no place, since the base has no {}; {}",
-       quote(wanted_by.name), quote(name),
-       is_one_shard_ ? "SOURCE is only one shard, so give its folder instead"
-                     : "was the adapter trained on another model, or with a head of its own?");
-}
-
 namespace {
 
 template <class... Args>
@@ -143,6 +65,18 @@ void check_floats(const BaseTensor& target, const StoredTensor& factor) {
                 dtype_name(target.tensor->stored_dtype()));
 }
 
+[[noreturn]] void refuse_shape(const FactorPair& pair, const BaseTensor& target,
+                               bool transposed = false) {
+  Shape shape = pair.product_shape();
+  if (transposed) std::swap(shape[0], shape[1]);
+  refuse_tensor(pair.a, "and {} make {}{}, but {} is {}; was the adapter trained on this base?",
+                quote(pair.b.name), shape_text(shape), transposed ? ", transposed" : "",
+                quote(target.name), shape_text(target.tensor->shape));
+}
+
+constexpr std::pair<std::string_view, std::string_view> expert_projections[]{
+    {"gate_proj", "w1"}, {"down_proj", "w2"}, {"up_proj", "w3"}};
+
 /// One parameter of a module of experts: a stack of matrices, however the base stores it.
 struct ExpertStack {
   FactorPair pair;
@@ -170,7 +104,8 @@ class Placer {
     if (!settings_.use_dora && module.magnitude)
       refuse_tensor(*module.magnitude, "is DoRA's, but use_dora is not set");
     if (!parameter) {
-      if (!place_one_expert(name, module, pair)) place_layer(name, module, pair);
+      if (!place_rearranged(name, module, pair) && !place_one_expert(name, module, pair))
+        place_layer(name, module, pair);
       return;
     }
     if (module.bias) refuse_tensor(*module.bias, "has no bias to join");
@@ -226,15 +161,20 @@ class Placer {
                  Severity::note);
   }
 
-  /// peft saves only the last layer's fan_in_fan_out, so in models with Conv1D the name decides.
+  /// peft saves only the last layer's fan_in_fan_out, so that is the last resort.
   bool is_conv1d(const std::string& module, const BaseTensor& target) const {
+    if (const WantedTensor* wanted = target.wanted();
+        wanted && wanted->role != WantedTensor::Role::other)
+      return wanted->role == WantedTensor::Role::conv1d;
     return about(target).has(&Architecture::has_conv1d) ? is_conv1d_name(module)
                                                         : settings_.fan_in_fan_out;
   }
 
   void place_layer(const std::string& name, const LoraModule& module, const FactorPair& pair) {
     const std::string weight = name + ".weight";
-    BaseTensor& target = base_.require(weight, pair.a);
+    BaseTensor* found = base_.find(weight, pair.a);
+    if (!found) found = find_under_other_name(name, pair.a);
+    BaseTensor& target = found ? *found : base_.require(weight, pair.a);
     if (const auto [first, is_new] = taken_.emplace(&target, &pair.a); !is_new)
       refuse_tensor(pair.a, "and {} are both for {}", quote(first->second->name),
                     quote(target.name));
@@ -245,11 +185,7 @@ class Placer {
     const bool transposed = shape.size() == 2 && (pair.is_embedding || is_conv1d(name, target));
     if (transposed) std::swap(shape[0], shape[1]);
     if (target.tensor) check_floats(target, pair.a);
-    if (target.tensor && target.tensor->shape != shape) {
-      refuse_tensor(pair.a, "and {} make {}{}, but {} is {}; was the adapter trained on this base?",
-                    quote(pair.b.name), shape_text(shape), transposed ? ", transposed" : "",
-                    quote(target.name), shape_text(target.tensor->shape));
-    }
+    if (target.tensor && target.tensor->shape != shape) refuse_shape(pair, target, transposed);
     const u64 features = pair.b.shape[0];
     for (const StoredTensor* vector : {module.magnitude, module.bias}) {
       if (vector && vector->elements() != features) {
@@ -263,33 +199,113 @@ class Placer {
     if (module.bias) place_bias(name + ".bias", *module.bias, scale);
   }
 
-  /// Unsloth's 4-bit gpt-oss has a linear layer for each expert, `experts.down_projs.e`, where the
-  /// base has one stack of their transposes. Returns false if the module is no such layer.
-  bool place_one_expert(const std::string& name, const LoraModule& module, const FactorPair& pair) {
-    const auto expert = parse_count(last_component(name));
-    const std::string_view list = module_of(name);
-    if (!expert || !ends_with_any(list, {"experts.gate_up_projs.", "experts.down_projs."}) ||
-        base_.find(name + ".weight", pair.a))
+  /// Places a layer whose rows the loader cuts from a stored tensor, or joins from several. Returns
+  /// false if the module is no such layer.
+  bool place_rearranged(const std::string& name, const LoraModule& module, const FactorPair& pair) {
+    using enum ConversionStep::Action;
+    const auto made = base_.find_rearranged(name + ".weight");
+    if (!made || made->converter->steps.size() != 1) return false;
+    const auto [action, axis, other_axis] = made->converter->steps.front();
+    if (axis != 0 || (action != cut && action != join) || module.bias || module.magnitude ||
+        pair.is_embedding || !std::ranges::all_of(made->sources, &BaseTensor::tensor))
       return false;
-    BaseTensor& stack = base_.require(std::string(list.substr(0, list.size() - 2)), pair.a);
+    const auto [rank, scale] = settings_.layer(name);
+    check_rank(pair, rank, 1);
+
+    // The rows of the product follow `before` others, and there are `total` with those of the rest.
+    const Shape shape = pair.product_shape();
+    u64 before = 0;
+    u64 total = 0;
+    for (const WantedTensor* part : made->schema->targets_of(*made->sources.front()->place)) {
+      if (!part->shape || part->shape->empty() || !part->shape->front().length) return false;
+      if (part == made->wanted) before = total;
+      if (part == made->wanted && part->shape->front().length != shape.front())
+        refuse_shape(pair, *made->sources.front());
+      total += *part->shape->front().length;
+    }
+    const auto product = std::make_shared<const Product>(
+        Product{&pair.a, &pair.b, rank, 1, shape.front(), pair.a.elements() / rank});
+    u64 row = 0;
+    for (BaseTensor* source : made->sources) {
+      const Shape& stored = source->tensor->shape;
+      check_floats(*source, pair.a);
+      if (stored.size() != shape.size() ||
+          !std::equal(shape.begin() + 1, shape.end(), stored.begin() + 1))
+        refuse_shape(pair, *source);
+      placed_.push_back(
+          {source, {product, scale, row, action == cut ? std::optional(before) : std::nullopt}});
+      row += stored.front();
+    }
+    if (row != total) refuse_shape(pair, *made->sources.front());
+    return true;
+  }
+
+  /// The base's tensor for one expert's projection, under the other name that those go by.
+  BaseTensor* find_under_other_name(const std::string& name, const StoredTensor& a) {
+    for (const auto& [usual, numbered] : expert_projections) {
+      for (const auto& [from, to] : {std::pair(usual, numbered), std::pair(numbered, usual)}) {
+        if (last_component(name) == from && contains(name, ".experts."))
+          return base_.find(fmt::format("{}{}.weight", module_of(name), to), a);
+      }
+    }
+    return nullptr;
+  }
+
+  /// Some trainers make a linear layer of each expert's projections, where the base has one stack
+  /// of them. Returns false if the module is no such layer.
+  bool place_one_expert(const std::string& name, const LoraModule& module, const FactorPair& pair) {
+    std::string usual_name = name;
+    for (const auto& [usual, numbered] : expert_projections) {
+      if (last_component(name) == numbered) usual_name = std::string(module_of(name)).append(usual);
+    }
+    usual_name += ".weight";
+    const auto expert = parse_expert_name(usual_name);
+    if (!expert || !expert->projection || base_.find(name + ".weight", pair.a)) return false;
+    const Projection projection = *expert->projection;
+    const bool is_half = projection == Projection::gate || projection == Projection::up;
+    const std::string parameter =
+        fmt::format("{}.experts.{}", expert->block,
+                    projection == Projection::down ? "down_proj" : "gate_up_proj");
+    BaseTensor* stack = base_.find(parameter, pair.a);
+    if (!stack) return false;
     if (module.bias || module.magnitude)
       refuse_tensor(pair.a, "is for one expert of a stack, where only a plain LoRA can be merged");
     const auto [rank, scale] = settings_.layer(name);
     check_rank(pair, rank, 1);
-    const Shape product = pair.product_shape();
-    if (stack.tensor) {
-      check_floats(stack, pair.a);
-      const Shape& shape = stack.tensor->shape;
-      if (!has_alternating_experts(stack))
-        refuse_tensor(pair.a,
-                      "is for one expert of a stack, whose layout is known only for gpt-oss");
-      if (shape.size() != 3 || *expert >= shape[0] || product != Shape{shape[2], shape[1]}) {
-        refuse_tensor(pair.a, "and {} make {} for expert {}, but {} is {}", quote(pair.b.name),
-                      shape_text(product), *expert, quote(stack.name), shape_text(shape));
-      }
+    if (!stack->tensor) {
+      add(*stack, {&pair.a, &pair.b}, scale);
+      return true;
     }
-    add(stack, {&pair.a, &pair.b, rank, 1, product[1], product[0], true}, scale);
-    placed_.back().update.only_matrix = expert;
+
+    check_floats(*stack, pair.a);
+    const Shape& shape = stack->tensor->shape;
+    const Shape product = pair.product_shape();
+    const u64 outputs = product[0] * (is_half ? 2 : 1);
+    const ExpertLayout* layout = about(*stack).expert_layout();
+    const bool is_stack = shape.size() == 3 && product.size() == 2 && expert->expert < shape[0];
+    const bool fits_plain = is_stack && shape[1] == outputs && shape[2] == product[1];
+    const bool fits_transposed = is_stack && shape[1] == product[1] && shape[2] == outputs;
+    if (!fits_plain && !fits_transposed) {
+      refuse_tensor(pair.a, "and {} make {} for expert {}, but {} is {}", quote(pair.b.name),
+                    shape_text(product), expert->expert, quote(stack->name), shape_text(shape));
+    }
+    if (fits_plain && fits_transposed && !layout && !stack->wanted())
+      refuse_tensor(pair.a, "is for one expert of a square stack, whose layout is not known");
+    if (is_half && has_alternating_experts(*stack))
+      refuse_tensor(pair.a, "is for half of an expert whose gate and up rows take turns");
+    const bool transposed = !fits_plain || (fits_transposed && layout && layout->transposed &&
+                                            !layout->oriented_by_shape);
+    const u64 offset = projection == Projection::up ? product[0] : 0;
+    add(*stack,
+        {.a = &pair.a,
+         .b = &pair.b,
+         .rank = rank,
+         .rows = product[transposed ? 1 : 0],
+         .columns = shape[2],
+         .transposed = transposed,
+         .first_column = transposed ? offset : 0},
+        scale);
+    placed_.back().update.at_row = expert->expert * shape[1] + (transposed ? 0 : offset);
     return true;
   }
 
@@ -323,6 +339,9 @@ class Placer {
   /// The tensors of experts that are stored one by one, in the order of the stack's rows.
   std::vector<BaseTensor*> find_single_experts(const std::string& parameter,
                                                const StoredTensor& a) {
+    if (const auto made = base_.find_rearranged(parameter);
+        made && made->converter->does(ConversionStep::Action::stack))
+      return made->sources;
     const auto names = [&](u64 expert, std::string_view usual, std::string_view numbered) {
       const std::string module = fmt::format("{}{}.", module_of(parameter), expert);
       return std::pair(fmt::format("{}{}.weight", module, usual),

@@ -21,7 +21,6 @@ constexpr LayerSetting::Kind alpha_kind{"lora_alpha", "alpha_pattern", is_alpha,
 
 constexpr std::string_view unmergeable_keys[]{"alora_invocation_tokens",
                                               "layer_replication",
-                                              "trainable_token_indices",
                                               "use_qalora",
                                               "use_bdlora",
                                               "arrow_config",
@@ -37,13 +36,15 @@ constexpr std::string_view read_keys[]{"peft_type",
                                        "fan_in_fan_out",
                                        "init_lora_weights",
                                        "target_parameters",
+                                       "trainable_token_indices",
+                                       "modules_to_save",
+                                       "task_type",
                                        "auto_mapping",
                                        "lora_B_layout",
                                        "unsloth_fused_expert_lora"};
 
 /// Keys that only steer training, or that choose modules, which the tensors show in any case.
-constexpr std::string_view harmless_keys[]{"task_type",
-                                           "peft_version",
+constexpr std::string_view harmless_keys[]{"peft_version",
                                            "base_model_name_or_path",
                                            "revision",
                                            "inference_mode",
@@ -51,7 +52,6 @@ constexpr std::string_view harmless_keys[]{"task_type",
                                            "exclude_modules",
                                            "layers_to_transform",
                                            "layers_pattern",
-                                           "modules_to_save",
                                            "bias",
                                            "lora_bias",
                                            "lora_dropout",
@@ -127,6 +127,13 @@ std::map<std::string, bool, std::less<>> read_expert_orders(const Json& config,
   return grouped;
 }
 
+/// The auto class that builds a model for one of peft's tasks, if that has a head to train.
+std::string_view auto_class_for(std::string_view task) {
+  if (task == "SEQ_CLS") return "AutoModelForSequenceClassification";
+  if (task == "TOKEN_CLS") return "AutoModelForTokenClassification";
+  return task == "QUESTION_ANS" ? "AutoModelForQuestionAnswering" : "";
+}
+
 /// Some initialisations write each layer's name as a pattern; matching those needs no regex.
 bool is_plain_name(std::string_view pattern) {
   return pattern.find_first_of("\\^$*+?()[]{}|") == std::string_view::npos &&
@@ -186,14 +193,22 @@ double LayerSetting::of(std::string_view layer) const {
   return default_;
 }
 
+LayerSetting rank_setting(const Json& config, const std::string& file) {
+  return {config, rank_kind, file};
+}
+
 AdapterSettings::AdapterSettings(const Json& config, const std::string& file)
     : use_dora(read_switch(mergeable(config, file), "use_dora", file)),
       fan_in_fan_out(read_switch(config, "fan_in_fan_out", file)),
+      auto_class(auto_class_for(config["task_type"].string())),
+      base_class(config["auto_mapping"]["base_model_class"].string()),
       use_rslora_(read_switch(config, "use_rslora", file)),
-      rank_(config, rank_kind, file),
+      rank_(rank_setting(config, file)),
       alpha_(config, alpha_kind, file),
       grouped_(read_expert_orders(config, file)),
-      saved_by_unsloth_(config["auto_mapping"]["unsloth_fixed"].is_set()) {
+      saved_by_unsloth_(config["auto_mapping"]["unsloth_fixed"].is_set()),
+      saved_modules_(config["modules_to_save"]),
+      trained_tokens_(config["trainable_token_indices"]) {
   const Json& targets = config["target_parameters"];
   for (const Json& target : targets.items()) target_parameters_.emplace(target.string());
   if ((targets.is_set() && !targets.is_array()) || target_parameters_.contains(""))
@@ -213,6 +228,18 @@ bool AdapterSettings::targets(std::string_view parameter) const {
     parameter.remove_prefix(dot + 1);
   }
   return true;
+}
+
+bool AdapterSettings::trains_copy_of(std::string_view module) const {
+  return std::ranges::any_of(saved_modules_.items(),
+                             [&](const Json& name) { return module.ends_with(name.string()); });
+}
+
+std::span<const Json> AdapterSettings::trained_tokens(std::string_view module) const {
+  for (const auto& [name, tokens] : trained_tokens_.members()) {
+    if (module.ends_with(name)) return tokens.items();
+  }
+  return trained_tokens_.items();
 }
 
 std::optional<bool> AdapterSettings::is_grouped_by_expert(std::string_view parameter) const {

@@ -43,6 +43,8 @@ class LayerSetting {
   PatternIndex index_;
 };
 
+LayerSetting rank_setting(const Json& config, const std::string& file);
+
 class AdapterSettings {
  public:
   /// Throws `Error` about `file` for a setting that is not understood or cannot be merged.
@@ -61,8 +63,16 @@ class AdapterSettings {
   /// not as peft has them. Nothing if Unsloth saved the adapter and did not say.
   std::optional<bool> is_grouped_by_expert(std::string_view parameter) const;
 
+  /// Whether `modules_to_save` names the module, so that training changed a copy of it.
+  bool trains_copy_of(std::string_view module) const;
+
+  /// The rows of the module that `trainable_token_indices` names.
+  std::span<const Json> trained_tokens(std::string_view module) const;
+
   bool use_dora;
   bool fan_in_fan_out;
+  std::string_view auto_class;  ///< That of the adapter's task; empty if that adds no head.
+  std::string base_class;       ///< The class that was trained, if peft has noted it.
 
  private:
   bool use_rslora_;
@@ -71,6 +81,8 @@ class AdapterSettings {
   std::set<std::string, std::less<>> target_parameters_;
   std::map<std::string, bool, std::less<>> grouped_;  // By a parameter's last component.
   bool saved_by_unsloth_;
+  Json saved_modules_;
+  Json trained_tokens_;
 };
 
 /// Reports unknown keys that are set, since one may turn on a new variant of LoRA that would be

@@ -42,6 +42,17 @@ std::optional<ExpertName> as_expert(const NumberedName& name) {
 
 }  // namespace
 
+std::string bare_name(std::string_view name) {
+  std::string bare;
+  for (const std::string_view component : split(name, '.')) {
+    if (is_one_of(component, {"model", "language_model", "vision_model", "text_model",
+                              "transformer", "backbone", "diffusion_model"}))
+      continue;
+    bare.append(component == "block_sparse_moe" ? "mlp" : component).append(".");
+  }
+  return bare;
+}
+
 std::optional<ExpertName> parse_expert_name(std::string_view name) {
   for (auto split = split_at_number(name); split; split = split_at_next_number(name, *split)) {
     if (const auto expert = as_expert(*split)) return expert;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "base/integers.h"
@@ -35,6 +36,16 @@ inline std::optional<NumberedName> split_at_next_number(std::string_view name,
                                                         const NumberedName& previous) {
   return split_at_number(name, name.size() - previous.after.size());
 }
+
+inline std::optional<NumberedName> split_at_last_number(std::string_view name) {
+  std::optional<NumberedName> last;
+  for (auto next = split_at_number(name); next; next = split_at_next_number(name, *next))
+    last = next;
+  return last;
+}
+
+/// `name` without the components that one class of a model has and another lacks, such as `model`.
+std::string bare_name(std::string_view name);
 
 /// Whether `name` is `last`, or ends in a dot and `last`.
 inline bool ends_with_components(std::string_view name, std::string_view last) {

@@ -64,6 +64,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(missing_processor,  "missing-processor",  files,       note,    warning)   \
   X(missing_component,  "missing-component",  files,       note,    error)     \
   X(bad_side_file,      "bad-side-file",      files,       error,   error)     \
+  X(end_token,          "end-token",          files,       note,    error)     \
   X(token_range,        "token-range",        files,       error,   error)     \
   X(bad_config,         "bad-config",         files,       error,   error)     \
   X(unsupported,        "unsupported",        layout,      error,   warning)   \
@@ -77,6 +78,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(name_clash,         "name-clash",         layout,      error,   error)     \
   X(like_mismatch,      "like-mismatch",      layout,      error,   error)     \
   X(bad_adapter,        "bad-adapter",        layout,      error,   error)     \
+  X(local_base,         "local-base",         files,       note,    error)     \
   X(unmerged_weights,   "unmerged-weights",   layout,      error,   error)     \
   X(not_in_dense,       "not-in-dense",       layout,      error,   error)     \
   X(not_in_reference,   "not-in-reference",   layout,      error,   error)     \
@@ -99,6 +101,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(unstated_layout,    "unstated-layout",    layout,      error,   note)      \
   X(missing_activation_scale, "missing-activation-scale", layout, note, warning) \
   X(unlisted_dense_layer,     "unlisted-dense-layer",     layout, note, warning) \
+  X(ignored_quantized_layer,  "ignored-quantized-layer",  layout, note, warning) \
   X(undeclared_quantization,  "undeclared-quantization",  layout, note, warning) \
   X(bad_activation_scale,     "bad-activation-scale",     data,   error, error)  \
   X(bad_scale,          "bad-scale",          data,        error,   error)     \

@@ -43,7 +43,8 @@ bool stops_release(Code code) {
   return is_any(
       code, {Code::unknown_option, Code::unstated_layout, Code::missing_lm_head, Code::broken_link,
              Code::missing_format, Code::zero_tail, Code::missing_activation_scale,
-             Code::unlisted_dense_layer, Code::undeclared_quantization, Code::foreign_names});
+             Code::unlisted_dense_layer, Code::undeclared_quantization, Code::foreign_names,
+             Code::missing_processor, Code::ignored_quantized_layer});
 }
 
 /// These keep a model from loading as it should, but its tensors can still be read and compared.

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/side_faults.h"
 #include "container/safetensors.h"
 
 namespace unquant {
@@ -38,18 +39,43 @@ bool must_be_json(const Path& name) {
          (file.ends_with(".json") && side_group_of(name) != SideGroup::none);
 }
 
+void check_vocabulary_source(const Path& name, const Input& file, u64 most_parsed) {
+  // A vocabulary of single characters has no merges.
+  const bool has_merges = name.filename() == "merges.txt";
+  if (file.size() == 0 && !has_merges)
+    fail(Code::bad_side_file, {file.path()}, "it is empty; download it again");
+  if (file.size() > most_parsed || (name.extension() == ".txt" && !has_merges)) return;
+  file.keep(0, file.size());
+  const std::string text = file.read_text(0, file.size());
+  const std::string_view last_line = std::string_view(text).substr(text.rfind('\n') + 1);
+  const bool ends_in_half_a_pair =
+      contains(text, "\n") && !last_line.empty() && last_line.find(' ') >= last_line.size() - 1;
+  if (has_merges ? ends_in_half_a_pair : is_cut_piece_model(text))
+    fail(Code::bad_side_file, {file.path()}, "it is cut off; download it again");
+}
+
 /// Throws `Error` if the file is damaged. Returns its text if that needs mending.
 std::optional<std::string> examine_side_file(const Path& name, const Input& file, u64 most_parsed) {
   // A pointer is short, so most files need not be read at all.
-  if (!must_be_json(name) && file.size() > impostor_sample_bytes) return std::nullopt;
+  const bool is_parsed = must_be_json(name) || side_group_of(name) != SideGroup::none;
+  if (!is_parsed && file.size() > impostor_sample_bytes) return std::nullopt;
   const std::string start = file.read_text(0, std::min(file.size(), impostor_sample_bytes));
   if (is_lfs_pointer(start)) {
     fail(Code::bad_side_file, {file.path()},
          "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
   }
-  if (!must_be_json(name)) return std::nullopt;
+  if (!is_parsed) return std::nullopt;
+  if (is_error_page(start) && name.extension() != ".jinja")
+    fail(Code::bad_side_file, {file.path()},
+         "this is a server's error page, not the file itself; download it again");
 
   const bool has_mark = start.starts_with(byte_order_mark);
+  if (!must_be_json(name)) {
+    if (side_group_of(name) == SideGroup::vocabulary_source)
+      check_vocabulary_source(name, file, most_parsed);
+    if (!has_mark || file.size() > max_text_file_bytes) return std::nullopt;
+    return without_mark(file.read_text(0, file.size()));
+  }
   if (file.size() > most_parsed) {
     const std::string end = file.read_text(file.size() - start.size(), start.size());
     const size_t last = end.find_last_not_of(json_space);
@@ -60,6 +86,9 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
   file.keep(0, file.size());
   const std::string text = file.read_text(0, file.size());
   const JsonDocument parsed(text, JsonSyntax::python, file.path(), Code::bad_side_file);
+  if (name.filename() == "tokenizer.json" && parsed.root()["model"].error() != simdjson::SUCCESS)
+    fail(Code::bad_side_file, {file.path()},
+         "it has no model, so it is no tokenizer; save the tokenizer again");
   // Python refuses the byte order mark that some editors add.
   return has_mark ? std::optional(text.substr(byte_order_mark.size())) : std::nullopt;
 }

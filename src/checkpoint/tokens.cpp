@@ -31,7 +31,7 @@ void for_each_added_token(element tokenizer, const auto& visit) {
     std::string_view text;
     bool special = false;
     if (token["id"].get(id) == SUCCESS && token["content"].get(text) == SUCCESS)
-      visit(id, text, token["special"].get(special) == SUCCESS && special);
+      visit(Token{id, text, token["special"].get(special) == SUCCESS && special});
   }
 }
 
@@ -56,15 +56,15 @@ void for_each_token(const SideFiles& files, const TokenVisitor& visit) {
     std::string_view text;
     if (simdjson::dom::object ids; tokenizer["model"]["vocab"].get(ids) == SUCCESS) {
       for (const auto entry : ids) {
-        if (entry.value.get(id) == SUCCESS) visit(id, entry.key);
+        if (entry.value.get(id) == SUCCESS) visit({id, entry.key});
       }
     }
     // A Unigram model lists [token, score] in the order of the ids.
     if (simdjson::dom::array pieces; tokenizer["model"]["vocab"].get(pieces) == SUCCESS) {
-      for (const element piece : pieces) visit(id++, piece.at(0).get(text) == SUCCESS ? text : "");
+      for (const element piece : pieces)
+        visit({id++, piece.at(0).get(text) == SUCCESS ? text : ""});
     }
-    for_each_added_token(tokenizer,
-                         [&](u64 added, std::string_view content, bool) { visit(added, content); });
+    for_each_added_token(tokenizer, visit);
   });
 }
 
@@ -78,8 +78,8 @@ std::vector<AddedToken> added_tokens(const SideFiles& files) {
   }
   if (!tokens.empty()) return tokens;
   with_tokenizer(files, [&](element tokenizer) {
-    for_each_added_token(tokenizer, [&](u64 id, std::string_view text, bool special) {
-      tokens.push_back({id, std::string(text), special});
+    for_each_added_token(tokenizer, [&](const Token& token) {
+      tokens.push_back({token.id, std::string(token.text), token.special});
     });
   });
   return tokens;
@@ -88,7 +88,7 @@ std::vector<AddedToken> added_tokens(const SideFiles& files) {
 std::optional<u64> token_count(const SideFiles& files) {
   std::optional<u64> count;
   for_each_token(files,
-                 [&](u64 id, std::string_view) { count = std::max(count.value_or(0), id + 1); });
+                 [&](const Token& token) { count = std::max(count.value_or(0), token.id + 1); });
   return count;
 }
 
@@ -106,8 +106,8 @@ std::optional<u64> token_id(const SideFiles& files, std::string_view text) {
   if (const auto token = std::ranges::find(added, text, &AddedToken::text); token != added.end())
     return token->id;
   std::optional<u64> found;
-  for_each_token(files, [&](u64 id, std::string_view token) {
-    if (token == text) found = id;
+  for_each_token(files, [&](const Token& token) {
+    if (token.text == text) found = token.id;
   });
   return found;
 }

@@ -18,9 +18,15 @@ struct AddedToken {
 
 std::vector<AddedToken> added_tokens(const SideFiles& files);
 
-using TokenVisitor = std::function<void(u64 id, std::string_view text)>;
+struct Token {
+  u64 id;
+  std::string_view text;
+  bool special = false;
+};
 
-/// Visits every token of tokenizer.json.
+using TokenVisitor = std::function<void(const Token&)>;
+
+/// Visits every token of tokenizer.json: those of its vocabulary, and then the added ones.
 void for_each_token(const SideFiles& files, const TokenVisitor& visit);
 
 /// One more than the highest id, if there is a tokenizer.json to tell.

@@ -119,6 +119,9 @@ void refuse_unfitting_config(const Config& config, const MergeReport& merge, Fin
         setting, info(code).name);
   };
   if (merge.untied) report(Code::tied_head, "tie_word_embeddings to false");
+  if (merge.new_class)
+    report(Code::config_shape,
+           fmt::format("the labels, and architectures to {},", *merge.new_class));
   if (merge.vocab_size)
     report(Code::config_shape, fmt::format("vocab_size to {}", *merge.vocab_size));
 }

@@ -123,6 +123,14 @@ void diff(const DiffOptions& options, Findings& findings, Progress& progress, Di
 
   Differ differ(options, findings, report);
   differ.pair_up(*a, *b);
+  if (report.tensors.empty() && report.mismatched.empty()) {
+    Finding nothing = make_finding(
+        Code::one_sided, {},
+        "A and B have no tensor in common, so nothing was compared; 'unquant inspect --tensors' "
+        "shows their names, and --rename changes those of A");
+    nothing.fatal = true;
+    findings.add(std::move(nothing));
+  }
   differ.compare_values(progress);
   a->checkpoint.check_unchanged();
   b->checkpoint.check_unchanged();

@@ -149,10 +149,17 @@ void Merger::apply(size_t index) {
       values[i] += update.scale * factors.right[block_.column + i];
     return;
   }
-  if (update.only_matrix && *update.only_matrix != block_.row / product.rows) return;
-  const u64 row = update.only_matrix ? block_.row % product.rows : update.first_row + block_.row;
-  add_low_rank(factors.of_matrix(row / product.rows, update.scale),
-               {row % product.rows, block_.column, block_.rows, block_.columns}, values.data());
+  const u64 at = update.at_row.value_or(0);
+  const u64 end =
+      std::min(block_.row + block_.rows, update.at_row ? at + product.rows : UINT64_MAX);
+  for (u64 row = std::max(block_.row, at); row < end;) {
+    const u64 own = update.first_row + row - at;
+    const u64 rows = std::min(end - row, product.rows - own % product.rows);
+    add_low_rank(factors.of_matrix(own / product.rows, update.scale),
+                 {own % product.rows, block_.column, rows, block_.columns},
+                 &values[(row - block_.row) * block_.columns]);
+    row += rows;
+  }
   if (update.rescales) product.transposed ? rescale_columns(index) : rescale_rows(index);
 }
 

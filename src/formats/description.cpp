@@ -125,9 +125,9 @@ const ExpertLayout* Description::expert_layout() const {
   return found == architectures_.end() ? nullptr : (*found)->experts;
 }
 
-const Schema* Description::schema() const {
+const std::shared_ptr<const Schema>& Description::schema() const {
   if (!schema_) schema_ = Schema::of(config.model, weights.tensors.size());
-  return schema_->get();
+  return *schema_;
 }
 
 bool Description::is_conv1d(std::string_view module) const {

@@ -94,6 +94,8 @@ class Description {
 
   ActivationScales activation_scales = ActivationScales::unstated;
   bool quantizes_every_linear = false;  ///< Loaders assume so, unless the config exempts one.
+  bool quantizes_by_class =
+      false;  ///< They do so even for a head, and for a kind that is all dense.
 
   /// Every object and file that describes the quantization, whole.
   std::span<const Settings> documents() const { return documents_; }
@@ -124,7 +126,7 @@ class Description {
   bool has(bool Architecture::*trait) const;
 
   /// What transformers wants for this config. Null if its class is unknown.
-  const Schema* schema() const;
+  const std::shared_ptr<const Schema>& schema() const;
 
   /// Null for the many architectures that load experts under the names that quantizers give them.
   const ExpertLayout* expert_layout() const;
@@ -148,7 +150,7 @@ class Description {
   std::vector<Settings> documents_;
   mutable std::map<std::type_index, std::any> derived_;
   Names files_found_;
-  mutable std::optional<std::unique_ptr<const Schema>> schema_;
+  mutable std::optional<std::shared_ptr<const Schema>> schema_;
   std::vector<const Architecture*> architectures_;  // Its own, and those of its parts.
 };
 

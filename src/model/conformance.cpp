@@ -14,14 +14,6 @@ using Action = ConversionStep::Action;
 using Axes = std::vector<WantedTensor::Axis>;
 using Sources = std::vector<std::vector<const OutputTensor*>>;
 
-/// Splits at the last number, which is an expert's in the names that a converter stacks.
-std::optional<NumberedName> split_at_last_number(std::string_view name) {
-  std::optional<NumberedName> last;
-  for (auto next = split_at_number(name); next; next = split_at_next_number(name, *next))
-    last = next;
-  return last;
-}
-
 u64 last_number(const OutputTensor* tensor) {
   const auto split = split_at_last_number(tensor->name);
   return split ? split->number : 0;

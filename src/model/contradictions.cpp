@@ -371,7 +371,8 @@ std::vector<Finding> find_contradictions(const Suspect& model) {
   std::ranges::move(find_empty_weights(tensors), std::back_inserter(findings));
   // Each of those faults would also show as many tensors that are missing or of a wrong shape.
   if (conformance && findings.empty()) findings = conformance->findings(config.model, is_component);
-  if (!conformance || !conformance->is_complete()) {
+  // A known class may hold a language model of an unknown type.
+  if (!conformance || (!conformance->is_complete() && !embeddings.inputs.empty() && conformance->embeddings().inputs.empty())) {
     for (Finding& guess : guess_contradictions(model)) {
       if (!conformance || !conformance->covers(guess.location.tensor))
         findings.push_back(std::move(guess));

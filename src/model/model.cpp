@@ -7,6 +7,7 @@
 #include "model/contradictions.h"
 #include "model/experts.h"
 #include "model/selection.h"
+#include "model/settings.h"
 
 namespace unquant {
 namespace {
@@ -99,8 +100,8 @@ std::vector<Finding> check_against_config(const Recognition& found, ModelSet& se
       biases.push_back(renamer.renamed(tensor->name));
   }
   std::optional<Conformance> conformance;
-  if (const Schema* schema = set.description->schema()) {
-    conformance.emplace(*schema, found.tensors);
+  if (set.schema) {
+    conformance.emplace(*set.schema, found.tensors);
     for (const std::string& name : biases) conformance->excuse(name);
     set.coverage = conformance->coverage();
     if (Embeddings known = conformance->embeddings(); !known.inputs.empty())
@@ -228,6 +229,7 @@ ModelSet ModelLoader::load_set(const Checkpoint& checkpoint, const WeightSet& we
   ModelSet set;
   set.weights = &weights;
   set.description = std::make_unique<const Description>(weights, findings);
+  if (weights.stem != "adapter_model") set.schema = set.description->schema();
   Recognition found = recognize(*set.description, options_.formats);
   set.quantized = found.quantized;
   set.self_describing = found.self_describing;
@@ -253,6 +255,14 @@ ModelSet ModelLoader::load_set(const Checkpoint& checkpoint, const WeightSet& we
   if (unfused.empty() || !set.quantized) {
     for (Finding& finding :
          check_against_config(found, set, Renamer(rules), is_component(checkpoint, weights)))
+      pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);
+  }
+
+  // Converting a quantized model rewrites its `dtype`.
+  const bool keeps_settings = set.coverage && (policy.validating() || !set.quantized);
+  if (is_whole_model(weights) &&
+      (keeps_settings || policy.purpose == Policy::Purpose::validate_release)) {
+    for (Finding& finding : find_bad_settings(weights.config))
       pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);
   }
 

@@ -1,4 +1,4 @@
-// The tensors of two models, matched by dense name.
+// The tensors of two models, matched by dense name, or else by the name that the loader gives them.
 #pragma once
 
 #include "model/model.h"
@@ -11,7 +11,9 @@ struct TensorPair {
   const OutputTensor* a = nullptr;
   const OutputTensor* b = nullptr;
 
-  /// For a name on one side only: the set of the other side that would hold it, if there is one.
+  /// For a name on one side only: its set, and the set of the other side that would hold it, if
+  /// any.
+  const ModelSet* holding = nullptr;
   const ModelSet* lacking = nullptr;
 };
 

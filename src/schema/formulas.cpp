@@ -50,6 +50,13 @@ Value Evaluator::operate(std::string_view operation, Arguments arguments, RowSco
   }
   if (operation == "if") return choose(arguments, scope);
   if (operation == "for") return collect(arguments, scope);
+  if (operation == "at") return at_turn(arguments[0], argument(1), arguments[2], scope);
+  if (operation == "carried") {
+    const auto turn = argument(0).whole();
+    if (turn <= 0) return turn ? argument(1) : Value();
+    return at_turn(arguments[0], Value::integer(static_cast<double>(*turn - 1)), arguments[2],
+                   scope);
+  }
   if (operation == "index") return scope.indexes[place_in(arguments[0])];
   if (operation == "given") return given(*scope.config, arguments[0].string());
   if (operation == "config") return self;
@@ -114,6 +121,15 @@ bool Evaluator::repeat(const Json& index, const Value& count, RowScope& scope,
   }
   variable = outer;
   return done >= *turns;
+}
+
+Value Evaluator::at_turn(const Json& index, const Value& turn, const Json& formula,
+                         RowScope& scope) {
+  Value& variable = scope.indexes[place_in(index.items().back())];
+  const Value outer = std::exchange(variable, turn);
+  const Value result = evaluate(formula, scope);
+  variable = outer;
+  return result;
 }
 
 /// Joins the lists that the turns of a loop give.

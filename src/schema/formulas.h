@@ -52,6 +52,7 @@ class Evaluator {
   Value operate(std::string_view operation, Arguments arguments, RowScope& scope);
   Value choose(Arguments arguments, RowScope& scope);
   Value collect(Arguments arguments, RowScope& scope);
+  Value at_turn(const Json& index, const Value& turn, const Json& formula, RowScope& scope);
   Value shared(const Json& place, bool is_constant, RowScope& scope);
   Value given(ConfigObject& config, std::string_view field);
   Value with(const Value& owner, const Value& key, const Value& value);

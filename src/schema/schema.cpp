@@ -53,6 +53,7 @@ class SchemaBuilder {
         config.config()->scope.row != &schema_row("config", row["config"].string()))
       return false;
     schema_.prefix = row["prefix"].string();
+    schema_.main_input = row["input"].string();
     check_config(config, "");
     OpenModule model{""};
     mount(row, config, model, {});
@@ -208,7 +209,7 @@ class SchemaBuilder {
                                                           : role == "conv1d"    ? conv1d
                                                           : role == "embedding" ? embedding
                                                                                 : other,
-                                                  .is_required = around.are_certain,
+                                                  .is_required = around.are_certain && role != "spare",
                                                   .causes = around.causes,
                                                   .tie = place,
                                                   .layer = module.layer});
@@ -320,6 +321,16 @@ std::unique_ptr<const Schema> Schema::of(const Json& config, size_t stored_tenso
 const WantedTensor* Schema::find(std::string_view name) const {
   const auto place = places_.find(name);
   return place ? &tensors[*place] : nullptr;
+}
+
+std::vector<const WantedTensor*> Schema::targets_of(const Place& place) const {
+  const WantedTensor& first = tensors[place.tensor];
+  if (!place.converter) return {&first};
+  std::vector<const WantedTensor*> targets;
+  for (const std::string& name : place.converter->targets_beside(first.name)) {
+    if (const WantedTensor* target = find(name)) targets.push_back(target);
+  }
+  return targets;
 }
 
 std::string Schema::renamed(std::string_view stored_name) const {

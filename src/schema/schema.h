@@ -50,7 +50,7 @@ struct Refusal {
 class Schema {
  public:
   /// Null for an unknown class, for custom code, and if the class is not one of the config's type.
-  /// The work is bounded by the number of stored tensors. `config` must outlive the schema.
+  /// The work is bounded by the number of stored tensors.
   static std::unique_ptr<const Schema> of(const Json& config, size_t stored_tensors);
 
   /// Where the loader puts a stored tensor.
@@ -60,6 +60,9 @@ class Schema {
     size_t source = 0;  ///< Which of the converter's sources it is.
   };
   std::optional<Place> place_of(std::string_view stored_name) const;
+
+  /// The tensors that a stored one in this place goes into.
+  std::vector<const WantedTensor*> targets_of(const Place& place) const;
 
   /// The tensor of exactly this name in memory, or null.
   const WantedTensor* find(std::string_view name) const;
@@ -77,7 +80,8 @@ class Schema {
   bool has_conv1d() const { return has_conv1d_; }
 
   std::string class_name;
-  std::string prefix;  ///< The member that holds the model's body, as opposed to its head.
+  std::string main_input;  ///< Such as `input_ids` or `pixel_values`.
+  std::string prefix;      ///< The member that holds the model's body, as opposed to its head.
   std::deque<WantedTensor> tensors;
   std::vector<WantedList> lists;
   std::vector<WantedLayer> layers;

@@ -52,7 +52,8 @@ Factors::Factors(const Product& source)
   if (product.b) {
     for_each_value(*product.b, rank * matrices, [&](u64 row, u64 column, float value) {
       const u64 matrix = product.grouped ? column / rank : column % matrices;
-      place(!transposed, matrix, row, product.grouped ? column % rank : column / matrices) = value;
+      place(!transposed, matrix, product.first_column + row,
+            product.grouped ? column % rank : column / matrices) = value;
     });
   }
   if (product.magnitude)

@@ -28,6 +28,8 @@ struct Product {
   bool transposed = false;
   const StoredTensor* magnitude = nullptr;  ///< DoRA's norm for each output feature.
   bool grouped = false;
+  u64 first_column =
+      0;  ///< A transposed product may be narrower than `columns`, and zero elsewhere.
 
   /// The stored values, for as long as some worker uses them.
   struct Cache {
@@ -42,7 +44,8 @@ struct Update {
   std::shared_ptr<const Product> product;
   float scale = 1;
   u64 first_row = 0;  ///< Its first row in the stack; not 0 for a separately stored expert.
-  std::optional<u64> only_matrix{};  ///< Set if the product is for one expert of a stacked tensor.
+  /// Set if the product is for only some rows of the tensor, such as one expert's: the first.
+  std::optional<u64> at_row{};
   bool rescales = product->magnitude != nullptr;  ///< Whether DoRA rescales the sum.
 };
 
@@ -54,8 +57,8 @@ void for_each_field(const Update& update, const auto& visit) {
   }
   for (const u64 number :
        {product.rank, product.matrices, product.rows, product.columns, u64{product.transposed},
-        u64{product.grouped}, update.first_row, update.only_matrix.value_or(UINT64_MAX),
-        u64{std::bit_cast<u32>(update.scale)}})
+        u64{product.grouped}, update.first_row, update.at_row.value_or(UINT64_MAX),
+        product.first_column, u64{std::bit_cast<u32>(update.scale)}})
     visit("update", number);
 }
 

@@ -1,5 +1,6 @@
 """Folders with all that transformers saves of a model but its values, built on the meta device."""
 
+import copy
 import json
 import math
 import struct
@@ -9,6 +10,19 @@ import transformers
 from architectures import CHANGES, merged, shallow, shrunk
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
+
+
+# What a default config leaves unset, though its model needs it.
+SEEDS = {
+    "emu3": {"vocabulary_map": {}},
+    "esm": {"vocab_size": 33, "pad_token_id": 1},
+    "granitemoehybrid": {"mamba_d_head": "auto"},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_vl": {"text_config": {"head_dim": 16}},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "reformer": {"is_decoder": True},
+}
 
 
 def classes_of(*tables):
@@ -22,18 +36,19 @@ def classes_of(*tables):
 def candidate_settings(config_class):
     """Small settings first, since a skeleton of some default configs has 50,000 tensors."""
     default = config_class().to_dict()
-    changes = CHANGES.get(config_class.model_type, {})
+    changes = CHANGES.get(config_class.model_type, {}) | SEEDS.get(config_class.model_type, {})
     yield shallow(merged(shrunk(default), changes), 6)
     yield merged(shrunk(default), changes)
     yield merged(default, changes)
 
 
 def on_meta_device(model_class, settings):
-    config = model_class.config_class.from_dict(json.loads(json.dumps(settings, default=str)))
+    config_class = model_class.config_class
+    config = config_class.from_dict(copy.deepcopy(settings))
     config.architectures = [model_class.__name__]
     saved = config.to_json_string()  # Some models change their config.
     with torch.device("meta"):
-        return model_class(model_class.config_class.from_dict(json.loads(saved))), saved
+        return model_class(config_class(**config_class._decode_special_floats(json.loads(saved)))), saved
 
 
 def buildable_settings(class_name):
@@ -77,7 +92,7 @@ def change_setting(settings, random):
     elif value is None:
         level[key] = random.choice([1, 2, 4, 16, True])
     else:
-        level[key] = random.choice([value * 2, value // 2, value + 1, value + 2, None, 0])
+        level[key] = random.choice([value * 2, value // 2, value + 1, value + 2, None])
     return f"{key}: {value} -> {level[key]}"
 
 
@@ -91,8 +106,10 @@ def save_shapes(path, shapes):
     text += b" " * (-len(text) % 8)
     with open(path, "wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        file.seek(end - 1, 1)
-        file.write(b"\x01")  # A file that ends in zeros looks like a download that was cut off.
+        if end > 0:
+            # A file that ends in zeros looks like a download that was cut off.
+            file.seek(end - 1, 1)
+            file.write(b"\x01")
 
 
 def save_skeleton(folder, class_name, settings):

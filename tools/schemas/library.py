@@ -20,6 +20,7 @@ from transformers.configuration_utils import remap_legacy_layer_types
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from values import (
     ABSENT,
+    Choice,
     Config,
     Formula,
     Guards,
@@ -52,8 +53,8 @@ UNTRACED_MODULES = (
     "torch.nn.modules.module",
     "transformers.models.auto",
 )
-# These read files, or give tensors their first values.
-UNTRACED_NAMES = re.compile(r"from_pretrained|get_config_dict|_?reset_parameters|_?init_weights")
+# These read files, turn a config back into a dict, or give tensors their first values.
+UNTRACED_NAMES = re.compile(r"from_pretrained|get_config_dict|to_(diff_)?dict|_?reset_parameters|_?init_weights")
 
 KEEPS_SHAPE = ("clone", "contiguous", "cos", "detach", "exp", "float", "log", "sin", "sqrt", "to")
 
@@ -114,6 +115,8 @@ class LibraryTracer(Tracer):
         if getattr(function, "__qualname__", "").startswith("use_kernelized_func."):
             wrapped = inspect.getclosurevars(function).nonlocals["orig_init"]
             return self.call(wrapped, arguments, keywords)
+        if getattr(function, "__name__", "") == "__setattr__":
+            return self.call(setattr, arguments)
         if function is BUILD_CONFIG:
             return finish_config(self, arguments[0], keywords)
         if function in STAND_INS:
@@ -131,7 +134,8 @@ class LibraryTracer(Tracer):
             return self.adopt(getattr(owner, name)(*arguments)), owner
         if isinstance(owner, Tensor):
             keeps_shape = name in KEEPS_SHAPE or (name.endswith("_") and "sque" not in name)
-            return Tensor(owner.shape if keeps_shape else unknown()), owner
+            is_size = name == "size" and not arguments
+            return Tensor(owner.shape) if keeps_shape else owner.shape if is_size else unknown(), owner
         is_open_config = isinstance(owner, Formula) or (isinstance(owner, Config) and not owner.cls)
         if is_open_config and name == "get_text_config":
             return self.otherwise(self.attribute(owner, "text_config"), owner), owner
@@ -170,6 +174,11 @@ def new_tensor(tracer: Tracer, *sizes: Any, size: Any = None, **_: Any) -> Any:
     return Tensor(tracer.either(is_shape, lambda: sizes[0], lambda: sizes))
 
 
+@stands_in_for(torch.normal)
+def drawn(tracer: Tracer, *_: Any, size: Any = None, **__: Any) -> Any:
+    return Tensor(unknown() if size is None else size)
+
+
 @stands_in_for(torch.full)
 def filled(tracer: Tracer, size: Any, *_: Any, **__: Any) -> Any:
     return Tensor(size)
@@ -177,7 +186,7 @@ def filled(tracer: Tracer, size: Any, *_: Any, **__: Any) -> Any:
 
 @stands_in_for(torch.arange)
 def counting(tracer: Tracer, *bounds: Any, **_: Any) -> Any:
-    return Tensor((tracer.length(tracer.call(range, list(bounds))),))
+    return Tensor((tracer.length(tracer.call(range, list(bounds))),) if bounds else unknown())
 
 
 @stands_in_for(torch.tensor)
@@ -195,6 +204,12 @@ def same_shape(tracer: Tracer, tensor: Any, **_: Any) -> Any:
 
 def shape_of(tracer: Tracer, tensor: Any) -> Any:
     return tracer.each(tensor, lambda each: each.shape if isinstance(each, Tensor) else unknown())
+
+
+@stands_in_for(torch.Tensor, torch.FloatTensor)
+def sized(tracer: Tracer, *sizes: Any) -> Any:
+    """Given a list instead of sizes, these take it for the values."""
+    return Tensor(tracer.either(tracer.is_kind(sizes[0], "i"), lambda: sizes, unknown))
 
 
 @stands_in_for(nn.Parameter)
@@ -311,11 +326,15 @@ def finish_model(tracer: Tracer, model: Instance) -> None:
 
 @stands_in_for(inspect.unwrap(PreTrainedModel._from_config.__func__))
 def from_config(tracer: Tracer, cls: Any, config: Any, **keywords: Any) -> Any:
-    own = {k: v for k, v in keywords.items() if not k.endswith(("dtype", "_implementation"))}
-    return tracer.call(cls, [config], Record(tracer.guards, own))
+    return tracer.call(cls, [config], Record(tracer.guards, for_constructor(keywords)))
 
 
-@stands_in_for(inspect.unwrap(_BaseAutoModelClass.from_config.__func__))
+def for_constructor(keywords: dict[str, Any]) -> dict[str, Any]:
+    of_loader = ("dtype", "_implementation", "trust_remote_code")
+    return {name: value for name, value in keywords.items() if not name.endswith(of_loader)}
+
+
+
 def from_any_config(tracer: LibraryTracer, auto: Any, config: Any, **keywords: Any) -> Any:
     def of_one(each: Any) -> Any:
         if isinstance(each, Config) and each.cls in auto._model_mapping:
@@ -324,7 +343,8 @@ def from_any_config(tracer: LibraryTracer, auto: Any, config: Any, **keywords: A
         model.entries["config"] = each
         model.mount = Mount(auto, lower(each))
         model.inside += (model.mount,)
-        return model
+        # Its row is for the model that the constructor builds from a config alone.
+        return Choice(unknown(), model, None) if for_constructor(keywords) else model
 
     return tracer.each(config, of_one)
 
@@ -333,10 +353,14 @@ def first_of(classes: Any) -> Any:
     return classes[0] if isinstance(classes, tuple) else classes
 
 
-for _name in dir(transformers):
-    if _name.startswith("AutoModel") and _name not in ("AutoModelWithLMHead",):
-        _function = getattr(transformers, _name).from_config.__func__
-        STAND_INS[inspect.unwrap(_function)] = from_any_config
+AUTO_CLASSES = {
+    name: getattr(transformers, name)
+    for name in dir(transformers)
+    if name.startswith("AutoModel") or name == "AutoBackbone"
+}
+for _auto in AUTO_CLASSES.values():
+    STAND_INS[inspect.unwrap(_auto.from_config.__func__)] = from_any_config
+
 
 
 # Configs
@@ -344,9 +368,7 @@ for _name in dir(transformers):
 BUILD_CONFIG = PreTrainedConfig.__post_init__
 
 
-@stands_in_for(inspect.unwrap(PreTrainedConfig.to_dict), PreTrainedConfig.to_diff_dict)
-def not_followed(tracer: Tracer, *_: Any, **__: Any) -> Any:
-    return unknown()
+
 
 
 def new_config(tracer: Tracer, cls: Any) -> Config:

@@ -6,6 +6,7 @@ tools/python tools/schemas/main.py CLASS...   prints the rows that these classes
 """
 
 import argparse
+import inspect
 import json
 import logging
 import os
@@ -18,10 +19,10 @@ from typing import Any
 os.environ["HF_HUB_OFFLINE"] = "1"  # Some config classes fetch their defaults.
 
 import transformers
-from library import first_of
-from rows import Row, config_row, encoded, model_row, renaming_row
+from library import AUTO_CLASSES, first_of
+from rows import Row, about_row, config_row, encoded, model_row, renaming_row
 from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.activations import ACT2FN
+
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 TABLE = Path(__file__).resolve().parents[2] / "data" / "schemas.txt"
@@ -30,24 +31,22 @@ TABLE = Path(__file__).resolve().parents[2] / "data" / "schemas.txt"
 def auto_classes() -> dict[str, dict[str, str]]:
     """For each auto class, the name of the class that it builds for each model_type."""
     return {
-        name: {
-            model_type: first_of(classes)
-            for model_type, classes in getattr(transformers, name)._model_mapping._model_mapping.items()
-        }
-        for name in dir(transformers)
-        if name.startswith("AutoModel") or name == "AutoBackbone"
+        name: {key: first_of(each) for key, each in auto._model_mapping._model_mapping.items()}
+        for name, auto in AUTO_CLASSES.items()
     }
 
 
 def all_classes() -> list[str]:
-    return sorted({name for table in auto_classes().values() for name in table.values()})
+    """Every public name that may be that of a model class."""
+    models = (name for name, module in transformers._class_to_module.items() if ".modeling_" in module)
+    return sorted(name for name in models if "PreTrained" not in name )
 
 
 def rows_for(class_names: Iterable[str]) -> dict[str, Row]:
     """The rows of these model classes, and all that those refer to by name."""
     rows: dict[str, Row] = {}
     autos = auto_classes()
-    pending: list[Any] = ["legacy", *(getattr(transformers, name, None) for name in class_names)]
+    pending: list[Any] = ["legacy", *filter(inspect.isclass, (getattr(transformers, name, None) for name in class_names))]
     done = set()
     while pending:
         wanted = pending.pop()
@@ -81,7 +80,7 @@ def whole_table() -> dict[str, Row]:
         rows[f"type {model_type}"] = type_row(model_type, autos)
         if (key := f"config {config_class.__name__}") not in rows:
             rows[key] = config_row(config_class)
-    rows["about table"] = {"transformers": transformers.__version__, "activations": sorted(ACT2FN)}
+    rows["about table"] = about_row()
     return rows
 
 

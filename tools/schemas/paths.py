@@ -27,6 +27,7 @@ from values import (
     are_same,
     conditional,
     formula,
+    free_indexes,
     is_a,
     is_unknown,
     lower,
@@ -128,9 +129,12 @@ class Path:
 
     def store(self, owner: Record | Config | Instance, key: Any, old: Any, new: Any) -> None:
         guards = self.since(owner.made_under)
-        # What is stored in one turn of a loop depends on an index that means nothing afterwards.
-        if any(isinstance(guard, Loop) for guard in guards):
-            new, guards = unknown(), ()
+        indexes = {guard.index for guard in guards if isinstance(guard, Loop)}
+        # What a loop stores may differ from turn to turn, unless it only fills in a config.
+        if indexes:
+            inputs = [lower(new), *(g.condition for g in guards if isinstance(g, Branch))]
+            if not isinstance(owner, Config) or any(indexes & free_indexes(f) for f in inputs):
+                new, guards = unknown(), ()
         owner.entries[key] = self.overwritten(old, new, guards)
 
     def append(self, items: Items, value: Any) -> None:

@@ -3,18 +3,23 @@
 import collections
 import dataclasses
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
-from huggingface_hub.dataclasses import type_validator
+import torch
+import transformers
 from library import OPTIONAL, TIES, LibraryTracer, first_of, new_config
 from objects import KINDS, SELF, fields_of, kinds_of
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.activations import ACT2FN
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 from values import (
     ABSENT,
+    RECURRENCES,
     Branch,
     Choice,
     Config,
@@ -31,12 +36,20 @@ from values import (
     is_a,
     is_unknown,
     lower,
+    nested,
+    unknown,
 )
 
 Statement = list[Any]
 Row = dict[str, Any]
 
 ROLES = {nn.Linear: "linear", Conv1D: "conv1d", nn.Embedding: "embedding"}
+
+# Rope types that have no function in the common table, since models rename or compute them.
+OTHER_ROPE_TYPES = ("axial", "default", "mrope", "su", "xdrope")
+
+# Published models lack these, and run as they should.
+TRAINING_ONLY = ("num_batches_tracked", "masked_spec_embed")
 
 
 class Program:
@@ -58,14 +71,14 @@ class Program:
         role = next((role for cls, role in ROLES.items() if issubclass(module.cls, cls)), "")
         for name, value in module.entries.items():
             statements += self.member(name, value, role if name == "weight" else "")
-        for guards, pair in module.named.entries:
-            if isinstance(pair, tuple):
-                statements += guarded(guards, self.member(lower(pair[0]), pair[1], ""))
-        numbered = [
-            statement
-            for guards, item in module.numbered.entries
-            for statement in guarded(guards, self.member(None, item, ""))
-        ]
+        statements += guarded(
+            (guards, self.member(lower(pair[0]), pair[1], ""))
+            for guards, pair in module.named.entries
+            if isinstance(pair, tuple)
+        )
+        numbered = guarded(
+            (guards, self.member(None, item, "")) for guards, item in module.numbered.entries
+        )
         self.open_modules.pop()
         return statements + (numbered if holds_tensors(numbered) else [])
 
@@ -76,6 +89,7 @@ class Program:
                 yes, no = (self.member(name, each, role) for each in (value.yes, value.no))
                 return branches(value.condition, yes, no)
             case Tensor(is_stored=True):
+                role = "spare" if name in TRAINING_ONLY else role
                 return [["tensor", name, lower(value.shape), *([role] if role else [])]]
             case Instance() if value.cls is None or issubclass(value.cls, nn.Module):
                 inner = self.members(value)
@@ -112,11 +126,7 @@ def rules(value: Any, kind: str) -> list[Statement]:
                 for statement in tie(target, source)
             ]
         case Items():
-            return [
-                statement
-                for guards, pattern in value.entries
-                for statement in guarded(guards, [[kind, lower(pattern)]])
-            ]
+            return guarded((guards, [[kind, lower(name)]]) for guards, name in value.entries)
         case tuple():
             return [[kind, lower(pattern)] for pattern in value]
     # Rules that cannot be followed may excuse any tensor.
@@ -141,14 +151,21 @@ def branches(condition: Formula, yes: list[Statement], no: list[Statement]) -> l
     return yes if yes == no else [["if", condition, yes, no]]
 
 
-def guarded(guards: Guards, statements: list[Statement]) -> list[Statement]:
-    for guard in reversed(guards) if statements else ():
-        if isinstance(guard, Loop):
-            statements = [["for", guard.index, lower(guard.count), statements]]
+def guarded(entries: Iterable[tuple[Guards, list[Statement]]]) -> list[Statement]:
+    statements = []
+    for guard, inner in nested(entry for entry in entries if entry[1]):
+        if guard is None:
+            statements += inner
+        elif isinstance(guard, Loop):
+            statements.append(["for", guard.index, lower(guard.count), guarded(inner)])
         else:
-            sides = (statements, []) if guard.holds else ([], statements)
-            statements = branches(guard.condition, *sides)
+            sides = [guarded(inner), []]
+            statements += branches(guard.condition, *(sides if guard.holds else reversed(sides)))
     return statements
+
+
+def has_turns(loop: Loop) -> Branch:
+    return Branch(formula("<", 0, loop.count), True)
 
 
 def refusals(tracer: LibraryTracer) -> list[Statement]:
@@ -156,11 +173,15 @@ def refusals(tracer: LibraryTracer) -> list[Statement]:
     reasons: dict[Guards, str] = {}
     for guards, reason in tracer.refusals:
         conditions = [guard.condition for guard in guards if isinstance(guard, Branch)]
-        used = frozenset[Formula]().union(*map(free_indexes, conditions))
+        counts = [lower(guard.count) for guard in guards if isinstance(guard, Loop)]
+        used = frozenset[Formula]().union(*map(free_indexes, conditions + counts))
         if conditions and not any(map(is_unknown, conditions)):
-            needed = tuple(g for g in guards if isinstance(g, Branch) or g.index in used)
+            # What is the same in every turn of a loop need only be checked if there is a turn.
+            needed = tuple(
+                g if isinstance(g, Branch) or g.index in used else has_turns(g) for g in guards
+            )
             reasons.setdefault(needed, reason)
-    return [s for guards, reason in reasons.items() for s in guarded(guards, [["refuse", reason]])]
+    return guarded((guards, [["refuse", reason]]) for guards, reason in reasons.items())
 
 
 def model_row(cls: Any) -> tuple[Row, set[Any]]:
@@ -169,6 +190,7 @@ def model_row(cls: Any) -> tuple[Row, set[Any]]:
     row = {
         "config": cls.config_class.__name__,
         "prefix": cls.base_model_prefix,
+        "input": cls.main_input_name,
         "members": refusals(tracer) + program.members(model),
     }
     return row, program.needs
@@ -249,6 +271,39 @@ def renaming_row(name: str) -> Row:
     return {"rules": [rule(each) for each in plain], "complete": len(plain) == len(transforms)}
 
 
+def about_row() -> Row:
+    """The release of transformers, and the words that it takes in any config."""
+    return {
+        "transformers": transformers.__version__,
+        "activations": sorted(ACT2FN),
+        "dtypes": sorted(name for name, each in vars(torch).items() if isinstance(each, torch.dtype)),
+        "ropes": {name: [] for name in OTHER_ROPE_TYPES}
+        | {name: rope_keys(name) for name in ROPE_INIT_FUNCTIONS},
+    }
+
+
+def rope_keys(rope_type: str) -> list[str]:
+    """The settings that a rope type cannot do without, found by leaving each out in turn."""
+    sample = {"factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    sample |= dict.fromkeys(["short_factor", "long_factor"], [1.0] * 64)  # type: ignore[arg-type]
+
+    def is_needed(key: str) -> bool:
+        rest = {name: value for name, value in sample.items() if name != key}
+        try:
+            transformers.LlamaConfig(rope_parameters={"rope_type": rope_type, **rest})
+        except KeyError:
+            return True
+        return False
+
+    return sorted(filter(is_needed, sample))
+
+
+def arguments_of(value: Formula) -> tuple[Any, ...]:
+    if not is_a(value, "carried"):
+        return value.arguments
+    return (value.arguments[0], *RECURRENCES.get(value, (unknown(), unknown())))
+
+
 def encoded(row: Row) -> Row:
     """Spells a row's formulas as JSON. One that is used again is listed once, under "shared"."""
     uses: collections.Counter[Formula] = collections.Counter()
@@ -260,7 +315,8 @@ def encoded(row: Row) -> Row:
     def count(value: Any) -> None:
         if isinstance(value, Formula):
             uses[value] += 1
-            value = value.arguments if uses[value] == 1 or is_a(value, "attribute", "field") else ()
+            is_spelled = uses[value] == 1 or is_a(value, "attribute", "field")
+            value = arguments_of(value) if is_spelled else ()
         if isinstance(value, dict | list | tuple):
             for each in value.values() if isinstance(value, dict) else value:
                 count(each)
@@ -279,12 +335,12 @@ def encoded(row: Row) -> Row:
         if is_a(value, "attribute", "field"):
             owner, name = value.arguments[:2]
             return [".", spell(name), *([] if owner is SELF else [spell(owner)])]
+        if not value.arguments or value.operation == "given" or uses[value] == 1:
+            return [value.operation, *map(spell, arguments_of(value))]
         if value not in places:
-            spelled = [value.operation, *map(spell, value.arguments)]
-            if uses[value] == 1 or not value.arguments or value.operation == "given":
-                return spelled
             places[value] = len(shared)
-            shared.append(spelled)
+            shared.append(None)  # A carried variable refers to its own place.
+            shared[places[value]] = [value.operation, *map(spell, arguments_of(value))]
         # One that depends on no loop need be computed only once.
         return ["again" if free_indexes(value) else "once", places[value]]
 

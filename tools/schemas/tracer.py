@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from objects import OPERATORS, Method, Objects, Super
-from paths import branch, negation
+from paths import branch, may_be_absent, negation
 from values import (
     ABSENT,
+    RECURRENCES,
     Choice,
     Formula,
     Guards,
@@ -29,6 +30,7 @@ from values import (
     Spread,
     Tensor,
     UnsupportedError,
+    carried,
     formula,
     is_data,
     is_plain,
@@ -83,13 +85,9 @@ def definitions_in(file: str) -> dict[int, Definition]:
     }
 
 
-def assigned_names(node: ast.AST) -> list[str]:
-    """The variables that a statement sets, or whose items it sets."""
-    names = []
-    for each in ast.walk(node):
-        if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
-            names.append(each.id)
-    return names
+def assigned_names(node: ast.AST) -> list[ast.Name]:
+    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+    return [name for name in names if isinstance(name.ctx, ast.Store)]
 
 
 def condition_text(test: ast.expr) -> str:
@@ -151,7 +149,9 @@ class Tracer(Objects):
         for name in positional[len(arguments) :] + [each.arg for each in signature.kwonlyargs]:
             default = defaults.get(name)
             fallback = self.value(default) if default else unknown()
-            variables[name] = self.otherwise(self.item(rest, name), fallback)
+            found = self.item(rest, name)
+            is_given = name in rest.entries and rest.base is None and not may_be_absent(found)
+            variables[name] = found if is_given else self.otherwise(found, fallback)
             rest.entries.pop(name, None)
         if signature.vararg:
             variables[signature.vararg.arg] = self.sequence(arguments[len(positional) :])
@@ -210,13 +210,11 @@ class Tracer(Objects):
 
         def apply(owner: Any) -> None:
             if (edited := edit(owner)) is not owner:
-                is_carried = isinstance(place, ast.Name) and self.is_in_loop()
-                self.assign(place, unknown() if is_carried else edited)
+                self.assign(place, edited)
 
         self.each(self.value(place), apply)
 
-    def is_in_loop(self) -> bool:
-        return any(isinstance(guard, Loop) for guard in self.since(self.frame.made_under))
+    
 
     # Statements
 
@@ -239,13 +237,21 @@ class Tracer(Objects):
 
     def forget(self, statement: ast.AST) -> None:
         for name in assigned_names(statement):
-            self.write(name, unknown())
+            self.write(name.id, unknown())
         if isinstance(statement, ast.Return):
             self.write(RESULT, unknown())
             self.write(RETURNED, True)
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(place, "append" | "extend"))):
+                self.each(self.value(place), self.add_unknown_items)
         for target in getattr(statement, "targets", []):
             if isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
                 self.assign(target, unknown())
+
+    def add_unknown_items(self, owner: Any) -> None:
+        items = owner.numbered if isinstance(owner, Instance) else owner
+        if isinstance(items, Items):
+            self.append(items, Spread(unknown()))
 
     def run(self, node: ast.stmt) -> None:
         match node:
@@ -291,7 +297,7 @@ class Tracer(Objects):
                 self.either(self.value(node.test), lambda: None, lambda: self.refuse(reason))
             case ast.FunctionDef():
                 self.write(node.name, Closure(node, self.frame))
-            case ast.ImportFrom() if node.level > 0:
+            case ast.ImportFrom() if node.level > 0 or node.module == "transformers":
                 imported: dict[str, Any] = {}
                 code = compile(ast.Module([node], []), "<import>", "exec")
                 exec(code, self.frame.function.__globals__, imported)
@@ -313,19 +319,17 @@ class Tracer(Objects):
         else:
             self.assign(node.target, self.binary(SIGNS[type(node.op)], old, more))
 
-    def turns(self, values: Any, turn: Callable[[Any], None]) -> bool:
-        """Calls `turn` for each item, or once for them all. Returns whether it was once."""
+    def unrolled(self, values: Any) -> list[Any] | None:
         items = self.fixed(values)
-        if items is not None and len(items) <= MOST_UNROLLED_TURNS:
-            for item in items:
-                turn(item)
-            return False
+        return items if items is not None and len(items) <= MOST_UNROLLED_TURNS else None
+
+    def loop_over(self, values: Any) -> tuple[Loop, Any]:
+        """A loop whose one turn stands for all, and its item."""
         if isinstance(values, Record):
             values = formula("keys", values)
         loop = Loop(variable(), self.length(values))
         with self.under(loop):
-            turn(self.item(values, loop.index))
-        return True
+            return loop, self.item(values, loop.index)
 
     def run_turn(self, statements: list[ast.stmt]) -> None:
         self.run_all(statements)
@@ -337,27 +341,51 @@ class Tracer(Objects):
             self.run_turn(node.body)
 
         values = self.value(node.iter)
-        if (items := self.fixed(values)) is not None and len(items) <= MOST_UNROLLED_TURNS:
-            self.turns(values, turn)
+        if (items := self.unrolled(values)) is not None:
+            for item in items:
+                turn(item)
         else:
             self.run_all_turns(node, values, turn)
         self.frame.variables.pop(BROKE, None)
 
-    def run_all_turns(self, node: ast.For, values: Any, turn: Callable[[Any], None]) -> None:
-        # One turn stands for all, so what a turn leaves for the next is unknown.
+    def rebound(self, loop: ast.For) -> list[str]:
+        """The variables that a loop gives new values. An object that it only changes is none."""
         variables = self.frame.variables
-        carried = [
-            name for name in assigned_names(node) if not isinstance(variables.get(name), Items)
+        extended = [each.target for each in ast.walk(loop) if isinstance(each, ast.AugAssign)]
+        names = [
+            name.id
+            for name in assigned_names(loop)
+            if name not in extended or not isinstance(variables.get(name.id), Items)
         ]
-        ends_early = any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(node))
+        for node in ast.walk(loop):
+            match node:
+                case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store()):
+                    is_replaced = isinstance(variables.get(name), Formula | Items | Choice)
+                case ast.Attribute(value=ast.Name(id=name), attr="append" | "extend" | "update"):
+                    is_replaced = isinstance(variables.get(name), Formula)
+                case _:
+                    continue
+            names += [name] if is_replaced and is_data(variables[name]) else []
+        return list(dict.fromkeys(names))
+
+    def run_all_turns(self, node: ast.For, values: Any, turn: Callable[[Any], None]) -> None:
+        variables = self.frame.variables
+        loop, item = self.loop_over(values)
         may_return = any(isinstance(each, ast.Return) for each in ast.walk(node))
+        ends_early = may_return or any(isinstance(each, ast.Break) for each in ast.walk(node))
         before = {name: variables.get(name, False) for name in (RETURNED, RESULT)}
-        for name in carried:
-            self.write(name, unknown())
-        with self.under(*([branch(unknown(), True)] if ends_early else [])):
-            self.turns(values, turn)
-        for name in carried:
-            self.write(name, unknown())
+        firsts = {name: self.narrowed(variables.get(name, ABSENT)) for name in self.rebound(node)}
+        links = {
+            name: carried(loop.index) if is_data(first) and not ends_early else unknown()
+            for name, first in firsts.items()
+        }
+        for name, link in links.items():
+            self.write(name, link)
+        with self.under(*([branch(unknown(), True)] if ends_early else []), loop):
+            turn(item)
+        for name, link in links.items():
+            RECURRENCES[link] = (lower(firsts[name]), lower(self.read(name)))
+            self.write(name, formula("at", loop.index, loop.count, link))
         if may_return:
             variables |= before
             with self.under(branch(unknown(), True)):
@@ -402,8 +430,10 @@ class Tracer(Objects):
                 return value
             case ast.Tuple():
                 return self.sequence(self.values(node.elts))
-            case ast.List() | ast.Set():
+            case ast.List():
                 return self.new_items(self.values(node.elts))
+            case ast.Set():
+                return self.call(set, [self.new_items(self.values(node.elts))])
             case ast.Dict():
                 keys = [key and (self.value(key),) for key in node.keys]
                 return self.record(list(zip(keys, node.values, strict=True)))
@@ -516,7 +546,14 @@ class Tracer(Objects):
                     passes = self.short_circuit(True, rest[0].ifs) if rest[0].ifs else True
                     self.either(passes, lambda: generate(rest[1:]), lambda: None)
 
-            self.turns(self.value(rest[0].iter), turn)
+            values = self.value(rest[0].iter)
+            if (fixed := self.unrolled(values)) is not None:
+                for item in fixed:
+                    turn(item)
+                return
+            loop, item = self.loop_over(values)
+            with self.under(loop):
+                turn(item)
 
         generate(generators)
         return items
@@ -534,8 +571,7 @@ class Tracer(Objects):
         def call_on(owner: Any) -> Any:
             result, changed = self.call_method(owner, name, arguments, keywords)
             if changed is not owner:
-                is_carried = isinstance(place, ast.Name) and self.is_in_loop()
-                self.assign(place, unknown() if is_carried else changed)
+                self.assign(place, changed)
             return result
 
         return self.each(self.value(place), call_on)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +52,15 @@ def unknown() -> Formula:
 
 def variable() -> Formula:
     return formula("index", next(_serial_numbers))
+
+
+# For a variable that one turn of a loop leaves to the next: its first value, and its next one. The
+# second is in terms of the variable itself, so it can only be filled in once the turn is traced.
+RECURRENCES: dict[Formula, tuple[Any, Any]] = {}
+
+
+def carried(index: Formula) -> Formula:
+    return formula("carried", index, next(_serial_numbers))
 
 
 def is_a(value: Any, *operations: str) -> bool:
@@ -178,7 +187,7 @@ def lower(value: Any) -> Any:
             index = variable()
             return formula("for", index, value.count, [value.item(index)])
         case Items():
-            return lower_items(value)
+            return lower_entries(value.entries)
         case Record():
             return with_entries(EMPTY if value.base is None else value.base, value.entries)
         case Config():
@@ -191,23 +200,32 @@ def with_entries(base: Formula, entries: dict[Any, Any]) -> Formula:
     return formula("with", base, *itertools.chain(*entries.items())) if entries else base
 
 
-def lower_items(items: Items) -> Any:
+def nested(entries: Iterable[tuple[Guards, Any]]) -> Iterator[tuple[Guard | None, Any]]:
+    """Each entry that has no guard, and each run of entries that have the same first guard.
+
+    What one loop appends takes turns, so it must stay in one loop.
+    """
+    for guard, run in itertools.groupby(entries, lambda entry: entry[0][:1]):
+        if guard:
+            yield guard[0], [(guards[1:], value) for guards, value in run]
+        else:
+            yield from ((None, value) for _, value in run)
+
+
+def lower_entries(entries: Iterable[tuple[Guards, Any]]) -> Any:
     parts: list[Any] = []
-    for guards, value in items.entries:
-        part = lower(value.items if isinstance(value, Spread) else [value])
-        for guard in reversed(guards):
-            if isinstance(guard, Loop):
-                part = formula("for", guard.index, guard.count, part)
-            else:
-                branches = (part, []) if guard.holds else ([], part)
-                part = formula("if", guard.condition, *branches)
+    for guard, inner in nested(entries):
+        if guard is None:
+            part = lower(inner.items if isinstance(inner, Spread) else [inner])
+        elif isinstance(guard, Loop):
+            part = formula("for", guard.index, guard.count, lower_entries(inner))
+        else:
+            sides = [lower_entries(inner), []]
+            part = formula("if", guard.condition, *(sides if guard.holds else reversed(sides)))
         if parts and is_a(parts[-1], "list") and is_a(part, "list"):
             part = formula("list", *parts.pop().arguments, *part.arguments)
         parts.append(part)
-    result = parts[0] if parts else formula("list")
-    for part in parts[1:]:
-        result = formula("+", result, part)
-    return result
+    return functools.reduce(functools.partial(formula, "+"), parts) if parts else formula("list")
 
 
 def are_same(a: Any, b: Any) -> bool:
@@ -234,10 +252,10 @@ def free_indexes(value: Any) -> frozenset[Formula]:
     """The indexes of the loops around a formula that it depends on."""
     if not isinstance(value, Formula):
         return frozenset()
-    if is_a(value, "index"):
-        return frozenset([value])
+    if is_a(value, "index", "carried"):
+        return frozenset([value, *(value.arguments[:1] if is_a(value, "carried") else [])])
     inner = frozenset[Formula]().union(*map(free_indexes, value.arguments))
-    return inner - {value.arguments[0]} if is_a(value, "for") else inner
+    return inner - {value.arguments[0]} if is_a(value, "for", "at") else inner
 
 
 def is_plain(value: Any) -> bool:

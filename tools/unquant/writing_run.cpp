@@ -86,6 +86,7 @@ void WritingRun::write_merge(JsonWriter& json) const {
   });
   if (merge.adapters.empty()) return;
   json.field("untied", merge.untied);
+  if (merge.new_class) json.field("new_class", *merge.new_class);
   if (merge.vocab_size) json.field("vocab_size", *merge.vocab_size);
 }
 
@@ -102,6 +103,8 @@ std::string WritingRun::merge_text() const {
   }
   if (merge.vocab_size)
     text += fmt::format("The vocabulary now has {} tokens.\n", with_commas(*merge.vocab_size));
+  if (merge.new_class)
+    text += fmt::format("With the adapter's head, the model is a {}.\n", *merge.new_class);
   if (merge.untied) text += "The head now differs from the embedding, so they are not tied.\n";
   return text;
 }

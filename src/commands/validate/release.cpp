@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "adapter/soundness.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"
 #include "formats/descriptors.h"
@@ -11,83 +12,6 @@
 #include "tensor/grids.h"
 
 namespace unquant {
-namespace {
-
-bool is_vocabulary_file(const Path& file) {
-  const std::string name = file.filename().string();
-  if (file.has_parent_path() && file.parent_path() != "tokenizer") return false;
-  return is_one_of(name, {"tokenizer.json", "tekken.json"}) || name.starts_with("vocab") ||
-         contains(name, ".model") || ends_with_any(name, {".spm", ".tiktoken"});
-}
-
-/// Whether the tokenizer works on bytes or characters, or brings its own code.
-bool needs_no_vocabulary(const Json& settings) {
-  const std::string_view type = settings["tokenizer_class"].string();
-  return settings["auto_map"].is_set() ||
-         std::ranges::any_of(Words{"ByT5", "Canine", "Perceiver", "Dia"},
-                             [&](auto start) { return type.starts_with(start); });
-}
-
-/// Whether the tokenizer itself puts this token into inputs.
-bool is_inserted(std::string_view token, const Json& settings) {
-  return std::ranges::any_of(Words{"pad_token", "bos_token", "eos_token"}, [&](auto key) {
-    return settings[key]["content"].otherwise(settings[key]).string() == token;
-  });
-}
-
-std::vector<std::string> tokens_past(u64 rows, const Json& tokenizer, const Json& settings) {
-  // Ordinary text never gives a special token, and published models list some that they lack.
-  std::unordered_set<std::string_view> exempt;
-  std::vector<std::string> tokens;
-  const auto check = [&](std::string_view token, std::optional<double> id) {
-    if (id >= static_cast<double>(rows) && exempt.insert(token).second)
-      tokens.push_back(quote(token));
-  };
-  for (const Json& added : tokenizer["added_tokens"].items()) {
-    const std::string_view token = added["content"].string();
-    if (added["special"].is_set() && !is_inserted(token, settings)) exempt.insert(token);
-    check(token, added["id"].number());
-  }
-  const Json& vocabulary = tokenizer["model"]["vocab"];
-  for (const auto& [token, id] : vocabulary.members()) check(token, id.number());
-  // A Unigram model lists [token, score] in the order of the ids.
-  const auto listed = vocabulary.items();
-  for (size_t id = rows; id < listed.size(); ++id) {
-    if (!listed[id].items().empty())
-      check(listed[id].items().front().string(), static_cast<double>(id));
-  }
-  return tokens;
-}
-
-}  // namespace
-
-void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, const Json& tokenizer,
-                     const Json& settings, Findings& findings) {
-  if (set.embeddings.inputs.empty()) return;
-  const Dimensions dimensions(set.weights->config.model);
-  if (dimensions.text["vocab_size"].otherwise(dimensions.top["vocab_size"]).count() &&
-      !needs_no_vocabulary(settings) &&
-      std::ranges::none_of(checkpoint.side_files.all(),
-                           [](const auto& file) { return is_vocabulary_file(file.first); })) {
-    findings.add(Code::missing_tokenizer, {checkpoint.root.string()},
-                 "the model has a vocabulary, but there is no tokenizer.json or other tokenizer "
-                 "file; save the tokenizer into this folder");
-  }
-
-  u64 rows = 0;
-  for (const OutputTensor& embedding : set.embeddings.inputs)
-    rows = std::max(rows, embedding.shape.empty() ? 0 : embedding.shape.front());
-  for (const auto& count :
-       dimensions.counts_anywhere([](auto key) { return contains(key, "vocab_size"); }))
-    rows = std::max(rows, count.value);
-  const std::vector<std::string> tokens = tokens_past(rows, tokenizer, settings);
-  if (tokens.empty()) return;
-  findings.add(Code::token_range, {(checkpoint.root / "tokenizer.json").string()},
-               "the embedding has {}, and the ids of {} lie past them, so such input crashes the "
-               "model; resize the embedding, or use the model's own tokenizer",
-               count_of(rows, "row"), first_few(tokens));
-}
-
 namespace {
 
 /// Whether two tensors of one shape are equal, allowing for rounding if their types differ.
@@ -153,7 +77,11 @@ class FolderChecker {
   void run() {
     SideFiles files = model_.checkpoint.side_files;
     files.check(findings_, max_text_file_bytes);
-    for (const auto& [name, file] : files.all()) read_side_file(files, name);
+    for (const auto& [name, file] : files.all()) {
+      read_side_file(files, name);
+      if (is_read_by_loaders(name)) check_mark(file.origin);
+    }
+    check_adapters(files);
     for (const ModelSet& set : model_.sets) {
       const WeightSet& weights = *set.weights;
       if (weights.stray || !weights.own_name.empty() ||
@@ -161,6 +89,7 @@ class FolderChecker {
         continue;
       check_config(weights);
       check_index(weights);
+      check_mark(weights.index_path);
       check_code(weights.config.model["auto_map"], weights.folder / "config.json");
     }
     check_pipeline(document("model_index.json"));
@@ -170,9 +99,8 @@ class FolderChecker {
       return set.weights->folder.empty() && !set.weights->stray && !set.weights->accessory;
     });
     if (main == model_.sets.end()) return;
-    check_tokenizer(*main, model_.checkpoint, document("tokenizer.json"),
-                    document("tokenizer_config.json"), findings_);
-    check_processor(main->weights->config, files);
+    check_tokenizer(*main, model_.checkpoint, findings_);
+    check_processor(*main, files);
   }
 
  private:
@@ -189,19 +117,51 @@ class FolderChecker {
 
   void read_side_file(const SideFiles& files, const Path& file) {
     const std::string name = file.filename().string();
-    if (!name.ends_with("_config.json") && !is_pipeline_file(name) && name != "tokenizer.json")
-      return;
+    if (!name.ends_with("_config.json") && !is_pipeline_file(name)) return;
     Json json = files.json(file);
     check_code(json["auto_map"], file);
     if (!file.has_parent_path()) documents_[name] = std::move(json);
   }
 
-  void check_processor(const Config& config, const SideFiles& files) {
-    if (!config.model["vision_config"].is_object() || files.has(SideGroup::processor)) return;
+  void check_processor(const ModelSet& set, const SideFiles& files) {
+    const Json& config = set.weights->config.model;
+    const std::string_view input = set.schema ? set.schema->main_input : std::string_view();
+    const bool sees = config["vision_config"].is_object() || input.starts_with("pixel_values");
+    const bool hears =
+        config["audio_config"].is_object() || is_one_of(input, {"input_features", "input_values"});
+    if (!(sees || hears) || files.has(SideGroup::processor)) return;
     findings_.add(Code::missing_processor, {full("preprocessor_config.json").string()},
-                  "the config has a vision_config, but there is no preprocessor_config.json or "
+                  "the model takes {}, but there is no preprocessor_config.json or "
                   "processor_config.json, so AutoProcessor and vLLM fail; save the processor into "
-                  "this folder");
+                  "this folder",
+                  sees ? "images" : "sound");
+  }
+
+  /// Python's JSON parser refuses the mark, and in a template or a vocabulary it becomes text.
+  void check_mark(const Path& path) {
+    const bool is_text = is_one_of(path.extension().native(), {".json", ".jinja", ".txt"});
+    if (!is_text || !store_.is_file(path) || !reported_.insert(path).second) return;
+    const auto file = store_.open(path, Store::Content::other);
+    if (file->read_text(0, std::min<u64>(file->size(), byte_order_mark.size())) != byte_order_mark)
+      return;
+    findings_.add(Code::bad_side_file, {path.string()},
+                  "it starts with a byte order mark, which transformers does not skip; save it as "
+                  "plain UTF-8, as 'unquant convert' does");
+  }
+
+  /// transformers takes a folder that has this file for an adapter, whatever else it holds.
+  void check_adapters(const SideFiles& files) {
+    for (const ModelSet& set : model_.sets) {
+      const Path name = set.weights->folder / adapter_config_name;
+      if (set.weights->stem == "adapter_model" && files.json(name).is_object())
+        check_adapter(set.tensors, files.json(name), full(name).string(), findings_);
+    }
+    if (!files.has(adapter_config_name) || store_.is_file(full("adapter_model.safetensors")) ||
+        store_.is_file(full("adapter_model.bin")))
+      return;
+    findings_.add(Code::bad_adapter, {full(adapter_config_name).string()},
+                  "there is no adapter_model.safetensors beside it, so loaders look for an adapter "
+                  "and fail; if the adapter has been merged, delete this file");
   }
 
   void check_config(const WeightSet& weights) {

@@ -68,11 +68,11 @@ void Exemptions::Patterns::add(std::string_view text, bool is_expression) {
   patterns_.push_back({unreadable ? "" : text, is_expression ? regex : glob});
 }
 
-bool Exemptions::Patterns::match(const std::string& module) const {
+bool Exemptions::Patterns::match(const std::string& module, bool strictly) const {
   return std::ranges::any_of(index_.candidates(module), [&](size_t i) {
-    if (expressions_[i]) return expressions_[i]->matches_start(module).value_or(true);
+    if (expressions_[i]) return expressions_[i]->matches_start(module).value_or(!strictly);
     const std::string text(patterns_[i].text);
-    return contains(module, text) || matches_glob(module, text);
+    return (!strictly && contains(module, text)) || matches_glob(module, text);
   });
 }
 
@@ -150,16 +150,14 @@ std::string kind_of_layer(std::string_view module) {
   return kind;
 }
 
-/// Loaders build every linear layer quantized unless the config exempts it.
-void check_dense_layers_are_listed(const ModelSet& set, Findings& findings) {
-  if (!set.description->quantizes_every_linear) return;
-  std::vector<std::pair<StoredLayer, std::string>> dense;
+/// The dense layers of a kind that is quantized elsewhere in the model. Kinds that never are, such
+/// as heads, embeddings and routers, may well be no linear layers.
+std::vector<StoredLayer> guess_dense_linear_layers(const ModelSet& set) {
+  std::vector<StoredLayer> dense;
   std::unordered_set<std::string> unseen_kinds;
   for_each_layer(set, [&](const StoredLayer& layer) {
-    if (!layer.quantized)
-      unseen_kinds.insert(dense.emplace_back(layer, kind_of_layer(layer.name)).second);
+    if (!layer.quantized) unseen_kinds.insert(kind_of_layer(dense.emplace_back(layer).name));
   });
-  // Kinds that are never quantized, such as heads, embeddings and routers, are not reported.
   for_each_layer(set, [&](const StoredLayer& layer) {
     const auto ends_alike = [&](const std::string& kind) {
       return is_digits(last_component(layer.name)) ||
@@ -170,17 +168,90 @@ void check_dense_layers_are_listed(const ModelSet& set, Findings& findings) {
         (unseen_kinds.size() > 16 || std::ranges::any_of(unseen_kinds, ends_alike)))
       unseen_kinds.erase(kind_of_layer(layer.name));
   });
-  std::erase_if(dense, [&](const auto& entry) { return unseen_kinds.contains(entry.second); });
-  if (dense.empty()) return;
+  std::erase_if(dense, [&](const StoredLayer& layer) {
+    return unseen_kinds.contains(kind_of_layer(layer.name));
+  });
+  return dense;
+}
 
-  const Exemptions exemptions(*set.description);
-  for (const auto& [layer, kind] : dense) {
-    if (exemptions.covers(layer.name)) continue;
+/// What the loader makes of a layer's weight, if it takes that as it is.
+const WantedTensor* wanted_for(const ModelSet& set, const StoredLayer& layer) {
+  const auto place = set.schema ? set.schema->place_of(layer.weight()) : std::nullopt;
+  return place && !place->converter ? &set.schema->tensors[place->tensor] : nullptr;
+}
+
+/// Loaders build every linear layer quantized unless the config exempts it.
+void check_dense_layers_are_listed(const ModelSet& set, const Exemptions& exemptions,
+                                   Findings& findings) {
+  const auto is_linear = [](const WantedTensor* wanted) {
+    return wanted && wanted->role == WantedTensor::Role::linear;
+  };
+  std::vector<StoredLayer> dense = guess_dense_linear_layers(set);
+  if (set.description->quantizes_by_class) {
+    std::erase_if(dense, [&](const StoredLayer& layer) { return wanted_for(set, layer); });
+    for_each_layer(set, [&](const StoredLayer& layer) {
+      if (!layer.quantized && is_linear(wanted_for(set, layer))) dense.push_back(layer);
+    });
+  }
+  for (const StoredLayer& layer : dense) {
+    const WantedTensor* wanted = wanted_for(set, layer);
+    if (exemptions.covers(layer.name) ||
+        (wanted && (!is_linear(wanted) || exemptions.covers(layer_of(wanted->name)))))
+      continue;
     findings.add(Code::unlisted_dense_layer, layer.location(),
                  "{} is dense, but the config does not exempt it, so loaders read it as codes; add "
                  "its module to the config's list of ignored layers",
                  quote(layer.weight()));
   }
+}
+
+/// A head that is tied to the embedding is not stored, but it is a linear layer all the same.
+void check_tied_head_is_listed(const ModelSet& set, const Exemptions& exemptions,
+                               Findings& findings) {
+  if (!set.coverage || !set.description->quantizes_by_class || !set.embeddings.heads.empty() ||
+      set.embeddings.inputs.empty() || set.embeddings.inputs.front().quantized())
+    return;
+  for (const WantedTensor& tensor : set.schema->tensors) {
+    if (tensor.role != WantedTensor::Role::linear || &set.schema->tensors[tensor.tie] == &tensor ||
+        set.schema->token_axis(tensor) != 0 || exemptions.covers(layer_of(tensor.name)))
+      continue;
+    findings.add(Code::unlisted_dense_layer, {set.weights->config.path, tensor.name},
+                 "{} is tied to the dense embedding, but the config does not exempt it, so loaders "
+                 "read it as codes; add its module to the config's list of ignored layers",
+                 quote(tensor.name));
+  }
+}
+
+void check_quantized_layers_are_not_listed(const ModelSet& set, const Exemptions& exemptions,
+                                           Findings& findings) {
+  std::optional<StoredLayer> first;
+  u64 count = 0;
+  std::string name;
+  for_each_layer(set, [&](const StoredLayer& layer) {
+    // Only one expert of a block is tried, since those are nearly all of a large model's layers.
+    const auto expert = layer.quantized ? layer.name.find(".experts.") : std::string_view::npos;
+    if (!layer.quantized ||
+        (expert != std::string_view::npos &&
+         !layer.name.substr(expert).starts_with(".experts.0.")) ||
+        !exemptions.surely_covers(name = layer.name))
+      return;
+    if (count++ == 0) first = layer;
+  });
+  if (!first) return;
+  findings.add(
+      Code::ignored_quantized_layer, first->location(),
+      "{} is quantized{}, but the config exempts it, so loaders take its codes for values; "
+      "take its module off the config's list of ignored layers",
+      quote(first->weight()), count > 1 ? ", like others" : "");
+}
+
+void check_exemptions(const ModelSet& set, Findings& findings) {
+  if (!set.description->declared) return;
+  const Exemptions exemptions(*set.description);
+  if (set.description->quantizes_every_linear)
+    check_dense_layers_are_listed(set, exemptions, findings);
+  check_tied_head_is_listed(set, exemptions, findings);
+  check_quantized_layers_are_not_listed(set, exemptions, findings);
 }
 
 void check_quantization_is_declared(const ModelSet& set, Findings& findings) {
@@ -230,7 +301,7 @@ void check_serving(const ModelSet& set, Findings& findings) {
   check_total_parameters(set, findings);
   if (!set.quantized) return;
   check_activation_scales_exist(set, findings);
-  check_dense_layers_are_listed(set, findings);
+  check_exemptions(set, findings);
   check_quantization_is_declared(set, findings);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "commands/convert.h"
 #include "model/pairing.h"
 
 namespace unquant {
@@ -9,6 +10,12 @@ namespace {
 
 /// Tied heads are saved by some writers and left out by others.
 bool is_optional_head(const OutputTensor& tensor, const ModelSet* lacking) {
+  if (const Schema* schema = lacking && lacking->coverage ? lacking->schema.get() : nullptr) {
+    const auto place = schema->place_of(tensor.name);
+    if (place)
+      return std::ranges::count(schema->tensors, schema->tensors[place->tensor].tie,
+                                &WantedTensor::tie) > 1;
+  }
   return lacking && is_head_name(tensor.name) &&
          lacking->weights->config.model_setting("tie_word_embeddings").boolean() != false;
 }
@@ -30,15 +37,7 @@ std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Fin
 }
 
 void check_against(const Model& model, const Model& reference, Findings& findings) {
-  if (is_adapter(model) && !is_adapter(reference)) {
-    const std::string adapter = model.checkpoint.root.string();
-    findings.add(Code::one_sided, {adapter},
-                 "this is an adapter, so it shares no tensor with a base; to see whether it fits, "
-                 "run: unquant convert {} DEST --adapter {} --dry-run",
-                 shell_word(reference.checkpoint.root.string()), shell_word(adapter));
-    return;
-  }
-  for (const auto& [name, ours, theirs, lacking] : pair_tensors(model, reference)) {
+  for (const auto& [name, ours, theirs, own_set, lacking] : pair_tensors(model, reference)) {
     if (ours && theirs) {
       if (ours->shape == theirs->shape) continue;
       findings.add(Code::shape_differs, {ours->location().file, name},
@@ -71,6 +70,19 @@ void check_model(const Model& model, const Path& source, const ValidateOptions& 
     check_release_files(model, findings);
 }
 
+/// An adapter shares no tensor with its base. It fits if a merge finds a place for all of it.
+void check_adapter_fits(const Path& adapter, const ValidateOptions& options, ModelLoader& loader,
+                        Findings& findings) {
+  Findings of_merge({.allowed = findings.policy().allowed});
+  const auto base = open_reference(*options.reference, loader, of_merge);
+  ConvertOptions merge;
+  merge.adapters = {adapter};
+  merge.resources = options.resources;
+  MergeReport unread;
+  merge_adapters(merge, *base, loader, of_merge, unread);
+  for (const Finding& finding : of_merge.all()) findings.add(finding, finding.severity);
+}
+
 void count_files(const Checkpoint& checkpoint, ValidateReport& report) {
   for (const WeightSet& weights : checkpoint.sets) {
     report.files += weights.shards.size();
@@ -98,7 +110,11 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
         if (set.coverage) coverage.push_back(*set.coverage);
       }
       check_model(*model, source, options, own);
-      if (reference) check_against(*model, *reference, own);
+      if (reference && is_adapter(*model) && !is_adapter(*reference)) {
+        check_adapter_fits(source, options, loader, own);
+      } else if (reference) {
+        check_against(*model, *reference, own);
+      }
       if (options.deep) report.engine = scan_data(*model, options, own, progress);
       model->checkpoint.check_unchanged();
     } catch (const Error& error) {

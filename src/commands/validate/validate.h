@@ -63,6 +63,10 @@ class Exemptions {
 
   bool covers(std::string_view module) const;
 
+  /// Whether every loader takes the module to be exempt: its whole name, or an expression, is
+  /// listed.
+  bool surely_covers(const std::string& module) const { return as_written_.match(module, true); }
+
  private:
   class Patterns {
    public:
@@ -71,7 +75,7 @@ class Exemptions {
     /// Call it after the last `add`.
     void finish() { index_ = PatternIndex(patterns_); }
 
-    bool match(const std::string& module) const;
+    bool match(const std::string& module, bool strictly = false) const;
 
    private:
     std::vector<PatternIndex::Pattern> patterns_;    // Expressions, and substrings or globs.
@@ -89,17 +93,14 @@ void check_serving(const ModelSet& set, Findings& findings);
 /// Reads the set's activation scales, and reports those that a server cannot use.
 void scan_activation_scales(const ModelSet& set, Findings& findings);
 
-/// Checks that the model has a tokenizer, and that the embedding has a row for each of its ids.
-/// `tokenizer` and `settings` are tokenizer.json and tokenizer_config.json, or null.
-void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, const Json& tokenizer,
-                     const Json& settings, Findings& findings);
+/// Checks that the model has a tokenizer, that the embedding has a row for each id, that generation
+/// stops at the end token, and that the chat templates are whole.
+void check_tokenizer(const ModelSet& set, const Checkpoint& checkpoint, Findings& findings);
 
-// Runs the checks on a set's weights that only `validate --release` makes.
-
+/// Runs the checks on a set's weights that only `validate --release` makes.
 void check_release_weights(const ModelSet& set, Findings& findings);
 
-// Checks that the folder has the files that its loaders will ask for.
-
+/// Checks that the folder has the files that its loaders will ask for.
 void check_release_files(const Model& model, Findings& findings);
 
 }  // namespace unquant

@@ -66,10 +66,11 @@ void describe_serving(Description& about) {
   if (!groups.empty() && std::ranges::all_of(groups, is_static))
     about.activation_scales = ActivationScales::all;
   for (const auto& [name, group] : groups) {
-    about.quantizes_every_linear |=
+    about.quantizes_by_class |=
         group["weights"].is_object() && group["format"].string() != "dense" &&
         std::ranges::count(group["targets"].items(), "Linear", &Json::string) > 0;
   }
+  about.quantizes_every_linear |= about.quantizes_by_class;
 }
 
 void describe(Description& about, Findings& /*findings*/) {

@@ -71,10 +71,10 @@ void check_vocabulary(const WeightSet& set, const SideFiles& files, Findings& fi
   if (set.keys.token_ends.empty()) return;
   u64 compared = 0;
   u64 different = 0;
-  for_each_token(files, [&](u64 id, std::string_view text) {
-    const auto own = set.keys.token(id);
+  for_each_token(files, [&](const Token& token) {
+    const auto own = set.keys.token(token.id);
     compared += own ? 1 : 0;
-    different += own && *own != text ? 1 : 0;
+    different += own && *own != token.text ? 1 : 0;
   });
   if (2 * different <= compared) return;
   findings.add(Code::like_mismatch, {set.config.path},

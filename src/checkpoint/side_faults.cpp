@@ -1,0 +1,163 @@
+#include "checkpoint/side_faults.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/json.h"
+#include "base/text.h"
+
+namespace unquant {
+namespace {
+
+/// Takes one of protobuf's numbers, which have seven bits in each byte, off the front.
+std::optional<u64> take_varint(std::string_view& bytes) {
+  u64 number = 0;
+  for (unsigned shift = 0; shift < 64 && !bytes.empty(); shift += 7) {
+    const auto byte = static_cast<u8>(bytes.front());
+    bytes.remove_prefix(1);
+    number |= u64{byte & 0x7FU} << shift;
+    if (byte < 0x80) return number;
+  }
+  return std::nullopt;
+}
+
+class TemplateScanner {
+ public:
+  explicit TemplateScanner(std::string_view text) : text_(text) {}
+
+  std::optional<std::string> run() {
+    while ((at_ = text_.find('{', at_)) != std::string_view::npos) {
+      const std::string_view opening = text_.substr(at_, 2);
+      const size_t start = at_;
+      if (!is_one_of(opening, {"{%", "{{", "{#"})) {
+        ++at_;
+        continue;
+      }
+      const auto inside =
+          opening == "{#" ? take_comment() : take_tag(opening == "{%" ? "%}" : "}}");
+      if (!inside) return fmt::format("the {} on line {} is never closed", opening, line_of(start));
+      if (auto fault = opening == "{%" ? enter(*inside, start) : std::nullopt) return fault;
+    }
+    if (open_.empty()) return std::nullopt;
+    const auto& [name, start] = open_.back();
+    return fmt::format("the {0} on line {1} has no end{0}", name, line_of(start));
+  }
+
+ private:
+  struct Block {
+    std::string_view name;
+    size_t start;
+  };
+
+  size_t line_of(size_t at) const {
+    return 1 + static_cast<size_t>(std::ranges::count(text_.substr(0, at), '\n'));
+  }
+
+  std::optional<std::string_view> take_comment() {
+    const size_t end = text_.find("#}", at_ + 2);
+    if (end == std::string_view::npos) return std::nullopt;
+    at_ = end + 2;
+    return "";
+  }
+
+  /// A tag does not end inside a string or inside brackets.
+  std::optional<std::string_view> take_tag(std::string_view closing) {
+    const size_t begin = at_ + 2;
+    char quote_mark = 0;
+    int depth = 0;
+    for (at_ = begin; at_ < text_.size(); ++at_) {
+      const char c = text_[at_];
+      if (quote_mark != 0) {
+        if (c == '\\') ++at_;
+        if (c == quote_mark) quote_mark = 0;
+      } else if (depth == 0 && text_.substr(at_).starts_with(closing)) {
+        at_ += 2;
+        return text_.substr(begin, at_ - 2 - begin);
+      } else if (c == '"' || c == '\'') {
+        quote_mark = c;
+      } else if (c == '(' || c == '[' || c == '{') {
+        ++depth;
+      } else if ((c == ')' || c == ']' || c == '}') && --depth < 0) {
+        break;
+      }
+    }
+    return std::nullopt;
+  }
+
+  static std::string_view first_word(std::string_view tag) {
+    tag.remove_prefix(std::min(tag.find_first_not_of("-+ \t\r\n"), tag.size()));
+    return tag.substr(0, tag.find_first_not_of("abcdefghijklmnopqrstuvwxyz_"));
+  }
+
+  std::optional<std::string> enter(std::string_view tag, size_t start) {
+    const std::string_view word = first_word(tag);
+    const std::string_view innermost = open_.empty() ? "" : open_.back().name;
+    // `{% set x = 1 %}` stands alone, and `{% set x | filter(a=1) %}` takes the text that follows.
+    const bool sets_text = word == "set" && !contains(tag.substr(0, tag.find('|')), "=");
+    if (sets_text || is_one_of(word, {"for", "if", "macro", "call", "filter", "with", "block",
+                                      "raw", "autoescape", "generation"})) {
+      open_.push_back({word, start});
+      if (word == "raw") skip_to_endraw();
+      return std::nullopt;
+    }
+    const bool fits = word == "elif"   ? innermost == "if"
+                      : word == "else" ? is_one_of(innermost, {"if", "for"})
+                                       : !word.starts_with("end") ||
+                                             (!open_.empty() && word.substr(3) == innermost);
+    if (!fits) {
+      return fmt::format("the {} on line {} {}", word, line_of(start),
+                         open_.empty() ? "belongs to no block"
+                                       : fmt::format("does not fit the {} on line {}", innermost,
+                                                     line_of(open_.back().start)));
+    }
+    if (word.starts_with("end")) open_.pop_back();
+    return std::nullopt;
+  }
+
+  void skip_to_endraw() {
+    while ((at_ = text_.find("{%", at_)) != std::string_view::npos &&
+           first_word(text_.substr(at_ + 2)) != "endraw")
+      at_ += 2;
+  }
+
+  std::string_view text_;
+  size_t at_ = 0;
+  std::vector<Block> open_;
+};
+
+}  // namespace
+
+bool is_error_page(std::string_view start) {
+  start.remove_prefix(std::min(start.find_first_not_of(json_space), start.size()));
+  constexpr size_t longest_opening = 30;
+  return starts_with_any(
+      lowercase(start.substr(0, longest_opening)),
+      {"<!doctype html", "<html", "<?xml", R"({"error":")", R"({"error": ")", "entry not found",
+       "repository not found", "invalid username", "access to model ", "404: not found"});
+}
+
+/// The model is a list of fields, each a tag, a length and that many bytes. The pieces have the tag
+/// 10 and come first, and the trainer's settings follow them.
+bool is_cut_piece_model(std::string_view bytes) {
+  constexpr u64 tag_of_piece = 10;
+  if (bytes.size() < 3 || bytes[0] != tag_of_piece || bytes[2] != tag_of_piece) return false;
+  bool has_settings = false;
+  while (!bytes.empty()) {
+    const auto tag = take_varint(bytes);
+    const auto length = take_varint(bytes);
+    if (!tag || !length) return true;
+    if (*tag % 8 != 2) return false;
+    if (*length > bytes.size()) return true;
+    bytes.remove_prefix(*length);
+    has_settings = has_settings || tag != tag_of_piece;
+  }
+  return !has_settings;
+}
+
+std::optional<std::string> find_template_fault(std::string_view text) {
+  return TemplateScanner(text).run();
+}
+
+}  // namespace unquant

@@ -1,0 +1,93 @@
+#include "model/settings.h"
+
+#include "base/text.h"
+#include "schema/table.h"
+
+namespace unquant {
+namespace {
+
+class SettingChecker {
+ public:
+  explicit SettingChecker(const Config& config) : config_(config) {}
+
+  std::vector<Finding> run() {
+    const Json& top = config_.model;
+    // Other libraries keep configs of their own under the same file name.
+    const bool is_of_transformers = top.has("model_type") || top.has("architectures") ||
+                                    top.has("transformers_version") ||
+                                    (top.has("vocab_size") && top.has("hidden_size"));
+    if (!is_of_transformers || top.has("_class_name")) return {};
+    is_custom_ = top["auto_map"].is_set();
+    if (top["model_type"].string().empty() && !is_custom_)
+      report(
+          "there is no model_type, so the auto classes of transformers cannot build the model; "
+          "restore it");
+    check_level(top, "");
+    return std::move(findings_);
+  }
+
+ private:
+  template <class... Args>
+  void report(fmt::format_string<Args...> message, Args&&... args) {
+    findings_.push_back(
+        make_finding(Code::bad_setting, {config_.path}, message, std::forward<Args>(args)...));
+  }
+
+  void check_level(const Json& level, const std::string& path) {
+    const char* key = level["dtype"].is_null() ? "torch_dtype" : "dtype";
+    const auto types = table()["dtypes"].items();
+    const std::string_view dtype = level[key].string();
+    if (!dtype.empty() && std::ranges::count(types, dtype, &Json::string) == 0)
+      report("{}{} is {}, which torch does not have; write it as bfloat16, float16 or float32",
+             path, key, quote(dtype));
+
+    // Custom code, and a later transformers, may have rope types and defaults of their own.
+    const Json& type =
+        schema_row("type", level["model_type"].otherwise(config_.model["model_type"]).string());
+    if (!is_custom_ && !type.is_null()) {
+      const char* rope = level["rope_scaling"].is_set() ? "rope_scaling" : "rope_parameters";
+      check_rope(level[rope], path + rope);
+      for (const auto& [layer_type, own] : level[rope].members())
+        check_rope(own, fmt::format("{}{}.{}", path, rope, printable(layer_type)));
+    }
+    for (const auto& [name, part] : level.members()) {
+      if (name.ends_with("_config") && (part.has("model_type") || name == "text_config"))
+        check_level(part, fmt::format("{}{}.", path, printable(name)));
+    }
+  }
+
+  void check_rope(const Json& rope, const std::string& path) {
+    const std::string_view type = rope["rope_type"].otherwise(rope["type"]).string();
+    if (type.empty() && rope.has("factor"))
+      report(
+          "{} has a factor but no rope_type, so the model does not scale its positions; add that",
+          path);
+    if (type.empty()) return;
+    // Phi-3 has called its longrope by other names.
+    const Json& needed = table()["ropes"][rope.has("short_factor") ? "longrope" : type];
+    if (needed.is_null())
+      return report("{} has the type {}, which transformers does not know; correct it", path,
+                    quote(type));
+    std::vector<std::string> absent;
+    for (const Json& key : needed.items()) {
+      if (!rope.has(key.string())) absent.emplace_back(key.string());
+    }
+    if (!absent.empty())
+      report("{} lacks {}, which the type {} needs, so the model does not load; add that", path,
+             join(absent, " and "), quote(type));
+  }
+
+  static const Json& table() { return schema_row("about", "table"); }
+
+  const Config& config_;
+  bool is_custom_ = false;
+  std::vector<Finding> findings_;
+};
+
+}  // namespace
+
+std::vector<Finding> find_bad_settings(const Config& config) {
+  return SettingChecker(config).run();
+}
+
+}  // namespace unquant
