@@ -69,6 +69,8 @@ class AdapterSettings {
   /// The rows of the module that `trainable_token_indices` names.
   std::span<const Json> trained_tokens(std::string_view module) const;
 
+  bool trains_tokens() const { return trained_tokens_.is_set(); }
+
   bool use_dora;
   bool fan_in_fan_out;
   std::string_view auto_class;  ///< That of the adapter's task; empty if that adds no head.

@@ -86,9 +86,6 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
   file.keep(0, file.size());
   const std::string text = file.read_text(0, file.size());
   const JsonDocument parsed(text, JsonSyntax::python, file.path(), Code::bad_side_file);
-  if (name.filename() == "tokenizer.json" && parsed.root()["model"].error() != simdjson::SUCCESS)
-    fail(Code::bad_side_file, {file.path()},
-         "it has no model, so it is no tokenizer; save the tokenizer again");
   // Python refuses the byte order mark that some editors add.
   return has_mark ? std::optional(text.substr(byte_order_mark.size())) : std::nullopt;
 }

@@ -23,6 +23,12 @@ os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
 pytest.register_assert_rewrite("checks", "producers", "program")
 
 
+@pytest.fixture
+def without_gptqmodel(monkeypatch):
+    """Where it finds that package, peft demands another that no test needs."""
+    monkeypatch.setitem(sys.modules, "gptqmodel", None)
+
+
 def download(name):
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
 

@@ -3,14 +3,23 @@
 import copy
 import json
 import math
+import os
+import random
 import struct
 
 import torch
 import transformers
 from architectures import CHANGES, merged, shallow, shrunk
+from program import ROOT
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
 
+
+TABLE = (ROOT / "data" / "schemas.txt").read_text().splitlines()
+ALL_CLASSES = [line.split()[1] for line in TABLE if line.startswith("model ")]
+
+# A larger model is not given values.
+MOST_VALUES = 20_000_000
 
 # What a default config leaves unset, though its model needs it.
 SEEDS = {
@@ -23,6 +32,16 @@ SEEDS = {
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"is_decoder": True},
 }
+
+
+def sample(classes, count, always=()):
+    """With UNQUANT_ALL_CLASSES=1 the tests take every class, and about an hour."""
+    takes_all = os.environ.get("UNQUANT_ALL_CLASSES")
+    return sorted({*(classes if takes_all else random.Random(count).sample(classes, count)), *always})
+
+
+def value_count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def classes_of(*tables):
@@ -75,9 +94,9 @@ def leaves(settings):
             yield settings, key
 
 
-def change_setting(settings, random):
+def change_setting(settings, chance):
     """Changes a number, a switch or the order of a list, and says which."""
-    level, key = random.choice(
+    level, key = chance.choice(
         [
             (level, key)
             for level, key in leaves(settings)
@@ -88,11 +107,11 @@ def change_setting(settings, random):
     if isinstance(value, bool):
         level[key] = not value
     elif isinstance(value, list):
-        level[key] = random.sample(value, len(value))
+        level[key] = chance.sample(value, len(value))
     elif value is None:
-        level[key] = random.choice([1, 2, 4, 16, True])
+        level[key] = chance.choice([1, 2, 4, 16, True])
     else:
-        level[key] = random.choice([value * 2, value // 2, value + 1, value + 2, None])
+        level[key] = chance.choice([value * 2, value // 2, value + 1, value + 2, None])
     return f"{key}: {value} -> {level[key]}"
 
 

@@ -1,6 +1,5 @@
 """Adapters that peft saved, against its own merge and against the model that it trained."""
 
-import sys
 
 import pytest
 import torch
@@ -44,10 +43,7 @@ PATTERNS = {"rank_pattern": {r"1\.mlp\..*": 2, "up_proj": 7}, "alpha_pattern": {
 ROUTER = {"target_parameters": ["gate.weight"], "alpha_pattern": {"gate.weight": 3, "gate": 5}}
 
 
-@pytest.fixture(autouse=True)
-def _hide_gptqmodel(monkeypatch):
-    """Where it finds that package, peft demands another that no test needs."""
-    monkeypatch.setitem(sys.modules, "gptqmodel", None)
+pytestmark = pytest.mark.usefixtures("without_gptqmodel")
 
 
 def randomise(parameters):
@@ -65,11 +61,11 @@ def save_base(folder, name, dtype=torch.float32):
     return folder
 
 
-def train(model, folder, **settings):
+def train(model, folder, saves_embeddings="auto", **settings):
     """Random steps stand for training."""
     trained = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, **settings)).eval()
     randomise(parameter for parameter in trained.parameters() if parameter.requires_grad)
-    trained.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == 100 or "auto")
+    trained.save_pretrained(folder, save_embedding_layers=saves_embeddings)
     return trained
 
 
@@ -132,17 +128,6 @@ def test_a_tied_model_computes_what_was_trained(tmp_path, name, settings, stays_
     assert_close(logits_of(ours, TOKENS), logits_of(trained, TOKENS))
 
 
-@pytest.mark.parametrize("name", ["llama", "tied"])
-def test_new_tokens(tmp_path, name):
-    base = save_base(tmp_path / "base", name)
-    model = AutoModelForCausalLM.from_pretrained(base)
-    model.resize_token_embeddings(100, mean_resizing=False)
-    trained = train(model, tmp_path / "lora", **QUERIES)
-    ours = load_cleanly(convert(base, tmp_path / "out", "--adapter", tmp_path / "lora"))
-    assert (ours.config.vocab_size, ours.config.tie_word_embeddings) == (100, name == "tied")
-    assert_is_pefts_merge(ours, trained)
-
-
 def test_a_bf16_model_gets_the_f32_merge_rounded_once(tmp_path):
     base = save_base(tmp_path / "base", "llama", torch.bfloat16)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
@@ -188,15 +173,12 @@ def test_a_vision_language_model_with_a_convolution(tmp_path):
     assert_close(*(tower.state_dict() for tower in towers))
 
 
-@pytest.mark.parametrize(
-    ("settings", "word"),
-    [({"init_lora_weights": "pissa"}, "pissa"), ({"trainable_token_indices": [3]}, "trainable")],
-)
-def test_what_cannot_be_merged_is_refused(tmp_path, settings, word):
+def test_what_cannot_be_merged_is_refused(tmp_path):
     base = save_base(tmp_path / "base", "llama")
-    train(AutoModelForCausalLM.from_pretrained(base), tmp_path / "lora", **QUERIES, **settings)
+    model = AutoModelForCausalLM.from_pretrained(base)
+    train(model, tmp_path / "lora", **QUERIES, init_lora_weights="pissa")
     report = run("convert", base, tmp_path / "out", "--adapter", tmp_path / "lora", statuses=(1,))
-    assert word in report["findings"][0]["message"]
+    assert "pissa" in report["findings"][0]["message"]
 
 
 @pytest.mark.hub

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import os
 import random
 
 import subprocess
@@ -11,10 +10,16 @@ import sys
 
 import pytest
 
+import torch
 import transformers
 from program import ROOT, run
 
 from skeletons import (
+    ALL_CLASSES,
+    MOST_VALUES,
+    TABLE,
+    sample,
+    value_count,
     buildable_settings,
     change_setting,
     classes_of,
@@ -23,18 +28,8 @@ from skeletons import (
     save_skeleton,
 )
 
-TABLE = (ROOT / "data" / "schemas.txt").read_text().splitlines()
-ALL_CLASSES = [line.split()[1] for line in TABLE if line.startswith("model ")]
 GENERATIVE = classes_of("FOR_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_")
 OTHERS = classes_of("FOR_MASKED_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_IMAGE_CLASSIFICATION_")
-
-# With UNQUANT_ALL_CLASSES=1 the tests take every class, and about half an hour.
-TAKES_ALL = bool(os.environ.get("UNQUANT_ALL_CLASSES"))
-
-
-def sample(classes, count, always=()):
-    chosen = classes if TAKES_ALL else random.Random(count).sample(classes, count)
-    return sorted({*chosen, *always})
 
 
 def errors_by_folder(folders):
@@ -141,6 +136,11 @@ CHANGES = [change_config, change_config, change_config, remove_setting, change_t
 def verdict_of_transformers(model_class, folder):
     """False if it raises or fills a tensor at random, and None if it leaves one out."""
     try:
+        # A lost setting may give way to a default of billions of values, which the file lacks.
+        config = model_class.config_class.from_pretrained(folder)
+        with torch.device("meta"):
+            if value_count(model_class(config)) > 4 * MOST_VALUES:
+                return False
         _, report = model_class.from_pretrained(folder, output_loading_info=True)
     except Exception:
         return False
@@ -157,7 +157,7 @@ def changed_folders(root, class_name, count):
     model_class = getattr(transformers, class_name)
     healthy = root / class_name
     shapes = save_skeleton(healthy, class_name, settings)
-    if sum(map(math.prod, shapes.values())) > 2e7:
+    if sum(map(math.prod, shapes.values())) > MOST_VALUES:
         return
     if not verdict_of_transformers(model_class, healthy):
         return
@@ -175,7 +175,7 @@ def changed_folders(root, class_name, count):
 
 def test_the_gate_agrees_with_from_pretrained(tmp_path):
     broken, missed, failed = 0, [], []
-    for class_name in sample(GENERATIVE, 24, sample(OTHERS, 8)):
+    for class_name in sample(GENERATIVE, 30, sample(OTHERS, 10)):
         cases = list(changed_folders(tmp_path, class_name, 16))
         errors = errors_by_folder([folder for folder, _, _ in cases])[0] if cases else {}
         for folder, what, loads in cases:

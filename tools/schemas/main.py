@@ -96,6 +96,7 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="list the code that is not followed")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
     logging.basicConfig(format="%(message)s", force=True)
     logging.getLogger("tracer").setLevel(logging.DEBUG if options.verbose else logging.ERROR)
     sys.setrecursionlimit(20_000)

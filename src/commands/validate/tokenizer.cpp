@@ -86,6 +86,12 @@ class TokenizerChecker {
       if (token.special && !is_inserted(token.text)) past.erase(std::string(token.text));
     });
     report_tokens_past(past);
+    // A file that does not parse has been reported already.
+    if (const Json empty = has_tokens ? Json() : files_.json("tokenizer.json");
+        empty.is_object() && !empty.has("model")) {
+      findings_.add(Code::bad_side_file, location("tokenizer.json"),
+                    "it has no model, so it is no tokenizer; save the tokenizer again");
+    }
     for (const AddedToken& token : added_tokens(files_)) {
       if (token.text == end && !end_id) end_id = token.id;
     }
