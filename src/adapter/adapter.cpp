@@ -299,9 +299,9 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
          "it has no tensor to merge; was it saved from a sharded model, without gathering it?");
   }
   if (adapter.settings.trains_tokens() && adapter.token_rows.empty()) {
-    fail(Code::bad_adapter, {weights.string()},
-         "trainable_token_indices is set, but the rows that were trained for those tokens are not "
-         "here; do the two files belong together?");
+    fail(Code::bad_adapter, {config.string()},
+         "trainable_token_indices is set, but the weights have no trained rows for those tokens; "
+         "do the two files belong together?");
   }
   adapter.checksum = hash_of_text(text);
   adapter.files = TrainedFiles(folder, weights, base, findings).bring();

@@ -89,7 +89,6 @@ struct Architecture {
 
   // As transformers has it.
   bool has_conv1d = false;  ///< Its linear layers are GPT-2's, whose weights are [in, out].
-  bool tied_by_default = false;
   const ExpertLayout* experts = nullptr;
   /// Those of its text model on its own, which does not read the names that the whole publishes.
   const ExpertLayout* text_experts = nullptr;
@@ -104,8 +103,8 @@ struct Architecture {
   bool exl2_repeats_head_norms = false;
   bool exl2_renames_projector = false;
   bool unsloth_groups_experts = false;  ///< In adapters that do not state their order.
-  bool attention_quantized_by_head =
-      false;  ///< Its publisher's FP8 blocks restart for each KV head.
+  /// Its publisher's FP8 blocks restart for each KV head.
+  bool attention_quantized_by_head = false;
 };
 
 std::span<const Architecture> architectures();

@@ -145,7 +145,8 @@ bool Conformance::covers(std::string_view start) const {
 }
 
 Coverage Conformance::coverage() const {
-  Coverage coverage{.class_name = schema_.class_name, .unplaced = unplaced_.size()};
+  Coverage coverage{
+      .library = schema_.library, .class_name = schema_.class_name, .unplaced = unplaced_.size()};
   for (size_t i = 0; i < fillings_.size(); ++i) {
     const auto& [converter, sources] = fillings_[i];
     const WantedTensor& wanted = schema_.tensors[i];

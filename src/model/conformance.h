@@ -10,6 +10,7 @@ namespace unquant {
 
 /// How much of a model its schema could judge.
 struct Coverage {
+  std::string_view library;
   std::string class_name;
   u64 judged = 0;    ///< Tensors whose names and shapes were checked,
   u64 named = 0;     ///< those of which only the name was, since the shape is not known in full,

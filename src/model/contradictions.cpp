@@ -372,7 +372,12 @@ std::vector<Finding> find_contradictions(const Suspect& model) {
   // Each of those faults would also show as many tensors that are missing or of a wrong shape.
   if (conformance && findings.empty()) findings = conformance->findings(config.model, is_component);
   // A known class may hold a language model of an unknown type.
-  if (!conformance || (!conformance->is_complete() && !embeddings.inputs.empty() && conformance->embeddings().inputs.empty())) {
+  const auto holds_unknown_model = [&] {
+    const Dimensions dimensions(model.config.model);
+    return &dimensions.text != &dimensions.top && !model.conformance->is_complete() &&
+           model.conformance->embeddings().inputs.empty();
+  };
+  if (!conformance || holds_unknown_model()) {
     for (Finding& guess : guess_contradictions(model)) {
       if (!conformance || !conformance->covers(guess.location.tensor))
         findings.push_back(std::move(guess));

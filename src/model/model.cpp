@@ -72,9 +72,10 @@ std::vector<Finding> settle_experts(Recognition& found, const Description& about
 /// Whether loaders build a model from the config beside the set, and fill it from the set.
 bool is_whole_model(const WeightSet& weights) {
   return weights.extent == WeightSet::Extent::whole && !weights.stray &&
-         !weights.config.is_borrowed &&
-         !is_one_of(weights.stem, {"consolidated", "adapter_model", "diffusion_pytorch_model"});
+         !weights.config.is_borrowed && !is_one_of(weights.stem, {"consolidated", "adapter_model"});
 }
+
+bool is_of_diffusers(const WeightSet& weights) { return weights.stem == "diffusion_pytorch_model"; }
 
 bool is_component(const Checkpoint& checkpoint, const WeightSet& weights) {
   return !weights.folder.empty() || checkpoint.store->is_file(checkpoint.root / "modules.json");
@@ -90,7 +91,11 @@ std::vector<Finding> check_against_config(const Recognition& found, ModelSet& se
         return finding.code == Code::unsupported || finding.code == Code::foreign_names ||
                finding.code == Code::like_mismatch;
       });
-  if (!understood || !is_whole_model(weights) || !weights.config.model.has("model_type")) return {};
+  // The guesses that stand in for a schema are only about transformers' models.
+  const bool can_be_judged = is_of_diffusers(weights)
+                                 ? set.schema && set.schema->library == "diffusers"
+                                 : weights.config.model.has("model_type");
+  if (!understood || !is_whole_model(weights) || !can_be_judged) return {};
 
   std::vector<std::string> biases;
   for (const StoredTensor* tensor : found.dropped) {
@@ -209,7 +214,7 @@ void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
   const bool writes_whole = policy.purpose == Policy::Purpose::convert && !selection_.is_partial();
   // A self-contained file's head has another name, and is looked for when its names are restored.
   if (!(writes_whole || policy.validating()) || !is_whole_model(weights) ||
-      weights.container->is_self_contained || set.coverage)
+      is_of_diffusers(weights) || weights.container->is_self_contained || set.coverage)
     return;
   std::vector<std::string_view> names;
   const auto add_names = [&](const auto& tensors) {
@@ -260,7 +265,7 @@ ModelSet ModelLoader::load_set(const Checkpoint& checkpoint, const WeightSet& we
 
   // Converting a quantized model rewrites its `dtype`.
   const bool keeps_settings = set.coverage && (policy.validating() || !set.quantized);
-  if (is_whole_model(weights) &&
+  if (is_whole_model(weights) && !is_of_diffusers(weights) &&
       (keeps_settings || policy.purpose == Policy::Purpose::validate_release)) {
     for (Finding& finding : find_bad_settings(weights.config))
       pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);

@@ -28,8 +28,8 @@ const Names& known_assumptions();
 struct ModelSet {
   const WeightSet* weights = nullptr;
   std::unique_ptr<const Description> description;
-  std::shared_ptr<const Schema>
-      schema;  ///< Null if its class is unknown. An adapter may change it.
+  /// Null if its class is unknown. An adapter may change it.
+  std::shared_ptr<const Schema> schema;
   std::vector<OutputTensor> tensors;
   std::vector<RefusedWeight> refused;
   std::vector<const StoredTensor*> dropped;

@@ -63,7 +63,7 @@ class SettingChecker {
           "{} has a factor but no rope_type, so the model does not scale its positions; add that",
           path);
     if (type.empty()) return;
-    // Phi-3 has called its longrope by other names.
+    // Some configs call their longrope by older names.
     const Json& needed = table()["ropes"][rope.has("short_factor") ? "longrope" : type];
     if (needed.is_null())
       return report("{} has the type {}, which transformers does not know; correct it", path,

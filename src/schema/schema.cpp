@@ -47,8 +47,8 @@ class SchemaBuilder {
 
   /// Returns false if the class does not take a config of this type.
   bool build(const Json& row, const Json& file) {
-    const Value config =
-        evaluator_.new_config(file["model_type"].string(), evaluator_.values.from(file));
+    const Json& type = schema_.library == "diffusers" ? row["config"] : file["model_type"];
+    const Value config = evaluator_.new_config(type.string(), evaluator_.values.from(file));
     if (!config.config() ||
         config.config()->scope.row != &schema_row("config", row["config"].string()))
       return false;
@@ -130,6 +130,8 @@ class SchemaBuilder {
       run_branches(value(0), words.subspan(1), scope, module, around);
     } else if (verb == "for") {
       const Value count = value(1);
+      if (count.is(Value::Kind::null) && around.are_certain)
+        add_refusal("a count is null", count.causes);
       Circumstances inside = around;
       inside.loop = count.causes;
       const auto turn = [&] { run(words[2], scope, module, inside); };
@@ -141,8 +143,9 @@ class SchemaBuilder {
         name = model_class_for(name, config.config()->model_type());
       mount(schema_row("model", name), config, module, around);
     } else if (verb == "refuse" && around.are_certain) {
-      add_refusal(fmt::format("transformers refuses a config in which {}", words[0].string()),
-                  around.causes);
+      add_refusal(
+          fmt::format("{} refuses a config in which {}", schema_.library, words[0].string()),
+          around.causes);
     } else if (verb == "renaming") {
       add_renamings(words[0].string(), module.path);
     } else if (verb == "tie") {
@@ -203,21 +206,22 @@ class SchemaBuilder {
     using enum WantedTensor::Role;
     if (!name || schema_.find(*name)) return;
     const size_t place = schema_.tensors.size();
-    WantedTensor& tensor =
-        schema_.tensors.emplace_back(WantedTensor{.name = std::move(*name),
-                                                  .role = role == "linear"      ? linear
-                                                          : role == "conv1d"    ? conv1d
-                                                          : role == "embedding" ? embedding
-                                                                                : other,
-                                                  .is_required = around.are_certain && role != "spare",
-                                                  .causes = around.causes,
-                                                  .tie = place,
-                                                  .layer = module.layer});
+    WantedTensor& tensor = schema_.tensors.emplace_back(
+        WantedTensor{.name = std::move(*name),
+                     .role = role == "linear"      ? linear
+                             : role == "conv1d"    ? conv1d
+                             : role == "embedding" ? embedding
+                                                   : other,
+                     .is_required = around.are_certain && role != "spare",
+                     .causes = around.causes,
+                     .tie = place,
+                     .layer = module.layer});
     schema_.places_.insert(tensor.name);
     schema_.has_conv1d_ |= tensor.role == conv1d;
     if (!around.are_certain || !shape.is(Value::Kind::list)) return;
     tensor.shape.emplace();
     for (const Value& axis : shape.items()) {
+      if (axis.is(Value::Kind::null)) add_refusal("a size is null", axis.causes);
       const bool is_length = axis.whole() >= 0;
       tensor.shape->push_back({is_length ? std::optional<u64>(*axis.whole()) : std::nullopt,
                                axis.causes | shape.causes});
@@ -247,10 +251,10 @@ class SchemaBuilder {
       (rule.has("steps") ? schema_.converters_ : schema_.renamings_)
           .emplace_back(rule, module, schema_.prefix);
     }
-    // Where code does the renaming, a stored name may be for any tensor.
-    if (!row["complete"].is_set()) {
+    // Where code does the renaming, it is not known which stored names fill these tensors.
+    for (const Json& pattern : row["optional"].items()) {
       schema_.is_complete = false;
-      optional_.emplace_back("");
+      optional_.push_back(pattern.string());
     }
   }
 
@@ -309,11 +313,13 @@ class SchemaBuilder {
 };
 
 std::unique_ptr<const Schema> Schema::of(const Json& config, size_t stored_tensors) {
-  const auto classes = config["architectures"].items();
-  const Json& row = schema_row("model", classes.empty() ? "" : classes.front().string());
-  if (row.is_null() || config["auto_map"].is_set()) return nullptr;
   auto schema = std::make_unique<Schema>();
-  schema->class_name = classes.front().string();
+  const auto classes = config["architectures"].items();
+  const bool is_of_diffusers = classes.empty();
+  schema->library = is_of_diffusers ? "diffusers" : "transformers";
+  schema->class_name = (is_of_diffusers ? config["_class_name"] : classes.front()).string();
+  const Json& row = schema_row("model", (is_of_diffusers ? "diffusers." : "") + schema->class_name);
+  if (row.is_null() || config["auto_map"].is_set()) return nullptr;
   if (!SchemaBuilder(*schema, stored_tensors).build(row, config)) return nullptr;
   return schema;
 }

@@ -1,4 +1,4 @@
-// The tensors that transformers wants for one config.json, and where it puts a stored one.
+// The tensors that a model's loader wants for one config.json, and where it puts a stored one.
 #pragma once
 
 #include <deque>
@@ -79,6 +79,7 @@ class Schema {
 
   bool has_conv1d() const { return has_conv1d_; }
 
+  std::string_view library;  ///< transformers or diffusers.
   std::string class_name;
   std::string main_input;  ///< Such as `input_ids` or `pixel_values`.
   std::string prefix;      ///< The member that holds the model's body, as opposed to its head.

@@ -35,7 +35,15 @@ const Json& schema_row(std::string_view kind, std::string_view name) {
   return row;
 }
 
-std::string_view schema_version() { return schema_row("about", "table")["transformers"].string(); }
+std::string_view schema_version(std::string_view library) {
+  return schema_row("about", "table")[library].string();
+}
+
+bool is_tied_by_default(std::string_view model_type) {
+  const Json& config = schema_row("config", schema_row("type", model_type)["config"].string());
+  const auto kinds_and_default = config["fields"]["tie_word_embeddings"].items();
+  return !kinds_and_default.empty() && kinds_and_default.back().boolean() == true;
+}
 
 std::string_view model_class_for(std::string_view auto_class, std::string_view model_type) {
   return schema_row("type", model_type)["classes"][auto_class].string();

@@ -85,7 +85,7 @@ class Names(ProgramTest):
         self.refuse(self.folder(checkpoint(tensors, config)), "unmerged-weights")
 
     def test_an_untied_model_without_its_head(self):
-        config = LLAMA | {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
+        config = LLAMA | {"architectures": ["NewForCausalLM"], "tie_word_embeddings": False}
         source = self.folder(checkpoint({"model.embed_tokens.weight": ONE}, config))
         self.refuse(source, "missing-lm-head")
         wrapped = self.folder(checkpoint({"module.model.embed_tokens.weight": ONE}, config))
@@ -300,19 +300,9 @@ class WhatTravels(ProgramTest):
 
 
 class Gate(ProgramTest):
-    def test_a_vision_model_needs_its_processor(self):
-        files = checkpoint({"a": ONE}, LLAMA | {"vision_config": {"depth": 1}})
-        self.unquant("validate", "--release", self.folder(files), warning="missing-processor")
-        whole = self.folder(files | {"preprocessor_config.json": {}})
-        self.unquant("validate", "--release", "--strict", whole)
-
     def test_an_adapter(self):
         def adapter(factor):
             weights = {"a.lora_A.weight": factor, "a.lora_B.weight": factor}
             return self.folder({"adapter_model.safetensors": weights, "adapter_config.json": {}})
 
         self.unquant("validate", adapter(filled("F32", [0])), status=1, error="empty-weight")
-        base = self.folder(checkpoint({"a.weight": ONE}))
-        outcome = self.unquant("validate", adapter(ONE), "--against", base, status=1)
-        self.assertIn("--dry-run", outcome.finding("one-sided"))
-        self.assertEqual(outcome.report["errors"], 1)

@@ -16,7 +16,9 @@ from transformers.models.auto import modeling_auto
 
 
 TABLE = (ROOT / "data" / "schemas.txt").read_text().splitlines()
-ALL_CLASSES = [line.split()[1] for line in TABLE if line.startswith("model ")]
+MODELS = [line.split()[1] for line in TABLE if line.startswith("model ")]
+ALL_CLASSES = [name for name in MODELS if "." not in name]
+DIFFUSERS_CLASSES = [name.partition(".")[2] for name in MODELS if "." in name]
 
 # A larger model is not given values.
 MOST_VALUES = 20_000_000

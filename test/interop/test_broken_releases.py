@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from architectures import WIDTH, build, tiny_config
-from pipelines import stable_diffusion
+from pipelines import flux, stable_diffusion
 from producers import tiny_tokenizer
 from program import run
 from safetensors.torch import load_file, save_file
@@ -36,6 +36,7 @@ HEALTHY = {
     "gpt_oss": transformers_model("gpt_oss"),
     "bart": transformers_model("bart"),
     "llava": transformers_model("llava"),
+    "flux": lambda folder: flux().save_pretrained(folder),
     "pipeline": lambda folder: stable_diffusion().save_pretrained(folder),
 }
 SHARD = "model-00002-of-00002.safetensors"
@@ -338,6 +339,13 @@ BROKEN = {
         "non-finite",
         "conv_in.weight",
     ),
+    "transformer lacks a matrix": (
+        "flux",
+        without("context_embedder.weight", "transformer/diffusion_pytorch_model.safetensors"),
+        "missing-weight",
+        "context_embedder",
+    ),
+    "no final norm": ("llama", without("model.norm."), "missing-weight", "model.norm.weight"),
     "text encoder lacks a layer": (
         "pipeline",
         without("layers.1.", f"text_encoder/{WEIGHTS}"),
@@ -370,6 +378,7 @@ REMEDIES = {
     "missing-shard": "finish the download",
     "missing-tensor": "restore it",
     "missing-tokenizer": "save the tokenizer",
+    "missing-weight": "save the model again",
     "no-safetensors": "pass the folder",
     "non-finite": "check whether",
     "not-safetensors": "git lfs pull|download",
@@ -400,8 +409,9 @@ def test_broken_folder(tmp_path, healthy, kind):
     assert any(cause in line and re.search(REMEDIES[code], line) for line in shown), findings
 
 
-def test_only_a_reference_shows_the_loss_of_a_tensor_with_no_peers(tmp_path, healthy):
+def test_only_a_reference_shows_what_an_unknown_class_has_lost(tmp_path, healthy):
     folder = shutil.copytree(healthy / "llama", tmp_path / "model")
+    config(architectures=["NewForCausalLM"])(folder)
     run("validate", folder, "--against", healthy / "llama")
     without("model.norm.")(folder)
     run("validate", folder, "--release")

@@ -1,6 +1,7 @@
 """The table of schemas, and the gate that reads it, with transformers' own loader as the judge."""
 
 import copy
+import inspect
 import json
 import math
 import random
@@ -10,12 +11,14 @@ import sys
 
 import pytest
 
+import diffusers
 import torch
 import transformers
 from program import ROOT, run
 
 from skeletons import (
     ALL_CLASSES,
+    DIFFUSERS_CLASSES,
     MOST_VALUES,
     TABLE,
     sample,
@@ -44,9 +47,10 @@ def errors_by_folder(folders):
 def test_the_table_is_what_the_generator_writes():
     about = json.loads(TABLE[0].removeprefix("about table "))
     assert about["transformers"] == transformers.__version__
+    assert about["diffusers"] == diffusers.__version__
     assert set(GENERATIVE) - set(ALL_CLASSES) <= {c for c in GENERATIVE if not buildable_settings(c)}
 
-    classes = sample(ALL_CLASSES, 40, ["Gemma4ForConditionalGeneration"])
+    classes = sample(ALL_CLASSES, 40, ["Gemma4ForConditionalGeneration", "diffusers.WanTransformer3DModel"])
     command = [sys.executable, ROOT / "tools" / "schemas" / "main.py", *classes]
     rows = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     assert len(rows) > len(classes)
@@ -89,10 +93,43 @@ def test_no_healthy_model_is_failed(tmp_path, class_name):
         folders.append(tmp_path / str(len(folders)))
         save_skeleton(folders[-1], class_name, each)
     errors, sources = errors_by_folder(folders)
-    assert errors == {folder: [] for folder in folders}
+    # transformers itself cannot load all that it saves.
+    model_class = getattr(transformers, class_name)
+    for folder in folders:
+        assert not errors[folder] or verdict_of_transformers(model_class, folder) is False, errors
+    assert not errors[folders[0]]
     if class_name in TRICKY:
         (coverage,) = sources[0]["schemas"]
         assert (coverage["class"], coverage["named"], coverage["unplaced"]) == (class_name, 0, 0)
+
+
+@pytest.mark.parametrize("class_name", sample(DIFFUSERS_CLASSES, 12, ["FluxTransformer2DModel"]))
+def test_no_healthy_diffusers_transformer_is_failed(tmp_path, class_name):
+    model_class = getattr(diffusers, class_name)
+    parameters = inspect.signature(model_class).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    chance, folders = random.Random(class_name), []
+    for number in range(8):
+        settings = {k: min(v, 3) if "layers" in k and type(v) is int else v for k, v in defaults.items()}
+        try:
+            for _ in range(min(number, 3)):
+                change_setting(settings, chance)
+            with torch.device("meta"):
+                model = model_class(**settings)
+        except Exception:
+            continue
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        if all(map(math.prod, shapes.values())):
+            folders.append(tmp_path / str(number))
+            model.save_config(folders[-1])
+            save_shapes(folders[-1] / "diffusion_pytorch_model.safetensors", shapes)
+    if not folders:
+        pytest.skip("diffusers cannot build it from its defaults")
+    errors, sources = errors_by_folder(folders)
+    assert errors == {folder: [] for folder in folders}
+    (coverage,) = sources[0]["schemas"]
+    assert coverage["judged"] > 0
+    assert coverage["named"] + coverage["unplaced"] == 0 or "Flux" not in class_name
 
 
 def change_config(config, tensors, chance):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from functions import STAND_INS, call_container_method, stands_in_for, tabulated
-from objects import FILE, SELF, ConfigClass, Method, fields_of
+from objects import FILE, SELF, ConfigClass, Method, Super, fields_of
 from torch import nn
 from torch.nn.modules import utils as module_utils
 from tracer import Closure, Tracer
@@ -115,8 +115,6 @@ class LibraryTracer(Tracer):
         if getattr(function, "__qualname__", "").startswith("use_kernelized_func."):
             wrapped = inspect.getclosurevars(function).nonlocals["orig_init"]
             return self.call(wrapped, arguments, keywords)
-        if getattr(function, "__name__", "") == "__setattr__":
-            return self.call(setattr, arguments)
         if function is BUILD_CONFIG:
             return finish_config(self, arguments[0], keywords)
         if function in STAND_INS:
@@ -136,6 +134,12 @@ class LibraryTracer(Tracer):
             keeps_shape = name in KEEPS_SHAPE or (name.endswith("_") and "sque" not in name)
             is_size = name == "size" and not arguments
             return Tensor(owner.shape) if keeps_shape else owner.shape if is_size else unknown(), owner
+        if name == "__setattr__":
+            target = owner.owner if isinstance(owner, Super) else owner
+            return self.call(setattr, [target, *arguments]), owner
+        # A method of a model whose class is not known may change its modules.
+        if isinstance(owner, Instance) and not owner.cls and not hasattr(PreTrainedModel, name):
+            self.note_change(owner)
         is_open_config = isinstance(owner, Formula) or (isinstance(owner, Config) and not owner.cls)
         if is_open_config and name == "get_text_config":
             return self.otherwise(self.attribute(owner, "text_config"), owner), owner

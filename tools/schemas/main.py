@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes data/schemas.txt: the tensors that each model class of transformers wants.
+"""Writes data/schemas.txt: the tensors that each model class wants.
 
 tools/python tools/schemas/main.py            the whole table, in about two minutes
 tools/python tools/schemas/main.py CLASS...   prints the rows that these classes need
@@ -18,9 +18,10 @@ from typing import Any
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Some config classes fetch their defaults.
 
+import diffusers
 import transformers
 from library import AUTO_CLASSES, first_of
-from rows import Row, about_row, config_row, encoded, model_row, renaming_row
+from rows import Row, about_row, config_row, diffusers_rows, encoded, model_row, renaming_row
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
@@ -38,15 +39,30 @@ def auto_classes() -> dict[str, dict[str, str]]:
 
 def all_classes() -> list[str]:
     """Every public name that may be that of a model class."""
-    models = (name for name, module in transformers._class_to_module.items() if ".modeling_" in module)
-    return sorted(name for name in models if "PreTrained" not in name )
+    names = [
+        name
+        for name, module in transformers._class_to_module.items()
+        if ".modeling_" in module and "pretrained" not in name.lower()
+    ]
+    # Transformer2DModel is left out, since its loader chooses another class by the config.
+    names += [
+        f"diffusers.{name}"
+        for name, module in diffusers.models._class_to_module.items()
+        if module.startswith("transformers.") and name != "Transformer2DModel"
+    ]
+    return sorted(names)
+
+
+def class_named(name: str) -> Any:
+    library = diffusers if name.startswith("diffusers.") else transformers
+    return getattr(library, name.removeprefix("diffusers."), None)
 
 
 def rows_for(class_names: Iterable[str]) -> dict[str, Row]:
     """The rows of these model classes, and all that those refer to by name."""
     rows: dict[str, Row] = {}
     autos = auto_classes()
-    pending: list[Any] = ["legacy", *filter(inspect.isclass, (getattr(transformers, name, None) for name in class_names))]
+    pending: list[Any] = ["legacy", *filter(inspect.isclass, map(class_named, class_names))]
     done = set()
     while pending:
         wanted = pending.pop()
@@ -61,6 +77,8 @@ def rows_for(class_names: Iterable[str]) -> dict[str, Row]:
             pending += wanted.sub_configs.values()
             if wanted.model_type in CONFIG_MAPPING:
                 rows[f"type {wanted.model_type}"] = type_row(wanted.model_type, autos)
+        elif issubclass(wanted, diffusers.ModelMixin):
+            rows |= diffusers_rows(wanted)
         # A class that needs a library which is not installed is a placeholder with no config.
         elif issubclass(wanted, transformers.PreTrainedModel) and wanted.config_class:
             rows[f"model {wanted.__name__}"], needs = model_row(wanted)

@@ -11,6 +11,7 @@ from typing import Any
 
 from huggingface_hub.dataclasses import type_validator
 from paths import Path, may_be_absent, negation
+from torch import nn
 from values import (
     ABSENT,
     SCALARS,
@@ -50,6 +51,9 @@ OPERATORS: dict[str, Any] = {
 # The kinds of value that the operation "is" tells apart, each by one letter.
 KINDS = {type(None): "n", bool: "b", int: "i", float: "f", str: "s", list: "l", dict: "d"}
 KIND_OF_ABSENT, KIND_OF_CONFIG = "a", "c"
+
+# A test for a key of a larger table would spell out all of its keys.
+MOST_LISTED_KEYS = 300
 
 SELF = formula("config")  # The config that a row is given.
 FILE = formula("file")  # In a config's row, the JSON object that it is made from.
@@ -341,7 +345,7 @@ class Objects(Path):
             self.store(owner, key, self.item(owner, key), value)
         elif isinstance(owner, Instance) and isinstance(key, str):
             self.set_attribute(owner, key, value)
-        elif isinstance(owner, Instance) and "Dict" in owner.cls.__name__:
+        elif isinstance(owner, Instance) and issubclass(owner.cls, nn.ModuleDict | nn.ParameterDict):
             self.append(owner.named, (key, value))
         elif isinstance(owner, Instance):
             owner.numbered.entries = [((), Spread(unknown()))]
@@ -353,7 +357,7 @@ class Objects(Path):
         def in_one(each: Any) -> Any:
             if isinstance(each, Record) and is_plain(key):
                 return negation(self.truth(self.is_kind(self.item(each, key), KIND_OF_ABSENT)))
-            if isinstance(each, Mapping) and len(each) < 50:
+            if isinstance(each, Mapping) and len(each) < MOST_LISTED_KEYS:
                 each = tuple(each)
             if isinstance(each, Record) and not any(map(may_be_absent, each.entries.values())):
                 each = tuple(each.entries) if each.base is None else each

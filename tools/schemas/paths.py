@@ -4,6 +4,7 @@ Nothing is copied at a branch. Instead an assignment remembers the conditions th
 `if config.bias: x = 1`, x becomes "1 if config.bias, and otherwise what it was".
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -134,7 +135,8 @@ class Path:
         if indexes:
             inputs = [lower(new), *(g.condition for g in guards if isinstance(g, Branch))]
             if not isinstance(owner, Config) or any(indexes & free_indexes(f) for f in inputs):
-                new, guards = unknown(), ()
+                new = unknown()
+                guards = tuple(itertools.takewhile(lambda g: isinstance(g, Branch), guards))
         owner.entries[key] = self.overwritten(old, new, guards)
 
     def append(self, items: Items, value: Any) -> None:

@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import inspect
+import re
 from collections.abc import Iterable
 from typing import Any
 
+import diffusers
 import torch
 import transformers
 from library import OPTIONAL, TIES, LibraryTracer, first_of, new_config
@@ -45,6 +47,8 @@ Row = dict[str, Any]
 
 ROLES = {nn.Linear: "linear", Conv1D: "conv1d", nn.Embedding: "embedding"}
 
+ANY_KIND = "".join(KINDS.values())
+
 # Rope types that have no function in the common table, since models rename or compute them.
 OTHER_ROPE_TYPES = ("axial", "default", "mrope", "su", "xdrope")
 
@@ -64,7 +68,9 @@ class Program:
             cls = module.mount.model_class
             self.needs.add(cls)
             return [["model", cls.__name__, module.mount.config]]
-        if module.cls is None or module in self.open_modules:
+        if module.cls is None:
+            return [UNKNOWN_MODEL]
+        if module in self.open_modules:
             return []
         self.open_modules.append(module)
         statements = self.loader_rules(module) if issubclass(module.cls, PreTrainedModel) else []
@@ -112,6 +118,7 @@ class Program:
 
 
 NO_MODULE: Statement = ["module", None, []]
+UNKNOWN_MODEL: Statement = ["model", "", None]
 
 
 def rules(value: Any, kind: str) -> list[Statement]:
@@ -199,6 +206,26 @@ def model_row(cls: Any) -> tuple[Row, set[Any]]:
 
 
 
+def diffusers_rows(cls: Any) -> dict[str, Row]:
+    """Such a class has no config class: the keys of the file are its constructor's arguments."""
+    name = f"diffusers.{cls.__name__}"
+    tracer, config = LibraryTracer(), Config((), SELF, None)
+    defaults = {
+        key: ABSENT if parameter.default is parameter.empty else parameter.default
+        for key, parameter in inspect.signature(cls).parameters.items()
+    }
+    model = tracer.new_instance(cls)
+    model.entries["config"] = config
+    arguments = Record((), {key: formula("field", SELF, key, ANY_KIND) for key in defaults})
+    tracer.call(tracer.attribute(model, "__init__"), [], arguments)
+    fields = {key: [ANY_KIND, lower(tracer.adopt(value))] for key, value in defaults.items()}
+    members = refusals(tracer) + Program().members(model)
+    return {
+        f"config {name}": {"fields": fields},
+        f"model {name}": {"config": name, "members": members},
+    }
+
+
 def default_of(field: dataclasses.Field[Any]) -> Any:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
@@ -250,31 +277,40 @@ def operation_of(step: Any) -> list[Any]:
     return ["unknown"]
 
 
-def renaming_row(name: str) -> Row:
-    def rule(transform: Any) -> Row:
-        return {
-            "pattern": transform.compiled_sources.pattern,
-            "groups": [
-                transform.compiled_sources.groupindex[f"g{i}"]
-                for i in range(len(transform.source_patterns))
-            ],
-            "targets": transform.target_patterns,
-        } | (
-            {"steps": [operation_of(step) for step in transform.operations]}
-            if isinstance(transform, loading.WeightConverter)
-            else {}
-        )
+def is_by_pattern(transform: Any) -> bool:
+    return type(transform).rename_source_key is loading.WeightTransform.rename_source_key
 
+
+def rule_of(transform: Any) -> Row:
+    """Where code does the renaming, the rule gives a name that no model has."""
+    sources = transform.compiled_sources
+    rule = {
+        "pattern": sources.pattern,
+        "groups": [sources.groupindex[f"g{i}"] for i in range(len(transform.source_patterns))],
+        "targets": transform.target_patterns if is_by_pattern(transform) else ["?"],
+    }
+    if isinstance(transform, loading.WeightConverter):
+        rule["steps"] = [operation_of(step) for step in transform.operations]
+    return rule
+
+
+def renaming_row(name: str) -> Row:
     transforms = get_checkpoint_conversion_mapping(name)
-    by_pattern = loading.WeightTransform.rename_source_key
-    plain = [each for each in transforms if type(each).rename_source_key is by_pattern]
-    return {"rules": [rule(each) for each in plain], "complete": len(plain) == len(transforms)}
+    # Later rules may rename a target again, so only its last word tells which tensors it may fill.
+    last_words = {
+        re.findall(r"[A-Za-z_]\w*|^", target)[-1]
+        for transform in transforms
+        if not is_by_pattern(transform)
+        for target in transform.target_patterns
+    }
+    return {"rules": [rule_of(each) for each in transforms], "optional": sorted(last_words)}
 
 
 def about_row() -> Row:
-    """The release of transformers, and the words that it takes in any config."""
+    """The libraries' releases, and the words that transformers takes in any config."""
     return {
         "transformers": transformers.__version__,
+        "diffusers": diffusers.__version__,
         "activations": sorted(ACT2FN),
         "dtypes": sorted(name for name, each in vars(torch).items() if isinstance(each, torch.dtype)),
         "ropes": {name: [] for name in OTHER_ROPE_TYPES}

@@ -21,7 +21,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """An operation of src/architecture/formulas.cpp. Equal formulas are one object."""
+    """An operation of src/schema/formulas.cpp. Equal formulas are one object."""
 
     operation: str
     arguments: tuple[Any, ...]

@@ -62,7 +62,8 @@ class ValidateRun final : public CommandRun {
       json.field("warnings", verdict.warnings);
       json.key("schemas").objects(verdict.coverage, [&](const Coverage& coverage) {
         json.field("class", coverage.class_name);
-        json.field("transformers", schema_version());
+        json.field("library", coverage.library);
+        json.field("version", schema_version(coverage.library));
         json.field("judged", coverage.judged);
         json.field("named", coverage.named);
         json.field("unplaced", coverage.unplaced);
@@ -76,16 +77,12 @@ class ValidateRun final : public CommandRun {
   std::string coverage_lines() const {
     if (settings_.quiet || report_.verdicts.size() != 1 || report_.files == 0) return {};
     const std::vector<Coverage>& sets = report_.verdicts.front().coverage;
-    if (sets.empty() && settings_.release) {
-      return fmt::format(
-          "Not judged as a class of transformers {}, so only the usual names and sizes were "
-          "checked.\n",
-          schema_version());
-    }
+    if (sets.empty() && settings_.release)
+      return "Not judged as a known class, so only the usual names and sizes were checked.\n";
     std::string lines;
-    for (const auto& [class_name, judged, named, unplaced] : sets) {
-      lines += fmt::format("Judged as {} of transformers {}: {} of {} in full", class_name,
-                           schema_version(), with_commas(judged),
+    for (const auto& [library, class_name, judged, named, unplaced] : sets) {
+      lines += fmt::format("Judged as {} of {} {}: {} of {} in full", class_name, library,
+                           schema_version(library), with_commas(judged),
                            count_of(judged + named + unplaced, "weight"));
       if (named > 0)
         lines +=

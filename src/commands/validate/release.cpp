@@ -156,7 +156,8 @@ class FolderChecker {
       if (set.weights->stem == "adapter_model" && files.json(name).is_object())
         check_adapter(set.tensors, files.json(name), full(name).string(), findings_);
     }
-    if (!files.has(adapter_config_name) || store_.is_file(full("adapter_model.safetensors")) ||
+    if (!store_.is_file(full(adapter_config_name)) ||
+        store_.is_file(full("adapter_model.safetensors")) ||
         store_.is_file(full("adapter_model.bin")))
       return;
     findings_.add(Code::bad_adapter, {full(adapter_config_name).string()},

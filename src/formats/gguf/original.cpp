@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "checkpoint/config.h"
 #include "checkpoint/tokens.h"
+#include "schema/table.h"
 
 namespace unquant::gguf {
 namespace {
@@ -48,8 +49,7 @@ std::optional<std::string> text_model_config(const WeightSet& set) {
 
 /// Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
 bool must_be_untied(const WeightSet& set) {
-  const bool tied_by_default =
-      find_architecture(set.config.model["model_type"].string()).tied_by_default;
+  const bool tied_by_default = is_tied_by_default(set.config.model["model_type"].string());
   return set.find(gguf_head) &&
          set.config.model["tie_word_embeddings"].boolean().value_or(tied_by_default);
 }

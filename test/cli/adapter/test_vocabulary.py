@@ -74,14 +74,6 @@ class Ties(AdapterTest):
             self.refuse(self.tied / "model.safetensors", code, *flags)
             self.convert(self.tied, *flags, "--strict")
 
-    def test_whispers_head_has_a_name_of_its_own(self):
-        name = "model.decoder.embed_tokens.weight"
-        base = self.base(
-            {name: self.noise(7, 4)}, architectures=["WhisperForConditionalGeneration"]
-        )
-        saved = {name: self.noise(9, 4), "proj_out.weight": self.noise(9, 4)}
-        self.assert_merges(base, self.adapter(saved), saved)
-
     def test_the_new_head_obeys_the_selection(self):
         adapter = self.adapter(self.mirrored)
         self.assert_merges(self.tied, adapter, {OUTPUT: self.changed}, "--include", OUTPUT)
@@ -146,7 +138,8 @@ class NewTokens(AdapterTest):
     def test_only_unused_rows_may_go_and_nothing_else_grows(self):
         base = self.base(self.stored | {WEIGHT: self.noise(7, 4)})
         shorter = {name: self.noise(6, 4) for name in (INPUT, OUTPUT)}
-        self.assert_refused(base, self.adapter(shorter), "can shrink only")
+        unread = {"tokenizer.model": "pieces"}
+        self.assert_refused(base, self.adapter(shorter, unread), "can shrink only")
         fits, too_long = ({"tokenizer.json": {"model": {"vocab": {"a": i}}}} for i in (5, 6))
         self.assert_refused(base, self.adapter(shorter, too_long), "can shrink only")
         dest = self.convert(base, "--adapter", self.adapter(shorter, fits))

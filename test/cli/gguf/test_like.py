@@ -264,7 +264,8 @@ class Original(LikeTest):
         whole |= {"text_config": text, "vision_config": {"hidden_size": 8}, "dtype": "bfloat16"}
         saved = "\ufeff" + json.dumps(whole, indent=2).replace("\n", "\r\n")
         like = self.folder({"config.json": saved})
-        out = self.convert(self.model("gemma3", in_layer({})), "--like", like)
+        partial = ("--allow=layer-count", "--allow=missing-weight")
+        out = self.convert(self.model("gemma3", in_layer({})), "--like", like, *partial)
         added = {
             "architectures": ["Gemma3ForCausalLM"],
             "eos_token_id": [1, 6],
