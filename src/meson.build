@@ -157,7 +157,13 @@ build_id = static_library(
   custom_target(
     output: 'build_id.cpp',
     depfile: 'build_id.d',
-    command: [files('../tools/build-id'), meson.current_source_dir(), '@OUTPUT@', '@DEPFILE@'],
+    command: [
+      files('../tools/build-id'),
+      '@OUTPUT@',
+      '@DEPFILE@',
+      meson.current_source_dir(),
+      files('../data/schemas.txt'),
+    ],
   ),
   include_directories: source_root,
   override_options: ['unity=off'],

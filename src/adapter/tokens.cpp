@@ -186,7 +186,26 @@ void TokenTensors::check_lengths() {
   new_size_ = length(longest);
 }
 
+/// BART and its kin add a row of constants to their logits. No adapter saves it, and transformers
+/// resizes it by cutting it or by adding zeros.
+void TokenTensors::resize_logits_bias() {
+  const auto bias = std::ranges::find(set.tensors, "final_logits_bias", &OutputTensor::name);
+  if (bias == set.tensors.end() || bias->shape.size() != 2 || bias->shape[0] != 1 ||
+      bias->units() == 0 || bias->adapted() || !is_dense_float(bias->stored_dtype()))
+    return;
+  const u64 kept = std::min(bias->shape[1], *new_size_);
+  std::vector<OutputTensor> pieces{slice_of(*bias, 0, {kept})};
+  if (kept < *new_size_) {
+    set.constants.push_back(std::make_unique<const Constant>(0.0F, *new_size_ - kept));
+    pieces.emplace_back(set.constants.back()->tensor());
+  }
+  const auto before = std::make_shared<const OutputTensor>(*bias);
+  *bias = concatenate(std::move(pieces), before->name, {1, *new_size_});
+  bias->replaced = before;
+}
+
 void TokenTensors::finish(ModelLoader& loader) {
+  if (new_size_ > 0) resize_logits_bias();
   for (const Tie& tie : was_untied_ ? std::span(ties_) : std::span<Tie>()) {
     for (BaseTensor* copy : tie) {
       if (copy->fate != BaseTensor::Fate::tied) continue;

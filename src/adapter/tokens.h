@@ -62,6 +62,7 @@ class TokenTensors {
   BaseTensor& add_copy(const BaseTensor& original, std::string name,
                        std::optional<Schema::Place> place, BaseNames& base);
   bool can_be_untied() const;
+  void resize_logits_bias();
 
   SideFiles& files_;
   std::vector<BaseTensor*> members_;

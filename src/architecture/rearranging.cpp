@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <unordered_map>
+#include "tensor/constant.h"
 
 namespace unquant {
 namespace {
@@ -10,27 +11,6 @@ namespace {
 /// Each expert or head takes a copy of a recipe, which is more memory than a file needs to claim
 /// one.
 constexpr u64 most_pieces = 1'000'000;
-
-/// A parameter that no file has.
-class Constant final : public Input {
- public:
-  explicit Constant(float value)
-      : Input("(a constant)", {.kind = FileInfo::Kind::file, .size = sizeof value}),
-        value_(value),
-        tensor_{fmt::format("{}", value), DType::F32, {1}, this, 0, sizeof value} {}
-
-  const StoredTensor& tensor() const { return tensor_; }
-
-  void read(const Stripes& stripes, u8* out) const override {
-    std::memcpy(out, reinterpret_cast<const u8*>(&value_) + stripes.offset, stripes.bytes());
-  }
-  void release(u64 /*offset*/, u64 /*length*/) const override {}
-  void check_unchanged() const override {}
-
- private:
-  float value_;
-  StoredTensor tensor_;
-};
 
 template <class... Args>
 [[noreturn]] void refuse_stored(Code code, const OutputTensor& tensor,

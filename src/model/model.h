@@ -10,6 +10,7 @@
 #include "model/conformance.h"
 #include "model/dimensions.h"
 #include "model/selection.h"
+#include "tensor/constant.h"
 
 namespace unquant {
 
@@ -45,6 +46,7 @@ struct ModelSet {
   bool self_describing = false;
   bool had_split_experts = false;  ///< As stored, under names that its architecture does not load.
   Embeddings embeddings;
+  std::vector<std::unique_ptr<const Constant>> constants;  ///< Parts of some of the tensors.
   std::optional<Coverage> coverage;  ///< Nothing unless a schema has judged the set.
 };
 

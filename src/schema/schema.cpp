@@ -47,11 +47,13 @@ class SchemaBuilder {
 
   /// Returns false if the class does not take a config of this type.
   bool build(const Json& row, const Json& file) {
-    const Json& type = schema_.library == "diffusers" ? row["config"] : file["model_type"];
-    const Value config = evaluator_.new_config(type.string(), evaluator_.values.from(file));
-    if (!config.config() ||
-        config.config()->scope.row != &schema_row("config", row["config"].string()))
+    const std::string_view config_class = row["config"].string();
+    const std::string_view type = file["model_type"].string();
+    if (schema_row("config", config_class)["type"].string() != type &&
+        schema_row("type", type)["config"].string() != config_class)
       return false;
+    const Value config = evaluator_.new_config(config_class, evaluator_.values.from(file));
+    if (!config.config()) return false;
     schema_.prefix = row["prefix"].string();
     schema_.main_input = row["input"].string();
     check_config(config, "");

@@ -28,8 +28,8 @@ struct Product {
   bool transposed = false;
   const StoredTensor* magnitude = nullptr;  ///< DoRA's norm for each output feature.
   bool grouped = false;
-  u64 first_column =
-      0;  ///< A transposed product may be narrower than `columns`, and zero elsewhere.
+  /// A transposed product may be narrower than `columns`, and zero elsewhere.
+  u64 first_column = 0;
 
   /// The stored values, for as long as some worker uses them.
   struct Cache {

@@ -6,6 +6,7 @@
 #include "require.h"
 #include "support/memory_store.h"
 #include "support/reading.h"
+#include "commands/validate/validate.h"
 
 namespace unquant::test {
 namespace {
@@ -15,10 +16,13 @@ constexpr std::string_view settings[]{R"("use_rslora": true)",
                                       R"("lora_alpha": 1e37)",
                                       R"("alpha_pattern": {"c.*": 2, "lm_head": 3})",
                                       R"("rank_pattern": {"up_proj": 2})",
-                                      R"("target_parameters": ["down_proj"])"};
+                                      R"("trainable_token_indices": [3, 0])", R"("task_type": "SEQ_CLS")", R"("target_modules": ".*attn")", R"("target_parameters": ["down_proj"])"};
 constexpr std::string_view base_configs[]{
     "{}", R"({"model_type": "gpt2", "vocab_size": 3})", R"({"model_type": "gpt_oss"})",
-    R"({"tie_word_embeddings": true, "text_config": {"vocab_size": 3}})"};
+    R"({"tie_word_embeddings": true, "text_config": {"vocab_size": 3}})",
+    R"({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "vocab_size": 3,
+        "hidden_size": 2, "num_attention_heads": 1, "num_hidden_layers": 0,
+        "tie_word_embeddings": true})"};
 
 using Shapes = std::map<std::string, Shape>;
 
@@ -58,7 +62,7 @@ std::string file_of(const Shapes& shapes) {
 
 Shapes base_shapes(FuzzedDataProvider& input) {
   Shapes shapes{{"model.embed_tokens.weight", {3, 2}},
-                {"model.c_attn.weight", {3, 3}},
+                {"model.norm.weight", {2}}, {"model.c_attn.weight", {3, 3}},
                 {"model.c_attn.bias", {3}},
                 {"model.conv.weight", {2, 2, 2}}};
   if (input.ConsumeBool()) shapes["lm_head.weight"] = {3, 2};
@@ -92,6 +96,9 @@ Shapes adapter_shapes(FuzzedDataProvider& input, bool dora) {
   maybe(
       {{"embed_tokens.lora_embedding_A", {1, tokens}}, {"embed_tokens.lora_embedding_B", {2, 1}}});
   maybe({{"transformer.c_attn.lora_B.bias", {3}}});
+  maybe_pair("model.mlp.experts.1.up_proj", {1, 2}, {2, 1});
+  maybe({{"model.embed_tokens.token_adapter.trainable_tokens_delta", {2, 2}}});
+  maybe({{"score.weight", {1, 2}}});
   for (const char* name : {"embed_tokens.weight", "lm_head.weight", "lm_head.base_layer.weight"})
     maybe({{name, {tokens, 2}}});
   return spoiled(std::move(shapes), input);
@@ -151,6 +158,8 @@ void check_adapter(FuzzedDataProvider& input) {
   Findings findings;
   ModelLoader loader(options);
   const auto model = loader.load("/m", findings);
+  Findings of_gate;
+  check_release_files(*ModelLoader(options).load("/a", of_gate), of_gate);
   std::vector<Adapter> adapters;
   for (u64 i = 0; i < times; ++i) {
     if (auto adapter = open_adapter("/a", model->checkpoint, findings))

@@ -13,6 +13,7 @@ targets = [
   'pattern',
   'recognition',
   'remote',
+  'schema',
   'side_files',
   'whole_model',
 ]

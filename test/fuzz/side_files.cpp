@@ -5,6 +5,7 @@
 #include "checkpoint/tokens.h"
 #include "require.h"
 #include "support/memory_store.h"
+#include "checkpoint/side_faults.h"
 
 namespace unquant {
 namespace {
@@ -47,11 +48,21 @@ void check_side_files(std::string_view input) {
   files.check(findings, 64);
 }
 
+void check_scanners(std::string_view input) {
+  is_error_page(input);
+  is_cut_piece_model(input);
+  if (!find_template_fault(input)) {
+    require(find_template_fault(std::string(input) + " {% endif %}").has_value(),
+            "a sound template leaves no block open");
+  }
+}
+
 }  // namespace
 }  // namespace unquant
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   unquant::check_side_files({data, size});
+  unquant::check_scanners({data, size});
   return 0;
 }

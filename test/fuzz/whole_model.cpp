@@ -6,6 +6,7 @@
 #include "require.h"
 #include "support/memory_store.h"
 #include "support/reading.h"
+#include "schema/table.h"
 
 namespace unquant::test {
 namespace {
@@ -17,7 +18,7 @@ constexpr std::string_view components[]{
     "gate_proj", "up_proj", "down_proj", "input_linear", "gate_up_projs", "mlp",
     "attn",      "weight",  "bias",      "lm_head",      "wte",           "_orig_mod"};
 constexpr std::string_view config_keys[]{
-    "num_layers",         "hidden_size", "vocab_size",    "num_experts", "tie_word_embeddings",
+    "num_hidden_layers",         "hidden_size", "vocab_size",    "num_experts", "tie_word_embeddings",
     "is_encoder_decoder", "layer_types", "vision_config", "auto_map",    "num_kv_shared_layers"};
 constexpr std::string_view config_values[]{
     "1", "2", "3", "9007199254740992", "true", "[1,2,1]", R"({"depth": 2, "a": "b.C"})"};
@@ -33,14 +34,14 @@ std::vector<TensorData> model_tensors(FuzzedDataProvider& input) {
   const bool biases = input.ConsumeBool();
   for (u64 expert = up_to(input, 3); expert-- > 0;) {
     for (const std::string_view name : {"gate_proj", "up_proj", "down_proj"}) {
-      const std::string module = fmt::format("m.layers.0.mlp.experts.{}.{}", expert, name);
+      const std::string module = fmt::format("model.layers.0.mlp.experts.{}.{}", expert, name);
       const Shape shape = name == "down_proj" ? Shape{5, 2} : Shape{2, 5};
       shapes[module + ".weight"] = shape;
       if (biases) shapes[module + ".bias"] = {shape[0]};
     }
   }
   for (u64 count = up_to(input, 12); count > 0; --count) {
-    std::string name = input.ConsumeBool() ? "m.layers" : "m";
+    std::string name = input.ConsumeBool() ? "model.layers" : "model";
     for (u64 length = up_to(input, 6); length > 0; --length)
       name.append(".").append(input.PickValueInArray(components));
     Shape& shape = shapes[name] = Shape(up_to(input, 3));
@@ -53,8 +54,10 @@ std::vector<TensorData> model_tensors(FuzzedDataProvider& input) {
 }
 
 std::string model_config(FuzzedDataProvider& input) {
-  std::string text = fmt::format(R"({{"transformers_version": "4.0", "model_type": "{}")",
-                                 input.PickValueInArray(model_types));
+  const std::string_view type = input.PickValueInArray(model_types);
+  std::string text = fmt::format(
+      R"({{"transformers_version": "4.0", "model_type": "{}", "architectures": ["{}"])", type,
+      input.ConsumeBool() ? model_class_for("AutoModelForCausalLM", type) : "");
   for (u64 count = up_to(input, 6); count > 0; --count) {
     const std::string_view key = input.PickValueInArray(config_keys);
     text += fmt::format(R"(, "{}": {})", key, input.PickValueInArray(config_values));

@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 
 TABLE = (ROOT / "data" / "schemas.txt").read_text().splitlines()
 MODELS = [line.split()[1] for line in TABLE if line.startswith("model ")]
-ALL_CLASSES = [name for name in MODELS if "." not in name]
+ALL_CLASSES = [name for name in MODELS if name in transformers._class_to_module]
 DIFFUSERS_CLASSES = [name.partition(".")[2] for name in MODELS if "." in name]
 
 # A larger model is not given values.

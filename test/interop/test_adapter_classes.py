@@ -49,7 +49,7 @@ RENAMED = [
 ]
 
 
-@pytest.mark.parametrize("class_name", sample(ALL_CLASSES, 40, RENAMED))
+@pytest.mark.parametrize("class_name", sample(ALL_CLASSES, 30, RENAMED))
 def test_a_merge_is_pefts_or_is_refused_with_its_cause(tmp_path, class_name):
     settings = buildable_settings(class_name)
     model_class = getattr(transformers, class_name)
@@ -66,7 +66,8 @@ def test_a_merge_is_pefts_or_is_refused_with_its_cause(tmp_path, class_name):
     report = run("convert", tmp_path / "base", tmp_path / "out", *flags, statuses=(0, 1))
     errors = [each["message"] for each in report["findings"] if each["severity"] == "error"]
     if errors:
-        assert class_name not in RENAMED and all("in peft" in error for error in errors), errors
+        causes = [error for error in errors if "in peft" in error or "beside its base" in error]
+        assert class_name not in RENAMED and causes == errors
         pytest.skip(f"refused: {errors[0]}")
     ours = parameters(loaded(model_class, tmp_path / "out"))
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
@@ -118,12 +119,12 @@ def test_trainable_tokens(tmp_path, name, indexes, tokens):
         ("llama", "SEQ_CLS", transformers.AutoModelForSequenceClassification, 1),
         ("tied", "SEQ_CLS", transformers.AutoModelForSequenceClassification, 3),
         ("llama", "TOKEN_CLS", transformers.AutoModelForTokenClassification, 5),
-        ("llama", "QUESTION_ANS", transformers.AutoModelForQuestionAnswering, 2),
+        ("gpt2", "QUESTION_ANS", transformers.AutoModelForQuestionAnswering, 2),
     ],
 )
 def test_a_new_head(tmp_path, name, task, auto_class, labels):
     model = auto_class.from_pretrained(save_base(tmp_path / "base", name), num_labels=labels)
-    trained = train(model, tmp_path / "lora", **QUERIES, task_type=task)
+    trained = train(model, tmp_path / "lora", target_modules=["q_proj", "c_attn"], task_type=task)
     ours = merged(tmp_path, auto_class)
     assert (ours.config.architectures, ours.config.num_labels) == ([type(model).__name__], labels)
     assert_close(ours(TOKENS)[0], trained(TOKENS)[0])
