@@ -55,7 +55,8 @@ class Targets {
 };
 
 /// Throws `Error` at the first fault, since one cause usually affects every pair.
-void check_pairs(std::span<const OutputTensor> tensors, const Json& config, const std::string& file) {
+void check_pairs(std::span<const OutputTensor> tensors, const Json& config,
+                 const std::string& file) {
   const LayerSetting rank = rank_setting(config, file);
   const Targets targets(config);
   std::map<std::string_view, std::array<const OutputTensor*, 2>> pairs;

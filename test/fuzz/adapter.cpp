@@ -3,10 +3,10 @@
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include "adapter/apply.h"
+#include "commands/validate/validate.h"
 #include "require.h"
 #include "support/memory_store.h"
 #include "support/reading.h"
-#include "commands/validate/validate.h"
 
 namespace unquant::test {
 namespace {
@@ -16,7 +16,10 @@ constexpr std::string_view settings[]{R"("use_rslora": true)",
                                       R"("lora_alpha": 1e37)",
                                       R"("alpha_pattern": {"c.*": 2, "lm_head": 3})",
                                       R"("rank_pattern": {"up_proj": 2})",
-                                      R"("trainable_token_indices": [3, 0])", R"("task_type": "SEQ_CLS")", R"("target_modules": ".*attn")", R"("target_parameters": ["down_proj"])"};
+                                      R"("trainable_token_indices": [3, 0])",
+                                      R"("task_type": "SEQ_CLS")",
+                                      R"("target_modules": ".*attn")",
+                                      R"("target_parameters": ["down_proj"])"};
 constexpr std::string_view base_configs[]{
     "{}", R"({"model_type": "gpt2", "vocab_size": 3})", R"({"model_type": "gpt_oss"})",
     R"({"tie_word_embeddings": true, "text_config": {"vocab_size": 3}})",
@@ -62,7 +65,8 @@ std::string file_of(const Shapes& shapes) {
 
 Shapes base_shapes(FuzzedDataProvider& input) {
   Shapes shapes{{"model.embed_tokens.weight", {3, 2}},
-                {"model.norm.weight", {2}}, {"model.c_attn.weight", {3, 3}},
+                {"model.norm.weight", {2}},
+                {"model.c_attn.weight", {3, 3}},
                 {"model.c_attn.bias", {3}},
                 {"model.conv.weight", {2, 2, 2}}};
   if (input.ConsumeBool()) shapes["lm_head.weight"] = {3, 2};

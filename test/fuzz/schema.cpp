@@ -11,7 +11,7 @@ namespace unquant {
 namespace {
 
 constexpr std::string_view odd_values[]{
-    "0",    "1",    "3",     "-1",    "0.5",    "1e300",     "9007199254740992",
+    "0",    "1",    "3",     "-1",    "0.5",    "1e300",      "9007199254740992",
     "null", "true", "false", R"("")", "[1, 2]", "[[], null]", R"({"model_type": "llava"})"};
 
 std::vector<std::string_view> class_names() {
@@ -29,11 +29,10 @@ std::string config_from(FuzzedDataProvider& input) {
   static const std::vector<std::string_view> names = class_names();
   const std::string_view name = names[input.ConsumeIntegralInRange<size_t>(0, names.size() - 1)];
   const Json& row = schema_row("config", schema_row("model", name)["config"].string());
-  std::string text =
-      name.starts_with("diffusers.")
-          ? fmt::format(R"({{"_class_name": "{}")", last_component(name))
-          : fmt::format(R"({{"architectures": ["{}"], "model_type": "{}")", name,
-                        row["type"].string());
+  std::string text = name.starts_with("diffusers.")
+                         ? fmt::format(R"({{"_class_name": "{}")", last_component(name))
+                         : fmt::format(R"({{"architectures": ["{}"], "model_type": "{}")", name,
+                                       row["type"].string());
   const auto fields = row["fields"].members();
   while (!fields.empty() && input.ConsumeBool()) {
     const auto& field = fields[input.ConsumeIntegralInRange<size_t>(0, fields.size() - 1)];

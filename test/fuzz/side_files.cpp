@@ -2,10 +2,10 @@
 #include "checkpoint/side_files.h"
 
 #include "base/text.h"
+#include "checkpoint/side_faults.h"
 #include "checkpoint/tokens.h"
 #include "require.h"
 #include "support/memory_store.h"
-#include "checkpoint/side_faults.h"
 
 namespace unquant {
 namespace {

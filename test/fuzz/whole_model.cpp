@@ -4,9 +4,9 @@
 
 #include "commands/validate/validate.h"
 #include "require.h"
+#include "schema/table.h"
 #include "support/memory_store.h"
 #include "support/reading.h"
-#include "schema/table.h"
 
 namespace unquant::test {
 namespace {
@@ -18,7 +18,7 @@ constexpr std::string_view components[]{
     "gate_proj", "up_proj", "down_proj", "input_linear", "gate_up_projs", "mlp",
     "attn",      "weight",  "bias",      "lm_head",      "wte",           "_orig_mod"};
 constexpr std::string_view config_keys[]{
-    "num_hidden_layers",         "hidden_size", "vocab_size",    "num_experts", "tie_word_embeddings",
+    "num_hidden_layers",  "hidden_size", "vocab_size",    "num_experts", "tie_word_embeddings",
     "is_encoder_decoder", "layer_types", "vision_config", "auto_map",    "num_kv_shared_layers"};
 constexpr std::string_view config_values[]{
     "1", "2", "3", "9007199254740992", "true", "[1,2,1]", R"({"depth": 2, "a": "b.C"})"};
@@ -55,9 +55,9 @@ std::vector<TensorData> model_tensors(FuzzedDataProvider& input) {
 
 std::string model_config(FuzzedDataProvider& input) {
   const std::string_view type = input.PickValueInArray(model_types);
-  std::string text = fmt::format(
-      R"({{"transformers_version": "4.0", "model_type": "{}", "architectures": ["{}"])", type,
-      input.ConsumeBool() ? model_class_for("AutoModelForCausalLM", type) : "");
+  std::string text =
+      fmt::format(R"({{"transformers_version": "4.0", "model_type": "{}", "architectures": ["{}"])",
+                  type, input.ConsumeBool() ? model_class_for("AutoModelForCausalLM", type) : "");
   for (u64 count = up_to(input, 6); count > 0; --count) {
     const std::string_view key = input.PickValueInArray(config_keys);
     text += fmt::format(R"(, "{}": {})", key, input.PickValueInArray(config_values));

@@ -14,7 +14,6 @@ from program import ROOT
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
 
-
 TABLE = (ROOT / "data" / "schemas.txt").read_text().splitlines()
 MODELS = [line.split()[1] for line in TABLE if line.startswith("model ")]
 ALL_CLASSES = [name for name in MODELS if name in transformers._class_to_module]
@@ -39,7 +38,9 @@ SEEDS = {
 def sample(classes, count, always=()):
     """With UNQUANT_ALL_CLASSES=1 the tests take every class, and about an hour."""
     takes_all = os.environ.get("UNQUANT_ALL_CLASSES")
-    return sorted({*(classes if takes_all else random.Random(count).sample(classes, count)), *always})
+    return sorted(
+        {*(classes if takes_all else random.Random(count).sample(classes, count)), *always}
+    )
 
 
 def value_count(model):
@@ -69,7 +70,9 @@ def on_meta_device(model_class, settings):
     config.architectures = [model_class.__name__]
     saved = config.to_json_string()  # Some models change their config.
     with torch.device("meta"):
-        return model_class(config_class(**config_class._decode_special_floats(json.loads(saved)))), saved
+        return model_class(
+            config_class(**config_class._decode_special_floats(json.loads(saved)))
+        ), saved
 
 
 def buildable_settings(class_name):

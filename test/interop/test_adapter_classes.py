@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -18,7 +19,6 @@ from skeletons import (
 )
 from test_adapters import LINEAR, QUERIES, TOKENS, assert_close, save_base, train
 from transformers import AutoModelForCausalLM
-
 
 pytestmark = pytest.mark.usefixtures("without_gptqmodel")
 
@@ -58,9 +58,15 @@ def test_a_merge_is_pefts_or_is_refused_with_its_cause(tmp_path, class_name):
     try:
         model_class(model_class.config_class.from_dict(settings)).save_pretrained(tmp_path / "base")
         trained = train(loaded(model_class, tmp_path / "base"), tmp_path / "lora", **LINEAR)
+        # peft would also add a layer's update to all that is tied to it, which was not trained so.
+        for layer in trained.modules():
+            if isinstance(layer, peft.tuners.lora.Linear):
+                layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.clone())
         expected = parameters(trained.merge_and_unload())
     except Exception as error:
         pytest.skip(f"transformers or peft fails on it: {error!r:.100}")
+    if not all(map(torch.numel, expected.values())):
+        pytest.skip("the small config leaves a layer empty")
 
     flags = ("--adapter", tmp_path / "lora", "--no-sync")
     report = run("convert", tmp_path / "base", tmp_path / "out", *flags, statuses=(0, 1))

@@ -1,6 +1,5 @@
 """Adapters that peft saved, against its own merge and against the model that it trained."""
 
-
 import pytest
 import torch
 import transformers

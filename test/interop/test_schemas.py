@@ -5,30 +5,27 @@ import inspect
 import json
 import math
 import random
-
 import subprocess
 import sys
 
-import pytest
-
 import diffusers
+import pytest
 import torch
 import transformers
 from program import ROOT, run
-
 from skeletons import (
     ALL_CLASSES,
     DIFFUSERS_CLASSES,
     MOST_VALUES,
     TABLE,
-    sample,
-    value_count,
     buildable_settings,
     change_setting,
     classes_of,
     on_meta_device,
+    sample,
     save_shapes,
     save_skeleton,
+    value_count,
 )
 
 GENERATIVE = classes_of("FOR_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_")
@@ -48,9 +45,13 @@ def test_the_table_is_what_the_generator_writes():
     about = json.loads(TABLE[0].removeprefix("about table "))
     assert about["transformers"] == transformers.__version__
     assert about["diffusers"] == diffusers.__version__
-    assert set(GENERATIVE) - set(ALL_CLASSES) <= {c for c in GENERATIVE if not buildable_settings(c)}
+    assert set(GENERATIVE) - set(ALL_CLASSES) <= {
+        c for c in GENERATIVE if not buildable_settings(c)
+    }
 
-    classes = sample(ALL_CLASSES, 40, ["Gemma4ForConditionalGeneration", "diffusers.WanTransformer3DModel"])
+    classes = sample(
+        ALL_CLASSES, 40, ["Gemma4ForConditionalGeneration", "diffusers.WanTransformer3DModel"]
+    )
     command = [sys.executable, ROOT / "tools" / "schemas" / "main.py", *classes]
     rows = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     assert len(rows) > len(classes)
@@ -110,7 +111,9 @@ def test_no_healthy_diffusers_transformer_is_failed(tmp_path, class_name):
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
     chance, folders = random.Random(class_name), []
     for number in range(8):
-        settings = {k: min(v, 3) if "layers" in k and type(v) is int else v for k, v in defaults.items()}
+        settings = {
+            k: min(v, 3) if "layers" in k and type(v) is int else v for k, v in defaults.items()
+        }
         try:
             for _ in range(min(number, 3)):
                 change_setting(settings, chance)
@@ -167,7 +170,15 @@ def remove_module(config, tensors, chance):
     return f"no {start}"
 
 
-CHANGES = [change_config, change_config, change_config, remove_setting, change_tensor, change_tensor, remove_module]
+CHANGES = [
+    change_config,
+    change_config,
+    change_config,
+    remove_setting,
+    change_tensor,
+    change_tensor,
+    remove_module,
+]
 
 
 def verdict_of_transformers(model_class, folder):

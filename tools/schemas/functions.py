@@ -5,12 +5,10 @@ import collections.abc
 import copy
 import functools
 import math
-import numbers
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from objects import KIND_OF_ABSENT, KIND_OF_CONFIG, KINDS, Method
+from objects import KIND_OF_ABSENT, KIND_OF_CONFIG, KINDS
 from paths import negation
 from tracer import Tracer
 from transformers import PreTrainedConfig
@@ -20,7 +18,6 @@ from values import (
     Formula,
     Instance,
     Items,
-    Loop,
     Range,
     Record,
     Spread,
@@ -29,7 +26,6 @@ from values import (
     is_data,
     is_plain,
     unknown,
-    variable,
 )
 
 # What to do instead of calling a function. Each takes the tracer, and then the call's arguments.
@@ -59,10 +55,9 @@ def apply(function: Any, operation: str, tracer: Tracer, *arguments: Any) -> Any
     return formula(operation, *values) if len(values) == 1 else unknown()
 
 
-for _function in (int, float, str, round, min, max, sum, any, all, sorted):
-    STAND_INS[_function] = functools.partial(apply, _function, _function.__name__)
-for _function in (math.ceil, math.floor, math.sqrt, math.log2, math.prod):
-    STAND_INS[_function] = functools.partial(apply, _function, _function.__name__)
+OPERATIONS: list[Any] = [int, float, str, round, min, max, sum, any, all, sorted]
+OPERATIONS += [math.ceil, math.floor, math.sqrt, math.log2, math.prod]
+STAND_INS |= {each: functools.partial(apply, each, each.__name__) for each in OPERATIONS}
 
 
 @stands_in_for(abs)
@@ -218,7 +213,8 @@ def copied(tracer: Tracer, value: Any) -> Any:
     def of_one(each: Any) -> Any:
         if not isinstance(each, Config | Record | Items):
             return each
-        twin = replace(each, made_under=tracer.guards, entries=copy.copy(each.entries))
+        twin: Any = copy.copy(each)
+        twin.made_under, twin.entries = tracer.guards, copy.copy(each.entries)
         if isinstance(twin, Config):
             twin.parts = {name: of_one(part) for name, part in twin.parts.items()}
         return twin
@@ -228,7 +224,8 @@ def copied(tracer: Tracer, value: Any) -> Any:
 
 @stands_in_for(functools.partial)
 def partial(tracer: Tracer, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    return functools.partial(lambda: None, function, *arguments, **keywords)
+    # It is never run, and only holds what is traced when it is called.
+    return functools.partial(lambda *_, **__: None, function, *arguments, **keywords)
 
 
 def call_container_method(tracer: Tracer, owner: Any, name: str, arguments: list[Any]) -> Any:

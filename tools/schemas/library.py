@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from functions import STAND_INS, call_container_method, stands_in_for, tabulated
+from functions import STAND_INS, call_container_method, stands_in_for
 from objects import FILE, SELF, ConfigClass, Method, Super, fields_of
 from torch import nn
 from torch.nn.modules import utils as module_utils
@@ -17,7 +17,6 @@ from tracer import Closure, Tracer
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.activations import ACT2FN
 from transformers.configuration_utils import remap_legacy_layer_types
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
 from values import (
     ABSENT,
     Choice,
@@ -54,7 +53,9 @@ UNTRACED_MODULES = (
     "transformers.models.auto",
 )
 # These read files, turn a config back into a dict, or give tensors their first values.
-UNTRACED_NAMES = re.compile(r"from_pretrained|get_config_dict|to_(diff_)?dict|_?reset_parameters|_?init_weights")
+UNTRACED_NAMES = re.compile(
+    r"from_pretrained|get_config_dict|to_(diff_)?dict|_?reset_parameters|_?init_weights"
+)
 
 KEEPS_SHAPE = ("clone", "contiguous", "cos", "detach", "exp", "float", "log", "sin", "sqrt", "to")
 
@@ -123,7 +124,11 @@ class LibraryTracer(Tracer):
         if inspect.isclass(function) and module.startswith(TRACED_MODULES):
             return self.construct(function, arguments, keywords)
         is_traced = module.startswith(TRACED_MODULES) and not module.startswith(UNTRACED_MODULES)
-        if is_traced and inspect.isfunction(function) and not UNTRACED_NAMES.match(function.__name__):
+        if (
+            is_traced
+            and inspect.isfunction(function)
+            and not UNTRACED_NAMES.match(function.__name__)
+        ):
             return self.trace(function, arguments, keywords)
         return unknown()
 
@@ -133,7 +138,9 @@ class LibraryTracer(Tracer):
         if isinstance(owner, Tensor):
             keeps_shape = name in KEEPS_SHAPE or (name.endswith("_") and "sque" not in name)
             is_size = name == "size" and not arguments
-            return Tensor(owner.shape) if keeps_shape else owner.shape if is_size else unknown(), owner
+            return Tensor(
+                owner.shape
+            ) if keeps_shape else owner.shape if is_size else unknown(), owner
         if name == "__setattr__":
             target = owner.owner if isinstance(owner, Super) else owner
             return self.call(setattr, [target, *arguments]), owner
@@ -144,7 +151,9 @@ class LibraryTracer(Tracer):
         if is_open_config and name == "get_text_config":
             return self.otherwise(self.attribute(owner, "text_config"), owner), owner
         if isinstance(owner, Formula | Items | Record | Range | tuple | str | Mapping):
-            return call_container_method(self, owner, name, arguments or [keywords][: name == "update"])
+            return call_container_method(
+                self, owner, name, arguments or [keywords][: name == "update"]
+            )
         return self.call(self.attribute(owner, name), arguments, keywords), owner
 
     def new_instance(self, cls: Any) -> Instance:
@@ -338,7 +347,6 @@ def for_constructor(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if not name.endswith(of_loader)}
 
 
-
 def from_any_config(tracer: LibraryTracer, auto: Any, config: Any, **keywords: Any) -> Any:
     def of_one(each: Any) -> Any:
         if isinstance(each, Config) and each.cls in auto._model_mapping:
@@ -366,13 +374,9 @@ for _auto in AUTO_CLASSES.values():
     STAND_INS[inspect.unwrap(_auto.from_config.__func__)] = from_any_config
 
 
-
 # Configs
 
 BUILD_CONFIG = PreTrainedConfig.__post_init__
-
-
-
 
 
 def new_config(tracer: Tracer, cls: Any) -> Config:

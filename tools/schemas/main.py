@@ -24,8 +24,6 @@ from library import AUTO_CLASSES, first_of
 from rows import Row, about_row, config_row, diffusers_rows, encoded, model_row, renaming_row
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
-
 TABLE = Path(__file__).resolve().parents[2] / "data" / "schemas.txt"
 
 

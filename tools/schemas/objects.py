@@ -97,7 +97,11 @@ def kinds_of(config_class: type, name: str) -> str:
     """The kinds of JSON value that a config class lets a field have."""
     annotation = fields_of(config_class)[name].type
     # Not every text, list or dict need be right, so for those the annotation's words decide too.
-    words = {str: ["Literal"], list: ["tuple"], dict: ["Config", "Rope", "dict"]}
+    words: dict[type, list[str]] = {
+        str: ["Literal"],
+        list: ["tuple"],
+        dict: ["Config", "Rope", "dict"],
+    }
 
     def allows(cls: type) -> bool:
         try:
@@ -345,7 +349,9 @@ class Objects(Path):
             self.store(owner, key, self.item(owner, key), value)
         elif isinstance(owner, Instance) and isinstance(key, str):
             self.set_attribute(owner, key, value)
-        elif isinstance(owner, Instance) and issubclass(owner.cls, nn.ModuleDict | nn.ParameterDict):
+        elif isinstance(owner, Instance) and issubclass(
+            owner.cls, nn.ModuleDict | nn.ParameterDict
+        ):
             self.append(owner.named, (key, value))
         elif isinstance(owner, Instance):
             owner.numbered.entries = [((), Spread(unknown()))]

@@ -10,13 +10,13 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from library import OPTIONAL, TIES, LibraryTracer, first_of, new_config
+from library import OPTIONAL, TIES, LibraryTracer, new_config
 from objects import KINDS, SELF, fields_of, kinds_of
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.activations import ACT2FN
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 from values import (
@@ -203,9 +203,6 @@ def model_row(cls: Any) -> tuple[Row, set[Any]]:
     return row, program.needs
 
 
-
-
-
 def diffusers_rows(cls: Any) -> dict[str, Row]:
     """Such a class has no config class: the keys of the file are its constructor's arguments."""
     name = f"diffusers.{cls.__name__}"
@@ -245,7 +242,7 @@ def config_row(cls: Any) -> Row:
     for name, member in inspect.getmembers_static(cls):
         if type(member) is property and not hasattr(PreTrainedConfig, name):
             computed[name] = lower(tracer.call(member.fget, [built]))
-    
+
     fields = {
         name: [kinds_of(cls, name), lower(tracer.adopt(default_of(field)))]
         for name, field in fields_of(cls).items()
@@ -312,7 +309,9 @@ def about_row() -> Row:
         "transformers": transformers.__version__,
         "diffusers": diffusers.__version__,
         "activations": sorted(ACT2FN),
-        "dtypes": sorted(name for name, each in vars(torch).items() if isinstance(each, torch.dtype)),
+        "dtypes": sorted(
+            name for name, each in vars(torch).items() if isinstance(each, torch.dtype)
+        ),
         "ropes": {name: [] for name in OTHER_ROPE_TYPES}
         | {name: rope_keys(name) for name in ROPE_INIT_FUNCTIONS},
     }
@@ -346,7 +345,6 @@ def encoded(row: Row) -> Row:
     indexes: dict[Formula, int] = {}
     places: dict[Formula, int] = {}
     shared: list[Any] = []
-    
 
     def count(value: Any) -> None:
         if isinstance(value, Formula):
@@ -356,8 +354,6 @@ def encoded(row: Row) -> Row:
         if isinstance(value, dict | list | tuple):
             for each in value.values() if isinstance(value, dict) else value:
                 count(each)
-
-    
 
     def spell(value: Any) -> Any:
         if isinstance(value, dict):

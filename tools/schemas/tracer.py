@@ -4,6 +4,7 @@ A statement that cannot be followed makes what it assigns unknown, and tracing g
 """
 
 import ast
+import builtins
 import functools
 import inspect
 import logging
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from objects import OPERATORS, Method, Objects, Super
+from objects import Objects, Super
 from paths import branch, may_be_absent, negation
 from values import (
     ABSENT,
@@ -175,8 +176,7 @@ class Tracer(Objects):
         if name in function.__code__.co_freevars and function.__closure__:
             cell = function.__closure__[function.__code__.co_freevars.index(name)]
             return self.adopt(cell.cell_contents)
-        builtins: dict[str, Any] = function.__builtins__
-        return self.adopt(function.__globals__.get(name, builtins.get(name, ABSENT)))
+        return self.adopt(function.__globals__.get(name, getattr(builtins, name, ABSENT)))
 
     def write(self, name: str, value: Any) -> None:
         frame = self.frame
@@ -213,8 +213,6 @@ class Tracer(Objects):
                 self.assign(place, edited)
 
         self.each(self.value(place), apply)
-
-    
 
     # Statements
 

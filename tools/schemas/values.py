@@ -220,7 +220,7 @@ def lower_entries(entries: Iterable[tuple[Guards, Any]]) -> Any:
         elif isinstance(guard, Loop):
             part = formula("for", guard.index, guard.count, lower_entries(inner))
         else:
-            sides = [lower_entries(inner), []]
+            sides: list[Any] = [lower_entries(inner), []]
             part = formula("if", guard.condition, *(sides if guard.holds else reversed(sides)))
         if parts and is_a(parts[-1], "list") and is_a(part, "list"):
             part = formula("list", *parts.pop().arguments, *part.arguments)
