@@ -147,12 +147,24 @@ Value Evaluator::collect(Arguments arguments, RowScope& scope) {
   return list;
 }
 
-Value Evaluator::given(ConfigObject& config, std::string_view field) {
-  const Value stated = values.item(config.file, name_value(field));
-  const Arguments about = (*config.scope.row)["fields"][field].items();
-  if (!stated.is(Value::Kind::absent) || about.empty()) return stated;
-  return values.as_setting(evaluate(about.back(), config.scope), config.file.dict()->json, field,
-                           true);
+/// A setting may have several names, of which one is the field with the default. The others reach
+/// the config's constructor as extra keywords, which it applies last, so they win.
+Value Evaluator::given(ConfigObject& config, std::string_view name) {
+  const Json& fields = (*config.scope.row)["fields"];
+  const Json& aliases = (*config.scope.row)["aliases"];
+  std::vector<std::string_view> names{aliases.has(name) ? aliases[name].string() : name};
+  for (const auto& [alias, target] : aliases.members()) {
+    if (target.string() == names.front() && alias != names.front()) names.emplace_back(alias);
+  }
+  std::ranges::stable_partition(names, [&](std::string_view each) { return !fields.has(each); });
+  for (const std::string_view each : names) {
+    const Value stated = values.item(config.file, name_value(each));
+    if (!stated.is(Value::Kind::absent)) return stated;
+  }
+  const Arguments about = fields[names.back()].items();
+  if (about.empty()) return values.item(config.file, name_value(name));
+  return values.as_setting(evaluate(about.back(), config.scope), config.file.dict()->json,
+                           names.back(), true);
 }
 
 Value Evaluator::attribute(const Value& owner, std::string_view name) {

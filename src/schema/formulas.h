@@ -54,7 +54,7 @@ class Evaluator {
   Value collect(Arguments arguments, RowScope& scope);
   Value at_turn(const Json& index, const Value& turn, const Json& formula, RowScope& scope);
   Value shared(const Json& place, bool is_constant, RowScope& scope);
-  Value given(ConfigObject& config, std::string_view field);
+  Value given(ConfigObject& config, std::string_view name);
   Value with(const Value& owner, const Value& key, const Value& value);
   Value layer_config(const Value& config, Value layer);
 

@@ -4,7 +4,7 @@ import re
 
 import torch
 import transformers
-from producers import VOCABULARY
+from producers import VOCABULARY, tiny_tokenizer
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
@@ -96,6 +96,8 @@ def model_class(model_type):
 def shrunk_value(key, value):
     if isinstance(value, dict):
         return shrunk(value)
+    if isinstance(value, list) and key.endswith("token_id"):
+        return [shrunk_value(key, each) for each in value]
     if type(value) is not int:
         return value
     if re.search(r"token_(id|index)$|pad_index", key):
@@ -140,6 +142,19 @@ def tiny_config(model_type, layers=None, **changes) -> PreTrainedConfig:
 def build(config):
     torch.manual_seed(0)
     return model_class(config.model_type)(config).eval()
+
+
+def save_release(folder, config, **options):
+    """Saves a model with the tokenizer and the processors that its publisher would add."""
+    model, tokenizer = build(config), tiny_tokenizer()
+    if model.can_generate():
+        model.generation_config.eos_token_id = tokenizer.eos_token_id
+    model.save_pretrained(folder, **options)
+    tokenizer.save_pretrained(folder)
+    if type(config) in transformers.IMAGE_PROCESSOR_MAPPING or hasattr(config, "vision_config"):
+        transformers.CLIPImageProcessorPil().save_pretrained(folder)
+    if type(config) in transformers.FEATURE_EXTRACTOR_MAPPING:
+        transformers.FEATURE_EXTRACTOR_MAPPING[type(config)]().save_pretrained(folder)
 
 
 def stacks_of(model):

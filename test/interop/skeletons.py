@@ -19,6 +19,9 @@ MODELS = [line.split()[1] for line in TABLE if line.startswith("model ")]
 ALL_CLASSES = [name for name in MODELS if name in transformers._class_to_module]
 DIFFUSERS_CLASSES = [name.partition(".")[2] for name in MODELS if "." in name]
 
+# The tests then take every class, and need more than an hour and much memory.
+IS_LONG_RUN = bool(os.environ.get("UNQUANT_ALL_CLASSES"))
+
 # A larger model is not given values.
 MOST_VALUES = 20_000_000
 
@@ -36,11 +39,8 @@ SEEDS = {
 
 
 def sample(classes, count, always=()):
-    """With UNQUANT_ALL_CLASSES=1 the tests take every class, and about an hour."""
-    takes_all = os.environ.get("UNQUANT_ALL_CLASSES")
-    return sorted(
-        {*(classes if takes_all else random.Random(count).sample(classes, count)), *always}
-    )
+    some = classes if IS_LONG_RUN else random.Random(count).sample(classes, count)
+    return sorted({*some, *always})
 
 
 def value_count(model):

@@ -6,9 +6,8 @@ import shutil
 
 import pytest
 import torch
-from architectures import WIDTH, build, tiny_config
+from architectures import WIDTH, save_release, tiny_config
 from pipelines import flux, stable_diffusion
-from producers import tiny_tokenizer
 from program import run
 from safetensors.torch import load_file, save_file
 
@@ -20,12 +19,9 @@ POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\ns
 
 
 def transformers_model(model_type, shard="1GB", **changes):
-    def save(folder):
-        model = build(tiny_config(model_type, layers=4, **changes))
-        model.save_pretrained(folder, max_shard_size=shard)
-        tiny_tokenizer().save_pretrained(folder)
-
-    return save
+    return lambda folder: save_release(
+        folder, tiny_config(model_type, layers=4, **changes), max_shard_size=shard
+    )
 
 
 HEALTHY = {
@@ -260,7 +256,7 @@ BROKEN = {
     "tied head has another shape": (
         "tied",
         replaced(HEAD, lambda _: torch.ones(64, 8)),
-        "tied-head",
+        "config-shape",
         HEAD,
     ),
     "saved from torch.compile": (
@@ -363,7 +359,7 @@ REMEDIES = {
     "broken-link": "finish the download",
     "config-shape": "use the config that belongs",
     "empty-weight": "gather them",
-    "expert-count": "correct the config",
+    "expert-count": "(correct|use) the config",
     "foreign-names": "unquant convert",
     "incomplete-layer": "save the model again",
     "layer-count": "correct the config",

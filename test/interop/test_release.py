@@ -1,9 +1,8 @@
 """`validate --release` passes what the libraries save and what well-known publishers publish."""
 
-from architectures import build, tiny_config
+from architectures import save_release, tiny_config
 from huggingface_hub import snapshot_download
 from pipelines import PIPELINES
-from producers import tiny_tokenizer
 from program import run
 from pytest import mark
 
@@ -45,8 +44,7 @@ def assert_passes(folder):
 
 @mark.parametrize("model_type", ARCHITECTURES)
 def test_transformers_model(tmp_path, model_type):
-    build(tiny_config(model_type, layers=6)).save_pretrained(tmp_path)
-    tiny_tokenizer().save_pretrained(tmp_path)
+    save_release(tmp_path, tiny_config(model_type, layers=6))
     assert_passes(tmp_path)
 
 

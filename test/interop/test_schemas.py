@@ -16,6 +16,7 @@ from program import ROOT, run
 from skeletons import (
     ALL_CLASSES,
     DIFFUSERS_CLASSES,
+    IS_LONG_RUN,
     MOST_VALUES,
     TABLE,
     buildable_settings,
@@ -145,6 +146,18 @@ def remove_setting(config, tensors, chance):
     return f"no {key}"
 
 
+def rename_setting(config, tensors, chance):
+    """Published configs often have a setting under another of its names."""
+    aliases = transformers.CONFIG_MAPPING[config["model_type"]].attribute_map
+    pairs = [pair for each in aliases.items() for pair in (each, each[::-1])]
+    pairs = [(old, new) for old, new in pairs if type(config.get(old)) is int]
+    if not pairs:
+        return change_setting(config, chance)
+    old, new = chance.choice(pairs)
+    config[new] = chance.choice([config.pop, config.get])(old) * chance.choice([1, 2])
+    return f"{old} as {new}: {config[new]}"
+
+
 def change_tensor(config, tensors, chance):
     name = chance.choice(sorted(tensors))
     shape = list(tensors.pop(name))
@@ -175,6 +188,7 @@ CHANGES = [
     change_config,
     change_config,
     remove_setting,
+    rename_setting,
     change_tensor,
     change_tensor,
     remove_module,
@@ -223,8 +237,9 @@ def changed_folders(root, class_name, count):
 
 def test_the_gate_agrees_with_from_pretrained(tmp_path):
     broken, missed, failed = 0, [], []
-    for class_name in sample(GENERATIVE, 30, sample(OTHERS, 10)):
-        cases = list(changed_folders(tmp_path, class_name, 16))
+    # Misses cluster in a few classes, so a short run takes fewer changes and not fewer classes.
+    for class_name in sorted({*GENERATIVE, *OTHERS}):
+        cases = list(changed_folders(tmp_path, class_name, 16 if IS_LONG_RUN else 3))
         errors = errors_by_folder([folder for folder, _, _ in cases])[0] if cases else {}
         for folder, what, loads in cases:
             broken += loads is False
