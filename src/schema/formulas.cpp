@@ -1,6 +1,7 @@
 #include "schema/formulas.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "schema/table.h"

@@ -231,11 +231,10 @@ void check_quantized_layers_are_not_listed(const ModelSet& set, const Exemptions
     // Only one expert of a block is tried, since those are nearly all of a large model's layers.
     const auto expert = layer.quantized ? layer.name.find(".experts.") : std::string_view::npos;
     if (!layer.quantized ||
-        (expert != std::string_view::npos &&
-         !layer.name.substr(expert).starts_with(".experts.0.")) ||
-        !exemptions.surely_covers(name = layer.name))
+        (expert != std::string_view::npos && !layer.name.substr(expert).starts_with(".experts.0.")))
       return;
-    if (count++ == 0) first = layer;
+    name = layer.name;
+    if (exemptions.surely_covers(name) && count++ == 0) first = layer;
   });
   if (!first) return;
   findings.add(
