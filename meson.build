@@ -36,6 +36,7 @@ highway = dependency('libhwy', include_type: 'system')
 pcre2 = dependency('libpcre2-8', include_type: 'system')
 simdjson = dependency('simdjson', include_type: 'system')
 xxhash = dependency('libxxhash', include_type: 'system')
+zlib = dependency('zlib', include_type: 'system')
 cli11 = dependency('CLI11', include_type: 'system')
 spdlog = dependency('spdlog', include_type: 'system')
 

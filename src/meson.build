@@ -1,4 +1,4 @@
-library_needs = [threads, crypto, curl, fmt, highway, pcre2, simdjson, xxhash]
+library_needs = [threads, crypto, curl, fmt, highway, pcre2, simdjson, xxhash, zlib]
 
 # Highway includes these files once for each instruction set, so no unity build can merge them.
 simd_sources = files(
@@ -37,10 +37,19 @@ library_sources = files(
   'storage/remote/url.cpp',
   'storage/store.cpp',
 
+  'container/assembly.cpp',
   'container/container.cpp',
+  'container/dcp.cpp',
+  'container/deepspeed.cpp',
   'container/gguf.cpp',
   'container/index.cpp',
+  'container/pickle.cpp',
+  'container/rank_files.cpp',
   'container/safetensors.cpp',
+  'container/state_dict.cpp',
+  'container/torch_file.cpp',
+  'container/torch_save.cpp',
+  'container/zip.cpp',
 
   'checkpoint/checkpoint.cpp',
   'checkpoint/config.cpp',
@@ -92,8 +101,10 @@ library_sources = files(
   'model/activation_scales.cpp',
   'model/conformance.cpp',
   'model/contradictions.cpp',
+  'model/counterparts.cpp',
   'model/dimensions.cpp',
   'model/experts.cpp',
+  'model/like.cpp',
   'model/model.cpp',
   'model/outline.cpp',
   'model/pairing.cpp',
@@ -104,6 +115,7 @@ library_sources = files(
   'adapter/apply.cpp',
   'adapter/base_names.cpp',
   'adapter/head.cpp',
+  'adapter/image_lora.cpp',
   'adapter/placement.cpp',
   'adapter/settings.cpp',
   'adapter/soundness.cpp',

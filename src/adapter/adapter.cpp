@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "adapter/image_lora.h"
 #include "base/hash.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -30,24 +31,6 @@ bool is_trained_setting(const std::string& name) {
 bool may_be_trained_weights(const std::string& name) {
   return (has_shard_extension(name) || is_torch_file(name)) && !is_training_state(name) &&
          !is_training_record(name, false) && !name.starts_with("adapter_model");
-}
-
-/// Gives the config `name` the trained settings that change what the same weights compute. The rest
-/// of a trainer's config describes the run, such as its cache and its quantization.
-void take_trained_settings(SideFiles& files, const Path& name, const Json& old_config,
-                           const Json& new_config) {
-  for (const std::string_view inside : {"", "text_config"}) {
-    const Json& before = inside.empty() ? old_config : old_config[inside];
-    const Json& after = inside.empty() ? new_config : new_config[inside];
-    if (!before.is_object() || !after.is_object()) continue;
-
-    for (const char* key :
-         {"rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings",
-          "bos_token_id", "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"}) {
-      if (!after[key].is_null() && after[key] != before[key])
-        files.set_member(name, key, after[key].on_one_line(), inside);
-    }
-  }
 }
 
 /// Overlays the side files of `base` with those of `folder`, where the adapter is the file
@@ -89,7 +72,9 @@ class TrainedFiles {
 
   /// An adapter that lies beside its base would otherwise be applied a second time.
   void forget_own_copy() {
-    const Path name = "adapter_model.safetensors";
+    const Path name =
+        Path("adapter_model")
+            .replace_extension(is_torch_file(weights_.native()) ? ".bin" : ".safetensors");
     SideFiles own(&store_);
     own.add(name, weights_);
     if (!base_.side_files.has_same(name, own)) return;
@@ -187,7 +172,8 @@ class TrainedFiles {
     const Json after = own.json(name);
     if (!before.is_object() || !after.is_object() || before["model_type"] != after["model_type"])
       return;
-    take_trained_settings(base_.side_files, name, before, after);
+    base_.side_files.take_trained_settings(name, after);
+    base_.side_files.take_trained_settings(name, after["text_config"], "text_config");
   }
 
   const Path& folder_;
@@ -258,46 +244,41 @@ std::string with_non_numbers_quoted(std::string_view text) {
   return quoted;
 }
 
-std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings& findings) {
-  const Store& store = *base.store;
-  const auto found = store.find(path);
-  if (!found) store.fail_missing(path);
-  Path folder = found->is_folder() ? path : folder_of(path);
-  // `tidy` works on the text of a path, which goes wrong where ".." follows a symbolic link.
-  if (store.find(tidy(folder)) != store.find(folder)) folder = store.resolve(folder);
-  const bool names_weights = !found->is_folder() && path.filename() != adapter_config_name;
-  const Path weights = names_weights ? path : tidy(folder / "adapter_model.safetensors");
-  const Path config = tidy(folder / adapter_config_name);
-  base.inputs.insert(base.inputs.end(), {weights, config});
+/// peft's names come first. An image model's LoRA has any name, so it must be the only file.
+Path weights_in(const Store& store, const Path& folder, const Path& given) {
+  for (const char* name :
+       {"adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors"}) {
+    if (store.is_file(tidy(folder / name))) return tidy(folder / name);
+  }
+  std::vector<std::string> names = store.list(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return name.starts_with('.') || !has_shard_extension(name);
+  });
+  const bool is_of_peft = store.is_file(tidy(folder / adapter_config_name));
+  if (names.size() == 1 && !is_of_peft) return tidy(folder / names.front());
+  fail(Code::bad_adapter, {given.string()}, "there is no adapter_model.safetensors {} it{}",
+       store.is_folder(given) ? "in" : "beside",
+       names.empty()
+           ? ""
+           : "; pass a file by name, such as " + shell_path(tidy(folder / names.front()).string()));
+}
 
+Adapter read_peft_adapter(const Path& path, const Path& folder, Shard shard, Checkpoint& base,
+                          Findings& findings) {
+  const Store& store = *base.store;
+  const Path weights = shard.file->path();
+  const Path config = tidy(folder / adapter_config_name);
   if (!store.is_file(config)) {
     fail(Code::bad_adapter, {path.string()},
          "there is no {} {} it, and without that the strength of the adapter is unknown",
-         adapter_config_name, found->is_folder() ? "in" : "beside");
+         adapter_config_name, store.is_folder(path) ? "in" : "beside");
   }
   const std::string text = store.read_text(config);
   const Json json = Json::parse(with_non_numbers_quoted(text), config.string(), Code::bad_adapter);
-  AdapterSettings settings(json, config.string());
+  Adapter adapter{path, {json, config.string()}, std::move(shard)};
   report_unknown_settings(json, config.string(), findings);
-  if (!store.is_file(weights)) {
-    fail(Code::bad_adapter, {path.string()}, "there is no adapter_model.safetensors {} it{}",
-         found->is_folder() ? "in" : "beside",
-         store.is_file(folder / "adapter_model.bin")
-             ? "; adapter_model.bin is a pickle, so load it in peft and save it again"
-             : "");
-  }
-  ShardWithFaults opened =
-      std::move(open_shards_apart(store, {&weights, 1}, 1, findings.policy())[0]);
-  for (Finding& fault : opened.faults) findings.add(std::move(fault));
-  if (!opened.is_sound) return std::nullopt;
-  check_for_cut_downloads({&opened.shard, 1}, findings);
-
-  Adapter adapter{path, std::move(settings), std::move(opened.shard)};
   for (const StoredTensor& tensor : adapter.weights.header.tensors) sort_tensor(tensor, adapter);
-  if (adapter.used.empty()) {
-    fail(Code::bad_adapter, {weights.string()},
-         "it has no tensor to merge; was it saved from a sharded model, without gathering it?");
-  }
+
   if (adapter.settings.trains_tokens() && adapter.token_rows.empty()) {
     fail(Code::bad_adapter, {config.string()},
          "trainable_token_indices is set, but the weights have no trained rows for those tokens; "
@@ -308,11 +289,47 @@ std::optional<Adapter> read_adapter(const Path& path, Checkpoint& base, Findings
   return adapter;
 }
 
+std::optional<Adapter> read_adapter(const AdapterChoice& choice, Checkpoint& base,
+                                    Findings& findings) {
+  const Store& store = *base.store;
+  const Path& path = choice.path;
+  const auto found = store.find(path);
+  if (!found) store.fail_missing(path);
+  Path folder = found->is_folder() ? path : folder_of(path);
+  // `tidy` works on the text of a path, which goes wrong where ".." follows a symbolic link.
+  if (store.find(tidy(folder)) != store.find(folder)) folder = store.resolve(folder);
+  const bool names_weights = !found->is_folder() && path.filename() != adapter_config_name;
+  const Path weights = names_weights ? path : weights_in(store, folder, path);
+  const Path config = tidy(folder / adapter_config_name);
+  base.inputs.insert(base.inputs.end(), {weights, config});
+
+  ShardWithFaults opened =
+      std::move(open_shards_apart(store, {&weights, 1}, {}, findings.policy())[0]);
+  for (Finding& fault : opened.faults) findings.add(std::move(fault));
+  if (!opened.is_sound) return std::nullopt;
+  if (const auto& unreadable = opened.shard.header.unreadable; !unreadable.empty()) {
+    fail(Code::bad_adapter, unreadable.front().location, "{} is no plain tensor",
+         quote(unreadable.front().location.tensor));
+  }
+  check_for_cut_downloads({&opened.shard, 1}, findings);
+
+  Adapter adapter = is_image_lora(opened.shard, store.is_file(config))
+                        ? read_image_lora(path, std::move(opened.shard))
+                        : read_peft_adapter(path, folder, std::move(opened.shard), base, findings);
+  if (adapter.used.empty()) {
+    fail(Code::bad_adapter, {weights.string()},
+         "it has no tensor to merge; was it saved from a sharded model, without gathering it?");
+  }
+  adapter.strength = choice.strength;
+  return adapter;
+}
+
 }  // namespace
 
-std::optional<Adapter> open_adapter(const Path& path, Checkpoint& base, Findings& findings) {
+std::optional<Adapter> open_adapter(const AdapterChoice& choice, Checkpoint& base,
+                                    Findings& findings) {
   try {
-    return read_adapter(path, base, findings);
+    return read_adapter(choice, base, findings);
   } catch (const Error& error) {
     rethrow_if_fatal(error);
     findings.add(error.finding());

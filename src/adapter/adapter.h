@@ -39,12 +39,21 @@ struct LoraModule {
   const StoredTensor* embedding_b = nullptr;
   const StoredTensor* magnitude = nullptr;
   const StoredTensor* bias = nullptr;
+
+  // Only in a file of image_lora.h, which states each module's rank and scale itself.
+  const StoredTensor* alpha = nullptr;
+  std::optional<AdapterSettings::Layer> layer;
 };
 
 struct SavedTensor {
   std::string name;  ///< Without peft's prefix and wrappers.
   const StoredTensor* stored;
   bool is_base_layer;  ///< The frozen weight under a LoRA; it replaces both of a tied pair.
+};
+
+struct AdapterChoice {
+  Path path;            ///< A folder, or the weights file.
+  double strength = 1;  ///< Multiplies every low-rank update.
 };
 
 struct Adapter {
@@ -59,10 +68,12 @@ struct Adapter {
 
   /// A hash of the config and the values, which alone tell two saves of one training run apart.
   u64 checksum = 0;
+  double strength = 1;
 };
 
-/// `path` is a folder, or the weights file. Its files become inputs of `base`, and those that were
+/// The adapter's files become inputs of `base`, and those that were
 /// trained take the place of the base's. Reports any faults, and then returns nothing.
-std::optional<Adapter> open_adapter(const Path& path, Checkpoint& base, Findings& findings);
+std::optional<Adapter> open_adapter(const AdapterChoice& choice, Checkpoint& base,
+                                    Findings& findings);
 
 }  // namespace unquant

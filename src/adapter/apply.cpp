@@ -117,7 +117,7 @@ class Application {
   }
 
   MergeReport::Entry tally() const {
-    MergeReport::Entry entry{adapter_.path.string()};
+    MergeReport::Entry entry{adapter_.path.string(), adapter_.strength};
     std::set<const BaseTensor*> unselected;
     const auto count = [&](const BaseTensor* target, u64& selected) {
       if (target->fate == BaseTensor::Fate::written) ++selected;

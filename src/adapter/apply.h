@@ -13,6 +13,7 @@ struct MergeReport {
   /// How many of the base's tensors one adapter has changed.
   struct Entry {
     std::string path;
+    double strength = 1;
     u64 updated = 0;
     u64 replaced = 0;
     u64 unselected = 0;  ///< Tensors that it would change, but that are not selected.

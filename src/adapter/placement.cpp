@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "adapter/image_lora.h"
 #include "architecture/names.h"
 #include "base/threads.h"
 
@@ -40,7 +41,10 @@ FactorPair pair_of(const LoraModule& module) {
   if (is_embedding && (module.a || module.b))
     refuse_tensor(*(module.a ? module.a : module.b), "is for a module that is also an embedding");
   if (!a && !b)
-    refuse_tensor(*(module.bias ? module.bias : module.magnitude), "has no lora_A and lora_B");
+    refuse_tensor(*(module.bias    ? module.bias
+                    : module.alpha ? module.alpha
+                                   : module.magnitude),
+                  "has no lora_A and lora_B");
   if (!a || !b)
     refuse_tensor(*(a ? a : b), "is half of a pair, whose {} is missing", a ? 'B' : 'A');
   if (a->rank() < 2 || b->rank() < 2 || a->elements() == 0 || b->elements() == 0 ||
@@ -90,10 +94,12 @@ struct ExpertStack {
 
 class Placer {
  public:
-  Placer(const Adapter& adapter, BaseNames& base) : settings_(adapter.settings), base_(base) {}
+  Placer(const Adapter& adapter, BaseNames& base)
+      : settings_(adapter.settings), strength_(adapter.strength), base_(base) {}
 
   void place(const std::string& name, const LoraModule& module) {
     const FactorPair pair = pair_of(module);
+    if (module.layer) return place_image_layer(name, module, pair);
     const std::optional<std::string> parameter = expert_parameter(name);
     if (settings_.use_dora && (parameter || pair.is_embedding)) {
       refuse_tensor(pair.a, "is for {}, where use_dora cannot be merged",
@@ -174,11 +180,27 @@ class Placer {
     const std::string weight = name + ".weight";
     BaseTensor* found = base_.find(weight, pair.a);
     if (!found) found = find_under_other_name(name, pair.a);
-    BaseTensor& target = found ? *found : base_.require(weight, pair.a);
+    const auto layer = settings_.layer(settings_.targets(weight) ? weight : name);
+    place_pair(name, module, pair, found ? *found : base_.require(weight, pair.a), layer);
+    if (module.bias)
+      place_bias(base_.require(name + ".bias", *module.bias), *module.bias, layer.scale);
+  }
+
+  void place_image_layer(const std::string& name, const LoraModule& module,
+                         const FactorPair& pair) {
+    if (!image_layers_) image_layers_.emplace(base_);
+    place_pair(name, module, pair, image_layers_->require(name, "weight", pair.a), *module.layer);
+    if (module.bias)
+      place_bias(image_layers_->require(name, "bias", *module.bias), *module.bias,
+                 module.layer->scale);
+  }
+
+  void place_pair(const std::string& name, const LoraModule& module, const FactorPair& pair,
+                  BaseTensor& target, AdapterSettings::Layer layer) {
     if (const auto [first, is_new] = taken_.emplace(&target, &pair.a); !is_new)
       refuse_tensor(pair.a, "and {} are both for {}", quote(first->second->name),
                     quote(target.name));
-    const auto [rank, scale] = settings_.layer(settings_.targets(weight) ? weight : name);
+    const auto [rank, scale] = layer;
     check_rank(pair, rank, 1);
 
     Shape shape = pair.product_shape();
@@ -196,7 +218,6 @@ class Placer {
     const u64 columns = transposed ? features : pair.a.elements() / rank;
     add(target, {&pair.a, &pair.b, rank, 1, shape[0], columns, transposed, module.magnitude},
         scale);
-    if (module.bias) place_bias(name + ".bias", *module.bias, scale);
   }
 
   /// Places a layer whose rows the loader cuts from a stored tensor, or joins from several. Returns
@@ -232,8 +253,9 @@ class Placer {
       if (stored.size() != shape.size() ||
           !std::equal(shape.begin() + 1, shape.end(), stored.begin() + 1))
         refuse_shape(pair, *source);
-      placed_.push_back(
-          {source, {product, scale, row, action == cut ? std::optional(before) : std::nullopt}});
+      placed_.push_back({source,
+                         {product, at_strength(scale), row,
+                          action == cut ? std::optional(before) : std::nullopt}});
       row += stored.front();
     }
     if (row != total) refuse_shape(pair, *made->sources.front());
@@ -254,11 +276,7 @@ class Placer {
   /// Some trainers make a linear layer of each expert's projections, where the base has one stack
   /// of them. Returns false if the module is no such layer.
   bool place_one_expert(const std::string& name, const LoraModule& module, const FactorPair& pair) {
-    std::string usual_name = name;
-    for (const auto& [usual, numbered] : expert_projections) {
-      if (last_component(name) == numbered) usual_name = std::string(module_of(name)).append(usual);
-    }
-    usual_name += ".weight";
+    const std::string usual_name = with_usual_projection(name + ".weight");
     const auto expert = parse_expert_name(usual_name);
     if (!expert || !expert->projection || base_.find(name + ".weight", pair.a)) return false;
     const Projection projection = *expert->projection;
@@ -309,8 +327,7 @@ class Placer {
     return true;
   }
 
-  void place_bias(const std::string& name, const StoredTensor& bias, float scale) {
-    BaseTensor& target = base_.require(name, bias);
+  void place_bias(BaseTensor& target, const StoredTensor& bias, double scale) {
     if (target.tensor) check_floats(target, bias);
     if (target.tensor && target.tensor->shape != bias.shape) {
       refuse_tensor(bias, "is {}, but {} is {}", shape_text(bias.shape), quote(target.name),
@@ -319,8 +336,11 @@ class Placer {
     add(target, {.a = &bias, .columns = bias.elements()}, scale);
   }
 
-  void add(BaseTensor& target, Product product, float scale) {
-    placed_.push_back({&target, {std::make_shared<const Product>(std::move(product)), scale}});
+  float at_strength(double scale) const { return static_cast<float>(scale * strength_); }
+
+  void add(BaseTensor& target, Product product, double scale) {
+    placed_.push_back(
+        {&target, {std::make_shared<const Product>(std::move(product)), at_strength(scale)}});
   }
 
   /// peft wraps a module of experts once for each of its parameters that is a target, so that the
@@ -412,11 +432,13 @@ class Placer {
                 transposed, nullptr, *stack.grouped});
     const u64 rows_each = shape[0] * shape[1] / stack.parts.size();
     for (size_t i = 0; i < stack.parts.size(); ++i)
-      placed_.push_back({stack.parts[i], {product, stack.layer.scale, i * rows_each}});
+      placed_.push_back({stack.parts[i], {product, at_strength(stack.layer.scale), i * rows_each}});
   }
 
   const AdapterSettings& settings_;
+  double strength_;
   BaseNames& base_;
+  std::optional<ImageLayers> image_layers_;
   std::vector<PlacedUpdate> placed_;
   std::vector<ExpertStack> stacks_;
   std::unordered_map<const BaseTensor*, const StoredTensor*> taken_;  // The A for each target.

@@ -217,8 +217,7 @@ AdapterSettings::AdapterSettings(const Json& config, const std::string& file)
 
 AdapterSettings::Layer AdapterSettings::layer(std::string_view name) const {
   const double rank = rank_.of(name);
-  return {static_cast<u64>(rank),
-          static_cast<float>(alpha_.of(name) / (use_rslora_ ? std::sqrt(rank) : rank))};
+  return {static_cast<u64>(rank), alpha_.of(name) / (use_rslora_ ? std::sqrt(rank) : rank)};
 }
 
 bool AdapterSettings::targets(std::string_view parameter) const {

@@ -52,7 +52,7 @@ class AdapterSettings {
 
   struct Layer {
     u64 rank;
-    float scale;
+    double scale;
   };
   Layer layer(std::string_view name) const;
 

@@ -41,18 +41,8 @@ bool has_no_head(std::string_view name) {
          !contains(name, "Head");
 }
 
-/// Writes a setting even if the config omits it, since its default no longer holds.
-std::string with_setting(const Json& config, std::string_view key, std::string_view value,
-                         bool is_of_whole) {
-  const Json& text = config["text_config"];
-  if (!text.is_object()) return config.with(key, value);
-  std::string edited = config.with("text_config", text.with(key, value));
-  return is_of_whole || config.has(key) ? Json::parse(std::move(edited), {}).with(key, value)
-                                        : edited;
-}
-
 std::string untied(const Json& config) {
-  return with_setting(config, "tie_word_embeddings", "false", true);
+  return with_model_setting(config, "tie_word_embeddings", "false", true);
 }
 
 }  // namespace
@@ -222,8 +212,8 @@ void TokenTensors::edit_configs() const {
     const Path name = set.weights->folder / file;
     if (!(new_size_ || was_untied_) || !files_.json(name).is_object()) continue;
     if (new_size_)
-      files_.set_text(
-          name, with_setting(files_.json(name), "vocab_size", std::to_string(*new_size_), false));
+      files_.set_text(name, with_model_setting(files_.json(name), "vocab_size",
+                                               std::to_string(*new_size_), false));
     if (was_untied_ && name.filename() == "config.json")
       files_.set_text(name, untied(files_.json(name)));
   }

@@ -53,6 +53,15 @@ std::string bare_name(std::string_view name) {
   return bare;
 }
 
+std::string with_usual_projection(std::string_view name) {
+  for (const auto& [from, to] : {std::pair("*.w1.*", "*.gate_proj.*"),
+                                 {"*.w2.*", "*.down_proj.*"},
+                                 {"*.w3.*", "*.up_proj.*"}}) {
+    if (auto usual = replace_stars(name, from, to)) return std::move(*usual);
+  }
+  return std::string(name);
+}
+
 std::optional<ExpertName> parse_expert_name(std::string_view name) {
   for (auto split = split_at_number(name); split; split = split_at_next_number(name, *split)) {
     if (const auto expert = as_expert(*split)) return expert;

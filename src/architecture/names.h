@@ -70,4 +70,7 @@ struct ExpertName {
 
 std::optional<ExpertName> parse_expert_name(std::string_view name);
 
+/// `name` with Mixtral's w1, w2 and w3 spelt gate_proj, down_proj and up_proj.
+std::string with_usual_projection(std::string_view name);
+
 }  // namespace unquant

@@ -38,6 +38,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(no_safetensors,     "no-safetensors",     header,      error,   error)     \
   X(not_gguf,           "not-gguf",           header,      error,   error)     \
   X(bad_gguf,           "bad-gguf",           header,      error,   error)     \
+  X(bad_pickle,         "bad-pickle",         header,      error,   error)     \
+  X(bad_checksum,       "bad-checksum",       header,      error,   error)     \
   X(missing_shard,      "missing-shard",      files,       error,   error)     \
   X(missing_tensor,     "missing-tensor",     files,       error,   error)     \
   X(bad_index,          "bad-index",          files,       error,   error)     \

@@ -50,11 +50,16 @@ class Opener {
     }
     for (WeightSet& set : checkpoint_.sets) finish(set);
     settle_adapters();
+    if (options_.like && !checkpoint_.is_folder) take_files_beside();
     return std::move(checkpoint_);
   }
 
  private:
   Path full(const Path& relative) const { return tidy(checkpoint_.root / relative); }
+
+  OpenOptions open_options(bool among_others = false) const {
+    return {options_.state_dict, options_.threads, among_others};
+  }
 
   bool wants_one_file() const {
     return options_.destination && has_shard_extension(options_.destination->native());
@@ -70,17 +75,122 @@ class Opener {
     if (path.extension() == ".json") {
       open_index(path);
     } else if (const Container& container = container_of(*store_, path); container.open) {
-      ModelFiles files = container.open(*store_, path, among_others, findings_);
-      WeightSet& set = checkpoint_.sets.emplace_back();
-      set.stem = "model";
-      set.container = &container;
-      set.keys = std::move(files.keys);
-      set.shards = std::move(files.shards);
-      if (!files.complete) set.extent = WeightSet::Extent::damaged;
-      gather_tensors(set, nullptr, {}, findings_);
-      if (options_.like) open_original(set, *options_.like);
+      WeightSet& set = open_with(container, path, {}, among_others);
+      if (options_.like && needs_original(set)) open_original(set, *options_.like);
     } else {
-      open_one_file(path);
+      open_one_file(path, container);
+    }
+  }
+
+  /// A language model in a self-contained file has names of its own, which its format restores
+  /// from the original's config. Any other model is paired with the original's tensors later.
+  static bool needs_original(const WeightSet& set) {
+    return set.container->is_self_contained &&
+           (set.extent == WeightSet::Extent::damaged ||
+            std::ranges::any_of(set.tensors, set.container->has_foreign_name));
+  }
+
+  WeightSet& open_with(const Container& container, const Path& path, const Path& folder,
+                       bool among_others) {
+    ModelFiles files;
+    try {
+      container.open(*store_, path, open_options(among_others), findings_, files);
+    } catch (const Error& error) {
+      if (info(error.finding().code).topic == Topic::environment) throw;
+      report_unreadable(error, findings_);
+      files.complete = false;
+    }
+    WeightSet& set = checkpoint_.sets.emplace_back();
+    set.folder = folder;
+    set.stem = "model";
+    set.container = &container;
+    set.keys = std::move(files.keys);
+    set.shards = std::move(files.shards);
+    set.widens_floats = files.widens_floats;
+    if (!files.complete) set.extent = WeightSet::Extent::damaged;
+    gather_tensors(set, nullptr, {}, findings_);
+    if (container.is_self_contained) return set;
+
+    const Path side_folder = folder / files.side_folder;
+    if (!files.side_folder.empty() && store_->is_folder(full(side_folder))) {
+      if (checkpoint_.is_folder) lift_side_files(side_folder);
+      if (store_->is_file(full(side_folder / "config.json"))) config_folders_[folder] = side_folder;
+    }
+    read_config(set, true);
+    if (set.config.model.has("_class_name")) set.stem = "diffusion_pytorch_model";
+    return set;
+  }
+
+  /// Takes the side files of a subfolder as those of the folder above it.
+  void lift_side_files(const Path& folder) {
+    checkpoint_.side_files.remove_folder(folder);
+    Findings unheard;  // The scan of the root has been through it.
+    for (const Path& name :
+         scan_folder(*store_, full(folder), {}, options_.quantizer_files, unheard).side_files) {
+      checkpoint_.side_files.add(folder.parent_path() / name, full(folder / name));
+      checkpoint_.inputs.push_back(full(folder / name));
+    }
+  }
+
+  /// Opens what training has left in the root, and in the components of a pipeline.
+  void open_training_files() {
+    std::set<Path> folders{{}};
+    for (const auto& [name, file] : checkpoint_.side_files.all()) {
+      if (safetensors_stem_of(name.filename().string())) folders.insert(name.parent_path());
+    }
+    const size_t accessories = checkpoint_.sets.size();
+    for (const Path& folder : folders) {
+      std::vector<std::string> names = store_->list(checkpoint_.root / folder);
+      // A link called `latest` to a step's folder is not DeepSpeed's file of that name.
+      std::erase_if(names, [&](const std::string& name) {
+        return store_->is_folder(full(folder / name)) && !is_training_record(name, true);
+      });
+      for (const Container& container : containers()) {
+        const auto name = container.find ? container.find(names) : std::nullopt;
+        if (!name) continue;
+        const Path path = full(folder / *name);
+        WeightSet& set = container.open ? open_with(container, path, folder, true)
+                                        : open_torch_files(container, folder, *name);
+        set.accessory = !folder.empty() &&
+                        std::ranges::none_of(store_->list(checkpoint_.root), is_pipeline_file);
+        checkpoint_.inputs.push_back(path);
+        forget_files_of(set, path);
+        break;
+      }
+    }
+    std::ranges::rotate(checkpoint_.sets,
+                        checkpoint_.sets.begin() + static_cast<std::ptrdiff_t>(accessories));
+  }
+
+  WeightSet& open_torch_files(const Container& container, const Path& folder,
+                              const std::string& name) {
+    SetFiles files{.stem = parse_any_weights_name(name).value().stem, .shards = {name}};
+    if (const auto single = strip_suffix(name, ".index.json")) {
+      if (store_->is_file(full(folder / *single))) {
+        findings_.add(Code::ambiguous_set, {full(folder / *single).string()},
+                      "both {} and {} claim to be the model; pass one of the two by name", *single,
+                      name);
+      }
+      std::optional<Index> index = read_index(*store_, full(folder / name), findings_);
+      files = index ? files_of_index(*store_, std::move(*index), full(folder), findings_)
+                    : SetFiles{.complete = false};
+    }
+    WeightSet& set = add_set(folder, files);
+    set.container = &container;
+    return set;
+  }
+
+  /// The scan has taken the files of a set in another container for side files, or skipped them.
+  void forget_files_of(const WeightSet& set, const Path& first) {
+    std::set<Path> used{first};
+    for (const Shard& shard : set.shards) {
+      const Path path = shard.file->path();
+      used.insert({path, path.parent_path() / ""});
+    }
+    const auto is_used = [&](const Path& name) { return used.contains(full(name)); };
+    std::erase_if(checkpoint_.left_behind, is_used);
+    for (const auto& [name, file] : std::map(checkpoint_.side_files.all())) {
+      if (is_used(name)) checkpoint_.side_files.remove(name);
     }
   }
 
@@ -193,9 +303,12 @@ class Opener {
     }
     // The root of a pipeline need hold no model, but any other accessory belongs to one.
     const auto is_main = [&](const WeightSet& set) { return !set.accessory && !set.stray; };
-    const bool lacks_model = checkpoint_.side_files.has("config.json") &&
-                             std::ranges::none_of(checkpoint_.sets, is_main);
-    if (checkpoint_.sets.empty() || lacks_model) report_nothing_found();
+    const auto lacks_model = [&] {
+      return checkpoint_.sets.empty() || (checkpoint_.side_files.has("config.json") &&
+                                          std::ranges::none_of(checkpoint_.sets, is_main));
+    };
+    if (lacks_model()) open_training_files();
+    if (lacks_model()) report_nothing_found();
   }
 
   void report_nothing_found() {
@@ -203,20 +316,18 @@ class Opener {
     if (store_->is_folder(full("snapshots"))) {
       hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
                          shell_path(full("snapshots/").string()));
-    } else if (store_->is_file(full("__0_0.distcp"))) {
-      hint = "; this is a PyTorch DCP checkpoint, so have PyTorch save it as safetensors";
-    } else if (store_->is_file(full("latest")) &&
-               std::ranges::any_of(store_->list(checkpoint_.root), [](const std::string& name) {
-                 return name.starts_with("global_step");
-               })) {
-      hint = "; this is a DeepSpeed checkpoint, so have its zero_to_fp32.py save it as safetensors";
+
     } else if (const auto found = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
                found != checkpoint_.left_behind.end()) {
       const Path& other = *found;
-      hint = other.has_filename()
-                 ? fmt::format("; only {} can be read, not {}", container_names(), other.string())
-                 : fmt::format("; pass a subfolder that holds weights, such as {}",
-                               shell_path(full(other).string()));
+      hint =
+          is_torch_file(other.native())
+              ? fmt::format("; to read a file that torch.save wrote, pass it by name, such as {}",
+                            shell_path(full(other).string()))
+          : other.has_filename()
+              ? fmt::format("; only {} can be read, not {}", container_names(), other.string())
+              : fmt::format("; pass a subfolder that holds weights, such as {}",
+                            shell_path(full(other).string()));
     }
     findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
                   "there are no .safetensors files here{}", hint);
@@ -235,16 +346,22 @@ class Opener {
       checkpoint_.side_files.remove_folder(component.folder);
       checkpoint_.left_behind.push_back(component.folder / "");
     }
-    add_set({}, files_of_index(*store_, std::move(*index), checkpoint_.root, findings_));
+    WeightSet& set =
+        add_set({}, files_of_index(*store_, std::move(*index), checkpoint_.root, findings_));
+    if (!set.shards.empty()) set.container = &container_of(*set.shards.front().file);
+    if (set.container != &safetensors_container()) forget_files_of(set, path);
   }
 
-  void open_one_file(const Path& path) {
-    const WeightsName name = parse_weights_name(path.filename().string()).value_or(WeightsName{});
+  void open_one_file(const Path& path, const Container& container) {
+    const WeightsName name =
+        parse_any_weights_name(path.filename().string()).value_or(WeightsName{});
     WeightSet& set = checkpoint_.sets.emplace_back();
+    if (container.read_header) set.container = &container;
     set.stem = name.stem;
     set.variant = name.variant;
     if (name.count > 1) set.extent = WeightSet::Extent::lone_shard;
-    if (const auto index = gather_lone_file(*store_, set, path, checkpoint_.root, findings_))
+    if (const auto index =
+            gather_lone_file(*store_, set, path, checkpoint_.root, open_options(), findings_))
       checkpoint_.inputs.push_back(*index);
 
     const bool described = is_standard_stem(name.stem) || name.count > 0;
@@ -305,7 +422,7 @@ class Opener {
     std::vector<Path> paths;
     paths.reserve(files.shards.size());
     for (const std::string& name : files.shards) paths.push_back(full(folder / name));
-    set.shards = open_shards(*store_, paths, options_.threads, findings_);
+    set.shards = open_shards(*store_, paths, open_options(), findings_);
     gather_tensors(set, files.index ? &*files.index : nullptr, full(folder), findings_);
     read_config(set, !set.stray || (set.stem == "consolidated" &&
                                     store_->is_file(full(folder / "params.json"))));
@@ -322,8 +439,10 @@ class Opener {
     if (options_.config) {
       set.config = read_config_file(*store_, *options_.config, findings);
     } else if (described_by_folder) {
-      set.config = read_config_folder(*store_, full(set.folder), set.stem, options_.quantizer_files,
-                                      findings);
+      const auto elsewhere = config_folders_.find(set.folder);
+      set.config = read_config_folder(
+          *store_, full(elsewhere == config_folders_.end() ? set.folder : elsewhere->second),
+          set.stem, options_.quantizer_files, findings);
     }
   }
 
@@ -370,7 +489,44 @@ class Opener {
     }
   }
 
+  /// With --like, a file that was chosen by name gets side files. Those that were saved with it may
+  /// be newer than the base's.
+  void take_files_beside() {
+    if (checkpoint_.sets.empty() || checkpoint_.sets.front().has_original) return;
+    const Config& config = checkpoint_.sets.front().config;
+    if (config.path.empty() || config.named_by_user) return;
+    const Path folder = folder_of(config.path);
+    for (const std::string& name : store_->list(folder)) {
+      const Path path = tidy(folder / name);
+      if (side_group_of(name) == SideGroup::none || !store_->is_file(path)) continue;
+      checkpoint_.side_files.add(name, path);
+      checkpoint_.inputs.push_back(path);
+    }
+  }
+
+  /// Loaders do not join pieces, and a conversion cannot tell whether it has all of them.
+  void report_pieces(const WeightSet& set) {
+    const Location location{set.shards.front().file->path()};
+    if (findings_.policy().validating()) {
+      findings_.add(Code::partial_tensors, location,
+                    "it holds one rank's pieces of the tensors, which no loader joins; 'unquant "
+                    "convert' does");
+    } else {
+      findings_.add(Code::unstated_layout, location,
+                    "it holds pieces of tensors, and no file states their whole shapes, so a lost "
+                    "last rank would go unnoticed; pass --like BASE to check them");
+    }
+  }
+
   void finish(WeightSet& set) {
+    if (set.was_in_pieces && !options_.like && findings_.policy().judges_loading())
+      report_pieces(set);
+    const bool has_dicts = std::ranges::any_of(
+        set.shards, [](const Shard& shard) { return !shard.header.state_dict.empty(); });
+    if (options_.state_dict && !has_dicts && set.extent != WeightSet::Extent::damaged) {
+      findings_.add(Code::no_match, {}, "--state-dict has nothing to choose in {}; leave it out",
+                    set.container->name);
+    }
     set.model_count = set.tensors.size();
     if (findings_.policy().judges_loading()) check_for_cut_downloads(set.shards, findings_);
     for (const Path& path : options_.scales_from) {
@@ -387,6 +543,7 @@ class Opener {
   std::shared_ptr<const Store> store_;
   Checkpoint checkpoint_;
   std::set<Path> configs_read_;
+  std::map<Path, Path> config_folders_;  // For the sets whose configs are not beside them.
 };
 
 }  // namespace

@@ -19,7 +19,8 @@ struct SourceOptions {
   std::optional<Path> config;  ///< Replaces the config files beside the weights.
   bool no_config = false;
   std::vector<Path> scales_from;
-  std::optional<Path> like;         ///< The original's folder, for a self-contained source.
+  std::optional<std::string> state_dict;
+  std::optional<Path> like;         ///< The checkpoint whose layout the source takes.
   std::optional<Path> destination;  ///< Not part of the source, even if it lies inside.
 };
 

@@ -74,6 +74,15 @@ Config read_config_folder(const Store& store, const Path& folder, std::string_vi
   return config;
 }
 
+std::string with_model_setting(const Json& config, std::string_view key, std::string_view value,
+                               bool is_of_whole) {
+  const Json& text = config["text_config"];
+  if (!text.is_object()) return config.with(key, value);
+  std::string edited = config.with("text_config", text.with(key, value));
+  return is_of_whole || config.has(key) ? Json::parse(std::move(edited), {}).with(key, value)
+                                        : edited;
+}
+
 Config read_config_file(const Store& store, const Path& path, Findings& findings) {
   Config config;
   config.path = path.string();

@@ -22,11 +22,11 @@ struct Config {
     Json json;
   };
 
-  std::string path;  ///< Of the model's config; empty if there is none.
-  Json model;        ///< config.json, or params.json
-  std::vector<QuantizerFile> quantizer_files;
+  std::string path{};  ///< Of the model's config; empty if there is none.
+  Json model{};        ///< config.json, or params.json
+  std::vector<QuantizerFile> quantizer_files{};
   bool named_by_user = false;  ///< By --config, so `model` may be a quantizer's file.
-  std::vector<Path> files;     ///< All that were read.
+  std::vector<Path> files{};   ///< All that were read.
 
   /// Whether the config only lies beside the weights: it says how to decode them, but may describe
   /// a larger model.
@@ -53,6 +53,11 @@ Config read_config_file(const Store& store, const Path& path, Findings& findings
 //
 // A *model config* is the top level, an object with a `model_type`, or one under a key that ends in
 // `_config`.
+
+/// The text of `config` with a setting of its text model, which is written even if the config omits
+/// it. One that `is_of_whole` is written at the top too.
+std::string with_model_setting(const Json& config, std::string_view key, std::string_view value,
+                               bool is_of_whole);
 
 struct ConfigEdit {
   std::optional<DType> dtype;  ///< What `dtype` and `torch_dtype` become, if they change.

@@ -126,6 +126,16 @@ std::optional<WeightsName> parse_weights_name(std::string_view name) {
   return parsed;
 }
 
+std::optional<WeightsName> parse_any_weights_name(std::string_view name) {
+  if (auto parsed = parse_weights_name(name)) return parsed;
+  auto renamed = replace_stars(name, "*.bin", "*.safetensors");
+  if (!renamed) renamed = replace_stars(name, "*.bin.index*", "*.safetensors.index*");
+  auto parsed = renamed ? parse_weights_name(*renamed) : std::nullopt;
+  if (parsed && is_one_of(parsed->stem, {"pytorch_model", "pytorch_model_fsdp"}))
+    parsed->stem = "model";
+  return parsed;
+}
+
 bool is_standard_stem(std::string_view stem) {
   return is_one_of(stem, {"model", "diffusion_pytorch_model", "consolidated", "adapter_model"});
 }
@@ -159,8 +169,9 @@ std::optional<std::string> safetensors_stem_of(std::string_view name) {
 bool is_training_state(std::string_view name) {
   const std::string_view stem = name.substr(0, name.find('.'));
   const std::string_view unnumbered = stem.substr(0, stem.find_last_not_of("0123456789_-") + 1);
-  return starts_with_any(name, {"optimizer", "rng_state", "training_args", "pytorch_model_fsdp"}) ||
-         is_one_of(unnumbered, {"scheduler", "scaler", "cal_data"}) ||
+  return starts_with_any(name, {"optimizer", "optim_", "optim.", "rng_state", "extra_state_",
+                                "training_args", "pytorch_model_fsdp"}) ||
+         name == "meta.pt" || is_one_of(unnumbered, {"scheduler", "scaler", "cal_data"}) ||
          ends_with_any(stem, {"model_states", "optim_states"}) ||
          (stem.ends_with("_states") && has_shard_extension(name));
 }
@@ -170,11 +181,13 @@ bool is_training_record(std::string_view given, bool is_folder) {
   if (is_folder) {
     return is_one_of(name, {"wandb", "mlruns", "runs", "logs", "lightning_logs", "swanlog",
                             "tensorboard", "__pycache__"}) ||
-           starts_with_any(name, {"global_step", "checkpoint-"});
+           starts_with_any(name,
+                           {"global_step", "checkpoint-", "optimizer_", "pytorch_model_fsdp_"});
   }
-  return is_one_of(name, {"trainer_state.json", "trainer_log.jsonl", "log.txt"}) ||
+  return is_one_of(name, {"trainer_state.json", "trainer_log.jsonl", "log.txt", "fsdp_config.json",
+                          "latest"}) ||
          contains(name, ".log.") || ends_with_any(name, {".log", ".out", ".err"}) ||
-         starts_with_any(name, {"random_states", "events.out.tfevents", "wandb-"});
+         starts_with_any(name, {"random_states", "events.out.tfevents", "wandb-", "zero_to_"});
 }
 
 std::optional<std::string_view> unfinished_download_of(std::string_view name) {

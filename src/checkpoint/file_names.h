@@ -70,6 +70,9 @@ struct WeightsName {
 /// Nothing unless `name` is that of a shard or a shard index.
 std::optional<WeightsName> parse_weights_name(std::string_view name);
 
+/// The same, or else for `STEM.bin`, its shards and its index: their names as safetensors.
+std::optional<WeightsName> parse_any_weights_name(std::string_view name);
+
 bool is_standard_stem(std::string_view stem);
 
 /// The name of shard `number` (from 1) of `count`.

@@ -15,7 +15,7 @@ namespace unquant {
 namespace {
 
 WeightsName parsed(std::string_view name) {
-  return parse_weights_name(name).value_or(WeightsName{});
+  return parse_any_weights_name(name).value_or(WeightsName{});
 }
 
 /// By stem, then by number, so that shard 10 follows shard 9 however they are padded.
@@ -336,10 +336,12 @@ namespace {
 /// The index that lists the file. One that ought to, but does not parse, is reported.
 std::optional<Index> find_index(const Store& store, const Path& folder, const std::string& own_name,
                                 Findings& findings) {
-  const WeightsName own = parse_weights_name(own_name).value_or(WeightsName{});
+  const WeightsName own = parsed(own_name);
   for (const std::string& name : store.list(folder)) {
-    const auto parts = parse_weights_name(name);
-    if (!parts || !parts->is_index || name.starts_with('.')) continue;
+    const auto parts = parse_any_weights_name(name);
+    if (!parts || has_shard_extension(own_name) != parse_weights_name(name).has_value() ||
+        !parts->is_index || name.starts_with('.'))
+      continue;
     Findings faults;
     std::optional<Index> index = read_index(store, tidy(folder / name), faults);
     const bool lists_it = index && std::ranges::count(index->shards, own_name) > 0;
@@ -363,7 +365,7 @@ std::map<size_t, Shard> open_sound_neighbours(const Store& store, const Index& i
     positions.push_back(i);
     paths.push_back(std::move(path));
   }
-  std::vector<ShardWithFaults> opened = open_shards_apart(store, paths, 1, Policy{});
+  std::vector<ShardWithFaults> opened = open_shards_apart(store, paths, {}, Policy{});
   std::map<size_t, Shard> neighbours;
   for (size_t i = 0; i < opened.size(); ++i) {
     if (opened[i].is_sound) neighbours.emplace(positions[i], std::move(opened[i].shard));
@@ -412,8 +414,9 @@ void gather_with_index(const Store& store, WeightSet& set, const Index& index, c
 }  // namespace
 
 std::optional<Path> gather_lone_file(const Store& store, WeightSet& set, const Path& path,
-                                     const Path& folder, Findings& findings) {
-  set.shards.push_back(open_shard(store, path, findings));
+                                     const Path& folder, const OpenOptions& options,
+                                     Findings& findings) {
+  set.shards.push_back(open_shard(store, path, findings, options));
   const std::optional<Index> index = find_index(store, folder, path.filename().string(), findings);
   if (!index) {
     gather_tensors(set, nullptr, folder, findings);

@@ -13,10 +13,10 @@
 namespace unquant {
 
 struct SetFiles {
-  std::string stem;
-  std::string variant;
-  std::optional<Index> index;
-  std::vector<std::string> shards;  ///< Those that exist, relative to the folder, in order.
+  std::string stem{};
+  std::string variant{};
+  std::optional<Index> index{};
+  std::vector<std::string> shards{};  ///< Those that exist, relative to the folder, in order.
   bool complete = true;
   bool stray = false;
   bool accessory = false;
@@ -35,6 +35,7 @@ std::vector<SetFiles> sort_into_sets(const Store& store, const Path& folder,
 /// Fills `set` with the tensors of the file `path` in `folder`. If an index there lists the file,
 /// borrows those of its other shards, and returns that index's path.
 std::optional<Path> gather_lone_file(const Store& store, WeightSet& set, const Path& path,
-                                     const Path& folder, Findings& findings);
+                                     const Path& folder, const OpenOptions& options,
+                                     Findings& findings);
 
 }  // namespace unquant

@@ -12,17 +12,25 @@ namespace {
 constexpr u64 most_readers = 4;
 constexpr u64 least_shards_per_reader = 8;
 
+Header read_shard_header(const Input& file, const OpenOptions& options, Findings& findings) {
+  const Container& container = container_of(file);
+  // The checker of safetensors says what any other file is instead.
+  return container.read_header ? container.read_header(file, options, findings)
+                               : read_header(file, findings);
+}
+
 }  // namespace
 
-Shard open_shard(const Store& store, const Path& path, Findings& findings) {
+Shard open_shard(const Store& store, const Path& path, Findings& findings,
+                 const OpenOptions& options) {
   check_interrupt();
   Shard shard{store.open(path, Store::Content::weights), {}};
-  shard.header = read_header(*shard.file, findings);
+  shard.header = read_shard_header(*shard.file, options, findings);
   return shard;
 }
 
 std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<const Path> paths,
-                                               u64 threads, const Policy& policy) {
+                                               const OpenOptions& options, const Policy& policy) {
   std::vector<ShardWithFaults> opened(paths.size());
   bool any_far = false;
   for (size_t i = 0; i < paths.size(); ++i) {
@@ -31,23 +39,24 @@ std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<con
     any_far = any_far || is_far(opened[i].shard.file->medium());
   }
   const u64 readers =
-      any_far ? far_readers
-              : std::min<u64>({threads, paths.size() / least_shards_per_reader, most_readers});
+      any_far
+          ? far_readers
+          : std::min<u64>({options.threads, paths.size() / least_shards_per_reader, most_readers});
   for_each_in_parallel(paths.size(), readers, [&](u64 i) {
     check_interrupt();
     Findings faults(policy);
-    opened[i].shard.header = read_header(*opened[i].shard.file, faults);
+    opened[i].shard.header = read_shard_header(*opened[i].shard.file, options, faults);
     opened[i].faults = faults.all();
     opened[i].is_sound = !faults.failed();
   });
   return opened;
 }
 
-std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
-                               Findings& findings) {
+std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths,
+                               const OpenOptions& options, Findings& findings) {
   std::vector<Shard> shards;
   shards.reserve(paths.size());
-  for (ShardWithFaults& opened : open_shards_apart(store, paths, threads, findings.policy())) {
+  for (ShardWithFaults& opened : open_shards_apart(store, paths, options, findings.policy())) {
     for (Finding& fault : opened.faults) findings.add(std::move(fault));
     shards.push_back(std::move(opened.shard));
   }
@@ -138,7 +147,7 @@ bool interrupts_a_row(const StoredTensor& tensor, u64 cut, u64 end) {
 
 std::optional<Finding> find_cut(const Shard& shard) {
   const Header& header = shard.header;
-  if (!header.complete || header.tensors.empty()) return std::nullopt;
+  if (!header.complete || header.tensors.empty() || header.data_offset == 0) return std::nullopt;
   const u64 end = header.tensors.back().offset + header.tensors.back().bytes;
   if (end - header.data_offset <= least_tail || end_of_values(shard, end)) return std::nullopt;
 

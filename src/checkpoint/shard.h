@@ -16,15 +16,16 @@ struct ShardWithFaults {
   bool is_sound = false;
 };
 
-Shard open_shard(const Store& store, const Path& path, Findings& findings);
+Shard open_shard(const Store& store, const Path& path, Findings& findings,
+                 const OpenOptions& options = {});
 
-/// Reads the headers on up to `threads` threads (more for remote files), keeping faults by shard.
+/// Reads the headers on several threads (more for remote files), keeping faults by shard.
 std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<const Path> paths,
-                                               u64 threads, const Policy& policy);
+                                               const OpenOptions& options, const Policy& policy);
 
 /// Like `open_shards_apart`, but reports the faults to `findings` in the order of `paths`.
-std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths, u64 threads,
-                               Findings& findings);
+std::vector<Shard> open_shards(const Store& store, std::span<const Path> paths,
+                               const OpenOptions& options, Findings& findings);
 
 // Finding a download that was cut off after its space was reserved, so that it ends in zeros.
 //

@@ -238,6 +238,19 @@ void SideFiles::update_nested_processors(const SideFiles& later) {
   }
 }
 
+void SideFiles::take_trained_settings(const Path& name, const Json& trained,
+                                      std::string_view inside) {
+  const Json config = json(name);
+  const Json& before = inside.empty() ? config : config[inside];
+  if (!before.is_object()) return;
+  for (const char* key :
+       {"rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings", "bos_token_id",
+        "eos_token_id", "pad_token_id", "id2label", "label2id", "problem_type"}) {
+    if (!trained[key].is_null() && trained[key] != before[key])
+      set_member(name, key, trained[key].on_one_line(), inside);
+  }
+}
+
 void SideFiles::overlay(const SideFiles& later) {
   const bool had_template_file = has(SideGroup::chat_template);
   const Json earlier_template =

@@ -77,6 +77,9 @@ class SideFiles {
   /// object that it has under the key `inside`.
   void set_member(const Path& name, std::string_view key, std::string_view value,
                   std::string_view inside = {});
+  /// Gives the config `name`, or its object `inside`, the settings of `trained` that change what
+  /// the same weights compute. The rest of a trainer's config describes the run, such as its cache.
+  void take_trained_settings(const Path& name, const Json& trained, std::string_view inside = {});
   void remove(const Path& name) { files_.erase(name); }
   void remove_folder(const Path& folder);
 

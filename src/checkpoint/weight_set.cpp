@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "container/training.h"
 #include "storage/files.h"
 
 namespace unquant {
@@ -17,15 +18,21 @@ void add_tensor(WeightSet& set, const StoredTensor& tensor) {
   if (set.position.insert(tensor.name).second) set.tensors.push_back(&tensor);
 }
 
-/// PyTorch's HuggingFaceStorageWriter gives each rank a file, with its piece of every tensor.
-bool holds_pieces(const Shard& shard) {
-  return shard.header.metadata.contains("DCP_SHARDING_INFO");
+void join_pieces(WeightSet& set, Findings& findings) {
+  set.was_in_pieces = true;
+  if (findings.policy().judges_loading()) check_for_cut_downloads(set.shards, findings);
+  try {
+    join_safetensors_pieces(set.shards);
+  } catch (const Error& error) {
+    report_unreadable(error, findings);
+    for (Shard& shard : set.shards) shard.header = {};
+  }
 }
 
 void gather_without_index(WeightSet& set, Findings& findings) {
   for (const Shard& shard : set.shards) {
     for (const StoredTensor& tensor : shard.header.tensors) {
-      if (const StoredTensor* first = set.find(tensor.name); first && !holds_pieces(shard)) {
+      if (const StoredTensor* first = set.find(tensor.name); first) {
         findings.add(Code::duplicate_tensor, tensor.location(), "tensor {} is in both {} and {}{}",
                      quote(tensor.name), file_name(*first), file_name(tensor),
                      set.container->is_self_contained
@@ -124,10 +131,17 @@ class IndexedGathering {
     for (const StoredTensor* tensor : ordered) add_tensor(set_, *tensor);
   }
 
+  bool is_unreadable(const Index::Entry& entry) const {
+    const Shard* shard = shards_[entry.shard];
+    return shard && std::ranges::any_of(shard->header.unreadable, [&](const Finding& finding) {
+             return finding.location.tensor == entry.tensor;
+           });
+  }
+
   void report_missing() {
     for (size_t i = 0; i < found_.size(); ++i) {
       const Index::Entry& entry = index_.entries[i];
-      if (found_[i] || set_.find(entry.tensor)) continue;
+      if (found_[i] || set_.find(entry.tensor) || is_unreadable(entry)) continue;
       set_.unavailable.insert(entry.tensor);
       set_.extent = WeightSet::Extent::damaged;
       const Shard* shard = shards_[entry.shard];
@@ -200,17 +214,16 @@ Finding missing_tensor_finding(const Index& index, const Index::Entry& entry) {
 }
 
 void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Findings& findings) {
+  if (std::ranges::any_of(set.shards, holds_pieces)) {
+    index = nullptr;
+    if (std::ranges::any_of(set.shards, [](const Shard& each) { return !each.header.complete; }))
+      set.extent = WeightSet::Extent::damaged;
+    join_pieces(set, findings);
+  }
   size_t count = 0;
   for (const Shard& shard : set.shards) {
     count += shard.header.tensors.size();
     if (!shard.header.complete) set.extent = WeightSet::Extent::damaged;
-    if (!holds_pieces(shard)) continue;
-    set.extent = WeightSet::Extent::damaged;
-    findings.add(Code::partial_tensors, {shard.file->path()},
-                 "it holds one rank's pieces of the tensors, as PyTorch's HuggingFaceStorageWriter "
-                 "saves them; "
-                 "join all ranks' files with consolidate_safetensors_files, or save with "
-                 "enable_consolidation=True");
   }
   set.position.reserve(count);
   if (index) {

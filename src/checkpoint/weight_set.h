@@ -38,7 +38,9 @@ struct WeightSet {
 
   const Container* container = &safetensors_container();
   ModelKeys keys;
-  bool has_original = false;  ///< --like was given; `config` is its config, unquantized.
+  bool widens_floats = false;  ///< As `ModelFiles` has it.
+  bool was_in_pieces = false;  ///< Its tensors' whole shapes are only inferred from their pieces.
+  bool has_original = false;   ///< --like was given; `config` is its config, unquantized.
 
   std::vector<Shard> shards;
   std::vector<Shard> borrowed_shards;  ///< Searched for scales, but not part of the set.

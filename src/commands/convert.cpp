@@ -93,9 +93,9 @@ DeliveryOptions ConvertOptions::delivery() const {
 std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
                                     ModelLoader& loader, Findings& findings, MergeReport& report) {
   std::vector<Adapter> adapters;
-  for (const Path& path : options.adapters) {
-    refuse_adapter_as_destination(path, options.destination);
-    if (auto adapter = open_adapter(path, model.checkpoint, findings))
+  for (const AdapterChoice& choice : options.adapters) {
+    refuse_adapter_as_destination(choice.path, options.destination);
+    if (auto adapter = open_adapter(choice, model.checkpoint, findings))
       adapters.push_back(std::move(*adapter));
   }
   for (Adapter& adapter : adapters) {
@@ -129,6 +129,8 @@ void refuse_unfitting_config(const Config& config, const MergeReport& merge, Fin
 void convert(const ConvertOptions& options, Findings& findings, Progress& progress,
              ConvertReport& report) {
   refuse_bad_destination(options.source, options.destination);
+  if (const auto& base = options.model.source.like)
+    refuse_bad_destination(*base, options.destination);
   ModelLoader loader(options.loading());
   const auto model = loader.load(options.source, findings);
   const auto adapters = merge_adapters(options, *model, loader, findings, report.merge);

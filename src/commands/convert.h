@@ -8,7 +8,7 @@ namespace unquant {
 
 struct ConvertOptions : OutputOptions {
   Path source;
-  std::vector<Path> adapters;  ///< Merged in this order.
+  std::vector<AdapterChoice> adapters;  ///< Merged in this order.
   ModelOptions model;
   Resources resources;
   std::optional<Share> share;

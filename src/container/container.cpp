@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "base/threads.h"
 #include "container/gguf.h"
 #include "container/safetensors.h"
+#include "container/training.h"
 
 namespace unquant {
 
@@ -17,18 +19,17 @@ std::string StoredTensor::type_text() const {
 }
 
 std::span<const Container> containers() {
-  static const std::vector<Container> table{safetensors_row(), gguf_row()};
+  static const std::vector<Container> table{safetensors_row(), gguf_row(),       torch_save_row(),
+                                            dcp_row(),         rank_files_row(), deepspeed_row()};
   return table;
 }
 
 const Container& safetensors_container() { return containers().front(); }
 
-std::string container_names(bool only_self_contained) {
+std::string container_names() {
   std::vector<std::string> names;
-  for (const Container& container : containers()) {
-    if (container.is_self_contained || !only_self_contained) names.emplace_back(container.name);
-  }
-  return join(names, " and ");
+  for (const Container& container : containers()) names.emplace_back(container.name);
+  return join(std::span(names).first(names.size() - 1)) + " and " + names.back();
 }
 
 const Container* container_named(std::string_view name) {
@@ -40,15 +41,55 @@ const Container* container_named(std::string_view name) {
   return nullptr;
 }
 
-const Container& container_of(const Store& store, const Path& path) {
-  const Container* named = container_named(path.native());
+const Container& container_of(const Input& file) {
+  const Container* named = container_named(file.path());
   if (named == &safetensors_container()) return *named;
-  const auto file = store.open(path, Store::Content::other);
-  const std::string start = file->read_text(0, std::min<u64>(file->size(), 9));
+  const std::string start = file.read_text(0, std::min<u64>(file.size(), 9));
   for (const Container& container : containers()) {
-    if (container.starts_like(start)) return container;
+    if (container.starts_like && container.starts_like(start)) return container;
+  }
+  const std::string name = Path(file.path()).filename().string();
+  for (const Container& container : containers()) {
+    if (container.read_header && container.find && container.find({&name, 1})) return container;
   }
   return named ? *named : safetensors_container();
+}
+
+const Container& container_of(const Store& store, const Path& path) {
+  const std::string name = path.filename().string();
+  for (const Container& container : containers()) {
+    if (container.open && container.find && container.find({&name, 1})) return container;
+  }
+  return container_of(*store.open(path, Store::Content::other));
+}
+
+void report_unreadable(const Error& error, Findings& findings) {
+  rethrow_if_fatal(error);
+  Finding finding = error.finding();
+  finding.fatal = true;
+  findings.add(std::move(finding));
+}
+
+bool stays_inside(std::string_view relative_path) {
+  const Path path(relative_path);
+  return !relative_path.empty() && relative_path.find('\0') == std::string_view::npos &&
+         path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+const Input& open_needed(const Store& store, const Path& path, std::string_view what,
+                         ModelFiles& files) {
+  check_interrupt();
+  if (!store.is_file(path)) {
+    fail(Code::missing_shard, {path.string()},
+         "this file, with {}, is missing; copy it from the machine that saved it", what);
+  }
+  files.shards.push_back({store.open(path, Store::Content::weights), {.complete = true}});
+  return *files.shards.back().file;
+}
+
+u64 header_readers(const Input& file, u64 threads) {
+  constexpr u64 most_local_readers = 4;  // Parsing a header takes several times its size.
+  return is_far(file.medium()) ? far_readers : std::min(threads, most_local_readers);
 }
 
 }  // namespace unquant

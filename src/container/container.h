@@ -12,11 +12,14 @@
 #include "base/dtype.h"
 #include "base/finding.h"
 #include "base/shape.h"
+#include "container/zip.h"
 #include "storage/store.h"
 
 namespace unquant {
 
 using Metadata = std::map<std::string, std::string, std::less<>>;
+
+class Assembly;
 
 struct StoredTensor {
   std::string name;
@@ -28,6 +31,11 @@ struct StoredTensor {
 
   /// For a tensor of quantized blocks. Its `dtype` is then U8, and its last axis counts bytes.
   const BlockType* blocks = nullptr;
+
+  /// Set if its values are not one run of a real file. It is then what `file` points to.
+  std::shared_ptr<const Assembly> assembly{};
+  /// Set too if they are one run with the last two axes swapped, which kernels undo fastest.
+  std::shared_ptr<const StoredTensor> transposed{};
 
   size_t rank() const { return shape.size(); }
   u64 elements() const { return element_count(shape); }
@@ -42,10 +50,16 @@ struct StoredTensor {
 };
 
 struct Header {
-  std::vector<StoredTensor> tensors;  ///< By offset.
-  Metadata metadata;
-  u64 data_offset = 0;
+  std::vector<StoredTensor> tensors{};  ///< In the order in which they are best read.
+  Metadata metadata{};
+  u64 data_offset = 0;    ///< 0 unless the file ends in its tensors' data, back to back.
   bool complete = false;  ///< No entry had to be left out.
+
+  // The rest is for files that hold more than a model's tensors.
+  std::string state_dict{};  ///< The path of the dict that was chosen among their objects.
+  std::vector<std::string> skipped{};  ///< That dict's values that are no tensors.
+  std::vector<Finding> unreadable{};   ///< One for each tensor of a kind that cannot be read.
+  std::vector<SummedBytes> summed{};   ///< What the tensors are read from, with checksums.
 };
 
 /// An open file of weights and its checked header.
@@ -92,40 +106,67 @@ struct ModelFiles {
   std::vector<Shard> shards;
   ModelKeys keys;
   bool complete = true;  ///< If not, the reason has been reported.
+  /// Its weights are F32 masters, so its other floats become F32 too unless a type is asked for.
+  bool widens_floats = false;
+  Path side_folder;  ///< A subfolder that may hold the config and the tokenizer.
+};
+
+struct OpenOptions {
+  std::optional<std::string> state_dict{};
+  u64 threads = 1;
+  /// The file was found in a folder, so what its name says of the other files there must be true.
+  bool among_others = false;
 };
 
 struct Container {
   std::string_view name;
-  std::vector<std::string_view> extensions;  ///< In lower case.
+  std::vector<std::string_view> extensions{};  ///< In lower case; only those that are its alone.
 
   /// Whether a file that starts with these nine bytes, or with fewer, is one.
-  bool (*starts_like)(std::string_view start);
+  bool (*starts_like)(std::string_view start) = nullptr;
 
-  // These two are null for safetensors, whose files an index groups; see checkpoint/set_files.h.
+  /// For a container whose files each stand alone, and are grouped by an index. Reports every
+  /// fault, and returns the tensors that are sound. The others have `open` instead.
+  Header (*read_header)(const Input& file, const OpenOptions& options,
+                        Findings& findings) = nullptr;
 
-  /// A text that is the same for the names of all files of one model.
+  /// For a container that training leaves: the name from which to open it, if a folder with these
+  /// names holds one.
+  std::optional<std::string> (*find)(std::span<const std::string> names) = nullptr;
+
+  /// For one with an extension: a text that is the same for the names of all files of one model.
   std::string (*model_of)(const std::string& name) = nullptr;
-  /// Opens the file at `path`, and the others of its model. If it was chosen `among_others`, what
-  /// its name says of those must be true.
-  ModelFiles (*open)(const Store& store, const Path& path, bool among_others,
-                     Findings& findings) = nullptr;
+
+  /// Opens the file at `path`, and the others of its model. It may report faults, or throw one.
+  void (*open)(const Store& store, const Path& path, const OpenOptions& options, Findings& findings,
+               ModelFiles& files) = nullptr;
 
   /// The file holds the model's settings and tokenizer, under names of its own, and states the type
   /// of every tensor. A config beside it does not describe it, and --like names one that does.
   bool is_self_contained = false;
+  bool (*has_foreign_name)(const StoredTensor* tensor) = nullptr;  ///< One of those names.
 };
 
 std::span<const Container> containers();
 const Container& safetensors_container();
 
-/// For a message: "a and b".
-std::string container_names(bool only_self_contained = false);
+/// For a message: "a, b and c".
+std::string container_names();
 
 /// The container whose extension `name` has, in any case; or null.
 const Container* container_named(std::string_view name);
 
-/// The one as which a file is read. Its first bytes count for more than its name, unless that is
-/// the name of a safetensors file.
+/// The one as which a file is read. Its first bytes count for more than its extension, unless that
+/// is the one of safetensors.
+const Container& container_of(const Input& file);
+
+/// The same, but the name of one of a checkpoint's several files stands for them all.
 const Container& container_of(const Store& store, const Path& path);
+
+/// Reports why a file could not be read, as an error under any policy.
+void report_unreadable(const Error& error, Findings& findings);
+
+/// Whether a path that a file states leads to somewhere in that file's folder.
+bool stays_inside(std::string_view relative_path);
 
 }  // namespace unquant

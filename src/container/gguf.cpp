@@ -584,10 +584,16 @@ Container gguf_row() {
             return part ? part->of_part(1) : name;
           },
       .open =
-          [](const Store& store, const Path& path, bool among_others, Findings& findings) {
-            return GgufGathering(store, path, findings).run(among_others);
+          [](const Store& store, const Path& path, const OpenOptions& options, Findings& findings,
+             ModelFiles& files) {
+            files = GgufGathering(store, path, findings).run(options.among_others);
           },
       .is_self_contained = true,
+      .has_foreign_name =
+          [](const StoredTensor* tensor) {
+            return tensor->name == "token_embd.weight" ||
+                   contains("." + tensor->name + ".", ".blk.");
+          },
   };
 }
 

@@ -6,16 +6,10 @@
 #include "base/json_document.h"
 #include "base/json_writer.h"
 #include "base/text.h"
-#include "storage/files.h"
+#include "container/container.h"
 
 namespace unquant {
 namespace {
-
-bool stays_inside(std::string_view shard) {
-  const Path path(shard);
-  return !shard.empty() && shard.find('\0') == std::string_view::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
-}
 
 std::optional<Index> parse_or_throw(std::string text, const std::string& path, Findings& findings) {
   using simdjson::SUCCESS;

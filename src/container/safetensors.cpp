@@ -19,7 +19,7 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
   }
   if (start.starts_with("GGUF")) return "this is a GGUF file, not safetensors; rename it to .gguf";
   if (start.starts_with("PK\x03\x04")) {
-    return "this is a zip archive, as torch.save writes; save it again with safetensors";
+    return "this is a zip archive, not safetensors; if torch.save wrote it, rename it to .pt";
   }
   // A header length can start with these two bytes too, but its top half is zero.
   const bool small_number =
@@ -27,7 +27,7 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
   const bool framed = start.size() > 2 && start[2] == '\x95';
   if (start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 &&
       (!small_number || framed)) {
-    return "this is a Python pickle, as torch.save writes; save it again with safetensors";
+    return "this is a Python pickle, not safetensors; if torch.save wrote it, rename it to .pt";
   }
   if (contains(start.substr(0, 8), std::string_view("\0", 1))) return std::nullopt;
 
@@ -364,7 +364,12 @@ Container safetensors_row() {
     return start.size() == 9 && start.substr(4, 4) == std::string(4, '\0') &&
            (start[8] == '{' || is_json_space(start[8]));
   };
-  return {"safetensors", {".safetensors", ".sft"}, starts_like};
+  return {"safetensors",
+          {".safetensors", ".sft"},
+          starts_like,
+          [](const Input& file, const OpenOptions&, Findings& findings) {
+            return read_header(file, findings);
+          }};
 }
 
 Header read_header(const Input& file, Findings& findings) {

@@ -100,12 +100,14 @@ class Recognizer {
     result_.findings = std::move(refusals);
     if (result_.findings.empty()) recognize_weights();
     scope_.for_each_unclaimed([&](const StoredTensor& tensor) {
-      if (weights_.is_of_model(tensor)) list_for(tensor).emplace_back(tensor);
+      if (weights_.is_of_model(tensor)) list_for(tensor).push_back(as_stored(tensor));
     });
     if (rearrange_ && !about_.keeps_stored_names) rearrange_(about_, result_);
     put_in_order();
     check_clashes();
     check_foreign_names();
+    for (const Shard& shard : weights_.shards)
+      std::ranges::copy(shard.header.unreadable, std::back_inserter(result_.findings));
     return std::move(result_);
   }
 
@@ -114,6 +116,12 @@ class Recognizer {
   void report(Code code, Location location, fmt::format_string<Args...> message, Args&&... args) {
     result_.findings.push_back(
         make_finding(code, std::move(location), message, std::forward<Args>(args)...));
+  }
+
+  static OutputTensor as_stored(const StoredTensor& tensor) {
+    const bool has_kernel = is_dense_float(tensor.dtype) && tensor.dtype != DType::F64;
+    return tensor.transposed && has_kernel ? transpose(OutputTensor(*tensor.transposed))
+                                           : OutputTensor(tensor);
   }
 
   void recognize_weights() {
@@ -241,21 +249,15 @@ class Recognizer {
   }
 
   void put_in_order() {
-    std::unordered_map<const Input*, size_t> shard_number;
-    for (const Shard& shard : weights_.shards)
-      shard_number.emplace(shard.file.get(), shard_number.size());
-    // Within a shard, stored tensors lie in memory in the order of their offsets.
-    std::vector<std::tuple<size_t, const StoredTensor*, OutputTensor*>> order;
+    std::vector<std::pair<size_t, OutputTensor*>> order;
     order.reserve(result_.tensors.size());
-    for (OutputTensor& tensor : result_.tensors) {
-      const StoredTensor& codes = tensor.first_codes();
-      order.emplace_back(shard_number[codes.file], &codes, &tensor);
-    }
+    for (OutputTensor& tensor : result_.tensors)
+      order.emplace_back(weights_.position.find(tensor.first_codes().name).value_or(0), &tensor);
     if (std::ranges::is_sorted(order)) return;
     std::ranges::sort(order);
     std::vector<OutputTensor> sorted;
     sorted.reserve(order.size());
-    for (const auto& entry : order) sorted.push_back(std::move(*std::get<2>(entry)));
+    for (const auto& entry : order) sorted.push_back(std::move(*entry.second));
     result_.tensors = std::move(sorted);
   }
 

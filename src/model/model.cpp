@@ -6,6 +6,7 @@
 #include "architecture/rearranging.h"
 #include "model/contradictions.h"
 #include "model/experts.h"
+#include "model/like.h"
 #include "model/selection.h"
 #include "model/settings.h"
 
@@ -160,6 +161,33 @@ void pass_on_expert_fault(Finding finding, const WeightSet& weights, Findings& f
                validating && stored_form_is_fine ? Severity::warning : Severity::error);
 }
 
+/// Reports a difference between a source and its base, which `inspect` only mentions.
+void pass_on_difference(Finding finding, Findings& findings) {
+  const Policy& policy = findings.policy();
+  const bool is_accepted = policy.purpose == Policy::Purpose::describe ||
+                           (!finding.firm && policy.allowed.contains(finding.code));
+  finding.fatal = !is_accepted;
+  findings.add(std::move(finding), is_accepted ? Severity::warning : Severity::error);
+}
+
+/// The one that most of the set's values have.
+DType main_float_type(const ModelSet& set) {
+  std::map<DType, u64> counts{{DType::BF16, 0}, {DType::F16, 0}, {DType::F32, 0}};
+  for (const OutputTensor& tensor : set.tensors) {
+    if (counts.contains(tensor.stored_dtype())) counts[tensor.stored_dtype()] += tensor.units();
+  }
+  return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })
+      ->first;
+}
+
+/// For a set whose config has changed since its tensors were recognised.
+void describe_again(ModelSet& set, size_t tensor_count) {
+  Findings repeated;
+  set.description = std::make_unique<const Description>(*set.weights, repeated);
+  set.schema =
+      Schema::of(set.weights->config.model, std::max(tensor_count, set.base->tensors.size()));
+}
+
 }  // namespace
 
 const Names& known_assumptions() {
@@ -179,32 +207,109 @@ ModelLoader::ModelLoader(const ModelOptions& options)
   options_.source.quantizer_files = vocabulary().settings_files;
 }
 
-std::unique_ptr<Model> ModelLoader::load(const Path& source, Findings& findings) {
-  return load_with(renamer_, true, source, findings);
+std::unique_ptr<Model> ModelLoader::load(const Path& source, Findings& findings,
+                                         const Model* namesake) {
+  return load_as({renamer_, true, true, namesake}, source, findings);
 }
 
 std::unique_ptr<Model> ModelLoader::load_reference(const Path& source, Findings& findings) {
   Renamer none({});
   // The stored names of quantize's reference become those of the output.
-  return load_with(none, findings.policy().purpose == Policy::Purpose::compare, source, findings);
+  return load_as({none, findings.policy().purpose == Policy::Purpose::compare, false}, source,
+                 findings);
 }
 
-std::unique_ptr<Model> ModelLoader::load_with(Renamer& renamer, bool may_unwrap, const Path& source,
-                                              Findings& findings) {
+std::unique_ptr<Model> ModelLoader::load_as(const Role& role, const Path& source,
+                                            Findings& findings) {
   const bool saw_everything = std::exchange(saw_everything_, false);
+  SourceOptions options = options_.source;
+  if (!role.is_first) options.state_dict.reset();
   auto model = std::make_unique<Model>();
-  model->checkpoint = open_checkpoint(source, options_.source, findings);
-  saw_everything_ = saw_everything && !model->checkpoint.sets.empty();
-  for (WeightSet& weights : model->checkpoint.sets) {
-    saw_original_ |= weights.has_original;
+  model->checkpoint = open_checkpoint(source, options, findings);
+  std::deque<WeightSet>& sets = model->checkpoint.sets;
+  saw_everything_ = saw_everything && !sets.empty();
+  if (options.like && role.is_first && !sets.empty() && !sets.front().has_original &&
+      std::ranges::count(sets, WeightSet::Extent::damaged, &WeightSet::extent) == 0)
+    model->base = load_base(findings);
+
+  for (WeightSet& weights : sets) {
     for (const Family& family : families()) {
       if (family.fit_original && weights.has_original && weights.config.model.is_object())
         family.fit_original(weights, model->checkpoint.side_files, findings);
     }
-    model->sets.push_back(load_set(model->checkpoint, weights, renamer, may_unwrap, findings));
+    model->sets.push_back(load_set(*model, weights, role, findings));
     check_head(model->checkpoint, model->sets.back(), findings);
   }
+  if (model->base) add_rest_of_base(*model, findings);
   return model;
+}
+
+/// Null if it has faults. Whether it would load is beside the point, since the output is judged.
+std::unique_ptr<const Model> ModelLoader::load_base(Findings& findings) const {
+  const SourceOptions& source = options_.source;
+  ModelOptions options;
+  options.source.io = source.io;
+  options.source.store = source.store;
+  options.source.threads = source.threads;
+  options.source.destination = source.destination;
+  options.formats.assumptions = options_.formats.assumptions;
+  Findings own({.purpose = Policy::Purpose::compare, .allowed = findings.policy().allowed});
+  std::unique_ptr<const Model> base = ModelLoader(options).load(*source.like, own);
+  if (base->sets.empty()) {
+    fail(Code::usage, {source.like->string()},
+         "--like takes the base model with its weights, whose names and types the output gets");
+  }
+  for (Finding finding : own.all()) {
+    finding.fatal = true;
+    if (finding.severity == Severity::error) findings.add(std::move(finding));
+  }
+  return own.failed() ? nullptr : std::move(base);
+}
+
+void ModelLoader::follow_base(Recognition& found, ModelSet& set, WeightSet& weights,
+                              SideFiles& files, Findings& findings) {
+  const Policy& policy = findings.policy();
+  const std::string config(weights.config.model.source());
+  Following following =
+      follow_layout(found.tensors, weights, *set.base, set.schema.get(), files, policy);
+  if (weights.config.model.source() != config) describe_again(set, found.tensors.size());
+  for (Finding& finding : following.findings) {
+    if (selects(weights, finding.location.tensor)) pass_on_difference(std::move(finding), findings);
+  }
+  std::erase_if(following.from_base,
+                [&](const std::string& name) { return !selects(weights, name); });
+  set.from_base = std::move(following.from_base);
+}
+
+/// The base's side files, and its sets of weights that the source lacks, such as a codec.
+void ModelLoader::add_rest_of_base(Model& model, Findings& findings) {
+  SideFiles files = model.base->checkpoint.side_files;
+  for (const ModelSet& theirs : model.base->sets) {
+    const WeightSet& weights = *theirs.weights;
+    if (weights.stray || std::ranges::count(model.sets, &theirs, &ModelSet::base) > 0) continue;
+    ModelSet& set = model.sets.emplace_back();
+    set.weights = &weights;
+    set.base = &theirs;
+    describe_again(set, 0);
+    for (const OutputTensor& tensor : theirs.tensors) {
+      if (!selects(weights, tensor.name)) continue;
+      set.tensors.push_back(tensor);
+      set.from_base.push_back(tensor.name);
+    }
+    if (set.tensors.empty()) {
+      if (!weights.folder.empty()) files.remove_folder(weights.folder);
+      model.sets.pop_back();
+      continue;
+    }
+    pass_on_difference(
+        make_finding(
+            Code::not_in_dense, {weights.shards.front().file->path()},
+            "the weights of {} are only in the base; --allow not-in-dense copies them, and "
+            "--exclude {} leaves them out",
+            quote(weights.label()), shell_word(weights.qualified("*"))),
+        findings);
+  }
+  take_base_files(model.checkpoint.side_files, files);
 }
 
 void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
@@ -229,8 +334,9 @@ void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
   if (missing && (policy.validating() || !missing->mild)) findings.add(*missing);
 }
 
-ModelSet ModelLoader::load_set(const Checkpoint& checkpoint, const WeightSet& weights,
-                               Renamer& renamer, bool may_unwrap, Findings& findings) {
+ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& role,
+                               Findings& findings) {
+  Checkpoint& checkpoint = model.checkpoint;
   ModelSet set;
   set.weights = &weights;
   set.description = std::make_unique<const Description>(weights, findings);
@@ -246,16 +352,38 @@ ModelSet ModelLoader::load_set(const Checkpoint& checkpoint, const WeightSet& we
     if (family.restore) family.restore(*set.description, found, findings.policy());
   }
   set.prefers_f16 = found.prefers_f16;
-  rename_all(found, renamer);
-  std::vector<RenameRule> rules = renamer.rules();
+  const bool had_config = weights.config.model.is_object();
+  if (model.base && !refused) set.base = base_set_for(weights, checkpoint, *model.base);
+  if (set.base) {
+    take_base_config(weights, *set.base->weights, checkpoint.side_files);
+    describe_again(set, found.tensors.size());
+  } else if (model.base && !refused && !weights.stray && !weights.accessory) {
+    fail(Code::like_mismatch, {options_.source.like->string()},
+         "none of its {} is plainly the base of these weights; give --like the folder of one",
+         count_of(model.base->sets.size(), "model"));
+  }
+
+  rename_all(found, role.renamer);
+  std::vector<RenameRule> rules = role.renamer.rules();
   const Policy& policy = findings.policy();
-  if (may_unwrap && !policy.validating() && !policy.allowed.contains(Code::wrapper_prefix))
+  if (role.may_unwrap && (set.base || !policy.validating()) &&
+      !policy.allowed.contains(Code::wrapper_prefix))
     std::ranges::move(unwrap(found, weights, findings), std::back_inserter(rules));
 
-  set.had_split_experts = !refused && has_split_experts(found, *set.description);
+  // Only the source's own config can say how gate and up rows that take turns were cut.
+  set.had_split_experts = !refused && has_split_experts(found, *set.description) &&
+                          (had_config || !set.description->expert_layout()->alternating);
   std::vector<Finding> unfused;
   if (set.had_split_experts)
     unfused = settle_experts(found, *set.description, options_.formats, findings.policy());
+  if (set.base) follow_base(found, set, weights, checkpoint.side_files, findings);
+  const ModelSet* namesake =
+      role.namesake ? base_set_for(weights, checkpoint, *role.namesake) : nullptr;
+  if (namesake && namesake->refused.empty() &&
+      has_type_of(weights.config, namesake->weights->config)) {
+    for (Finding& finding : follow_names(found.tensors, *namesake))
+      found.findings.push_back(std::move(finding));
+  }
   set.embeddings = guess_embeddings(found.tensors, Dimensions(weights.config.model));
   if (unfused.empty() || !set.quantized) {
     for (Finding& finding :
@@ -312,12 +440,7 @@ bool ModelLoader::selects(const WeightSet& weights, const std::string& name) {
 void ModelLoader::finish(Findings& findings) const {
   // A glob may well have been meant for a tensor that could not be read.
   if (!saw_everything_) return;
-  if (options_.source.like && !saw_original_) {
-    findings.add(
-        Code::usage, {},
-        "--like gives a {0} model its config and names, but there is no {0} here; leave it out",
-        container_names(true));
-  }
+
   renamer_.report_unused(findings);
   selection_.report_unused(findings);
   for (size_t i = 0; i < pair_used_.size(); ++i) {
@@ -330,19 +453,36 @@ void ModelLoader::finish(Findings& findings) const {
 
 DType OutputTypes::decoded_type(const ModelSet& set) const {
   if (options_.dtype) return *options_.dtype;
+  if (set.base && !set.base->quantized) return main_float_type(*set.base);
+  if (set.base) return decoded_type(*set.base);
+  if (set.weights->widens_floats) return DType::F32;
   return set.prefers_f16 || set.weights->config.dtype() == DType::F16 ? DType::F16 : DType::BF16;
 }
 
 std::vector<DType> OutputTypes::of(const ModelSet& set) {
   const DType decoded = decoded_type(set);
+  std::unordered_map<std::string_view, DType> in_base;
+  if (set.base) {
+    const std::vector<DType> types = of(*set.base);
+    for (size_t i = 0; i < types.size(); ++i) {
+      if (is_dense_float(types[i]) && types[i] != DType::F64)
+        in_base[set.base->tensors[i].name] = types[i];
+    }
+  }
   std::vector<DType> types;
   types.reserve(set.tensors.size());
   for (const OutputTensor& tensor : set.tensors) {
     const DType stored = tensor.stored_dtype();
+    if (const auto same = in_base.find(tensor.name);
+        same != in_base.end() && holds_floats(tensor)) {
+      types.push_back(same->second);
+      continue;
+    }
     // Beside quantized weights, F32 is a publisher's choice: narrowing a router bias changes the
     // model.
-    const bool wanted =
-        options_.cast_all || (options_.dtype && !(stored == DType::F32 && set.quantized));
+    const bool wanted = options_.cast_all ||
+                        (set.base ? tensor.adapted() : set.weights->widens_floats) ||
+                        (options_.dtype && !(stored == DType::F32 && set.quantized));
     const bool kept = !tensor.quantized() && !keep_.empty() &&
                       keep_.match(tensor.name, set.weights->qualified(tensor.name));
     const bool cast = wanted && !kept && is_dense_float(stored);

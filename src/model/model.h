@@ -25,7 +25,8 @@ struct ModelOptions {
 /// Every KEY=VALUE that --assume takes.
 const Names& known_assumptions();
 
-/// One weight set: recognised, renamed, unwrapped, fused, checked and selected, in that order.
+/// One weight set: recognised, renamed, unwrapped, fused, laid out like its base, checked and
+/// selected, in that order.
 struct ModelSet {
   const WeightSet* weights = nullptr;
   std::unique_ptr<const Description> description;
@@ -48,11 +49,15 @@ struct ModelSet {
   Embeddings embeddings;
   std::vector<std::unique_ptr<const Constant>> constants;  ///< Parts of some of the tensors.
   std::optional<Coverage> coverage;  ///< Nothing unless a schema has judged the set.
+
+  const ModelSet* base = nullptr;      ///< The set of --like whose layout it has.
+  std::vector<std::string> from_base;  ///< The tensors that are copies of that set's.
 };
 
 struct Model {
   Checkpoint checkpoint;
   std::vector<ModelSet> sets;
+  std::unique_ptr<const Model> base;  ///< That of --like.
 };
 
 /// Opens one or more sources with the same options.
@@ -60,7 +65,9 @@ class ModelLoader {
  public:
   explicit ModelLoader(const ModelOptions& options);
 
-  std::unique_ptr<Model> load(const Path& source, Findings& findings);
+  /// With a `namesake`, the tensors that it has too get its names and its layout of experts.
+  std::unique_ptr<Model> load(const Path& source, Findings& findings,
+                              const Model* namesake = nullptr);
 
   /// Like `load`, for a model that others are compared with. Its tensors are not renamed.
   std::unique_ptr<Model> load_reference(const Path& source, Findings& findings);
@@ -71,10 +78,20 @@ class ModelLoader {
   void finish(Findings& findings) const;
 
  private:
-  std::unique_ptr<Model> load_with(Renamer& renamer, bool may_unwrap, const Path& source,
-                                   Findings& findings);
-  ModelSet load_set(const Checkpoint& checkpoint, const WeightSet& weights, Renamer& renamer,
-                    bool may_unwrap, Findings& findings);
+  /// How a source is to be read.
+  struct Role {
+    Renamer& renamer;
+    bool may_unwrap;
+    bool is_first;  ///< --like and --state-dict are only for the first source.
+    const Model* namesake = nullptr;
+  };
+
+  std::unique_ptr<Model> load_as(const Role& role, const Path& source, Findings& findings);
+  std::unique_ptr<const Model> load_base(Findings& findings) const;
+  ModelSet load_set(Model& model, WeightSet& weights, const Role& role, Findings& findings);
+  void follow_base(Recognition& found, ModelSet& set, WeightSet& weights, SideFiles& files,
+                   Findings& findings);
+  void add_rest_of_base(Model& model, Findings& findings);
   void check_head(const Checkpoint& checkpoint, const ModelSet& set, Findings& findings) const;
   void note_used_pairs(const WeightSet& weights);
 
@@ -83,7 +100,6 @@ class ModelLoader {
   Selection selection_;
   std::vector<bool> pair_used_;
   bool saw_everything_ = true;
-  bool saw_original_ = false;
 };
 
 struct TypeOptions {

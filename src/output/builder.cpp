@@ -107,6 +107,11 @@ std::vector<const ModelSet*> PlanBuilder::select_sets(const Model& model) {
   std::vector<const ModelSet*> sets;
   for (const ModelSet& set : model.sets) {
     plan_.summary.unselected += set.unselected;
+    for (const Shard& shard : set.weights->shards) {
+      const Header& header = shard.header;
+      if (!is_one_of(header.state_dict, {"", "."})) plan_.summary.state_dict = header.state_dict;
+      std::ranges::copy(header.skipped, std::back_inserter(plan_.summary.skipped));
+    }
     if (is_left_out(set)) {
       left_out_.push_back(set.weights);
     } else {

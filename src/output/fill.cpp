@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "base/threads.h"
+#include "container/assembly.h"
 #include "storage/output_file.h"
 
 namespace unquant {
@@ -27,7 +28,8 @@ std::set<const Input*> sources_of(const PlannedFile& file) {
   if (file.original) sources.insert(file.original.get());
   const Input* last = nullptr;
   for_each_source_tensor(file, [&](const StoredTensor& tensor) {
-    if (std::exchange(last, tensor.file) != tensor.file) sources.insert(tensor.file);
+    if (std::exchange(last, tensor.file) == tensor.file) return;
+    for_each_file(tensor, [&](const Input& source, u64 /*bytes*/) { sources.insert(&source); });
   });
   return sources;
 }
@@ -61,8 +63,10 @@ SourceHashes::SourceHashes(std::span<const PlannedFile* const> shards, const Res
     if (!any_listed) continue;
     for_each_source_tensor(*shard, [&](const StoredTensor& tensor) {
       // Its entry in the header has been read too.
-      if (counted.insert(&tensor).second)
-        needed[tensor.file] += tensor.bytes + tensor.name.size() + 80;
+      if (!counted.insert(&tensor).second) return;
+      for_each_file(tensor, [&](const Input& file, u64 bytes) {
+        needed[&file] += bytes + tensor.name.size() + 80;
+      });
     });
   }
 

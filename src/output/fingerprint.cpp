@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"
+#include "container/assembly.h"
 
 namespace unquant {
 namespace {
@@ -34,6 +35,10 @@ void add_header(PlanHash& hash, const Shard& shard) {
     hash.add(dtype_name(tensor.dtype));
     for (const u64 dimension : tensor.shape) hash.add(dimension);
     hash.add(tensor.offset);
+    for (const Piece& piece : tensor.assembly ? tensor.assembly->pieces() : std::span<Piece>()) {
+      hash.add(piece.offset);
+      for (const u64 stride : piece.strides) hash.add(stride);
+    }
   }
 }
 

@@ -17,13 +17,18 @@ std::string_view last_components(std::string_view name) {
   return dot == std::string_view::npos ? last_component(name) : name.substr(dot);
 }
 
+std::vector<const Checkpoint*> inputs_of(const Model& model) {
+  if (!model.base) return {&model.checkpoint};
+  return {&model.checkpoint, &model.base->checkpoint};
+}
+
 class Planner {
  public:
   Planner(const Model& model, const OutputOptions& options)
       : model_(model),
         options_(options),
         types_(options.types),
-        builder_(options, {&model.checkpoint}) {}
+        builder_(options, inputs_of(model)) {}
 
   Plan run(Findings& findings) {
     const std::vector<const ModelSet*> sets = builder_.select_sets(model_);
@@ -40,7 +45,7 @@ class Planner {
  private:
   /// Publishers keep a few vectors, such as router biases, in F32 beside 16-bit weights.
   void note_narrowed(const ModelSet& set, const ViewList& views, Findings& findings) const {
-    if (options_.types.cast_all) return;
+    if (options_.types.cast_all || set.base) return;
     u64 half_bytes = 0;
     u64 f32_bytes = 0;
     std::vector<std::string> narrowed;
@@ -92,10 +97,11 @@ class Planner {
         ++summary.kept_f32;
       any_changed |= !kept;
     }
-    if (any_changed) {
-      summary.decoded_types.insert(decoded_type);
-      if (set.weights->own_name.empty()) config_types_.emplace(set.weights->folder, decoded_type);
-    }
+    if (any_changed) summary.decoded_types.insert(decoded_type);
+    if ((any_changed || set.base) && set.weights->own_name.empty())
+      config_types_.emplace(set.weights->folder, decoded_type);
+    for (const std::string& name : set.from_base)
+      summary.from_base.push_back(set.weights->qualified(name));
     return views;
   }
 
@@ -110,7 +116,7 @@ class Planner {
   }
 
   std::string dense_config(const Path& name, const Json& config) const {
-    ConfigEdit edit{std::nullopt, !options_.types.dtype, vocabulary().model_keys};
+    ConfigEdit edit{std::nullopt, !options_.types.dtype && !model_.base, vocabulary().model_keys};
     if (const auto type = config_types_.find(name.parent_path()); type != config_types_.end())
       edit.dtype = type->second;
     return edit_config(config, edit);

@@ -65,7 +65,11 @@ struct PlanSummary {
   u64 unselected = 0;
   std::set<DType> decoded_types;
   u64 input_bytes = 0;
-  std::vector<std::string> skipped;  ///< Files and folders of the source that are not copied.
+  /// Files and folders of the source that are not copied, and a state dict's values that are no
+  /// tensors.
+  std::vector<std::string> skipped;
+  std::string state_dict;  ///< The path of the one that was read, if there was a choice.
+  std::vector<std::string> from_base;  ///< The tensors that --like has copied.
 };
 
 struct Plan {

@@ -19,6 +19,7 @@ modules = [
   'test_serving',
   'test_storage',
   'test_whole_models',
+  'adapter.test_image_loras',
   'adapter.test_known_bases',
   'adapter.test_merging',
   'adapter.test_refusals',
@@ -44,6 +45,9 @@ modules = [
   'remote.test_secrets',
   'remote.test_settings',
   'remote.test_versions',
+  'training.test_like',
+  'training.test_sharded',
+  'training.test_torch_save',
 ]
 
 # These also run under ThreadSanitizer.
@@ -53,6 +57,7 @@ with_threads = [
   'quantize.test_pipeline',
   'remote.test_hashes',
   'remote.test_reading',
+  'training.test_sharded',
 ]
 
 foreach module : modules

@@ -93,13 +93,6 @@ class Names(ProgramTest):
         misnamed = self.folder(checkpoint(load(source) | {"unembed.weight": ONE}, config))
         self.convert(misnamed, "--rename=unembed.*=lm_head.*")
 
-    def test_one_ranks_pieces(self):
-        piece = encode({"a": ONE}, {"format": "pt", "DCP_SHARDING_INFO": "{}"})
-        names = [f"shard-0000{rank}-model-00001-of-00001.safetensors" for rank in (1, 2)]
-        folder = self.folder(dict.fromkeys(names, piece))
-        for source in (folder, folder / names[0]):
-            self.refuse(source, "partial-tensors", "--allow=partial-tensors")
-
 
 class FileNames(ProgramTest):
     def test_weights_under_another_spelling_are_weights(self):
@@ -233,7 +226,7 @@ class WhatTravels(ProgramTest):
         self.assertEqual(self.names_in(dest), codec.keys())
 
     def test_neither_an_accessory_nor_training_state_stands_in_for_the_model(self):
-        root = {"config.json": LLAMA, "pytorch_model.bin": "weights"}
+        root = {"config.json": LLAMA, "tf_model.h5": "weights"}
         codec = {f"codec/{k}": v for k, v in checkpoint({"b": ONE}, {"model_type": "mimi"}).items()}
         for others in (codec, {"optimizer.safetensors": {"b": ONE}}):
             self.refuse(self.folder(root | others), "no-safetensors")

@@ -166,7 +166,7 @@ void check_adapter(FuzzedDataProvider& input) {
   check_release_files(*ModelLoader(options).load("/a", of_gate), of_gate);
   std::vector<Adapter> adapters;
   for (u64 i = 0; i < times; ++i) {
-    if (auto adapter = open_adapter("/a", model->checkpoint, findings))
+    if (auto adapter = open_adapter({"/a"}, model->checkpoint, findings))
       adapters.push_back(std::move(*adapter));
   }
   if (findings.failed()) return;

@@ -15,6 +15,7 @@ targets = [
   'remote',
   'schema',
   'side_files',
+  'training',
   'whole_model',
 ]
 foreach target : targets

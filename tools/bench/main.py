@@ -19,6 +19,7 @@ import integers
 import quantizing
 import report
 import storage
+import training
 from harness import BUILD, ROOT, Bench
 
 WORK = BUILD / "bench"
@@ -29,7 +30,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
         *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
-        *(quantizing.quantize, quantizing.quantizers),
+        *(quantizing.quantize, quantizing.quantizers, training.training, training.ranks),
         *(groups.non_finite, groups.kernels, gguf_blocks.ggml),
     )
 }

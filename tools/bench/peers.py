@@ -134,6 +134,33 @@ def model_free(scheme: str) -> Converter:
     )
 
 
+def torch_load() -> Converter:
+    def convert(source: Path, output: Path, _: int) -> None:
+        weights = torch.load(source / "pytorch_model.bin", mmap=True)
+        save_file(
+            {name: each.contiguous() for name, each in weights.items()},
+            output / "model.safetensors",
+        )
+
+    return convert
+
+
+def merge_fsdp() -> Converter:
+    from accelerate import PartialState
+    from accelerate.utils import merge_fsdp_weights
+
+    PartialState(cpu=True)
+    return lambda source, output, _: merge_fsdp_weights(source, output)
+
+
+def zero_to_fp32() -> Converter:
+    from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_fp32_state_dict
+
+    return lambda source, output, _: convert_zero_checkpoint_to_fp32_state_dict(
+        source, output, safe_serialization=True
+    )
+
+
 @dataclass(frozen=True)
 class Peer:
     package: str
@@ -150,6 +177,9 @@ PEERS = {
     "gptq": Peer("gptqmodel", gptq, ((1, 2),)),
     "nf4": Peer("bitsandbytes", nf4),
     "peft": Peer("peft", lora, ((1, 2),)),
+    "torch-load": Peer("torch", torch_load, ((1, 2),)),
+    "merge-fsdp": Peer("accelerate", merge_fsdp, ((1, 2),)),
+    "zero-to-fp32": Peer("deepspeed", zero_to_fp32, ((1, 2),)),
     "to-fp8": Peer("llmcompressor", lambda: model_free("FP8_BLOCK"), ((2, 2),)),
     "to-mxfp4": Peer("llmcompressor", lambda: model_free("MXFP4A16"), ((2, 2),)),
 }

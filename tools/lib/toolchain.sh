@@ -17,7 +17,7 @@ conda_packages=(
 needed_libraries=(
   CLI11:libcli11-dev fmt:libfmt-dev libhwy:libhwy-dev simdjson:libsimdjson-dev spdlog:libspdlog-dev
   libcurl:libcurl4-openssl-dev libcrypto:libssl-dev libpcre2-8:libpcre2-dev
-  libxxhash:libxxhash-dev catch2:catch2
+  libxxhash:libxxhash-dev zlib:zlib1g-dev catch2:catch2
 )
 
 # One build with Clang serves the fuzzers, and the tests under ASan and UBSan.

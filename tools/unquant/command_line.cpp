@@ -77,6 +77,8 @@ void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings&
                    names, [apply] { apply({""}); }, help)
                 ->disable_flag_override()
           : app.add_option(names, apply, help)->type_name(std::string(flag.value))->take_all();
+  // One such flag may be about the one before it, so they are applied in the order given.
+  if (flag.repeatable) option->trigger_on_parse();
   option->group(std::string(group.title));
 }
 

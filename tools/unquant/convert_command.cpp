@@ -25,6 +25,7 @@ class ConvertRun final : public WritingRun {
     json.field("kept", summary.kept.tensors);
     json.field("kept_f32", summary.kept_f32);
     json.field("dropped", summary.dropped);
+    json.field("from_base", summary.from_base);
     write_merge(json);
   }
 

@@ -54,17 +54,24 @@ FlagGroup overflow_flags() {
             [](Settings& s, Text v) { s.options.on_overflow = read_on_overflow(v); }}}};
 }
 
-FlagGroup gguf_flags() {
-  return {
-      "GGUF",
-      {{"like", "ORIGINAL", "For a GGUF language model: the folder with its config and tokenizer",
-        [](Settings& s, Text v) { s.options.model.source.like = v; }}}};
+FlagGroup like_flags() {
+  return {"Layout",
+          {{"like", "BASE", "Take the names, experts, types and side files of this checkpoint",
+            [](Settings& s, Text v) { s.options.model.source.like = v; }}}};
+}
+
+void set_strength(Settings& settings, Text value) {
+  if (settings.options.adapters.empty())
+    throw std::invalid_argument("it is for the --adapter before it, and there is none");
+  settings.options.adapters.back().strength = read_strength(value);
 }
 
 FlagGroup adapter_flags() {
   return {"Adapters",
-          {{"adapter", "PATH", "Merge a PEFT LoRA adapter: its folder, or its weights file",
-            [](Settings& s, Text v) { s.options.adapters.emplace_back(v); }, repeatable}}};
+          {{"adapter", "PATH", "Merge a LoRA adapter: its folder, or its weights file",
+            [](Settings& s, Text v) { s.options.adapters.push_back({v}); }, repeatable},
+           {"strength", "X", "Multiply the update of the --adapter before it; X may be negative",
+            set_strength, repeatable}}};
 }
 
 FlagGroup selection_flags() {
@@ -96,6 +103,8 @@ FlagGroup recognition_flags() {
       "Recognition",
       {
           {"config", "FILE", "The config that describes the weights, or none", set_config},
+          {"state-dict", "PATH", "Which dict of a training checkpoint to read, such as model_ema",
+           [](Settings& s, Text v) { s.options.model.source.state_dict = v; }},
           {"block-size", "RxC", "FP8 block size (default: the config's, else 128x128)",
            [](Settings& s, Text v) { s.options.model.formats.block_size = read_block_size(v); }},
           {"scale", "WEIGHT=SCALE", "Pair an FP8 weight with its scale; one * on both sides",
@@ -149,7 +158,7 @@ std::vector<FlagGroup> with_common_flags(std::vector<FlagGroup> groups) {
 }
 
 constexpr std::string_view source_help =
-    "A .safetensors file, an index .json, a folder, hf://OWNER/NAME[@REV][/PATH], or a URL";
+    "A file of weights, an index .json, a folder, hf://OWNER/NAME[@REV][/PATH], or a URL";
 
 constexpr std::string_view destination_help = "A folder, or one file if it ends in .safetensors";
 
@@ -160,13 +169,15 @@ CommandDefinition convert_command() {
       "Write a checkpoint as dense FP16, BF16 or FP32",
       {{"SOURCE", source_help}, {"DEST", destination_help}},
       with_common_flags(
-          {type_flags(), overflow_flags(), output_flags(), adapter_flags(), gguf_flags(),
+          {type_flags(), overflow_flags(), output_flags(), adapter_flags(), like_flags(),
            naming_flags("Rename dense tensors; each * of TO gives back one of FROM")}),
       {{"A folder that loads as it stands; after any stop, run it again to continue",
         "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},
        {"Straight from the Hub, with no copy of the source on disk",
         "unquant convert hf://openai/gpt-oss-20b gpt-oss-20b-bf16"},
        {"One file", "unquant convert flux1-dev-fp8.safetensors flux1-dev.safetensors --dtype fp16"},
+       {"What a training run left, in the layout of its base",
+        "unquant convert run/checkpoint-500 tuned --like hf://Qwen/Qwen3-8B"},
        {"How much room it will take", "unquant convert gpt-oss-120b out --dry-run"},
        {"One of eight cluster jobs", "unquant convert DeepSeek-V3 out --part 3/8"}}};
 }
@@ -189,7 +200,7 @@ CommandDefinition validate_command() {
           "validate",
           "Report all that will go wrong for those who download a checkpoint",
           {{"SOURCE", source_help, repeatable}},
-          with_common_flags({checks, gguf_flags()}),
+          with_common_flags({checks, like_flags()}),
           {{"Headers, index and config only", "unquant validate my-model"},
            {"A release gate", "unquant validate my-model --release"}}};
 }
@@ -207,7 +218,7 @@ CommandDefinition inspect_command() {
           "inspect",
           "Show what a checkpoint holds, and how big it will be",
           {{"SOURCE", source_help}},
-          with_common_flags({lists, type_flags(), gguf_flags()}),
+          with_common_flags({lists, type_flags(), like_flags()}),
           {{"An overview, with repeated layers folded", "unquant inspect DeepSeek-V3"},
            {"The same of a repository on the Hub, without downloading it",
             "unquant inspect hf://deepseek-ai/DeepSeek-V3"},
@@ -234,7 +245,7 @@ CommandDefinition diff_command() {
           "diff",
           "Compare the weights of two checkpoints, however they are stored",
           {{"A", source_help}, {"B", "The same; errors are relative to this one"}},
-          with_common_flags({matching, views, gguf_flags(),
+          with_common_flags({matching, views, like_flags(),
                              naming_flags("Rename the tensors of A first, as convert would")}),
           {{"Check that a conversion is still whole", "unquant diff DeepSeek-V3 DeepSeek-V3-bf16"},
            {"See where a quantization hurt most", "unquant diff my-model-gptq my-model --chart"}}};

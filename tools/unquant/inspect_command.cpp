@@ -51,6 +51,12 @@ std::string overview(const InspectedSet& inspected, const Path& root, bool verbo
   if (const auto type = weights.config.model["model_type"].string(); !type.empty())
     table.add({"model type", std::string(type)});
   table.add({"shards", first_few(names, verbose ? SIZE_MAX : 2)});
+  if (!weights.shards.empty()) {
+    const Header& first = weights.shards.front().header;
+    if (!first.state_dict.empty()) table.add({"state dict", first.state_dict});
+    if (!first.skipped.empty())
+      table.add({"skipped", first_few(first.skipped, verbose ? SIZE_MAX : 8)});
+  }
   table.add({"stored",
              fmt::format("{} in {}", count_of(weights.own_count, "tensor"), human_bytes(bytes))});
   constexpr size_t longest = 72;
@@ -170,6 +176,10 @@ void write_set(JsonWriter& json, const InspectedSet& inspected) {
   json.field("folder", weights.folder.string());
   json.field("variant", weights.variant);
   if (weights.container->is_self_contained) json.field("architecture", weights.keys.architecture);
+  if (!weights.shards.empty() && !weights.shards.front().header.state_dict.empty()) {
+    json.field("state_dict", weights.shards.front().header.state_dict);
+    json.field("skipped", weights.shards.front().header.skipped);
+  }
   json.field("dtype", dtype_name(inspected.decoded_type));
   write_totals(json, inspected.totals);
   json.key("metadata").object([&] {

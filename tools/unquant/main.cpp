@@ -24,6 +24,7 @@ void attempt(Findings& findings, const auto& action) {
     action();
   } catch (const Error& error) {
     Finding finding = error.finding();
+    finding.fatal = true;  // The run has stopped, whatever was allowed.
     if (finding.code == Code::interrupted)
       finding.message = fmt::format("stopped by signal {}", stop_signal());
     findings.add(std::move(finding));

@@ -69,7 +69,7 @@ void admit_urls(Settings& settings) {
   const size_t sources = writes_checkpoint(settings.command) ? 1 : settings.paths.size();
   for (std::string& path : std::span(settings.paths).first(sources)) admit(path);
   for (Path& path : source.scales_from) admit(path);
-  for (Path& path : settings.options.adapters) admit(path);
+  for (AdapterChoice& adapter : settings.options.adapters) admit(adapter.path);
   if (source.like) admit(*source.like);
   if (source.config) admit(*source.config);
   if (settings.reference) admit(*settings.reference);

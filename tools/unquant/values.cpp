@@ -46,6 +46,16 @@ double read_tolerance(std::string_view text) {
   return value;
 }
 
+double read_strength(std::string_view text) {
+  double value = NAN;
+  const char* end = text.data() + text.size();
+  const char* begin = text.data() + (text.starts_with('+') ? 1 : 0);
+  constexpr double most = 1e6;
+  if (std::from_chars(begin, end, value).ptr != end || !(std::abs(value) <= most))
+    refuse(text, "a number, such as 0.8 or -1");
+  return value;
+}
+
 std::optional<DType> read_dtype(std::string_view text) {
   const auto dtype = parse_output_type(text);
   if (!dtype && lowercase(text) != "auto") refuse(text, "one of auto, bf16, fp16, fp32");

@@ -8,6 +8,7 @@ namespace unquant::cli {
 u64 read_count(std::string_view text);
 u64 read_size(std::string_view text);
 double read_tolerance(std::string_view text);
+double read_strength(std::string_view text);
 std::optional<DType> read_dtype(std::string_view text);
 IoMethod read_io_method(std::string_view text);
 OnOverflow read_on_overflow(std::string_view text);

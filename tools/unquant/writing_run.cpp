@@ -51,6 +51,8 @@ void WritingRun::write_json(JsonWriter& json) const {
   write_tensors(json);
   json.field("unselected", delivery().summary.unselected);
   json.field("skipped", delivery().summary.skipped);
+  if (!delivery().summary.state_dict.empty())
+    json.field("state_dict", delivery().summary.state_dict);
   json.field("unchecked", delivery().unchecked);
   json.key("files").objects(delivery().files, [&](const DeliveryReport::File& file) {
     json.field("name", file.name);
@@ -70,16 +72,24 @@ void WritingRun::add_row(Table& table, const char* action, const TensorCount& ta
 
 std::string WritingRun::finish_table(Table table) const {
   add_row(table, "left out", {delivery().summary.unselected, 0}, "by --include or --exclude");
-  if (delivery().summary.skipped.empty()) return table.text();
-  return table.text() +
-         fmt::format("skipped  {}\n", printable(first_few(delivery().summary.skipped,
-                                                          settings_.verbose ? SIZE_MAX : 8)));
+  const PlanSummary& summary = delivery().summary;
+  std::string text = table.text();
+  const auto add_list = [&](std::string_view title, std::span<const std::string> names) {
+    if (names.empty()) return;
+    text += fmt::format("{}  {}\n", title,
+                        printable(first_few(names, settings_.verbose ? SIZE_MAX : 8)));
+  };
+  if (!summary.state_dict.empty()) add_list("state dict", {&summary.state_dict, 1});
+  add_list("copied from the base", summary.from_base);
+  add_list("skipped", summary.skipped);
+  return text;
 }
 
 void WritingRun::write_merge(JsonWriter& json) const {
   const MergeReport& merge = delivery().merge;
   json.key("adapters").objects(merge.adapters, [&](const MergeReport::Entry& adapter) {
     json.field("path", adapter.path);
+    json.field("strength", adapter.strength);
     json.field("updated", adapter.updated);
     json.field("replaced", adapter.replaced);
     json.field("unselected", adapter.unselected);
@@ -94,8 +104,10 @@ std::string WritingRun::merge_text() const {
   const MergeReport& merge = delivery().merge;
   std::string text;
   for (const MergeReport::Entry& adapter : merge.adapters) {
-    text += fmt::format("Merged {}: {} updated", printable(adapter.path),
-                        count_of(adapter.updated, "tensor"));
+    text +=
+        fmt::format("Merged {}{}: {} updated", printable(adapter.path),
+                    adapter.strength == 1 ? "" : fmt::format(" at strength {}", adapter.strength),
+                    count_of(adapter.updated, "tensor"));
     if (adapter.replaced > 0) text += fmt::format(", {} replaced", with_commas(adapter.replaced));
     if (adapter.unselected > 0)
       text += fmt::format(", {} left out", with_commas(adapter.unselected));

@@ -34,7 +34,7 @@ def install_toolchain() -> None:
         *("meson", "ninja", "patchelf", "pkg-config"),
         *("cli11", "fmt", "libcurl", "libhwy", "openssl", "pcre2", "simdjson", "spdlog>=1.14"),
         "xxhash",
-        "zlib",  # pkg-config wants it for libcurl, which does not bring it.
+        "zlib",
     ]
     oldest = rattler.VirtualPackage.detect(
         rattler.VirtualPackageOverrides(libc=rattler.Override.string(GLIBC))

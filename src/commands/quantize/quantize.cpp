@@ -15,12 +15,13 @@ const Container& container_of(const Model& model) {
 }
 
 /// DENSE's own quantization keys are replaced, so it does not matter that a trainer left them in.
-std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, Findings& findings) {
+std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, const Model& reference,
+                                  Findings& findings) {
   Policy policy = findings.policy();
   policy.strict = false;
   policy.allowed.insert(Code::stale_config);
   Findings own(policy);
-  auto model = loader.load(path, own);
+  auto model = loader.load(path, own, &reference);
   const Container& container = container_of(*model);
   for (Finding finding : own.all()) {
     // The advice for `convert` is to pass --like, which means something else here.
@@ -145,10 +146,9 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   refuse_bad_destination(options.reference, options.destination);
 
   ModelLoader loader(options.loading());
-  const auto dense = load_dense(loader, options.source, findings);
-
   const auto reference = loader.load_reference(options.reference, findings);
-  if (const Container& container = container_of(*reference); &container != &safetensors_container())
+  const auto dense = load_dense(loader, options.source, *reference, findings);
+  if (const Container& container = container_of(*reference); container.is_self_contained)
     fail(Code::unsupported, {options.reference.string()},
          "quantize cannot write {}; use that format's own tools", container.name);
   QuantizedSideFiles side_files(*dense, *reference);

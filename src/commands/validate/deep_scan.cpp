@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/threads.h"
 #include "engine/view.h"
 #include "formats/descriptors.h"
 
@@ -13,7 +14,8 @@ constexpr u64 suspicious_tail = MiB;
 /// Reports a long tail of zeros, but mildly: one that starts inside a row was reported on opening.
 void check_tail(const Shard& shard, Findings& findings) {
   const Input& file = *shard.file;
-  if (shard.header.tensors.empty() || file.size() - shard.header.data_offset < suspicious_tail)
+  if (shard.header.tensors.empty() || shard.header.data_offset == 0 ||
+      file.size() - shard.header.data_offset < suspicious_tail)
     return;
   const std::string tail = file.read_text(file.size() - suspicious_tail, suspicious_tail);
   if (tail.find_first_not_of('\0') != std::string::npos) return;
@@ -24,6 +26,26 @@ void check_tail(const Shard& shard, Findings& findings) {
   findings.add(mild_if(true, make_finding(Code::zero_tail, {file.path()},
                                           "it ends in 1 MiB or more of zeros, as a download that "
                                           "was cut off does; compare its checksum")));
+}
+
+void check_sums(const Shard& shard, u64 threads, Findings& findings) {
+  // Views of one storage each bring its checksum.
+  std::vector<SummedBytes> all = shard.header.summed;
+  const auto place = [](const SummedBytes& bytes) {
+    return std::tie(bytes.file->path(), bytes.offset);
+  };
+  std::ranges::sort(all, {}, place);
+  all.erase(std::ranges::unique(all, {}, place).begin(), all.end());
+  std::vector<u8> is_sound(all.size());
+  for_each_in_parallel(all.size(), threads,
+                       [&](u64 i) { is_sound[i] = has_its_crc(all[i]) ? 1 : 0; });
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (is_sound[i] != 0) continue;
+    findings.add(Code::bad_checksum, {all[i].file->path()},
+                 "the storage at byte {} has a wrong CRC, so its values have changed since they "
+                 "were saved; download or copy the file again",
+                 all[i].offset);
+  }
 }
 
 /// Floats are decoded even where `convert` would copy them, since that is what finds NaNs.
@@ -179,7 +201,10 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
                  quote(tensor.name));
   }
   for (const WeightSet& weights : model.checkpoint.sets) {
-    for (const Shard& shard : weights.shards) check_tail(shard, findings);
+    for (const Shard& shard : weights.shards) {
+      check_tail(shard, findings);
+      check_sums(shard, options.resources.usable_threads(), findings);
+    }
   }
   return engine.report();
 }

@@ -179,7 +179,13 @@ class FolderChecker {
   void check_index(const WeightSet& weights) {
     if (!weights.index_path.empty() || weights.shards.empty()) return;
     const Path first = weights.shards.front().file->path();
-    const auto name = parse_weights_name(first.filename().string());
+    if (weights.container->open) {
+      findings_.add(Code::missing_index, {first.string()},
+                    "loaders do not read {}; publish what 'unquant convert' makes of it",
+                    weights.container->name);
+      return;
+    }
+    const auto name = parse_any_weights_name(first.filename().string());
     if (weights.shards.size() == 1 && name && name->count == 0 && is_standard_stem(name->stem))
       return;
     findings_.add(Code::missing_index, {first.string()},

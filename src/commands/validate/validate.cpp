@@ -76,7 +76,7 @@ void check_adapter_fits(const Path& adapter, const ValidateOptions& options, Mod
   Findings of_merge({.allowed = findings.policy().allowed});
   const auto base = open_reference(*options.reference, loader, of_merge);
   ConvertOptions merge;
-  merge.adapters = {adapter};
+  merge.adapters = {{adapter}};
   merge.resources = options.resources;
   MergeReport unread;
   merge_adapters(merge, *base, loader, of_merge, unread);
@@ -118,7 +118,9 @@ void validate(const ValidateOptions& options, Findings& findings, Progress& prog
       if (options.deep) report.engine = scan_data(*model, options, own, progress);
       model->checkpoint.check_unchanged();
     } catch (const Error& error) {
-      own.add(error.finding());
+      Finding finding = error.finding();
+      finding.fatal = true;  // The rest of the source has not been checked.
+      own.add(std::move(finding));
     }
     report.verdicts.push_back({source.string(), !own.failed(), own.count(Severity::error),
                                own.count(Severity::warning), std::move(coverage)});

@@ -180,10 +180,6 @@ void GgufSettings::compare_rope(std::vector<Finding>& found) const {
 
 namespace {
 
-bool has_llama_cpp_name(const StoredTensor* tensor) {
-  return tensor->name == gguf_embedding || contains("." + tensor->name + ".", ".blk.");
-}
-
 std::optional<RuleMatch> match_name(const GgufLayout& layout, std::string_view name) {
   const auto layer = split_at_number(name);
   if (!layer || layer->before != "blk") return match_rule(layout.outer, name, {});
@@ -200,7 +196,7 @@ class GgufModel {
     const std::string& name = weights_.keys.architecture;
     const GgufLayout* known = find_layout(weights_);
     if (!weights_.has_original) {
-      if (std::ranges::none_of(weights_.tensors, has_llama_cpp_name)) return {};
+      if (std::ranges::none_of(weights_.tensors, weights_.container->has_foreign_name)) return {};
       return foreign(
           fmt::format("it has llama.cpp's tensor names, which transformers does not "
                       "load; {}",

@@ -70,8 +70,10 @@ class Refusals(AdapterTest):
         self.assert_refused(self.source, self.adapter({}), "no tensor")
         weights.write_bytes(weights.read_bytes()[:-1])
         self.assert_refused(self.source, adapter, weights.name, code="truncated")
-        weights.rename(adapter / "adapter_model.bin")
-        self.assert_refused(self.source, adapter, "adapter_model.bin")
+        weights.unlink()
+        self.assert_refused(self.source, adapter, weights.name)
+        adapter = self.adapter(self.good)
+        config = adapter / config.name
         config.write_text("{")
         self.assert_refused(self.source, adapter, config.name)
         config.unlink()

@@ -79,7 +79,7 @@ class Running(AdapterTest, HubTest):
         command = ("convert", base, dest, "--adapter", adapter, "--exclude", names[0], "--dry-run")
         report = self.unquant(*command).report
         counts = {"path": str(adapter), "updated": 1, "replaced": 1, "unselected": 1}
-        self.assertEqual(report["adapters"], [counts])
+        self.assertEqual(report["adapters"], [counts | {"strength": 1}])
         self.assertEqual((report["adapted"], report["cast"], report["kept"]), (2, 0, 0))
         self.assertIn("1 tensor updated, 1 replaced, 1 left out", self.plain(*command).stdout)
         self.assertFalse(dest.exists())
