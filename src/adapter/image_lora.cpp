@@ -178,6 +178,7 @@ Adapter read_image_lora(const Path& path, Shard weights) {
   }
 
   std::vector<std::pair<const std::string, LoraModule>*> modules;
+  modules.reserve(adapter.modules.size());
   for (auto& entry : adapter.modules) modules.push_back(&entry);
   const u64 readers = is_far(adapter.weights.file->medium()) ? far_readers : 1;
   for_each_in_parallel(modules.size(), readers, [&](u64 i) {

@@ -166,7 +166,8 @@ class ZeroReader {
     for (const PyValue& array : state[key].items()) rank.masters.push_back(saved.view(array, key));
     u64 total = 0;
     for (const PyValue& group : state["param_alignment_paddings"].items()) {
-      if ((total += group.items().size()) > max_state_dict_tensors) break;
+      total += group.items().size();
+      if (total > max_state_dict_tensors) break;
       std::vector<u64>& paddings = rank.paddings.emplace_back();
       for (const PyValue& each : group.items()) paddings.push_back(each.count().value_or(0));
     }

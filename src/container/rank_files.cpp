@@ -72,7 +72,8 @@ std::pair<ShardedTensor, RankPart> read_part(const TorchFile& saved, const Named
   TorchView view = saved.view(is_plain ? member.value : attributes["_local_tensor"], member.name);
   const auto shape = torch_shape(member.value);
   const auto placements = attributes["_spec"]["placements"].items();
-  auto coordinate = is_plain ? Shape() : attributes["_spec"]["mesh"]["_coordinate_on_dim"].counts();
+  std::optional<Shape> coordinate =
+      is_plain ? Shape() : attributes["_spec"]["mesh"]["_coordinate_on_dim"].counts();
   if (!shape || !coordinate || coordinate->size() != placements.size())
     fail(Code::bad_pickle, location, "{} has no place in a mesh", quote(member.name));
 
@@ -82,7 +83,8 @@ std::pair<ShardedTensor, RankPart> read_part(const TorchFile& saved, const Named
              .axis)
       (*coordinate)[i] = 0;
   }
-  return {std::move(tensor), {rank, std::move(*coordinate), std::move(view.piece), view.storage}};
+  return {std::move(tensor),
+          RankPart{rank, std::move(*coordinate), std::move(view.piece), view.storage}};
 }
 
 /// The axes of the mesh, in the order in which they cut the tensor.

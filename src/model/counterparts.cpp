@@ -121,6 +121,7 @@ struct Link {
 
   bool fits(bool transposed = false) const {
     std::vector<Shape> shapes;
+    shapes.reserve(tuned.size() + base.size());
     for (const OutputTensor& tensor : tuned) shapes.push_back(tensor.shape);
     if (transposed) std::swap(shapes[0][1], shapes[0][2]);
     for (const OutputTensor* tensor : base) shapes.push_back(tensor->shape);

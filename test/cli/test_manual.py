@@ -8,7 +8,9 @@ import unittest
 
 from cli.gguf.files import gguf, stored
 from cli.gguf.test_like import CONFIG, in_layer, keys_of
+from cli.llama import llama
 from cli.remote.hub_test import TINY, HubTest
+from cli.training.saved import saved, state_dict
 from support.folders import contents, write_files
 from support.program import PATIENCE, PROGRAM, ROOT, SANITIZER_OPTIONS
 from support.tensors import encode, filled, load
@@ -75,6 +77,9 @@ class Manual(HubTest):
             "Llama-3-8B/config.json": CONFIG | {"model_type": "llama"},
             "Llama-3-8B/model.safetensors": encode(original),
         }
+        base = llama()
+        self.hub.publish("Qwen/Qwen3-8B", self.folder(base))
+        files["run/checkpoint-500/pytorch_model.bin"] = saved(state_dict(base["model.safetensors"]))
         write_files(self.here, files)
 
     def test_the_recipes(self):

@@ -1,4 +1,4 @@
-"""What PyTorch, accelerate, Lightning and DeepSpeed save becomes a model that transformers loads."""
+"""What PyTorch, accelerate, Lightning and DeepSpeed save becomes a model that loads."""
 
 import os
 import socket
