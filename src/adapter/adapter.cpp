@@ -246,8 +246,8 @@ std::string with_non_numbers_quoted(std::string_view text) {
 
 /// peft's names come first. An image model's LoRA has any name, so it must be the only file.
 Path weights_in(const Store& store, const Path& folder, const Path& given) {
-  for (const char* name :
-       {"adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors"}) {
+  for (const char* name : {"adapter_model.safetensors", "adapter_model.bin",
+                           "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin"}) {
     if (store.is_file(tidy(folder / name))) return tidy(folder / name);
   }
   std::vector<std::string> names = store.list(folder);

@@ -56,6 +56,9 @@ PartPrefix prefix_of(std::string_view name, std::span<const PartPrefix> prefixes
 /// Underscores cannot be turned back into dots, so both sides' dots become underscores.
 std::string layer_key(std::string_view part, std::string_view module) {
   std::string joined(module);
+  // Early releases of diffusers kept the factors in an attention's processor.
+  joined = replace_stars(joined, "*.processor.to_out", "*.to_out.0").value_or(joined);
+  joined = replace_stars(joined, "*.processor.*", "*.*").value_or(joined);
   std::ranges::replace(joined, '.', '_');
   // Some releases of transformers keep a text encoder's layers in this member, and others do not.
   constexpr std::string_view wrapper = "text_model_";
@@ -79,6 +82,8 @@ constexpr ImageSuffix image_suffixes[]{
     {".lora.up.weight", &LoraModule::b},
     {".lora_linear_layer.down.weight", &LoraModule::a},
     {".lora_linear_layer.up.weight", &LoraModule::b},
+    {"_lora.down.weight", &LoraModule::a},
+    {"_lora.up.weight", &LoraModule::b},
     {".lora_B.bias", &LoraModule::bias},
     {".lora_magnitude_vector", &LoraModule::magnitude},
     {".lora_magnitude_vector.weight", &LoraModule::magnitude},
@@ -229,8 +234,7 @@ BaseTensor& ImageLayers::require(const std::string& module, std::string_view lea
   const auto nearest = tensors_.lower_bound(part);
   if (nearest == tensors_.end() || !nearest->first.starts_with(part)) {
     fail(Code::bad_adapter, wanted_by.location(),
-         "{} is for a {}, and SOURCE has none, or only as a .bin beside safetensors; give the "
-         "whole pipeline as SOURCE, with all its parts in one format",
+         "{} is for a {}, and SOURCE has none; give the whole pipeline as SOURCE",
          quote(wanted_by.name), part.substr(0, part.size() - 1));
   }
   fail(Code::bad_adapter, wanted_by.location(),

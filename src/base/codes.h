@@ -79,6 +79,8 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(bad_layout,         "bad-layout",         layout,      error,   error)     \
   X(name_clash,         "name-clash",         layout,      error,   error)     \
   X(like_mismatch,      "like-mismatch",      layout,      error,   error)     \
+  X(unknown_architecture, "unknown-architecture", layout,  error,   error)     \
+  X(loader_fault,       "loader-fault",       layout,      warning, warning)   \
   X(bad_adapter,        "bad-adapter",        layout,      error,   error)     \
   X(local_base,         "local-base",         files,       note,    error)     \
   X(unmerged_weights,   "unmerged-weights",   layout,      error,   error)     \
@@ -116,6 +118,7 @@ enum class Topic : u8 { header, files, layout, data, difference, usage, environm
   X(zero_matrix,        "zero-matrix",        data,        warning, warning)   \
   X(zero_tail,          "zero-tail",          data,        error,   error)     \
   X(update_lost,        "update-lost",        data,        error,   warning)   \
+  X(rounded_twice,      "rounded-twice",      data,        warning, warning)   \
   X(one_sided,          "one-sided",          difference,  error,   error)     \
   X(shape_differs,      "shape-differs",      difference,  error,   error)     \
   X(values_differ,      "values-differ",      difference,  error,   error)     \

@@ -59,10 +59,11 @@ bool concerns_loading(Code code) {
 /// The errors in spite of which a conversion can be written, if the user insists.
 bool can_be_written_past(Code code) {
   return concerns_loading(code) ||
-         is_any(code, {Code::missing_scale, Code::zero_scale, Code::foreign_names, Code::low_space,
-                       Code::expert_count, Code::missing_expert, Code::unknown_option,
-                       Code::unstated_layout, Code::like_mismatch, Code::update_lost,
-                       Code::copied_scales, Code::bad_activation_scale});
+         is_any(code,
+                {Code::missing_scale, Code::zero_scale, Code::foreign_names, Code::low_space,
+                 Code::expert_count, Code::missing_expert, Code::unknown_option,
+                 Code::unstated_layout, Code::like_mismatch, Code::update_lost, Code::copied_scales,
+                 Code::bad_activation_scale, Code::unknown_architecture});
 }
 
 int status_of(const Finding& finding, const Policy& policy) {

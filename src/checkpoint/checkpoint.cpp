@@ -8,6 +8,7 @@
 
 #include "checkpoint/set_files.h"
 #include "checkpoint/shard.h"
+#include "container/torch_file.h"
 #include "storage/files.h"
 
 namespace unquant {
@@ -50,7 +51,8 @@ class Opener {
     }
     for (WeightSet& set : checkpoint_.sets) finish(set);
     settle_adapters();
-    if (options_.like && !checkpoint_.is_folder) take_files_beside();
+    if (options_.like && (!checkpoint_.is_folder || config_folders_[{}] == ".."))
+      take_files_beside();
     return std::move(checkpoint_);
   }
 
@@ -116,6 +118,8 @@ class Opener {
       if (checkpoint_.is_folder) lift_side_files(side_folder);
       if (store_->is_file(full(side_folder / "config.json"))) config_folders_[folder] = side_folder;
     }
+    if (options_.like && is_inside_step() && !store_->is_file(full("config.json")))
+      config_folders_[folder] = "..";
     read_config(set, true);
     if (set.config.model.has("_class_name")) set.stem = "diffusion_pytorch_model";
     return set;
@@ -132,13 +136,21 @@ class Opener {
     }
   }
 
-  /// Opens what training has left in the root, and in the components of a pipeline.
-  void open_training_files() {
-    std::set<Path> folders{{}};
+  /// The folders whose weights the scan has taken for side files, since they are not safetensors.
+  std::set<Path> torch_components(bool only_sound) const {
+    std::set<Path> folders;
     for (const auto& [name, file] : checkpoint_.side_files.all()) {
-      if (safetensors_stem_of(name.filename().string())) folders.insert(name.parent_path());
+      if (!safetensors_stem_of(name.filename().string())) continue;
+      const auto input = store_->open(file.origin, Store::Content::other);
+      if (!only_sound || name.extension() == ".json" ||
+          starts_like_torch_file(input->read_text(0, std::min<u64>(input->size(), 9))))
+        folders.insert(name.parent_path());
     }
-    const size_t accessories = checkpoint_.sets.size();
+    return folders;
+  }
+
+  /// Opens what training has left in these folders.
+  void open_training_files(const std::set<Path>& folders) {
     for (const Path& folder : folders) {
       std::vector<std::string> names = store_->list(checkpoint_.root / folder);
       // A link called `latest` to a step's folder is not DeepSpeed's file of that name.
@@ -158,8 +170,9 @@ class Opener {
         break;
       }
     }
-    std::ranges::rotate(checkpoint_.sets,
-                        checkpoint_.sets.begin() + static_cast<std::ptrdiff_t>(accessories));
+    std::ranges::stable_partition(checkpoint_.sets, [](const WeightSet& set) {
+      return set.folder.empty() && !set.accessory && !set.stray;
+    });
   }
 
   WeightSet& open_torch_files(const Container& container, const Path& folder,
@@ -280,9 +293,25 @@ class Opener {
     });
   }
 
+  bool is_adapter_beside_torch_model(std::span<const std::string> names) const {
+    return checkpoint_.side_files.has("config.json") &&
+           std::ranges::all_of(
+               names, [](const std::string& name) { return name.starts_with("adapter_model"); }) &&
+           std::ranges::any_of(store_->list(checkpoint_.root), [](const std::string& name) {
+             return safetensors_stem_of(name).has_value();
+           });
+  }
+
+  /// Whether SOURCE is a folder inside a trainer's step, which has the config and the tokenizer.
+  bool is_inside_step() const {
+    const Path name = (tidy(checkpoint_.root) / "").parent_path().filename();
+    return starts_with_any(name.native(), {"pytorch_model_fsdp_", "global_step"});
+  }
+
   void open_folder() {
     for (const auto& [folder, names, holds_destination, accessory] : scan(findings_)) {
       for (const std::string& name : names) checkpoint_.inputs.push_back(full(folder / name));
+      if (folder.empty() && is_adapter_beside_torch_model(names)) continue;
       for (const SetFiles& files : sort_into_sets(*store_, full(folder), names, findings_)) {
         checkpoint_.destination_among_shards |= holds_destination && !files.index;
         const bool stays =
@@ -307,7 +336,13 @@ class Opener {
       return checkpoint_.sets.empty() || (checkpoint_.side_files.has("config.json") &&
                                           std::ranges::none_of(checkpoint_.sets, is_main));
     };
-    if (lacks_model()) open_training_files();
+    if (lacks_model()) {
+      std::set<Path> folders = torch_components(false);
+      folders.emplace();
+      open_training_files(folders);
+    } else if (!options_.copies_torch_components || wants_one_file()) {
+      open_training_files(torch_components(true));
+    }
     if (lacks_model()) report_nothing_found();
   }
 
@@ -320,8 +355,11 @@ class Opener {
     } else if (const auto found = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
                found != checkpoint_.left_behind.end()) {
       const Path& other = *found;
+      const bool is_shard =
+          parse_any_weights_name(other.filename().string()).value_or(WeightsName{}).count > 1;
       hint =
-          is_torch_file(other.native())
+          is_shard ? fmt::format("; {} is a shard, but no index lists it", other.string())
+          : is_torch_file(other.native())
               ? fmt::format("; to read a file that torch.save wrote, pass it by name, such as {}",
                             shell_path(full(other).string()))
           : other.has_filename()
@@ -461,7 +499,8 @@ class Opener {
     for (const Path& config : configs) {
       Path weights = config.parent_path() / "adapter_model.safetensors";
       if (!store_->is_file(full(weights))) weights.replace_extension(".bin");
-      if (store_->is_file(full(weights)) && !options_.like) {
+      if (store_->is_file(full(weights)) &&
+          std::ranges::none_of(checkpoint_.sets, &WeightSet::has_original)) {
         add_side_file(weights);
         std::erase(checkpoint_.left_behind, weights);
         check_copied_adapter(full(weights));
@@ -493,10 +532,12 @@ class Opener {
   /// be newer than the base's.
   void take_files_beside() {
     if (checkpoint_.sets.empty() || checkpoint_.sets.front().has_original) return;
-    const Config& config = checkpoint_.sets.front().config;
-    if (config.path.empty() || config.named_by_user) return;
-    const Path folder = folder_of(config.path);
-    for (const std::string& name : store_->list(folder)) {
+    const WeightSet& set = checkpoint_.sets.front();
+    // A file under any name may lie beside the files of another model.
+    if (!is_standard_stem(set.stem) && (set.config.path.empty() || set.config.named_by_user))
+      return;
+    const Path folder = checkpoint_.root / config_folders_[{}];
+    for (const std::string& name : store_->list(is_url(folder) ? tidy(folder) : folder)) {
       const Path path = tidy(folder / name);
       if (side_group_of(name) == SideGroup::none || !store_->is_file(path)) continue;
       checkpoint_.side_files.add(name, path);

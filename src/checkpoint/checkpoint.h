@@ -20,6 +20,8 @@ struct SourceOptions {
   bool no_config = false;
   std::vector<Path> scales_from;
   std::optional<std::string> state_dict;
+  /// Beside safetensors, a component that `torch.save` wrote is then a side file, and is not read.
+  bool copies_torch_components = false;
   std::optional<Path> like;         ///< The checkpoint whose layout the source takes.
   std::optional<Path> destination;  ///< Not part of the source, even if it lies inside.
 };

@@ -83,6 +83,9 @@ bool have_same_values(const OutputTensor& a, const OutputTensor& b, Resources re
 ModelOptions ConvertOptions::loading() const {
   ModelOptions options = model;
   options.source.destination = destination;
+  options.source.copies_torch_components = adapters.empty() && !types.dtype && !types.cast_all &&
+                                           !options.source.like && options.include.empty() &&
+                                           options.exclude.empty();
   return options;
 }
 

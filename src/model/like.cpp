@@ -23,6 +23,23 @@ Path config_name_of(const WeightSet& weights) {
   return weights.folder / (is_config_file(name) ? name : "config.json");
 }
 
+/// Makes the config of a text model that was trained alone the `text_config` of the whole.
+void take_text_config(SideFiles& files, const Path& name, const Json& trained) {
+  const Json whole = files.json(name);
+  for (const auto& [key, value] : trained.members()) {
+    const bool is_of_run =
+        key.starts_with('_') || is_among(key, vocabulary().model_keys) ||
+        is_one_of(key, {"architectures", "auto_map", "dtype", "torch_dtype", "quantization_config",
+                        "transformers_version", "use_cache"});
+    if (!is_of_run && value != whole["text_config"][key])
+      files.set_member(name, key, value.on_one_line(), "text_config");
+  }
+  const char* tie = "tie_word_embeddings";
+  const bool is_tied = trained[tie].boolean().value_or(is_tied_by_default(type_in(trained)));
+  if (whole[tie].boolean().value_or(is_tied_by_default(type_in(whole))) != is_tied)
+    files.set_member(name, tie, is_tied ? "true" : "false");
+}
+
 std::vector<const OutputTensor*> all_tensors_of(const ModelSet& set) {
   std::vector<const OutputTensor*> all;
   for (const auto* list : {&set.tensors, &set.left_out}) {
@@ -207,7 +224,13 @@ class Follower {
       if (const auto key = view_key(*tensor); key && views.contains(*key) && !is_needed) continue;
       output_.emplace_back(*tensor).name = loaded.stored;
       report(Code::not_in_reference, output_.back(),
-             "is not in the base; --allow not-in-reference keeps it, and --exclude leaves it out");
+             fmt::format(
+                 "is not in the base{}; --allow not-in-reference keeps it, and --exclude leaves it "
+                 "out",
+                 schema_ && !loaded.place
+                     ? fmt::format(", and a {} does not load it, so it may need another --config",
+                                   schema_->class_name)
+                     : ""));
     }
   }
 
@@ -241,6 +264,13 @@ bool has_type_of(const Config& own, const Config& base) {
 }
 
 void take_base_config(WeightSet& weights, const WeightSet& base, SideFiles& files) {
+  const Location source{weights.shards.front().file->path()};
+  if (weights.stem == "adapter_model" && base.stem != weights.stem)
+    fail(Code::like_mismatch, source,
+         "it is an adapter; to merge it, run: unquant convert BASE DEST --adapter ADAPTER");
+  if (weights.extent != WeightSet::Extent::whole)
+    fail(Code::like_mismatch, source,
+         "it is one shard, and --like is for a whole model; give its folder or its index");
   weights.stem = base.stem;
   const Config own = weights.config;
   const std::string_view type = type_in(own.model);
@@ -258,7 +288,7 @@ void take_base_config(WeightSet& weights, const WeightSet& base, SideFiles& file
   weights.config = {.path = base.config.path, .files = own.files};
   const Path name = config_name_of(weights);
   files.add(name, base.config.path);
-  if (!type.empty()) files.take_trained_settings(name, own.model, "text_config");
+  if (!type.empty()) take_text_config(files, name, own.model);
   weights.config.model =
       Json::parse(edit_config(files.json(name), {std::nullopt, false, vocabulary().model_keys}),
                   base.config.path);

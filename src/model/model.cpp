@@ -473,8 +473,10 @@ std::vector<DType> OutputTypes::of(const ModelSet& set) {
   types.reserve(set.tensors.size());
   for (const OutputTensor& tensor : set.tensors) {
     const DType stored = tensor.stored_dtype();
+    const bool kept = !tensor.quantized() && !keep_.empty() &&
+                      keep_.match(tensor.name, set.weights->qualified(tensor.name));
     if (const auto same = in_base.find(tensor.name);
-        same != in_base.end() && holds_floats(tensor)) {
+        same != in_base.end() && holds_floats(tensor) && !kept) {
       types.push_back(same->second);
       continue;
     }
@@ -483,8 +485,7 @@ std::vector<DType> OutputTypes::of(const ModelSet& set) {
     const bool wanted = options_.cast_all ||
                         (set.base ? tensor.adapted() : set.weights->widens_floats) ||
                         (options_.dtype && !(stored == DType::F32 && set.quantized));
-    const bool kept = !tensor.quantized() && !keep_.empty() &&
-                      keep_.match(tensor.name, set.weights->qualified(tensor.name));
+
     const bool cast = wanted && !kept && is_dense_float(stored);
     types.push_back(cast || tensor.quantized() ? decoded : stored);
   }

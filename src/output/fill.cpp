@@ -22,6 +22,13 @@ void for_each_source_tensor(const PlannedFile& file, const auto& visit) {
   }
 }
 
+bool is_rounded_twice(const Tallies::value_type& entry) {
+  constexpr double noise_of_f32 = 1e-6;
+  const auto& [weight, tally] = entry;
+  return !weight->has_reference && weight->sources.front().dense->quantized() &&
+         tally.relative_error() > noise_of_f32;
+}
+
 /// The files that a planned file is made from.
 std::set<const Input*> sources_of(const PlannedFile& file) {
   std::set<const Input*> sources;
@@ -421,6 +428,13 @@ void Filler::report(size_t file, const AnomalyLog& log, const Tallies& tallies) 
   // A file that was compared may be written afterwards.
   if (!reported_.insert(file).second) return;
   tallies_.insert(tallies.begin(), tallies.end());
+  if (!warned_of_rounding_ && std::ranges::any_of(tallies, is_rounded_twice)) {
+    warned_of_rounding_ = true;
+    findings_.add(
+        Code::rounded_twice, {},
+        "the source is quantized itself, so its own loss comes on top of the error that is "
+        "reported here; start from the dense release if there is one");
+  }
   bool has_zero_scales = false;
   for (const auto& [view, seen] : log.entries()) {
     has_zero_scales |= seen.zero_scales > 0;

@@ -71,6 +71,7 @@ class Filler {
   std::mutex mutex_;  // Guards the next two.
   std::set<size_t> reported_;
   Tallies tallies_;
+  bool warned_of_rounding_ = false;
   u64 bytes_written_ = 0;
 };
 

@@ -24,9 +24,10 @@ std::vector<const Checkpoint*> inputs_of(const Model& model) {
 
 class Planner {
  public:
-  Planner(const Model& model, const OutputOptions& options)
+  Planner(const Model& model, const OutputOptions& options, PlanEdit* edit)
       : model_(model),
         options_(options),
+        edit_(edit),
         types_(options.types),
         builder_(options, inputs_of(model)) {}
 
@@ -111,19 +112,22 @@ class Planner {
     note_narrowed(set, views, findings);
     // A file that held only scales for activations has nothing left.
     if (weights.accessory && views.empty() && !set.dropped.empty()) return;
+    const std::vector<u64> bundles = edit_ ? edit_->edit_views(set, views) : std::vector<u64>();
     builder_.add_set({weights.folder, weights.stem, weights.variant, weights.own_name},
-                     std::move(views), dense_metadata(weights));
+                     std::move(views), dense_metadata(weights), bundles);
   }
 
   std::string dense_config(const Path& name, const Json& config) const {
     ConfigEdit edit{std::nullopt, !options_.types.dtype && !model_.base, vocabulary().model_keys};
     if (const auto type = config_types_.find(name.parent_path()); type != config_types_.end())
       edit.dtype = type->second;
-    return edit_config(config, edit);
+    std::string text = edit_config(config, edit);
+    return edit_ ? edit_->edit_config(name, std::move(text)) : text;
   }
 
   const Model& model_;
   const OutputOptions& options_;
+  PlanEdit* edit_;
   OutputTypes types_;
   std::map<Path, DType> config_types_;  // By folder, where anything is decoded or cast.
   PlanBuilder builder_;
@@ -167,8 +171,9 @@ std::set<Path> Plan::subfolders() const {
   return found;
 }
 
-Plan make_plan(const Model& model, const OutputOptions& options, Findings& findings) {
-  return Planner(model, options).run(findings);
+Plan make_plan(const Model& model, const OutputOptions& options, Findings& findings,
+               PlanEdit* edit) {
+  return Planner(model, options, edit).run(findings);
 }
 
 std::vector<size_t> share_of(const Plan& plan, const Share& job) {

@@ -103,8 +103,22 @@ struct Plan {
 /// That of a set, less what describes its quantization.
 Metadata dense_metadata(const WeightSet& weights);
 
+/// Makes another output of what `convert` would write.
+class PlanEdit {
+ public:
+  PlanEdit() = default;
+  PlanEdit(const PlanEdit&) = delete;
+  PlanEdit& operator=(const PlanEdit&) = delete;
+  virtual ~PlanEdit() = default;
+
+  /// Returns the bundles of the new views, as `PlanBuilder::add_set` takes them.
+  virtual std::vector<u64> edit_views(const ModelSet& set, ViewList& views) = 0;
+  virtual std::string edit_config(const Path& name, std::string text) const = 0;
+};
+
 /// The plan has no shard if the selection leaves no tensor, which is then reported.
-Plan make_plan(const Model& model, const OutputOptions& options, Findings& findings);
+Plan make_plan(const Model& model, const OutputOptions& options, Findings& findings,
+               PlanEdit* edit = nullptr);
 
 /// The shards of one `--part` job, as positions in `plan.files`. Every job computes the same
 /// shares.

@@ -1,31 +1,43 @@
 // Values that no file has, for recipes that need them beside stored ones.
 #pragma once
 
-#include <array>
-#include <bit>
+#include <cstring>
 
 #include "tensor/recipe.h"
 
 namespace unquant {
 
-/// A vector of F32 whose elements are all equal.
+template <class Number>
+std::string bytes_of_number(Number value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+/// A tensor that repeats a few bytes.
 class Constant final : public Input {
  public:
+  Constant(std::string name, DType dtype, Shape shape, std::string pattern)
+      : Input("(a constant)",
+              {.kind = FileInfo::Kind::file, .size = element_count(shape) * dtype_width(dtype)}),
+        pattern_(std::move(pattern)),
+        tensor_{std::move(name), dtype, std::move(shape), this, 0, size()} {}
+
+  /// A vector of F32 whose elements are all equal.
   explicit Constant(float value, u64 count = 1)
-      : Input("(a constant)", {.kind = FileInfo::Kind::file, .size = count * sizeof value}),
-        bytes_(std::bit_cast<std::array<u8, sizeof value>>(value)),
-        tensor_{fmt::format("{}", value), DType::F32, {count}, this, 0, count * sizeof value} {}
+      : Constant(fmt::format("{}", value), DType::F32, {count}, bytes_of_number(value)) {}
 
   const StoredTensor& tensor() const { return tensor_; }
 
   void read(const Stripes& stripes, u8* out) const override {
-    for (u64 i = 0; i < stripes.bytes(); ++i) out[i] = bytes_[(stripes.offset + i) % bytes_.size()];
+    const u64 total = stripes.bytes();
+    u64 done = std::min<u64>(pattern_.size(), total);
+    for (u64 i = 0; i < done; ++i) out[i] = pattern_[(stripes.offset + i) % pattern_.size()];
+    for (; done < total; done *= 2) std::memcpy(out + done, out, std::min(done, total - done));
   }
   void release(u64 /*offset*/, u64 /*length*/) const override {}
   void check_unchanged() const override {}
 
  private:
-  std::array<u8, sizeof(float)> bytes_;
+  std::string pattern_;
   StoredTensor tensor_;
 };
 

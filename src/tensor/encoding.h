@@ -1,30 +1,13 @@
 // How to encode one weight, as plain data. It is a recipe read backwards.
 #pragma once
 
-#include "kernels/encode/alphabet.h"
+#include "kernels/encode/rounding.h"
 #include "tensor/output_tensor.h"
 
 namespace unquant {
 
 /// Which groups get a new scale: those that need one, none, or all.
 enum class ScaleMode : u8 { automatic, keep, fresh };
-
-/// How a new scale follows from a, the largest magnitude of its group.
-enum class Fit : u8 {
-  none,            ///< There are no scales.
-  ratio,           ///< a / top, rounded to the scale's type.
-  power_covering,  ///< The smallest power of two p with a <= top * p.
-  power_above,     ///< The smallest with a < `bound` * p.
-  two_level,       ///< An E4M3 scale, under a global one.
-};
-
-/// What writing a quantized weight needs to know beyond its recipe, which gives the packing, the
-/// blocks and the parts.
-struct Scheme {
-  encode::Alphabet alphabet;
-  Fit fit = Fit::none;
-  float bound = 0;
-};
 
 /// One stored weight of a reference, and where its new values are. A weight that the reference
 /// stores dense has no scheme.
@@ -41,6 +24,10 @@ struct Encoding {
   DType dtype = DType::F32;  ///< The type in which the new values are read.
   ScaleMode mode = ScaleMode::automatic;
   Scheme scheme{};
+
+  /// Without one, the recipe's tensors only say what a weight of zeros would have, and the mode is
+  /// `fresh`.
+  bool has_reference = true;
 
   /// If its global scale may move: the weights that servers fuse with it, itself among them. Those
   /// that share a global scale must go on doing so.
@@ -69,6 +56,7 @@ void for_each_field(const Encoding& encoding, const auto& visit) {
   }
   visit("mode", static_cast<u64>(encoding.mode));
   visit("fit", static_cast<u64>(encoding.scheme.fit));
+  visit("searches", u64{encoding.scheme.searches});
   visit("top", u64{bits_of(encoding.scheme.alphabet.top)});
 }
 

@@ -34,6 +34,7 @@ modules = [
   'quantize.test_files',
   'quantize.test_jobs',
   'quantize.test_pipeline',
+  'quantize.test_schemes',
   'quantize.test_values',
   'remote.test_cache',
   'remote.test_hashes',

@@ -36,7 +36,13 @@ void read_model(const std::string& bytes, std::string_view model_type) {
       {"/like/config.json", fmt::format(R"({{"model_type": "{}"}})", model_type)}});
   if (!model_type.empty()) options.source.like = "/like";
   Findings findings({.allowed = {Code::foreign_names}});
-  const auto model = ModelLoader(options).load("/m.gguf", findings);
+  std::unique_ptr<Model> model;
+  try {
+    model = ModelLoader(options).load("/m.gguf", findings);
+  } catch (const Error& error) {
+    require(error.finding().code == Code::usage, "only a base without weights ends the run");
+    return;
+  }
   if (findings.failed()) return;
   for (const OutputTensor& tensor : model->sets.at(0).tensors) {
     const DType type = tensor.quantized() ? DType::BF16 : tensor.stored_dtype();

@@ -25,7 +25,7 @@ MISSING = {
     f"subgraph_{verb}_modules": lambda *_, **__: {} for verb in ("offload", "onload", "stage")
 }
 with mock.patch.multiple("compressed_tensors.offload.module", create=True, **MISSING):
-    from llmcompressor import oneshot
+    from llmcompressor import model_free_ptq, oneshot  # noqa: F401
     from llmcompressor.modeling import repack_moe
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier

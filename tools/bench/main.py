@@ -30,7 +30,8 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
         *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
-        *(quantizing.quantize, quantizing.quantizers, training.training, training.ranks),
+        *(quantizing.quantize, quantizing.schemes, quantizing.quantizers),
+        *(training.training, training.ranks),
         *(groups.non_finite, groups.kernels, gguf_blocks.ggml),
     )
 }

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
+from workloads import AUTO_ROUND_PRESETS, PRESETS
 
 Tensors = dict[str, torch.Tensor]
 Converter = Callable[[Path, Path, int], None]  # Source, output, workers.
@@ -134,6 +136,12 @@ def model_free(scheme: str) -> Converter:
     )
 
 
+def auto_round(scheme: str) -> Converter:
+    from auto_round.compressors.model_free import ModelFreeCompressor
+
+    return lambda source, output, _: ModelFreeCompressor(str(source), str(output), scheme).run()
+
+
 def torch_load() -> Converter:
     def convert(source: Path, output: Path, _: int) -> None:
         weights = torch.load(source / "pytorch_model.bin", mmap=True)
@@ -180,8 +188,14 @@ PEERS = {
     "torch-load": Peer("torch", torch_load, ((1, 2),)),
     "merge-fsdp": Peer("accelerate", merge_fsdp, ((1, 2),)),
     "zero-to-fp32": Peer("deepspeed", zero_to_fp32, ((1, 2),)),
-    "to-fp8": Peer("llmcompressor", lambda: model_free("FP8_BLOCK"), ((2, 2),)),
-    "to-mxfp4": Peer("llmcompressor", lambda: model_free("MXFP4A16"), ((2, 2),)),
+    **{
+        f"to-{scheme}": Peer("llmcompressor", partial(model_free, preset), ((2, 2),))
+        for scheme, preset in PRESETS.items()
+    },
+    **{
+        f"round-{scheme}": Peer("auto-round", partial(auto_round, preset), ((1, 2),))
+        for scheme, preset in AUTO_ROUND_PRESETS.items()
+    },
 }
 
 

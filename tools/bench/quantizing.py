@@ -9,7 +9,7 @@ import checkpoints
 import numpy as np
 import workloads
 from checkpoints import Matrix, Tensor
-from groups import FEW_ROUNDS, Row, peer_row
+from groups import FEW_ROUNDS, Row
 from harness import BUILD, Bench, Job, Run, interleave, remove, shards_in, time_process
 from peer_process import start_peer
 
@@ -94,13 +94,47 @@ def quantize(bench: Bench) -> Iterator[Row]:
             }
 
 
+def by_scheme(job: Job, scheme: str, *flags: str) -> Run:
+    remove(job.output)
+    job.output.mkdir()
+    dest = job.output / "model.safetensors" if scheme == "fp8-comfy" else job.output
+    limit = job.workload.shard_bytes // (4 if scheme.endswith("4") else 2)
+    options = ("--scheme", scheme, "--max-shard-size", limit, *flags)
+    run = job.bench.unquant("quantize", job.source, dest, *options)
+    job.output_sizes = [path.stat().st_size for path in shards_in(job.output)]
+    return run
+
+
+def schemes(bench: Bench) -> Iterator[Row]:
+    """`quantize --scheme` from BF16, beside its copy floor, on tmpfs"""
+    plain = [(scheme, "--scales=fresh") for scheme in (*workloads.PRESETS, "fp8-comfy")]
+    with bench.job(workloads.CAST) as job:
+        dense = sum(matrix.dense_bytes for matrix in job.workload.matrices) / 1e9
+        for scheme, flag in (*plain, ("int4", "--scales=auto"), ("nvfp4", "--scales=auto")):
+            ours, floor = interleave(bench.rounds, partial(by_scheme, job, scheme, flag), job.copy)
+            yield {
+                "Scheme": f"`{scheme}`" + ", with the search" * flag.endswith("auto"),
+                "Dense GB/s": dense / ours.seconds,
+                "× floor time": ours.seconds / floor.seconds,
+                "Peak MiB": ours.peak_mib,
+                "runs": {"unquant": ours.times, "floor": floor.times},
+            }
+
+
 def quantizers(bench: Bench) -> Iterator[Row]:
-    """`quantize --scales fresh` beside llm-compressor's model-free route, on tmpfs"""
-    for workload, name in ((FP8, "to-fp8"), (MXFP4, "to-mxfp4")):
-        with bench.job(workloads.for_peers(workload)) as job:
-            back = WayBack(job)
-            with start_peer(name, job.output, job.output.with_name("peer")) as peer:
-                ours, theirs = interleave(
-                    min(bench.rounds, FEW_ROUNDS), partial(back.quantize, "fresh"), peer.convert
-                )
-            yield peer_row(job, peer.title, ours, theirs)
+    """`quantize --scheme`, with its search, beside the peers' model-free routes, on tmpfs"""
+    peers = [(scheme, f"to-{scheme}") for scheme in workloads.PRESETS]
+    peers += [(scheme, f"round-{scheme}") for scheme in workloads.AUTO_ROUND_PRESETS]
+    with bench.job(workloads.for_peers(workloads.CAST)) as job:
+        for scheme, name in sorted(peers):
+            with start_peer(name, job.source, job.output.with_name("peer")) as peer:
+                rounds = min(bench.rounds, FEW_ROUNDS)
+                ours, theirs = interleave(rounds, partial(by_scheme, job, scheme), peer.convert)
+            yield {
+                "Scheme": f"`{scheme}`",
+                "Peer": peer.title,
+                "× faster": theirs.seconds / ours.seconds,
+                "unquant MiB": ours.peak_mib,
+                "Peer MiB": theirs.peak_mib,
+                "runs": {"unquant": ours.times, "peer": theirs.times},
+            }

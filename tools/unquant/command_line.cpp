@@ -165,6 +165,17 @@ void apply_environment(std::span<char*> arguments, Settings& settings) {
        command == commands().end() ? "" : fmt::format("{} ", command->name));
 }
 
+void check_quantize_flags(const Settings& settings) {
+  const auto refuse = [](std::string_view problem) { refuse_usage(problem, Command::quantize); };
+  if (!settings.scheme && !settings.reference)
+    refuse("--scheme or --like is needed: a format, or the checkpoint whose layout DEST gets");
+  if (settings.scheme && settings.reference) refuse("--scheme and --like exclude each other");
+  if (settings.scheme && settings.scales == ScaleMode::keep)
+    refuse("--scales keep needs --like, since a scheme has no scales to keep");
+  if (settings.reference && (!settings.kept_dense.empty() || settings.options.types.dtype))
+    refuse("--keep and --dtype are for --scheme; with --like, the reference decides");
+}
+
 }  // namespace
 
 std::optional<std::string> parse_command_line(int argc, char** argv, Settings& settings) {
@@ -199,9 +210,7 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
   if (settings.command == Command::none)
     refuse_usage("a command is needed: convert, validate, inspect, diff or quantize",
                  Command::none);
-  if (settings.command == Command::quantize && !settings.reference)
-    refuse_usage("--like is needed: the quantized checkpoint whose layout DEST gets",
-                 settings.command);
+  if (settings.command == Command::quantize) check_quantize_flags(settings);
   if (std::ranges::count(settings.paths, "") > 0 ||
       (settings.command == Command::quantize && settings.reference == Path()))
     refuse_usage("a path is empty; is a shell variable unset?", settings.command);

@@ -251,29 +251,52 @@ CommandDefinition diff_command() {
            {"See where a quantization hurt most", "unquant diff my-model-gptq my-model --chart"}}};
 }
 
+std::string scheme_names(std::string_view separator) {
+  std::vector<std::string> names;
+  for (const NamedScheme& scheme : named_schemes()) names.emplace_back(scheme.name);
+  return join(names, separator);
+}
+
+void set_scheme(Settings& settings, Text value) {
+  const auto found = std::ranges::find(named_schemes(), lowercase(value), &NamedScheme::name);
+  if (found == named_schemes().end())
+    throw std::invalid_argument(
+        fmt::format("{} is not one of {}", quote(value), scheme_names(", ")));
+  settings.scheme = &*found;
+}
+
 CommandDefinition quantize_command() {
+  static const std::string schemes = scheme_names("|");
   const FlagGroup layout{
       "Layout",
       {
-          {"like", "REF",
-           "The quantized checkpoint whose names, types and packing DEST gets (required)",
+          {"scheme", schemes, "The format to write, with no reference", set_scheme},
+          {"keep", "GLOB", "With --scheme: leave these weights dense too",
+           [](Settings& s, Text v) { s.kept_dense.push_back(v); }, repeatable},
+          dtype_flag("With --scheme: the type of what stays dense, as in convert"),
+          {"like", "REF", "Instead of --scheme: the quantized checkpoint whose layout DEST gets",
            [](Settings& s, Text v) { s.reference = v; }},
           {"scales", "auto|keep|fresh",
-           "Which groups get a new scale: those that no longer fit, none, or all",
+           "Which groups get a new scale: those that no longer fit, none, or all. With --scheme, "
+           "fresh turns the search for scales off",
            [](Settings& s, Text v) { s.scales = read_scale_mode(v); }},
       }};
-  return {Command::quantize,
-          "quantize",
-          "Write a dense checkpoint in the layout of a quantized one",
-          {{"DENSE", source_help}, {"DEST", destination_help}},
-          with_common_flags({layout, output_flags(), adapter_flags(),
-                             naming_flags("Rename the tensors of DENSE first, as convert would")}),
-          {{"Back to the original's format, after fine-tuning",
-            "unquant quantize merged release --like gpt-oss-120b"},
-           {"Merge an adapter on the way, with no dense copy and one rounding",
-            "unquant quantize Qwen3-8B release --like Qwen3-8B-FP8 --adapter my-lora"},
-           {"With new scales throughout, for weights that have moved far",
-            "unquant quantize tuned release --like hf://Qwen/Qwen3-8B-FP8 --scales fresh"}}};
+  return {
+      Command::quantize,
+      "quantize",
+      "Write a checkpoint in a named scheme, or in the layout of a quantized one",
+      {{"DENSE", source_help}, {"DEST", destination_help}},
+      with_common_flags({layout, output_flags(), adapter_flags(),
+                         naming_flags("Rename the tensors of DENSE first, as convert would")}),
+      {{"A fine-tune as FP8, for vLLM, SGLang or transformers",
+        "unquant quantize tuned release --scheme fp8"},
+       {"What would stay dense, and why", "unquant quantize tuned release --scheme int4 --dry-run"},
+       {"Back to the original's format, after fine-tuning",
+        "unquant quantize merged release --like gpt-oss-120b"},
+       {"Merge an adapter on the way, with no dense copy and one rounding",
+        "unquant quantize Qwen3-8B release --like Qwen3-8B-FP8 --adapter my-lora"},
+       {"With new scales throughout, for weights that have moved far",
+        "unquant quantize tuned release --like hf://Qwen/Qwen3-8B-FP8 --scales fresh"}}};
 }
 
 }  // namespace

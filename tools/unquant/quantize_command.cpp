@@ -6,11 +6,14 @@
 namespace unquant::cli {
 namespace {
 
-void write_tally(JsonWriter& json, const encode::Tally& tally) {
+void write_tally(JsonWriter& json, const encode::Tally& tally, bool has_reference) {
   json.field("codes", tally.codes);
-  json.field("codes_changed", tally.codes_changed);
-  json.field("groups_refitted", tally.groups_refitted);
-  json.field("clipped", tally.clipped);
+  for (const auto& [key, count] : {std::pair("codes_changed", tally.codes_changed),
+                                   {"groups_refitted", tally.groups_refitted},
+                                   {"clipped", tally.clipped}}) {
+    if (has_reference) json.field(key, count);
+    if (!has_reference) json.field(key, double{NAN});  // It is written as null.
+  }
   json.field("relative_error", tally.relative_error());
   json.field("update_kept", tally.update_kept());
 }
@@ -32,8 +35,9 @@ class QuantizeRun final : public WritingRun {
   using WritingRun::WritingRun;
 
   void run(Progress& progress) override {
-    quantize({options(), settings_.reference.value_or(Path()), settings_.scales}, findings_,
-             progress, report_);
+    quantize({options(), settings_.reference.value_or(Path()), settings_.scales, settings_.scheme,
+              settings_.kept_dense},
+             findings_, progress, report_);
   }
 
  private:
@@ -49,20 +53,41 @@ class QuantizeRun final : public WritingRun {
     json.field("copied", report_.copied.tensors);
     if (!report_.merge.adapters.empty()) write_merge(json);
     json.field("weights_total", report_.weights_total);
-    write_tally(json, report_.total);
+    if (settings_.scheme) {
+      json.field("scheme", settings_.scheme->name);
+      json.key("dense_matrices")
+          .objects(report_.dense_matrices, [&](const encode::DenseMatrix& matrix) {
+            json.field("name", matrix.name);
+            json.field("reason", matrix.reason);
+          });
+    }
+    write_tally(json, report_.total, !settings_.scheme);
     json.key("weights").objects(report_.weights, [&](const QuantizeReport::EncodedWeight& weight) {
       json.field("name", weight.name);
       json.field("format", weight.format);
-      write_tally(json, weight.tally);
+      write_tally(json, weight.tally, !settings_.scheme);
     });
   }
 
   std::string tensors_text() const override {
     Table table("lrrl");
     for (const auto& [format, tally] : report_.encoded) add_row(table, "encoded", tally, format);
-    add_row(table, "dense", report_.dense, "as in the reference");
+    add_row(table, "dense", report_.dense,
+            settings_.scheme ? "as convert writes them" : "as in the reference");
     add_row(table, "copied", report_.copied, "from the reference");
-    return finish_table(std::move(table)) + merge_text() + weights_text();
+    return finish_table(std::move(table)) + merge_text() + reasons_text() + weights_text();
+  }
+
+  std::string reasons_text() const {
+    if (!settings_.verbose && !settings_.options.dry_run) return {};
+    std::map<std::string_view, std::vector<std::string>> by_reason;
+    for (const auto& [name, reason] : report_.dense_matrices) by_reason[reason].push_back(name);
+    std::string text;
+    for (const auto& [reason, names] : by_reason) {
+      text += fmt::format("\n{} left dense: {}\n  {}\n", count_of(names.size(), "weight"), reason,
+                          printable(first_few(names, settings_.verbose ? SIZE_MAX : 4)));
+    }
+    return text;
   }
 
   /// The totals, and under them the weights with the largest errors.
@@ -74,20 +99,25 @@ class QuantizeRun final : public WritingRun {
             ? weights
             : fmt::format("this run's {} of {}", with_commas(report_.weights.size()), weights);
     Table table("lrrrrr");
-    table.add({"", "codes changed", "refitted", "clipped", "error", "update kept"});
-    table.add(tally_row(scope, report_.total));
+    const auto add = [&](std::vector<std::string> row) {
+      if (settings_.scheme) row = {row[0], row[4]};  // The other columns compare with a reference.
+      table.add(std::move(row));
+    };
+    add({"", "codes changed", "refitted", "clipped", "error", "update kept"});
+    add(tally_row(scope, report_.total));
 
     std::vector<const QuantizeReport::EncodedWeight*> worst;
     for (const QuantizeReport::EncodedWeight& weight : report_.weights) {
       const encode::Tally& tally = weight.tally;
-      if (settings_.verbose || tally.codes_changed > 0 || tally.update_squares > 0)
+      if (settings_.verbose || settings_.scheme || tally.codes_changed > 0 ||
+          tally.update_squares > 0)
         worst.push_back(&weight);
     }
     std::ranges::stable_sort(worst, std::greater<>(),
                              [](const auto* weight) { return weight->tally.relative_error(); });
     constexpr size_t most = 5;
     if (!settings_.verbose && worst.size() > most) worst.resize(most);
-    for (const auto* weight : worst) table.add(tally_row("  " + weight->name, weight->tally));
+    for (const auto* weight : worst) add(tally_row("  " + weight->name, weight->tally));
     return fmt::format("\n{}{}", table.text(), settings_.verbose ? "" : "\n");
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "commands/convert.h"
+#include "formats/named_schemes.h"
 #include "kernels/comparison.h"
 #include "tensor/encoding.h"
 
@@ -25,6 +26,8 @@ struct Settings {
   Tolerance tolerance;
   std::optional<Path> reference;  ///< Of `validate --against`, and of `quantize --like`.
   ScaleMode scales = ScaleMode::automatic;
+  const NamedScheme* scheme = nullptr;
+  std::vector<std::string> kept_dense;
   bool deep = false;
   bool release = false;
   bool list_tensors = false;

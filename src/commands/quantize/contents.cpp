@@ -9,15 +9,6 @@
 namespace unquant::encode {
 namespace {
 
-/// The type in which a tensor's values are compared with those that REF stores as `stored`. What an
-/// adapter has changed is read in F32, so that it is rounded only once.
-DType reading_type(const OutputTensor& tensor, DType stored) {
-  const DType own = tensor.stored_dtype();
-  return tensor.quantized() || tensor.adapted() || (own == DType::F64 && stored != DType::F64)
-             ? DType::F32
-             : own;
-}
-
 /// Scales of activations and of the KV cache, as opposed to markers and descriptors.
 bool was_calibrated(const StoredTensor& tensor) {
   const std::string_view last = last_component(tensor.name);
@@ -37,14 +28,6 @@ std::string_view parent_module(const Encoding& weight) {
   const std::string_view module = module_of(codes);
   return !module.empty() && last_component(codes).starts_with("weight") ? parent_of(module)
                                                                         : module;
-}
-
-bool gets_new_bytes(const Encoding& weight, const StoredTensor& part) {
-  const auto is = [&](const Parameter* parameter) {
-    return parameter && parameter->tensor == &part;
-  };
-  return &part == &weight.recipe().codes() ||
-         (weight.mode != ScaleMode::keep && (is(weight.scales()) || is(weight.global_scale())));
 }
 
 class Matcher {
@@ -326,6 +309,21 @@ class Matcher {
 };
 
 }  // namespace
+
+DType reading_type(const OutputTensor& tensor, DType stored) {
+  const DType own = tensor.stored_dtype();
+  return tensor.quantized() || tensor.adapted() || (own == DType::F64 && stored != DType::F64)
+             ? DType::F32
+             : own;
+}
+
+bool gets_new_bytes(const Encoding& weight, const StoredTensor& part) {
+  const auto is = [&](const Parameter* parameter) {
+    return parameter && parameter->tensor == &part;
+  };
+  return &part == &weight.recipe().codes() ||
+         (weight.mode != ScaleMode::keep && (is(weight.scales()) || is(weight.global_scale())));
+}
 
 Stem SetContents::stem() const {
   const WeightSet& first = *(dense ? dense : reference)->weights;

@@ -43,6 +43,13 @@ struct Contents {
       nullptr;  ///< One of the scales of activations that are copied, if any is.
 };
 
+/// The type in which a tensor's values are compared with those that REF stores as `stored`. What an
+/// adapter has changed is read in F32, so that it is rounded only once.
+DType reading_type(const OutputTensor& tensor, DType stored);
+
+/// Whether encoding the weight writes this one of its stored tensors.
+bool gets_new_bytes(const Encoding& weight, const StoredTensor& part);
+
 /// With no views yet.
 std::vector<SetContents> pair_sets(const Model& dense, const Model& reference);
 

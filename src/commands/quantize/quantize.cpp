@@ -3,6 +3,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
 
+#include "commands/quantize/by_scheme.h"
 #include "commands/quantize/preflight.h"
 
 #include "output/guards.h"
@@ -15,13 +16,13 @@ const Container& container_of(const Model& model) {
 }
 
 /// DENSE's own quantization keys are replaced, so it does not matter that a trainer left them in.
-std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, const Model& reference,
+std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, const Model* reference,
                                   Findings& findings) {
   Policy policy = findings.policy();
   policy.strict = false;
   policy.allowed.insert(Code::stale_config);
   Findings own(policy);
-  auto model = loader.load(path, own, &reference);
+  auto model = loader.load(path, own, reference);
   const Container& container = container_of(*model);
   for (Finding finding : own.all()) {
     // The advice for `convert` is to pass --like, which means something else here.
@@ -66,7 +67,11 @@ class QuantizedSideFiles {
   void complete_dense() {
     SideFiles& files = dense_.side_files;
     // Beside a file that was chosen by name there may be a newer tokenizer than REF's.
-    if (dense_.is_folder) files.complete_from(reference_.side_files);
+    const auto is_side_file = [](const std::string& name) {
+      return side_group_of(name) != SideGroup::none;
+    };
+    if (dense_.is_folder || std::ranges::none_of(dense_.store->list(dense_.root), is_side_file))
+      files.complete_from(reference_.side_files);
     for (const auto& [name, path] : reference_configs_) {
       const auto own = dense_configs_.find(name);
       if (!files.has(name)) files.add(name, own == dense_configs_.end() ? path : own->second);
@@ -138,16 +143,27 @@ void report_weights(const encode::Contents& contents, QuantizeReport& report) {
   }
 }
 
-}  // namespace
+void write_encoded(Plan& plan, const encode::Contents& contents, const QuantizeOptions& options,
+                   Findings& findings, Progress& progress, QuantizeReport& report) {
+  report.encoded = contents.summary.encoded;
+  report.dense = contents.summary.dense;
+  report.copied = contents.summary.copied;
+  try {
+    deliver(plan, options.delivery(), findings, progress, report);
+  } catch (const Error&) {
+    report_weights(contents, report);
+    throw;
+  }
+  report_weights(contents, report);
+}
 
-void quantize(const QuantizeOptions& options, Findings& findings, Progress& progress,
-              QuantizeReport& report) {
-  refuse_bad_destination(options.source, options.destination);
+void quantize_like(const QuantizeOptions& options, Findings& findings, Progress& progress,
+                   QuantizeReport& report) {
   refuse_bad_destination(options.reference, options.destination);
 
   ModelLoader loader(options.loading());
   const auto reference = loader.load_reference(options.reference, findings);
-  const auto dense = load_dense(loader, options.source, *reference, findings);
+  const auto dense = load_dense(loader, options.source, reference.get(), findings);
   if (const Container& container = container_of(*reference); container.is_self_contained)
     fail(Code::unsupported, {options.reference.string()},
          "quantize cannot write {}; use that format's own tools", container.name);
@@ -182,16 +198,33 @@ void quantize(const QuantizeOptions& options, Findings& findings, Progress& prog
   if (!findings.failed())
     encode::judge_update(contents, options.scales, options.resources, findings);
 
-  report.encoded = contents.summary.encoded;
-  report.dense = contents.summary.dense;
-  report.copied = contents.summary.copied;
-  try {
-    deliver(plan, options.delivery(), findings, progress, report);
-  } catch (const Error&) {
-    report_weights(contents, report);
-    throw;
-  }
-  report_weights(contents, report);
+  write_encoded(plan, contents, options, findings, progress, report);
+}
+
+void quantize_by_scheme(const QuantizeOptions& options, Findings& findings, Progress& progress,
+                        QuantizeReport& report) {
+  encode::check_destination_for(*options.scheme, options.destination);
+  ModelLoader loader(options.loading());
+  const auto model = load_dense(loader, options.source, nullptr, findings);
+  const auto adapters = merge_adapters(options, *model, loader, findings, report.merge);
+  loader.finish(findings);
+  refuse_member_of_source(options.destination, *model);
+  if (findings.failed()) return;
+
+  encode::SchemeContents contents;
+  Plan plan =
+      encode::plan_by_scheme(*model, *options.scheme, options.scales == ScaleMode::automatic,
+                             options.kept, options, contents, findings);
+  report.dense_matrices = contents.dense_matrices;
+  write_encoded(plan, contents, options, findings, progress, report);
+}
+
+}  // namespace
+
+void quantize(const QuantizeOptions& options, Findings& findings, Progress& progress,
+              QuantizeReport& report) {
+  refuse_bad_destination(options.source, options.destination);
+  (options.scheme ? quantize_by_scheme : quantize_like)(options, findings, progress, report);
 }
 
 }  // namespace unquant

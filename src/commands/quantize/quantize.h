@@ -2,14 +2,17 @@
 #pragma once
 
 #include "commands/convert.h"
+#include "commands/quantize/choice.h"
 #include "kernels/encode/kernels.h"
 #include "tensor/encoding.h"
 
 namespace unquant {
 
 struct QuantizeOptions : ConvertOptions {
-  Path reference;
+  Path reference;  ///< Empty if there is a `scheme`.
   ScaleMode scales = ScaleMode::automatic;
+  const NamedScheme* scheme = nullptr;
+  std::vector<std::string> kept{};  ///< Globs of the tensors that a scheme must leave dense.
 };
 
 struct QuantizeReport : ConvertReport {
@@ -21,7 +24,8 @@ struct QuantizeReport : ConvertReport {
 
   std::map<std::string, TensorCount> encoded;  ///< By format.
   TensorCount dense;
-  TensorCount copied;  ///< From the reference.
+  TensorCount copied;                               ///< From the reference.
+  std::vector<encode::DenseMatrix> dense_matrices;  ///< Those that a scheme has not chosen.
 
   /// Those of the quantized weights that this run has encoded, and their sum.
   std::vector<EncodedWeight> weights;

@@ -21,8 +21,14 @@ bool is_optional_head(const OutputTensor& tensor, const ModelSet* lacking) {
 }
 
 bool is_adapter(const Model& model) {
-  return std::ranges::all_of(
-      model.sets, [](const ModelSet& set) { return set.weights->stem == "adapter_model"; });
+  const auto is_factor = [](const OutputTensor& tensor) {
+    return contains_any(tensor.name, {".lora_", ".lora.", "_lora."}) ||
+           tensor.name.ends_with(".alpha");
+  };
+  return std::ranges::all_of(model.sets, [&](const ModelSet& set) {
+    return set.weights->stem == "adapter_model" ||
+           (!set.tensors.empty() && std::ranges::all_of(set.tensors, is_factor));
+  });
 }
 
 }  // namespace

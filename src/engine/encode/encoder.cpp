@@ -56,6 +56,7 @@ void Encoder::load(const Visit& visit, PieceBytes& bytes) {
 
   const ByteRange codes = tensor_bytes(recipe.codes(), piece.codes);
   u8* own = bytes.codes.reserve(piece.codes.size() + code_padding);
+  if (!visit.weight.has_reference) return;
   bytes.old_codes = !recipe.transposed && is_made_anew(recipe, piece)
                         ? reference_.peek(codes, may_map_)
                         : nullptr;
@@ -250,7 +251,7 @@ Tally Encoder::encode(const Visit& visit, PieceBytes& bytes) {
   Tally tally;
   for_each_tile(visit, bytes, [&](const Rect& rect, Rows<const u8> values) {
     if (recipe.quantized()) {
-      tally += encode_tile(rect, values);
+      tally += visit.weight.has_reference ? encode_tile(rect, values) : round_tile(rect, values);
       return;
     }
     for (u64 r = 0; r < rect.rows; ++r)
@@ -289,10 +290,7 @@ Tally Encoder::encode_tile(const Rect& rect, Rows<const u8> values) {
   }
   if (!outcome) outcome = encode_with_new_scales(tile, codes);
 
-  if (outcome->not_finite) fail_not_finite(weight());
-  if (outcome->overflows)
-    fail(Code::overflow, weight().dense_location(),
-         "{} has values so large that they would decode to infinity", quote(weight().name));
+  check(*outcome);
   if (outcome->tally.clipped > 0 && weight().mode != ScaleMode::keep) {
     fail(Code::overflow, weight().dense_location(),
          "{} has values that its codes cannot hold, and no scale that could grow; use a reference "
@@ -300,6 +298,52 @@ Tally Encoder::encode_tile(const Rect& rect, Rows<const u8> values) {
          quote(weight().name));
   }
   return outcome->tally;
+}
+
+void Encoder::check(const Outcome& outcome) const {
+  if (outcome.not_finite) fail_not_finite(weight());
+  if (outcome.overflows)
+    fail(Code::overflow, weight().dense_location(),
+         "{} has values so large that they would decode to infinity", quote(weight().name));
+}
+
+Tally Encoder::round_tile(const Rect& rect, Rows<const u8> values) {
+  const Recipe& recipe = weight().recipe();
+  Tile tile{weight().scheme.alphabet, weight().dtype, rect.rows, rect.columns, values, {}};
+  if (!try_short_scales(tile, rect)) {
+    tile = load_tile(rect, values);
+    choose_new_scales(tile);
+    // A search gives up only on values that are not finite, which have been refused, or too large.
+    if (weight().scheme.searches) check({.tally = {}, .overflows = true});
+  }
+  tile.scales = new_scales_.data();
+
+  const Rows<u8> codes{bytes_->codes.data() + offset_of(rect), recipe.pitch};
+  const bool is_packed = recipe.coding.bits < 8;
+  const Rows<u8> bytes =
+      is_packed ? Rows<u8>{new_codes_.reserve(rect.size()), rect.columns} : codes;
+  const Outcome outcome = kernels_.round(tile, bytes);
+  check(outcome);
+  if (is_packed) kernels_.pack(recipe.coding, for_reading(bytes), rect.rows, rect.columns, codes);
+  return outcome.tally;
+}
+
+/// Many short groups get their scales in one kernel. Gives the tile its grid, if that succeeds.
+bool Encoder::try_short_scales(Tile& tile, const Rect& rect) {
+  const Recipe& recipe = weight().recipe();
+  if (recipe.block_rows != 1 || recipe.block_columns > longest_short_group) return false;
+  cells_ = cells_of(recipe, rect);
+  tile.block_rows = 1;
+  tile.block_columns = recipe.block_columns;
+  tile.grid_pitch = cells_.columns;
+  const DType dtype = weight().scales()->dtype;
+  new_scales_.resize(cells_.size() + code_padding);
+  u8* stored = stored_cells_.reserve(new_scales_.size() * dtype_width(dtype));
+  if (!kernels_.try_scales(tile,
+                           {weight().scheme, dtype, global_.after, stored, new_scales_.data()}))
+    return false;
+  put_scales();
+  return true;
 }
 
 Outcome Encoder::encode_codes(const Tile& tile, const float* scales, Rows<u8> codes) {
@@ -322,7 +366,15 @@ Outcome Encoder::encode_with_old_scales(const Tile& tile, Rows<u8> codes) {
   return encode_codes(tile, tile.scales, codes);
 }
 
-Outcome Encoder::encode_with_new_scales(const Tile& tile, Rows<u8> codes) {
+void Encoder::put_scales() {
+  const u64 width = dtype_width(weight().scales()->dtype);
+  for_each_cell_run([&](u64 place, u64 index, u64 count) {
+    std::memcpy(bytes_->scales.data() + (place - piece().scales.begin),
+                stored_cells_.data() + index * width, count * width);
+  });
+}
+
+u64 Encoder::choose_new_scales(const Tile& tile) {
   const u64 width = dtype_width(weight().scales()->dtype);
   u8* cells = stored_cells_.data();
   treatments_.resize(cells_.size());
@@ -335,13 +387,15 @@ Outcome Encoder::encode_with_new_scales(const Tile& tile, Rows<u8> codes) {
   } else {
     refitted = choose_scales(weight(), survey_tile(tile), old_scales_, global_, cells, treatments_);
     expect_refits_ = refitted > 0;
-    for_each_cell_run([&](u64 place, u64 index, u64 count) {
-      std::memcpy(bytes_->scales.data() + (place - piece().scales.begin), cells + index * width,
-                  count * width);
-    });
+    put_scales();
   }
   new_scales_.resize(cells_.size());
   read_scales(weight(), cells, global_.after, new_scales_);
+  return refitted;
+}
+
+Outcome Encoder::encode_with_new_scales(const Tile& tile, Rows<u8> codes) {
+  const u64 refitted = choose_new_scales(tile);
   Outcome outcome = encode_codes(tile, new_scales_.data(), codes);
   outcome.tally.groups_refitted = refitted;
   return outcome;

@@ -103,6 +103,12 @@ class Encoder {
   Surveys survey_tile(const Tile& tile);
   bool has_shrunk_group(const Tile& tile);
   Tally encode_tile(const Rect& rect, Rows<const u8> values);
+  Tally round_tile(const Rect& rect, Rows<const u8> values);
+  bool try_short_scales(Tile& tile, const Rect& rect);
+  void check(const Outcome& outcome) const;
+  /// Returns how many groups it has refitted.
+  u64 choose_new_scales(const Tile& tile);
+  void put_scales();
   Outcome encode_codes(const Tile& tile, const float* scales, Rows<u8> codes);
   Outcome encode_with_old_scales(const Tile& tile, Rows<u8> codes);
   Outcome encode_with_new_scales(const Tile& tile, Rows<u8> codes);

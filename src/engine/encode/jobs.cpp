@@ -334,7 +334,8 @@ class EncodeJob final : public StripJob {
     Chunk chunk =
         chunk_of(*codes, piece.codes.begin, {open.bytes.codes.data(), piece.codes.size()});
     // What is as the reference has it may be NaN or infinity, and the user must hear of that.
-    chunk.anomalies = find_stored_anomalies(chunk.view, chunk.bytes);
+    if (work_.weight.has_reference)
+      chunk.anomalies = find_stored_anomalies(chunk.view, chunk.bytes);
     chunk.anomalies.zero_scales = open.zero_scales;
     if (piece.codes.begin == 0) open.tally.groups_refitted += work_.settled.refitted;
     if (work_.weight.recipe().quantized()) chunk.tally = &open.tally;

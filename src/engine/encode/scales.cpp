@@ -166,8 +166,12 @@ std::vector<float> read_global_scales(const Encoding& weight, const RangeReader&
 
 float fit_global_scale(const Encoding& weight, float peak) {
   const Parameter& parameter = *weight.global_scale();
-  const float value =
+  float value =
       parameter.role == Role::scale_divisor ? 1 / peak * two_level_top : peak / two_level_top;
+  // A power of two leaves the source's values exact, if their own scales were powers of two. It
+  // stays under 2^100, so that no scale that it divides becomes zero.
+  if (weight.scheme.searches)
+    value = e8m0_value(254 - std::max<u8>(covering_power(peak, searched_two_level_top, false), 27));
   std::array<u8, sizeof(float)> stored{};
   return store_positive(weight, parameter, value, stored.data());
 }

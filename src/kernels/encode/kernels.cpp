@@ -49,6 +49,87 @@ Outcome encode(const Tile& tile, const NewCodes& target) {
   return outcome;
 }
 
+/// The fourth powers of a group's errors, which spare its large weights more than squares would.
+/// The upper half of them is added to the lower until one is left, so that every processor has one
+/// order.
+float error_under(const Alphabet& alphabet, std::span<const float> group, float scale) {
+  std::array<float, longest_short_group> errors{};
+  for (size_t i = 0; i < group.size(); ++i) {
+    const float off = group[i] - alphabet.value(alphabet.nearest(group[i] / scale)) * scale;
+    errors[i] = (off * off) * (off * off);
+  }
+  for (size_t count = group.size() / 2; count > 0; count /= 2) {
+    for (size_t i = 0; i < count; ++i) errors[i] += errors[i + count];
+  }
+  return errors[0];
+}
+
+struct TriedScale {
+  float value;
+  u32 stored;
+};
+
+TriedScale tried_scale(const NewScales& target, float extreme, size_t turn) {
+  if (target.scheme.fit == Fit::two_level) {
+    const Alphabet e4m3 = float_alphabet(Element::e4m3);
+    const auto nearest = static_cast<i32>(
+        e4m3.nearest(target.global * (std::abs(extreme) / target.scheme.alphabet.top)));
+    const auto code =
+        static_cast<u32>(std::clamp(nearest + searched_steps[turn], least_searched_code, 0x7E));
+    return {e4m3.value(code) / target.global, code};
+  }
+  const float wanted = extreme == 0 ? blank_scale : -extreme / searched_tops[turn];
+  const float scale = std::copysign(std::max(std::abs(wanted), least_scale(target.dtype)), wanted);
+  if (target.dtype == DType::F16) return {f16_value(F16::round(scale)), F16::round(scale)};
+  if (target.dtype == DType::BF16) return {bf16_value(Bf16::round(scale)), Bf16::round(scale)};
+  return {scale, bits_of(scale)};
+}
+
+bool try_scales(const Tile& tile, const NewScales& target) {
+  if (!target.scheme.searches) return false;
+  const u64 width = dtype_width(target.dtype);
+  std::vector<float> group(tile.block_columns);
+  for (u64 cell = 0; cell < tile.rows * tile.grid_pitch; ++cell) {
+    float extreme = 0;
+    for (u64 i = 0; i < group.size(); ++i) {
+      const float x =
+          value_at(tile, cell / tile.grid_pitch, cell % tile.grid_pitch * group.size() + i);
+      if (!(std::abs(x) <= most_for_scales(target))) return false;
+      if (std::pair(std::abs(x), x) > std::pair(std::abs(extreme), extreme)) extreme = x;
+      group[i] = x;
+    }
+    float least = 0;
+    for (size_t turn = 0; turn < searched_tops.size(); ++turn) {
+      const TriedScale scale = tried_scale(target, extreme, turn);
+      const float error = error_under(tile.alphabet, group, scale.value);
+      if (turn > 0 && !(error < least)) continue;
+      least = error;
+      target.values[cell] = scale.value;
+      std::memcpy(target.stored + cell * width, &scale.stored, width);
+    }
+  }
+  return true;
+}
+
+Outcome round(const Tile& tile, Rows<u8> codes) {
+  Outcome outcome{{tile.rows * tile.columns}};
+  for (u64 row = 0; row < tile.rows; ++row) {
+    for_each_run(tile, row, [&](const Run& run, u64 cell) {
+      for (u64 column = run.begin; column < run.end; ++column) {
+        const float x = value_at(tile, row, column);
+        const u32 code = tile.alphabet.nearest(is_finite(x) ? x / tile.scales[cell] : 0);
+        const float y = tile.alphabet.value(code) * tile.scales[cell];
+        codes[row][column] = static_cast<u8>(code);
+        outcome.not_finite |= !is_finite(x);
+        outcome.overflows |= !is_finite(y);
+        outcome.tally.value_squares += double{x} * x;
+        outcome.tally.error_squares += (double{y} - x) * (double{y} - x);
+      }
+    });
+  }
+  return outcome;
+}
+
 /// The bit of its row at which a code starts.
 u64 position_of(const Coding& coding, u64 column) {
   const u64 per_word = 32 / coding.bits;
@@ -177,6 +258,6 @@ void sample_update(const Tile& tile, UpdateSample& sample) {
   }
 }
 
-const Kernels kernels{survey, encode, try_nibbles, unpack, pack, transpose};
+const Kernels kernels{survey, encode, try_nibbles, try_scales, round, unpack, pack, transpose};
 
 }  // namespace unquant::encode::plain

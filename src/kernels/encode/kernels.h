@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "base/integers.h"
-#include "kernels/encode/alphabet.h"
+#include "kernels/encode/rounding.h"
 
 namespace unquant::encode {
 
@@ -141,6 +141,14 @@ struct Kernels {
   /// The same for old and new codes that are two to a byte, the low nibble first, if there is a
   /// quick way for this tile. If there is none, the new codes mean nothing.
   std::optional<Outcome> (*try_nibbles)(const Tile&, const NewCodes&);
+
+  /// For a weight with no reference, whose groups are parts of rows, no longer than
+  /// `longest_short_group`. It fails if a value is not finite or above `most_for_scales`. The plain
+  /// one only searches, since other scales follow from a survey.
+  bool (*try_scales)(const Tile&, const NewScales&);
+  /// Gives each element the nearest code under the tile's scales, one to a byte. It has no old
+  /// codes.
+  Outcome (*round)(const Tile&, Rows<u8> codes);
 
   /// Between packed rows, which start on a byte, and a code to a byte. Packing keeps spare bits.
   void (*unpack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);

@@ -13,6 +13,7 @@
 
 #include "kernels/encode/elements-inl.h"
 #include "kernels/encode/moves-inl.h"
+#include "kernels/encode/rounding-inl.h"
 #include "kernels/encode/uniform-inl.h"
 
 #if UNQUANT_TARGET_HAS_KERNELS
@@ -266,10 +267,35 @@ std::optional<Outcome> try_nibbles(const Tile& tile, const NewCodes& target) {
   return outcome && is_sound(outcome->tally, tile) ? outcome : std::nullopt;
 }
 
+/// As `with_types`, for the two kinds of codes that are written without a reference.
+auto with_new_types(const Tile& tile, const auto& visit) {
+  return with_output_type(tile.dtype, [&](auto type) {
+    if (tile.alphabet.is_integer()) return visit(type, std::type_identity<IntegerCodes>());
+    return visit(type, std::type_identity<FloatCodes<true>>());
+  });
+}
+
+bool try_scales(const Tile& tile, const NewScales& target) {
+  return target.scheme.fit != Fit::power_covering &&
+         with_new_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
+           return try_scales_as<Type, Codes>(tile, target);
+         });
+}
+
+Outcome round(const Tile& tile, Rows<u8> codes) {
+  if ((tile.columns | tile.column_phase) % lanes != 0) return plain::kernels.round(tile, codes);
+  const Tally tally =
+      with_new_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
+        return round_as<Type, Codes>(tile, codes);
+      });
+  return is_sound(tally, tile) ? Outcome{tally} : plain::kernels.round(tile, codes);
+}
+
 }  // namespace
 
 const Kernels* vector_kernels() {
-  static constexpr Kernels kernels{survey, encode, try_nibbles, unpack, pack, transpose};
+  static constexpr Kernels kernels{survey, encode, try_nibbles, try_scales,
+                                   round,  unpack, pack,        transpose};
   return &kernels;
 }
 

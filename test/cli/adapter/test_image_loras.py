@@ -53,6 +53,7 @@ class ImageLoras(AdapterTest):
         alpha = {"lora_unet_down_blocks_0_attn1_to_out_0.alpha": filled("BF16", [], 1.5)}
         lora = self.file(as_kohya("lora_unet_", self.pairs) | as_kohya("lora_te2_", text) | alpha)
         dest = self.convert(self.folder(self.pipeline), "--adapter", lora)
+        self.unquant("validate", lora, "--against", self.folder(self.pipeline))
         self.assertEqual(load(dest / "unet"), self.expected(0.5, 1))
         self.assertEqual(load(dest / "text_encoder"), self.text)
         tuned = merged(self.text[f"{TEXT}.weight"], delta_of(text, TEXT), 1)

@@ -4,7 +4,7 @@ import json
 
 from cli.gguf.files import Stored, gguf
 from cli.llama import CONFIG, SHAPES, TOKENS, WIDTH, llama
-from cli.training.saved import box, counting, gathered, saved, state_dict
+from cli.training.saved import box, counting, distributed, gathered, saved, state_dict
 from support.folders import contents
 from support.program import ProgramTest
 from support.tensors import Tensor, filled, load, tensor
@@ -150,6 +150,22 @@ class Differences(LikeTest):
             self.assertEqual(config_of(dest)["rope_theta"], 5)
             stops = json.loads((dest / "generation_config.json").read_text())["eos_token_id"]
             self.assertEqual(stops, [2, 3])
+
+    def test_a_steps_inner_folder_has_the_steps_files(self):
+        chunks = {(name,): (t, [([0] * len(t.shape), t.shape)]) for name, t in TUNED.items()}
+        files = {f"pytorch_model_fsdp_0/{name}": data for name, data in distributed(chunks).items()}
+        step = self.folder(files | {"config.json": CONFIG | {"rope_theta": 5}, "chat_template.jinja": "own"})
+        dest = self.convert(step / "pytorch_model_fsdp_0", self.like(llama(BASE) | {"chat_template.jinja": "old"}))
+        self.assertEqual((contents(dest)["chat_template.jinja"], config_of(dest)["rope_theta"]), (b"own", 5))
+
+    def test_a_text_model_brings_its_settings_into_the_whole(self):
+        trained = llama(less(TUNED, HEAD), rms_norm_eps=0.5, tie_word_embeddings=True)
+        base = {f"language_model.{name}": each for name, each in BASE.items()}
+        whole = {"model_type": "seeing", "text_config": CONFIG, "tie_word_embeddings": False}
+        dest = self.convert(self.folder(trained), self.like({"config.json": whole, "model.safetensors": base}))
+        config = config_of(dest)
+        self.assertEqual((config["text_config"]["rms_norm_eps"], config["tie_word_embeddings"]), (0.5, True))
+        self.assertEqual(load(dest)[f"language_model.{HEAD}"].values(), TUNED[EMBEDDING].values())
 
 
 def swapped(stack):

@@ -122,6 +122,25 @@ class Folders(SavedFile):
         self.assertEqual(load(dest / "unet/diffusion_pytorch_model.safetensors"), A)
         self.assertEqual(load(dest / "text_encoder/model.safetensors"), B)
 
+    def test_beside_safetensors_a_component_is_read_unless_it_is_only_copied(self):
+        def pipeline(tensors):
+            files = {"model_index.json": {"unet": ["diffusers", "X"]}, "vae/model.safetensors": A}
+            return self.folder(files | {"unet/diffusion_pytorch_model.bin": saved(state_dict(tensors))})
+
+        source = pipeline(A)
+        self.assertEqual(contents(self.convert(source)).keys(), contents(source).keys())
+        self.unquant("diff", source, pipeline(B), status=1, error="values-differ")
+        narrowed = load(self.convert(source, "--dtype=bf16") / "unet")
+        self.assertEqual(narrowed, {"a.weight": counting(2, 3, dtype="BF16")})
+        self.assertEqual(load(self.convert(source, "--like", pipeline(B)) / "unet"), A)
+
+    def test_an_adapter_does_not_stand_in_for_the_model_beside_it(self):
+        adapter = {"adapter_model.safetensors": A, "adapter_config.json": {}}
+        source = self.folder(adapter | {"config.json": CONFIG, "pytorch_model.bin": saved(state_dict(TENSORS))})
+        for flags in ([], ["--like", self.folder(llama())]):
+            dest = self.convert(source, *flags)
+            self.assertEqual(load(dest), TENSORS | A)
+
     def test_a_model_is_held_to_its_config(self):
         self.refuse(
             self.folder({"config.json": CONFIG, "pytorch_model.bin": saved(state_dict(A))}),

@@ -1,0 +1,226 @@
+// The kernels for a weight that has no reference, on vectors.
+
+// Highway's include guard, which lets the file in once for each instruction set.
+#if defined(UNQUANT_KERNELS_ENCODE_ROUNDING_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef UNQUANT_KERNELS_ENCODE_ROUNDING_INL_H
+#undef UNQUANT_KERNELS_ENCODE_ROUNDING_INL_H
+#else
+#define UNQUANT_KERNELS_ENCODE_ROUNDING_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <bit>
+
+#include "kernels/encode/elements-inl.h"
+#include "kernels/encode/moves-inl.h"
+
+#if UNQUANT_TARGET_HAS_KERNELS
+HWY_BEFORE_NAMESPACE();
+namespace unquant::encode::HWY_NAMESPACE {
+
+/// So many groups are transposed at a time, which puts each in a lane of its own. Their peaks,
+/// scales and errors then need no step across lanes.
+constexpr u64 groups_at_once = 64;
+
+/// Scales of one group in each lane.
+struct LaneScales {
+  Floats value;
+  Ints code;  ///< Of an E4M3 or E8M0 scale.
+};
+
+template <class Type>
+class GroupLanes {
+ public:
+  HWY_INLINE GroupLanes(const u8* values, u64 length) : values_(values), length_(length) {}
+
+  HWY_INLINE Floats operator[](u64 index) const {
+    return load_values<Type>(values_, index * groups_at_once);
+  }
+
+  /// The bits of the largest magnitude, or of a NaN.
+  HWY_INLINE Ints peak() const {
+    Ints even = hn::Zero(ints);
+    Ints odd = even;
+    for (u64 i = 0; i < length_; i += 2) {
+      even = hn::Max(even, magnitudes((*this)[i]));
+      odd = hn::Max(odd, magnitudes((*this)[i + 1]));
+    }
+    return hn::Max(even, odd);
+  }
+
+  /// The element of largest magnitude, and the positive one on a tie.
+  HWY_INLINE Floats extreme(Floats peak) const {
+    Floats most = hn::Zero(floats);
+    for (u64 i = 0; i < length_; ++i) most = hn::Max(most, (*this)[i]);
+    return hn::IfThenElse(hn::Eq(most, peak), peak, hn::Neg(peak));
+  }
+
+  /// The fourth powers of the errors, summed in the order of the plain kernel.
+  template <class Codes>
+  HWY_INLINE Floats error(const Codes& alphabet, Floats scale) const {
+    const auto of = [&](u64 index) HWY_ATTR {
+      const Floats x = (*this)[index];
+      const Floats off = hn::Sub(x, hn::Mul(alphabet.nearest(hn::Div(x, scale)).value, scale));
+      const Floats square = hn::Mul(off, off);
+      return hn::Mul(square, square);
+    };
+    Floats sums[longest_short_group / 2];
+    const u64 half = length_ / 2;
+    sums[0] = hn::Add(of(0), of(half));
+    for (u64 i = 1; i < half; ++i) sums[i] = hn::Add(of(i), of(i + half));
+    for (u64 count = half / 2; count > 0; count /= 2) {
+      for (u64 i = 0; i < count; ++i) sums[i] = hn::Add(sums[i], sums[i + count]);
+    }
+    return sums[0];
+  }
+
+ private:
+  const u8* values_;
+  u64 length_;
+};
+
+/// Rounds to the scales' type, but never to zero.
+HWY_INLINE Floats as_scale(DType dtype, Floats value) {
+  const Floats size = hn::Abs(value);
+  const Floats rounded = dtype == DType::F32   ? size
+                         : dtype == DType::F16 ? rounded_to<F16>(size)
+                                               : rounded_to<Bf16>(size);
+  return hn::CopySignToAbs(hn::Max(rounded, hn::Set(floats, least_scale(dtype))), value);
+}
+
+template <class Type, class Codes>
+class ScaleChooser {
+ public:
+  HWY_INLINE explicit ScaleChooser(const NewScales& target)
+      : target_(target), alphabet_(target.scheme.alphabet), e4m3_(float_alphabet(Element::e4m3)) {}
+
+  HWY_INLINE LaneScales choose(const GroupLanes<Type>& groups, Floats peak) const {
+    const Scheme& scheme = target_.scheme;
+    const Floats ratio = hn::Div(peak, hn::Set(floats, scheme.alphabet.top));
+    if (scheme.fit == Fit::two_level) {
+      const Floats wanted = hn::Mul(hn::Set(floats, target_.global), ratio);
+      const Ints nearest = e4m3_.nearest(wanted).code;
+      if (!scheme.searches) return under_global(hn::Max(nearest, splat(1)));
+      return search(groups, [&](size_t i) HWY_ATTR {
+        const Ints code = hn::Add(nearest, hn::Set(ints, searched_steps[i]));
+        return under_global(hn::Min(hn::Max(code, splat(least_searched_code)), splat(0x7E)));
+      });
+    }
+    LaneScales chosen{as_scale(target_.dtype, ratio), hn::Zero(ints)};
+    if (scheme.fit == Fit::power_above) {
+      const Ints distance = hn::Sub(as_ints(peak), splat(bits_of(scheme.bound)));
+      chosen.code = hn::Max(hn::Add(hn::ShiftRight<23>(distance), splat(128)), hn::Zero(ints));
+      chosen.value = as_floats(hn::Max(hn::ShiftLeft<23>(chosen.code), splat(1U << 22)));
+    } else if (scheme.searches) {
+      const Floats opposite = hn::Neg(groups.extreme(peak));
+      chosen = search(groups, [&](size_t i) HWY_ATTR {
+        const Floats scale = hn::Div(opposite, hn::Set(floats, searched_tops[i]));
+        return LaneScales{as_scale(target_.dtype, scale), hn::Zero(ints)};
+      });
+    }
+    const Mask is_blank = is_zero(peak);
+    return {hn::IfThenElse(is_blank, hn::Set(floats, blank_scale), chosen.value),
+            hn::IfThenElse(for_ints(is_blank), splat(bits_of(blank_scale) >> 23), chosen.code)};
+  }
+
+ private:
+  HWY_INLINE LaneScales under_global(Ints code) const {
+    return {hn::Div(e4m3_.value(code), hn::Set(floats, target_.global)), code};
+  }
+
+  HWY_INLINE LaneScales search(const GroupLanes<Type>& groups, const auto& candidate) const {
+    LaneScales best = candidate(0);
+    Floats least = groups.error(alphabet_, best.value);
+    for (size_t i = 1; i < searched_tops.size(); ++i) {
+      const LaneScales next = candidate(i);
+      const Floats error = groups.error(alphabet_, next.value);
+      const Mask wins = hn::Lt(error, least);
+      best = {hn::IfThenElse(wins, next.value, best.value),
+              hn::IfThenElse(for_ints(wins), next.code, best.code)};
+      least = hn::IfThenElse(wins, error, least);
+    }
+    return best;
+  }
+
+  const NewScales& target_;
+  Codes alphabet_;
+  FloatCodes<true> e4m3_;
+};
+
+HWY_INLINE void store_scales(const LaneScales& scales, const NewScales& target, u64 cell) {
+  constexpr hn::Rebind<u16, FloatTag> shorts;
+  hn::StoreU(scales.value, floats, target.values + cell);
+  u8* to = target.stored + cell * dtype_width(target.dtype);
+  if (target.dtype == DType::F32) {
+    hn::StoreU(scales.value, floats, reinterpret_cast<float*>(to));
+  } else if (target.dtype == DType::F16) {
+    hn::StoreU(hn::BitCast(shorts, hn::DemoteTo(halves, scales.value)), shorts,
+               reinterpret_cast<u16*>(to));
+  } else if (target.dtype == DType::BF16) {
+    hn::StoreU(hn::TruncateTo(shorts, hn::ShiftRight<16>(hn::BitCast(words, scales.value))), shorts,
+               reinterpret_cast<u16*>(to));
+  } else {
+    store_codes(scales.code, to);
+  }
+}
+
+template <class Type, class Codes>
+HWY_FLATTEN bool try_scales_as(const Tile tile, const NewScales target) {
+  constexpr u64 width = sizeof(typename Type::Bits);
+  const u64 length = tile.block_columns;
+  const ScaleChooser<Type, Codes> chooser(target);
+  const Ints limit = splat(bits_of(most_for_scales(target)));
+  const bool is_one_run = tile.values.pitch == tile.columns * width;
+  const u64 in_run = (is_one_run ? tile.rows : 1) * tile.columns / length;
+  alignas(64) u8 transposed[longest_short_group * groups_at_once * width];
+  for (u64 run = 0; run < (is_one_run ? 1 : tile.rows); ++run) {
+    for (u64 first = 0; first < in_run; first += groups_at_once) {
+      const u64 count = std::min(groups_at_once, in_run - first);
+      if (count < groups_at_once) std::memset(transposed, 0, length * groups_at_once * width);
+      const u8* values = tile.values[run] + first * length * width;
+      prefetch_values(values, count * length * width);
+      transpose(width, {values, length * width}, count, length,
+                {transposed, groups_at_once * width});
+      for (u64 lane = 0; lane < count; lane += lanes) {
+        const GroupLanes<Type> groups(transposed + lane * width, length);
+        const Ints peak = groups.peak();
+        if (!hn::AllFalse(ints, hn::Gt(peak, limit))) return false;
+        store_scales(chooser.choose(groups, as_floats(peak)), target, run * in_run + first + lane);
+      }
+    }
+  }
+  return true;
+}
+
+/// The tile's groups are whole vectors, whose length is a power of two unless they span its rows.
+template <class Type, class Codes>
+HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
+  const Codes alphabet(tile.alphabet);
+  const int shift = static_cast<int>(std::bit_width(tile.block_columns - 1));
+  Tally tally{tile.rows * tile.columns};
+  for (u64 row = 0; row < tile.rows; ++row) {
+    const u8* values = tile.values[row];
+    const float* scales = tile.scales + tile.first_cell_of(row);
+    u8* out = codes[row];
+    Floats squares = hn::Zero(floats);
+    Floats errors = squares;
+    for (u64 column = 0; column < tile.columns; column += lanes) {
+      const Floats scale = hn::Set(floats, scales[(column + tile.column_phase) >> shift]);
+      const Floats x = load_values<Type>(values, column);
+      const Nearest nearest = alphabet.nearest(hn::Div(x, scale));
+      store_codes(nearest.code, out + column);
+      const Floats off = hn::Sub(hn::Mul(nearest.value, scale), x);
+      squares = hn::MulAdd(x, x, squares);
+      errors = hn::MulAdd(off, off, errors);
+    }
+    tally.value_squares += hn::GetLane(hn::SumOfLanes(floats, squares));
+    tally.error_squares += hn::GetLane(hn::SumOfLanes(floats, errors));
+  }
+  return tally;
+}
+
+}  // namespace unquant::encode::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif
