@@ -96,10 +96,6 @@ struct Architecture {
   std::string_view text_type{};
   std::string_view text_class{};
 
-  /// Its code reads the weights of linear layers itself, or loads them in a way that no schema
-  /// shows.
-  bool misloads_schemes = false;
-
   // What other programs do to it.
   const GgufLayout* gguf = nullptr;
   const Rules* mlx = nullptr;  ///< For the ends of names. mlx-lm keeps every other tensor as it is.

@@ -77,6 +77,9 @@ class Manual(HubTest):
             "Llama-3-8B/config.json": CONFIG | {"model_type": "llama"},
             "Llama-3-8B/model.safetensors": encode(original),
         }
+        files["Qwen3-8B-tuned/config.json"] = {"model_type": "qwen3"}
+        down = {"model.layers.0.mlp.down_proj.weight": filled("BF16", [128, 128], 1)}
+        files["Qwen3-8B-tuned/model.safetensors"] = encode(down)
         base = llama()
         self.hub.publish("Qwen/Qwen3-8B", self.folder(base))
         files["run/checkpoint-500/pytorch_model.bin"] = saved(state_dict(base["model.safetensors"]))

@@ -1,6 +1,5 @@
 """`quantize --scheme` gives models that transformers loads, and rounds no worse than its peers."""
 
-
 import shutil
 
 import architectures
@@ -29,7 +28,9 @@ def quantize(source, scheme, *flags):
 
 
 def load(model_class, folder, **options):
-    model, report = model_class.from_pretrained(folder, dtype=BF16, output_loading_info=True, **options)
+    model, report = model_class.from_pretrained(
+        folder, dtype=BF16, output_loading_info=True, **options
+    )
     assert not any(report.values()), report
     return model
 
@@ -53,7 +54,9 @@ def test_a_release_loads_as_it_stands(tmp_path, scheme):
     exact = load(AutoModelForCausalLM, convert(release, tmp_path / "decoded"))
     # Two of the schemes round the activations too.
     tolerance = 0.15 if scheme in ("fp8-row", "mxfp8") else 0.02
-    assert_close(logits_of(load(AutoModelForCausalLM, release), TOKENS), logits_of(exact, TOKENS), tolerance)
+    assert_close(
+        logits_of(load(AutoModelForCausalLM, release), TOKENS), logits_of(exact, TOKENS), tolerance
+    )
 
 
 @pytest.fixture
@@ -69,7 +72,10 @@ def test_gpt_oss(tmp_path, wide):
     release = quantize(tmp_path / "dense", "mxfp4", "--dtype=bf16")
     run("validate", release, "--release")
     options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
-    ours, dense = load(AutoModelForCausalLM, release, **options), load(AutoModelForCausalLM, tmp_path / "dense")
+    ours, dense = (
+        load(AutoModelForCausalLM, release, **options),
+        load(AutoModelForCausalLM, tmp_path / "dense"),
+    )
     for name, weight in dense.state_dict().items():
         assert_close(ours.state_dict()[name], weight, 0.13 if name.endswith("_proj") else 0)
 
@@ -81,23 +87,28 @@ ALWAYS = [
     "Qwen3MoeForCausalLM",
     "Qwen3_5MoeForConditionalGeneration",
 ]
+REARRANGING = ["OlmoHybridForCausalLM", "UnlimitedOcrForConditionalGeneration"]
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "int4"])
-@pytest.mark.parametrize("class_name", sample(GENERATIVE, 30, ALWAYS))
+@pytest.mark.parametrize("class_name", sample(GENERATIVE, 30, [*ALWAYS, *REARRANGING]))
 def test_each_class_loads_or_is_refused(tmp_path, wide, class_name, scheme):
     settings, model_class = buildable_settings(class_name), getattr(transformers, class_name)
     if settings is None or value_count(on_meta_device(model_class, settings)[0]) > 80_000_000:
         pytest.skip("there is no small config for it")
     try:
         torch.manual_seed(0)
-        model_class(model_class.config_class.from_dict(settings)).to(BF16).save_pretrained(tmp_path / "dense")
+        model_class(model_class.config_class.from_dict(settings)).to(BF16).save_pretrained(
+            tmp_path / "dense"
+        )
         load(model_class, tmp_path / "dense")
         run("validate", tmp_path / "dense", "--deep")
     except Exception as error:
         pytest.skip(f"transformers fails on it: {error!r:.100}")
     release = tmp_path / "release"
-    report = run("quantize", tmp_path / "dense", release, "--scheme", scheme, "--no-sync", statuses=(0, 1))
+    report = run(
+        "quantize", tmp_path / "dense", release, "--scheme", scheme, "--no-sync", statuses=(0, 1)
+    )
     if errors := {each["code"] for each in report["findings"] if each["severity"] == "error"}:
         assert class_name not in ALWAYS, report["findings"]
         assert errors <= {"unsupported", "unknown-architecture", "foreign-names"}
@@ -111,11 +122,23 @@ def test_each_class_loads_or_is_refused(tmp_path, wide, class_name, scheme):
         if name in loaded and weight.is_floating_point() and weight.isfinite().all():
             assert_close(loaded[name], weight, 0.01)
     try:
+        torch.manual_seed(0)  # Diffusion models draw their input.
         expected = logits_of(exact, TOKENS)
     except Exception:
         assert loaded.keys() >= exact.state_dict().keys()  # It needs other inputs than text.
         return
+    torch.manual_seed(0)
     assert_close(logits_of(ours, TOKENS).nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), 0.1)
+
+
+def test_kept_experts_load_in_fp8_and_are_announced_to_fail_when_packed(tmp_path, wide):
+    save_release(tmp_path / "dense", tiny_config("qwen3_moe", layers=2))
+    flags = ("--keep", "*.0.mlp.experts.0.up_proj*")
+    load(AutoModelForCausalLM, quantize(tmp_path / "dense", "fp8", *flags), **dequantizing("fp8"))
+    report = run("quantize", tmp_path / "dense", tmp_path / "packed", "--scheme=int4", *flags)
+    assert [each["code"] for each in report["findings"]] == ["loader-fault"]
+    with pytest.raises(RuntimeError, match="conversion"):
+        load(AutoModelForCausalLM, tmp_path / "packed")
 
 
 PRESETS = {"fp8-row": "FP8_DYNAMIC", "int8": "W8A16", "int4": "W4A16"}
@@ -125,7 +148,13 @@ PRESETS |= {"mxfp4": "MXFP4A16", "mxfp8": "MXFP8", "nvfp4": "NVFP4A16"}
 @pytest.mark.parametrize("scheme", PRESETS)
 def test_fresh_scales_give_llm_compressors_bits(tmp_path, scheme):
     dense = save_tiny_model(tmp_path / "dense", F32)
-    model_free_ptq(dense, tmp_path / "theirs", PRESETS[scheme], ignore=["lm_head", "model.embed_tokens"], device="cpu")
+    model_free_ptq(
+        dense,
+        tmp_path / "theirs",
+        PRESETS[scheme],
+        ignore=["lm_head", "model.embed_tokens"],
+        device="cpu",
+    )
     assert_same_bits(quantize(dense, scheme, "--scales=fresh"), read_tensors(tmp_path / "theirs"))
 
 
@@ -140,8 +169,7 @@ def by_llm_compressor(dense, dest, scheme):
 def by_auto_round(dense, dest, scheme):
     from auto_round.compressors.model_free import ModelFreeCompressor
 
-    options = {"scheme": "W4A16", "group_size": 64} if scheme == "int4" else {"scheme": "NVFP4"}
-    ModelFreeCompressor(str(dense), output_dir=str(dest), **options).run()
+    ModelFreeCompressor(str(dense), str(dest), PRESETS[scheme], group_size=64).run()
     return dest
 
 
@@ -169,5 +197,8 @@ def test_the_search_loses_less_than_the_peers(tmp_path, llama, scheme):
         return torch.stack([error, divergence.mean()])
 
     ours = losses("unquant", quantize(dense, scheme))
-    for title, peer in (("llm-compressor", by_llm_compressor), ("auto-round", by_auto_round)):
+    peers = {"llm-compressor": by_llm_compressor}
+    if scheme == "int4":  # Without a model in memory, auto-round has no NVFP4.
+        peers["auto-round"] = by_auto_round
+    for title, peer in peers.items():
         assert (ours < losses(title, peer(dense, tmp_path / title, scheme))).all()

@@ -128,7 +128,8 @@ def quantizers(bench: Bench) -> Iterator[Row]:
     with bench.job(workloads.for_peers(workloads.CAST)) as job:
         for scheme, name in sorted(peers):
             with start_peer(name, job.source, job.output.with_name("peer")) as peer:
-                rounds = min(bench.rounds, FEW_ROUNDS)
+                # auto-round takes most of a minute for one run in MX.
+                rounds = 1 if name.startswith("round-mx") else min(bench.rounds, FEW_ROUNDS)
                 ours, theirs = interleave(rounds, partial(by_scheme, job, scheme), peer.convert)
             yield {
                 "Scheme": f"`{scheme}`",

@@ -20,7 +20,11 @@ def saved(bench: Bench, form: str, layers: int, ranks: int, width: int) -> Itera
     script = Path(__file__).with_name("training_files.py")
     sizes = [str(number) for number in (math.ceil(layers * bench.scale), ranks, width)]
     try:
-        subprocess.run([sys.executable, script, form, folder / "source", *sizes], check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, script, form, folder / "source", *sizes],
+            check=True,
+            capture_output=True,
+        )
         yield folder
     finally:
         remove(folder)

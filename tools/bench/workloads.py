@@ -122,4 +122,4 @@ PACKED_70B = tuple(
 # The names of unquant's schemes in llm-compressor, and of those that auto-round has too.
 PRESETS = {"fp8": "FP8_BLOCK", "fp8-row": "FP8_DYNAMIC", "int8": "W8A16", "int4": "W4A16"}
 PRESETS |= {"mxfp4": "MXFP4A16", "mxfp8": "MXFP8", "nvfp4": "NVFP4A16"}
-AUTO_ROUND_PRESETS = {"int8": "W8A16", "int4": "W4A16", "mxfp4": "MXFP4", "mxfp8": "MXFP8", "nvfp4": "NVFP4"}
+AUTO_ROUND_PRESETS = {"int8": "W8A16", "int4": "W4A16", "mxfp4": "MXFP4", "mxfp8": "MXFP8"}

@@ -1,6 +1,7 @@
 #include "commands/quantize/choice.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "architecture/names.h"
@@ -147,6 +148,7 @@ class Chooser {
     if (choice_.chosen.empty()) refuse_nothing_chosen();
     if (is_language_model) {
       check_share();
+      if (schema_) check_converted();
       list_dense_modules();
     }
     return std::move(choice_);
@@ -169,8 +171,6 @@ class Chooser {
            quote(about_.model_type));
     if (about_.config.model["is_encoder_decoder"].is_set())
       doubt("it is an encoder and a decoder, and the rules are for decoders");
-    if (about_.has(&Architecture::misloads_schemes))
-      doubt("its loader does not take quantized layers as others do");
   }
 
   void doubt(std::string_view reason) const {
@@ -341,6 +341,33 @@ class Chooser {
       doubt(
           "most of its layers' weights would stay dense, as --dry-run with --allow "
           "unknown-architecture shows");
+  }
+
+  /// transformers expects scales with every weight that it joins or splits while loading. It cannot
+  /// split one in any quantized model, and in a packed one it loses those that it joins.
+  void check_converted() const {
+    std::unordered_map<const OutputTensor*, std::string_view> reasons;
+    for (const Candidate& each : candidates_) reasons.emplace(each.tensor, each.reason);
+    const OutputTensor* kept = nullptr;
+    for (const OutputTensor& tensor : set_.tensors) {
+      const auto reason = reasons.find(&tensor);
+      const bool is_candidate = reason != reasons.end();
+      if (!tensor.name.ends_with(".weight") || (is_candidate && reason->second.empty())) continue;
+      const auto place = schema_->place_of(tensor.name);
+      if (!place || !place->converter) continue;
+      if (!scheme_.is_packed && schema_->targets_of(*place).size() == 1) continue;
+      if (!is_candidate || !is_one_of(reason->second, {kept_by_user, fused_with_dense})) {
+        doubt(fmt::format("{} stays dense, and in {} transformers then fails to rearrange it",
+                          quote(tensor.name), scheme_.name));
+        return;
+      }
+      kept = &tensor;
+    }
+    if (!kept) return;
+    findings_.add(Code::loader_fault, kept->location(),
+                  "--keep leaves {} dense, which vLLM reads, but in {} transformers fails to load "
+                  "dense experts; for transformers, use fp8",
+                  quote(kept->name), scheme_.name);
   }
 
   void list_dense_modules() {

@@ -155,6 +155,12 @@ class IntegerCodes {
     return {hn::Xor(hn::Add(whole, offset_), flip_), hn::Sub(sum, rounder)};
   }
 
+  /// The value of the nearest code, or of either one at a tie.
+  HWY_INLINE Floats nearest_to_product(Floats a, Floats b) const {
+    const Floats rounder = hn::Set(floats, 0x1.8p23F);
+    return hn::Min(hn::Max(hn::Sub(hn::MulAdd(a, b, rounder), rounder), least_), most_);
+  }
+
  private:
   Ints flip_, offset_;
   Floats low_, high_, least_, most_;

@@ -29,13 +29,19 @@ struct LaneScales {
   Ints code;  ///< Of an E4M3 or E8M0 scale.
 };
 
-template <class Type>
+template <class Type, u64 pitch = groups_at_once>
 class GroupLanes {
  public:
   HWY_INLINE GroupLanes(const u8* values, u64 length) : values_(values), length_(length) {}
 
   HWY_INLINE Floats operator[](u64 index) const {
-    return load_values<Type>(values_, index * groups_at_once);
+    return load_values<Type>(values_, index * pitch);
+  }
+
+  /// For many passes, it is quicker to widen the elements once.
+  HWY_INLINE GroupLanes<F32, lanes> widen_into(float* room) const {
+    for (u64 i = 0; i < length_; ++i) hn::Store((*this)[i], floats, room + i * lanes);
+    return {reinterpret_cast<const u8*>(room), length_};
   }
 
   /// The bits of the largest magnitude, or of a NaN.
@@ -56,20 +62,22 @@ class GroupLanes {
     return hn::IfThenElse(hn::Eq(most, peak), peak, hn::Neg(peak));
   }
 
-  /// The fourth powers of the errors, summed in the order of the plain kernel.
-  template <class Codes>
-  HWY_INLINE Floats error(const Codes& alphabet, Floats scale) const {
-    const auto of = [&](u64 index) HWY_ATTR {
-      const Floats x = (*this)[index];
-      const Floats off = hn::Sub(x, hn::Mul(alphabet.nearest(hn::Div(x, scale)).value, scale));
+  /// The fourth powers of what `miss` gives for the elements, summed in the order of the plain
+  /// kernel.
+  HWY_INLINE Floats error(const auto& miss) const {
+    const u64 eighth = length_ / 8;
+    const auto one = [&](u64 index) HWY_ATTR {
+      const Floats off = miss((*this)[index]);
       const Floats square = hn::Mul(off, off);
       return hn::Mul(square, square);
     };
-    Floats sums[longest_short_group / 2];
-    const u64 half = length_ / 2;
-    sums[0] = hn::Add(of(0), of(half));
-    for (u64 i = 1; i < half; ++i) sums[i] = hn::Add(of(i), of(i + half));
-    for (u64 count = half / 2; count > 0; count /= 2) {
+    const auto two = [&](u64 i) HWY_ATTR { return hn::Add(one(i), one(i + 4 * eighth)); };
+    const auto four = [&](u64 i) HWY_ATTR { return hn::Add(two(i), two(i + 2 * eighth)); };
+    Floats sums[longest_short_group / 8];
+    u64 done = 0;
+    do sums[done] = hn::Add(four(done), four(done + eighth));
+    while (++done < eighth);
+    for (u64 count = eighth / 2; count > 0; count /= 2) {
       for (u64 i = 0; i < count; ++i) sums[i] = hn::Add(sums[i], sums[i + count]);
     }
     return sums[0];
@@ -129,16 +137,36 @@ class ScaleChooser {
     return {hn::Div(e4m3_.value(code), hn::Set(floats, target_.global)), code};
   }
 
-  HWY_INLINE LaneScales search(const GroupLanes<Type>& groups, const auto& candidate) const {
+  HWY_INLINE Floats error(const GroupLanes<F32, lanes>& groups, Floats scale) const {
+    if constexpr (std::is_same_v<Codes, IntegerCodes> && !std::is_same_v<Type, F32>) {
+      // A quotient of two 16-bit floats is either a tie, where both codes miss by as much, or so
+      // far from one that a reciprocal finds the same code. A code times such a scale is exact,
+      // too.
+      if (target_.dtype != DType::F32) {
+        const Floats size = hn::Max(hn::Abs(scale), hn::Set(floats, 0x1p-126F));
+        const Floats inverse = hn::CopySignToAbs(hn::Div(hn::Set(floats, 1), size), scale);
+        return groups.error([&](Floats x) HWY_ATTR {
+          return hn::NegMulAdd(alphabet_.nearest_to_product(x, inverse), scale, x);
+        });
+      }
+    }
+    return groups.error([&](Floats x) HWY_ATTR {
+      return hn::Sub(x, hn::Mul(alphabet_.nearest(hn::Div(x, scale)).value, scale));
+    });
+  }
+
+  HWY_INLINE LaneScales search(const GroupLanes<Type>& narrow, const auto& candidate) const {
+    alignas(64) float room[longest_short_group * lanes];
+    const auto groups = narrow.widen_into(room);
     LaneScales best = candidate(0);
-    Floats least = groups.error(alphabet_, best.value);
+    Floats least = error(groups, best.value);
     for (size_t i = 1; i < searched_tops.size(); ++i) {
       const LaneScales next = candidate(i);
-      const Floats error = groups.error(alphabet_, next.value);
-      const Mask wins = hn::Lt(error, least);
+      const Floats loss = error(groups, next.value);
+      const Mask wins = hn::Lt(loss, least);
       best = {hn::IfThenElse(wins, next.value, best.value),
               hn::IfThenElse(for_ints(wins), next.code, best.code)};
-      least = hn::IfThenElse(wins, error, least);
+      least = hn::IfThenElse(wins, loss, least);
     }
     return best;
   }
@@ -203,9 +231,7 @@ HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
     const u8* values = tile.values[row];
     const float* scales = tile.scales + tile.first_cell_of(row);
     u8* out = codes[row];
-    Floats squares = hn::Zero(floats);
-    Floats errors = squares;
-    for (u64 column = 0; column < tile.columns; column += lanes) {
+    const auto round_vector = [&](u64 column, Floats& squares, Floats& errors) HWY_ATTR {
       const Floats scale = hn::Set(floats, scales[(column + tile.column_phase) >> shift]);
       const Floats x = load_values<Type>(values, column);
       const Nearest nearest = alphabet.nearest(hn::Div(x, scale));
@@ -213,9 +239,19 @@ HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
       const Floats off = hn::Sub(hn::Mul(nearest.value, scale), x);
       squares = hn::MulAdd(x, x, squares);
       errors = hn::MulAdd(off, off, errors);
+    };
+    // With two of each sum, a vector need not wait for the one before it.
+    const Floats zero = hn::Zero(floats);
+    Floats squares[]{zero, zero};
+    Floats errors[]{zero, zero};
+    u64 column = 0;
+    for (; column + 2 * lanes <= tile.columns; column += 2 * lanes) {
+      round_vector(column, squares[0], errors[0]);
+      round_vector(column + lanes, squares[1], errors[1]);
     }
-    tally.value_squares += hn::GetLane(hn::SumOfLanes(floats, squares));
-    tally.error_squares += hn::GetLane(hn::SumOfLanes(floats, errors));
+    if (column < tile.columns) round_vector(column, squares[0], errors[0]);
+    tally.value_squares += hn::GetLane(hn::SumOfLanes(floats, hn::Add(squares[0], squares[1])));
+    tally.error_squares += hn::GetLane(hn::SumOfLanes(floats, hn::Add(errors[0], errors[1])));
   }
   return tally;
 }

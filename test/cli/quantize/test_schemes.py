@@ -35,7 +35,9 @@ def nearest_under(alphabet, values, scale):
 
 def best_of(alphabet, values, scales):
     def error(scale):
-        offs = [f32(x - y) for x, y in zip(values, nearest_under(alphabet, values, scale), strict=True)]
+        offs = [
+            f32(x - y) for x, y in zip(values, nearest_under(alphabet, values, scale), strict=True)
+        ]
         sums = [f32(f32(off * off) ** 2) for off in offs]
         while len(sums) > 1:
             sums = [f32(a + b) for a, b in zip(sums, sums[len(sums) // 2 :], strict=False)]
@@ -60,7 +62,9 @@ def searched_int4(values, _):
 def searched_nvfp4(values, whole_peak):
     g = 2.0 ** math.floor(math.log2(1536 / whole_peak))
     byte = block_scale(f32(g * f32(max(map(abs, values)) / 6)))
-    return best_of(FP4, values, [fp8_value(min(max(byte + i, 8), 126)) / g for i in (0, -1, 1, 4, 5)])
+    return best_of(
+        FP4, values, [fp8_value(min(max(byte + i, 8), 126)) / g for i in (0, -1, 1, 4, 5)]
+    )
 
 
 # The flags, the codes, the length of a group in the flat matrix, and a group's scale.
@@ -124,7 +128,9 @@ class Values(SchemeTest):
                 with self.subTest(dtype=dtype, flags=flags):
                     plain, _ = self.quantize(source, *flags, env={"UNQUANT_SIMD": "scalar"})
                     for more in ([], ["--threads=3", "--max-memory=200KiB"], ["--chunk-rows=5"]):
-                        self.assertTrue(contents(self.quantize(source, *flags, *more)[0]) == contents(plain))
+                        self.assertTrue(
+                            contents(self.quantize(source, *flags, *more)[0]) == contents(plain)
+                        )
                     self.unquant("validate", plain, "--deep")
 
     def test_stored_tensors(self):
@@ -138,13 +144,20 @@ class Values(SchemeTest):
             "int4": {packed: ("I32", [128, 32]), scale: ("F16", [128, 2])} | shape,
             "mxfp8": {"weight": codes, scale: ("U8", [128, 8])},
             "mxfp4": {packed: ("U8", [128, 128]), scale: ("U8", [128, 8])},
-            "nvfp4": {packed: ("U8", [128, 128]), scale: ("F8_E4M3", [128, 16]), "weight_global_scale": ("F32", [1])},
+            "nvfp4": {
+                packed: ("U8", [128, 128]),
+                scale: ("F8_E4M3", [128, 16]),
+                "weight_global_scale": ("F32", [1]),
+            },
         }.items():
             stored = load(self.quantize(source, scheme)[0])
             self.assertEqual({n.removeprefix(f"{DOWN}."): t[:2] for n, t in stored.items()}, parts)
 
     def test_a_fused_family_shares_its_global_scale(self):
-        attention = {f"{LAYER}self_attn.{x}_proj.weight": noise(64, 64, spread=4.0**i) for i, x in enumerate("qkvo")}
+        attention = {
+            f"{LAYER}self_attn.{x}_proj.weight": noise(64, 64, spread=4.0**i)
+            for i, x in enumerate("qkvo")
+        }
         stored = load(self.quantize(self.model(attention), "nvfp4")[0])
         q, k, v, o = (stored[f"{name}_global_scale"].values() for name in attention)
         self.assertEqual((q, k), (v, v))
@@ -158,11 +171,16 @@ class Values(SchemeTest):
             self.assertEqual(self.decoded(dest)[f"{DOWN}.weight"].values(), exact, scheme)
         self.quantize(source, "int4", warning="rounded-twice")
         dest = self.vacant()
-        self.unquant("quantize", source, dest, "--scheme=int4", "--strict", status=1, error="rounded-twice")
+        self.unquant(
+            "quantize", source, dest, "--scheme=int4", "--strict", status=1, error="rounded-twice"
+        )
         self.assertFalse((dest / "model.safetensors").exists())
 
     def test_an_adapter_is_merged_before_rounding(self):
-        factors = {f"base_model.model.{DOWN}.lora_{x}.weight": noise(*shape) for x, shape in (("A", (2, 128)), ("B", (128, 2)))}
+        factors = {
+            f"base_model.model.{DOWN}.lora_{x}.weight": noise(*shape)
+            for x, shape in (("A", (2, 128)), ("B", (128, 2)))
+        }
         config = {"peft_type": "LORA", "r": 2, "lora_alpha": 9}
         adapter = self.folder({"adapter_model.safetensors": factors, "adapter_config.json": config})
         source = self.model(weights(DOWN))
@@ -184,7 +202,9 @@ class Values(SchemeTest):
                 spoiled = Tensor("BF16", [128, 128], NOISE.data[:-2] + b"\xc0\x7f")
                 source = self.model(weights(DOWN) | weights(name, values=spoiled))
                 dest = self.vacant()
-                self.unquant("quantize", source, dest, "--scheme", scheme, status=1, error="non-finite")
+                self.unquant(
+                    "quantize", source, dest, "--scheme", scheme, status=1, error="non-finite"
+                )
                 self.assertEqual(list(dest.glob("*.safetensors")), [])
 
 
@@ -199,7 +219,9 @@ class Choosing(SchemeTest):
             LAYER + "mlp.gate_proj": "--keep",
             LAYER + "mlp.up_proj": "fuse",
         }
-        tensors = weights(DOWN, *reasons) | weights(LAYER + "self_attn.k_proj", values=noise(32, 128))
+        tensors = weights(DOWN, *reasons) | weights(
+            LAYER + "self_attn.k_proj", values=noise(32, 128)
+        )
         source = self.model(tensors | weights("mtp.layers.0.mlp.gate_proj", values=noise(64, 192)))
         dest, outcome = self.quantize(source, "int4", "--keep", "model.*gate_proj*")
         dense = {each["name"]: each["reason"] for each in outcome.report["dense_matrices"]}
@@ -221,19 +243,29 @@ class Choosing(SchemeTest):
         both, down = noise(2, 128, 192), noise(2, 192, 64, seed=1)
         block, singles = LAYER + "mlp.experts", {}
         for expert in (0, 1):
-            for name, stack, start, shape in (("gate", both, 0, [64, 192]), ("up", both, 64 * 192, [64, 192]), ("down", down, 0, [192, 64])):
+            for name, stack, start, shape in (
+                ("gate", both, 0, [64, 192]),
+                ("up", both, 64 * 192, [64, 192]),
+                ("down", down, 0, [192, 64]),
+            ):
                 start += expert * math.prod(stack.shape[1:])
-                singles[f"{block}.{expert}.{name}_proj.weight"] = gathered(stack, start, shape, [shape[1], 1])
+                singles[f"{block}.{expert}.{name}_proj.weight"] = gathered(
+                    stack, start, shape, [shape[1], 1]
+                )
         expected = load(self.quantize(self.model(singles), "nvfp4", warning="loader-fault")[0])
         stacks = {f"{block}.gate_up_proj": both, f"{block}.down_proj": down}
         turned = {
-            name: gathered(t, 0, [2, t.shape[2], t.shape[1]], [t.shape[1] * t.shape[2], 1, t.shape[2]])
+            name: gathered(
+                t, 0, [2, t.shape[2], t.shape[1]], [t.shape[1] * t.shape[2], 1, t.shape[2]]
+            )
             for name, t in stacks.items()
         }
         for tensors in (stacks, turned):
             source = self.model(tensors)
             self.quantize(source, "nvfp4", status=1, error="foreign-names")
-            self.assertEqual(load(self.quantize(source, "nvfp4", "--allow=foreign-names")[0]), expected)
+            self.assertEqual(
+                load(self.quantize(source, "nvfp4", "--allow=foreign-names")[0]), expected
+            )
 
     def test_one_file_for_comfyui(self):
         chosen = "model.diffusion_model.double_blocks.0.img_attn.qkv"
@@ -241,7 +273,9 @@ class Choosing(SchemeTest):
         source = self.folder({"flux.safetensors": weights(chosen) | dense}) / "flux.safetensors"
         self.quantize(source, "fp8-comfy", status=2, error="usage")
         stored = load(self.quantize(source, "fp8-comfy", name="out.safetensors")[0])
-        self.assertEqual(json.loads(stored.pop(f"{chosen}.comfy_quant").data), {"format": "float8_e4m3fn"})
+        self.assertEqual(
+            json.loads(stored.pop(f"{chosen}.comfy_quant").data), {"format": "float8_e4m3fn"}
+        )
         scale = f32(max(map(abs, NOISE.values())) / 448)
         self.assertEqual(stored.pop(f"{chosen}.weight_scale"), filled("F32", [], scale))
         codes = bytes(E4M3.nearest(f32(x / scale)) for x in NOISE.values())

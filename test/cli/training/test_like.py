@@ -154,17 +154,27 @@ class Differences(LikeTest):
     def test_a_steps_inner_folder_has_the_steps_files(self):
         chunks = {(name,): (t, [([0] * len(t.shape), t.shape)]) for name, t in TUNED.items()}
         files = {f"pytorch_model_fsdp_0/{name}": data for name, data in distributed(chunks).items()}
-        step = self.folder(files | {"config.json": CONFIG | {"rope_theta": 5}, "chat_template.jinja": "own"})
-        dest = self.convert(step / "pytorch_model_fsdp_0", self.like(llama(BASE) | {"chat_template.jinja": "old"}))
-        self.assertEqual((contents(dest)["chat_template.jinja"], config_of(dest)["rope_theta"]), (b"own", 5))
+        step = self.folder(
+            files | {"config.json": CONFIG | {"rope_theta": 5}, "chat_template.jinja": "own"}
+        )
+        dest = self.convert(
+            step / "pytorch_model_fsdp_0", self.like(llama(BASE) | {"chat_template.jinja": "old"})
+        )
+        self.assertEqual(
+            (contents(dest)["chat_template.jinja"], config_of(dest)["rope_theta"]), (b"own", 5)
+        )
 
     def test_a_text_model_brings_its_settings_into_the_whole(self):
         trained = llama(less(TUNED, HEAD), rms_norm_eps=0.5, tie_word_embeddings=True)
         base = {f"language_model.{name}": each for name, each in BASE.items()}
         whole = {"model_type": "seeing", "text_config": CONFIG, "tie_word_embeddings": False}
-        dest = self.convert(self.folder(trained), self.like({"config.json": whole, "model.safetensors": base}))
+        dest = self.convert(
+            self.folder(trained), self.like({"config.json": whole, "model.safetensors": base})
+        )
         config = config_of(dest)
-        self.assertEqual((config["text_config"]["rms_norm_eps"], config["tie_word_embeddings"]), (0.5, True))
+        self.assertEqual(
+            (config["text_config"]["rms_norm_eps"], config["tie_word_embeddings"]), (0.5, True)
+        )
         self.assertEqual(load(dest)[f"language_model.{HEAD}"].values(), TUNED[EMBEDDING].values())
 
 

@@ -125,7 +125,9 @@ class Folders(SavedFile):
     def test_beside_safetensors_a_component_is_read_unless_it_is_only_copied(self):
         def pipeline(tensors):
             files = {"model_index.json": {"unet": ["diffusers", "X"]}, "vae/model.safetensors": A}
-            return self.folder(files | {"unet/diffusion_pytorch_model.bin": saved(state_dict(tensors))})
+            return self.folder(
+                files | {"unet/diffusion_pytorch_model.bin": saved(state_dict(tensors))}
+            )
 
         source = pipeline(A)
         self.assertEqual(contents(self.convert(source)).keys(), contents(source).keys())
@@ -136,7 +138,9 @@ class Folders(SavedFile):
 
     def test_an_adapter_does_not_stand_in_for_the_model_beside_it(self):
         adapter = {"adapter_model.safetensors": A, "adapter_config.json": {}}
-        source = self.folder(adapter | {"config.json": CONFIG, "pytorch_model.bin": saved(state_dict(TENSORS))})
+        source = self.folder(
+            adapter | {"config.json": CONFIG, "pytorch_model.bin": saved(state_dict(TENSORS))}
+        )
         for flags in ([], ["--like", self.folder(llama())]):
             dest = self.convert(source, *flags)
             self.assertEqual(load(dest), TENSORS | A)
