@@ -1,6 +1,7 @@
 // All that is known by hand of each `model_type`, as data. No other code names one.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -50,27 +51,50 @@ struct ExpertLayout {
 };
 
 /// What another program's converter does to one module. `.weight` or `.bias` follows both names,
-/// unless `edit` says otherwise.
+/// unless `edit` or `form` says otherwise.
 struct Rule {
   enum class Edit : u8 {
     none,
-    drop,              ///< Loaders compute it from the config.
-    parameter,         ///< The original's name has no `.weight`.
-    norm_plus_one,     ///< The model multiplies by 1 + w, and the converter has added the 1.
-    query_pairs,       ///< The two rows of a head that rotate together have been made neighbours.
-    key_pairs,         ///< Likewise, in the key-value heads.
+    drop,           ///< Loaders compute it from the config.
+    norm_plus_one,  ///< The model multiplies by 1 + w, and the converter has added the 1.
+    query_pairs,    ///< The two rows of a head that rotate together have been made neighbours.
+    key_pairs,      ///< Likewise, in the key-value heads.
+
+    // In linear attention, several value heads share a key head. They were neighbours, and are
+    // stored as the first of each key head, then the second of each, and so on.
+    value_rows,
+    last_value_rows,  ///< They lie below the rows of the queries and the keys.
+    value_columns,
+    value_decays,  ///< Each is a single number, which is stored as -exp(x).
+
     each_expert,       ///< A stack, for a tensor of each expert. The original's name has a `*`.
-    each_gate_and_up,  ///< The same, with the rows of each expert's `up_proj` below its gate's.
-    transposed_stack,  ///< Its last two axes are swapped. The original ends in "" or `_bias`.
-    even_columns,      ///< The same, as the even columns of the original,
-    odd_columns,       ///< of which these are the rest.
-    head_keys,         ///< For each head, the first rows that it has in the original, transposed,
-    head_values,       ///< and the rest of its rows.
+    each_gate_and_up,  ///< The same, with the rows of each expert's `up` below its gate's.
+
+    // The original is a stack, whose name ends in "" or `_bias`.
+    upper_rows,        ///< The first half of each matrix,
+    lower_rows,        ///< and the second.
+    transposed_stack,  ///< Its last two axes are swapped.
+    left_columns,      ///< The same, as the first half of the original's columns,
+    right_columns,     ///< the second half,
+    even_columns,      ///< the even ones,
+    odd_columns,       ///< or the odd ones.
+
+    head_keys,    ///< For each head, the first rows that it has in the original, transposed,
+    head_values,  ///< and the rest of its rows.
+  };
+
+  enum class Form : u8 {
+    module,
+    parameter,  ///< Both names are whole.
+    kernel,     ///< The original is [channels, 1, taps], and has lost its middle axis.
+    one_row,    ///< The original is a matrix of one row, and may have lost that axis.
   };
 
   std::string_view stored;
   std::string_view original;
   Edit edit = Edit::none;
+  Form form = Form::module;
+  std::string_view up{};  ///< For `each_gate_and_up`: the last component of the other module.
 };
 
 /// The last rule with a stored name is the one that counts.
@@ -78,9 +102,18 @@ using Rules = std::vector<Rule>;
 
 /// What llama.cpp's converter does.
 struct GgufLayout {
-  std::string_view name;  ///< Its `general.architecture`.
+  Names names;  ///< Those that its `general.architecture` may have.
   Rules outer;
   Rules in_layers;  ///< Under `blk.N.`, which is `model.layers.N.`.
+  /// Settings of the config whose usual key in GGUF means something else here.
+  Names uncompared{};
+  /// If there are any, the layers that predict further tokens are `mtp.layers.N.`, and these
+  /// tensors of theirs lie directly under `mtp.`.
+  Rules predicting{};
+  bool gates_queries = false;     ///< A query head has twice the rows of a key head.
+  bool trims_vocabulary = false;  ///< The embedding loses the rows of image tokens.
+
+  bool has_name(std::string_view name) const { return std::ranges::count(names, name) > 0; }
 };
 
 /// A row also serves its type with `_text` added, unless that has a row of its own.
@@ -95,6 +128,8 @@ struct Architecture {
   /// The type and the class of its text model, which is all that a converter keeps of it.
   std::string_view text_type{};
   std::string_view text_class{};
+  /// Its rope has sections for time, height and width, which for text are all the same.
+  bool has_mrope = false;
 
   // What other programs do to it.
   const GgufLayout* gguf = nullptr;

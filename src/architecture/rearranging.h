@@ -2,7 +2,7 @@
 // cut, joined, stacked or transposed them, this only edits lists of segments: no value is read.
 #pragma once
 
-#include <functional>
+#include <array>
 #include <map>
 
 #include "architecture/architecture.h"
@@ -16,6 +16,7 @@ class Joiner {
   enum class Join : u8 {
     none,
     rows,               ///< The second half lies below the first.
+    matrix_rows,        ///< Both are stacks, and each matrix of the second lies below the first's.
     columns,            ///< It lies to the right.
     alternate_columns,  ///< Their columns take turns.
     heads,  ///< Both are stacks, whose matrices take turns to give the rows of one matrix.
@@ -56,19 +57,30 @@ struct RuleMatch {
 std::optional<RuleMatch> match_rule(const Rules& rules, std::string_view name,
                                     std::string_view prefix);
 
+/// What some rules must know of a model. A number that is not known is 0.
+struct HeadCounts {
+  u64 queries = 0;
+  u64 keys = 0;
+  // Of linear attention.
+  u64 linear_values = 0;
+  u64 linear_keys = 0;
+  u64 linear_key_size = 0;
+};
+
+/// The queries, keys and values of a weight or bias that has them one below the other.
+std::array<OutputTensor, 3> cut_attention(const OutputTensor& fused, u64 query_heads,
+                                          u64 key_heads);
+
 /// Undoes rules. A tensor that does not fit its rule stays as it is stored, with a fault.
 class Rearranger {
  public:
-  /// Gives the number of heads for `query_pairs` or `key_pairs`; 0 if it is not known.
-  using HeadCounter = std::function<u64(Rule::Edit)>;
-
   struct Fault {
     Finding finding;
     const StoredTensor* codes;
     std::string missing;  ///< The stored name of its other half, if that is the fault.
   };
 
-  explicit Rearranger(HeadCounter count_heads = {}) : count_heads_(std::move(count_heads)) {}
+  explicit Rearranger(HeadCounts heads = {}) : heads_(heads) {}
 
   void add(const OutputTensor& tensor, const RuleMatch& match);
   /// After the last `add`.
@@ -84,6 +96,8 @@ class Rearranger {
                        bool bias);
   void add_half(const OutputTensor& stored, const RuleMatch& match, OutputTensor half,
                 const Joiner::Place& place);
+  OutputTensor regroup_rows(const OutputTensor& tensor, bool has_keys) const;
+  OutputTensor regroup_columns(const OutputTensor& tensor);
   void count_pieces(const OutputTensor& stack, u64 count);
 
   struct Half {
@@ -93,7 +107,7 @@ class Rearranger {
     std::string other_name;
   };
 
-  HeadCounter count_heads_;
+  HeadCounts heads_;
   std::map<std::string, Half> waiting_;  // By the name of the whole, until the other half comes.
   u64 pieces_ = 0;
 };

@@ -122,6 +122,11 @@ void GridReader::read_run(const Parameter& grid, const Rect& cells, u64 first,
     std::ranges::transform(bytes_of(grid, cells), out.begin(), unsigned_e5m3_value);
     return;
   }
+  if (grid.transform == Transform::logarithm_of_negated) {
+    widen(grid.dtype, bytes_of(grid, cells).data(), out);
+    for (float& value : out) value = static_cast<float>(std::log(-double{value}));
+    return;
+  }
   if (!outer) return widen(grid.dtype, bytes_of(grid, cells).data(), out);
 
   std::array<float, 256> codebook{};

@@ -55,7 +55,8 @@ enum class Layout : u8 {
 enum class Transform : u8 {
   none,
   reciprocal,
-  unsigned_e5m3,       ///< Reads bytes as 5 bits of exponent and 3 of mantissa; 255 is NaN.
+  logarithm_of_negated,  ///< log(-x), in F64.
+  unsigned_e5m3,         ///< Reads bytes as 5 bits of exponent and 3 of mantissa; 255 is NaN.
   plus_one_in_words,   ///< Adds one to all fields of a word at once, so that carries cross fields.
   plus_one_in_fields,  ///< Adds one to each field, wrapping around within it.
 };

@@ -10,14 +10,27 @@
 namespace unquant::gguf {
 namespace {
 
-/// A vision tower is in a GGUF file of its own, and the converter trims the embedding to the tokens
-/// of text.
+/// For text alone, a rope with sections is the plain one.
+std::string without_sections(const Json& rope) {
+  const Json trimmed = Json::parse_whole(
+      rope.edited([](std::string_view key, const Json& value) -> std::optional<std::string> {
+        if (key.starts_with("mrope_")) return std::nullopt;
+        return value.string() == "mrope" ? R"("default")" : std::string(value.source());
+      }));
+  return trimmed.on_one_line();
+}
+
+/// A vision tower is in a GGUF file of its own, so the result is the text model.
 std::optional<std::string> text_model_config(const WeightSet& set) {
   const Json& whole = set.config.model;
-  const Json& inner = whole["text_config"];
-  const Architecture& architecture = find_architecture(whole["model_type"].string());
-  const GgufLayout* layout = find_architecture(architecture.text_type).gguf;
-  if (!layout || layout != find_layout(set) || !inner.is_object()) return std::nullopt;
+  const Architecture& outer = find_architecture(whole["model_type"].string());
+  const Json& inner =
+      outer.has_mrope ? whole["text_config"].otherwise(whole) : whole["text_config"];
+  const GgufLayout* layout = outer.gguf;
+  if (outer.text_type.empty() || layout != find_layout(set) || !inner.is_object())
+    return std::nullopt;
+  const Architecture& own = find_architecture(inner["model_type"].string());
+  const Architecture& architecture = own.gguf == layout && !own.text_type.empty() ? own : outer;
 
   std::vector<std::string> last_lines;
   const auto line = [](std::string_view key, std::string_view value) {
@@ -30,14 +43,28 @@ std::optional<std::string> text_model_config(const WeightSet& set) {
     changed.insert(key);
     last_lines.push_back(line(key, value));
   };
-  for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"}) {
+  const auto inherit = [&](std::string_view key) {
     if (inner[key].is_null() && !whole[key].is_null()) change(key, whole[key].on_one_line());
-  }
-  if (inner["model_type"].is_null())
+  };
+  for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"})
+    inherit(key);
+  if (inner["model_type"].is_null() || outer.has_mrope)
     change("model_type", fmt::format(R"("{}")", architecture.text_type));
   change("architectures", fmt::format(R"(["{}"])", architecture.text_class));
-  if (const StoredTensor* embedding = set.find(gguf_embedding); embedding && embedding->rank() == 2)
+  const StoredTensor* embedding = set.find(gguf_embedding);
+  if (!layout->trims_vocabulary) {
+    inherit("tie_word_embeddings");
+  } else if (embedding && embedding->rank() == 2) {
     change("vocab_size", std::to_string(embedding->shape[0]));
+  }
+  if (outer.has_mrope) {
+    changed.insert("vision_config");
+    for (const char* key : {"rope_scaling", "rope_parameters"}) {
+      if (inner[key].is_object()) change(key, without_sections(inner[key]));
+    }
+    // The router of the class with towers always normalizes, and that of the other must be told to.
+    if (outer.experts) change("norm_topk_prob", "true");
+  }
 
   std::string lines;
   for (const Json::Member* member : inner.members_in_order()) {
@@ -117,8 +144,11 @@ void fit_original_tokenizer(const WeightSet& set, SideFiles& files, Findings& fi
 }  // namespace
 
 const GgufLayout* find_layout(const WeightSet& set) {
+  // Several layouts may have one name, as those of Llama and Mixtral do.
+  const GgufLayout* stated = find_architecture(set.config.model["model_type"].string()).gguf;
+  if (stated && stated->has_name(set.keys.architecture)) return stated;
   for (const Architecture& architecture : architectures()) {
-    if (architecture.gguf && architecture.gguf->name == set.keys.architecture)
+    if (architecture.gguf && architecture.gguf->has_name(set.keys.architecture))
       return architecture.gguf;
   }
   return nullptr;

@@ -28,19 +28,21 @@ class GgufSettings {
 
   std::vector<Finding> find_mismatches(const GgufLayout& layout) const;
 
-  /// The number of query heads or of key heads; 0 if neither side states it.
-  u64 heads(Rule::Edit of) const;
+  HeadCounts heads() const;
+
+  /// The number of the first block that predicts further tokens, or of all blocks.
+  std::optional<i64> main_layers() const;
 
  private:
   std::string full(std::string_view ending) const;
-  const char* heads_key(Rule::Edit of) const;
+  const char* key_heads_key() const;
   std::optional<i64> integer(std::string_view ending) const;
   std::optional<double> number(std::string_view ending) const;
 
   Finding mismatch(std::string_view key, const Json& stated, const std::string& in_gguf) const;
   void compare(std::string_view key, const Json& stated, std::optional<double> value,
                std::string_view what, std::vector<Finding>& found) const;
-  void compare_sizes(std::vector<Finding>& found) const;
+  void compare_sizes(const GgufLayout& layout, std::vector<Finding>& found) const;
   void compare_rope(std::vector<Finding>& found) const;
 
   const WeightSet& weights_;
@@ -49,8 +51,6 @@ class GgufSettings {
 };
 
 namespace {
-
-using Edit = Rule::Edit;
 
 /// GGUF keeps fractions in F32.
 bool are_equal_settings(double stated, double value) {
@@ -70,19 +70,20 @@ bool has_only_ones(const StoredTensor& factors) {
 
 std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) const {
   std::vector<Finding> found;
-  const Architecture& stated = find_architecture(config_["model_type"].string());
-  if (stated.gguf != &layout) {
+  const std::string_view type = config_["model_type"].string();
+  const Architecture& stated = find_architecture(type);
+  if (stated.gguf != &layout || !is_one_of(stated.text_type, {"", type})) {
+    const std::string name = quote(keys_.architecture);
     found.push_back(
-        find_architecture(stated.text_type).gguf == &layout
-            ? mismatch("text_config", config_["text_config"],
-                       fmt::format("there is a {} text model, which that object must describe",
-                                   quote(layout.name)))
-            : mismatch("model_type", config_["model_type"],
-                       "the architecture is " + quote(layout.name)));
+        stated.gguf == &layout
+            ? mismatch(
+                  "text_config", config_["text_config"],
+                  fmt::format("there is a {} text model, which that object must describe", name))
+            : mismatch("model_type", config_["model_type"], "the architecture is " + name));
     found.back().firm = true;
     return found;
   }
-  compare_sizes(found);
+  compare_sizes(layout, found);
   compare_rope(found);
   if (const Json& tied = config_["tie_word_embeddings"];
       tied.boolean() == false && !weights_.find(gguf_head))
@@ -91,11 +92,24 @@ std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) con
   return found;
 }
 
-u64 GgufSettings::heads(Edit of) const {
-  if (const auto stated = integer(heads_key(of))) return static_cast<u64>(*stated);
+HeadCounts GgufSettings::heads() const {
+  // Where layers differ, the key is a list.
+  const auto either = [&](std::string_view ending, const Json& stated) {
+    const i64 own = keys_.integer(full(ending)).value_or(0);
+    return own > 0 ? static_cast<u64>(own) : stated.count().value_or(0);
+  };
   const Json& all = config_["num_attention_heads"];
-  const Json& count = of == Edit::key_pairs ? config_["num_key_value_heads"].otherwise(all) : all;
-  return count.count().value_or(0);
+  return {either("attention.head_count", all),
+          either(key_heads_key(), config_["num_key_value_heads"].otherwise(all)),
+          either("ssm.time_step_rank", config_["linear_num_value_heads"]),
+          either("ssm.group_count", config_["linear_num_key_heads"]),
+          either("ssm.state_size", config_["linear_key_head_dim"])};
+}
+
+std::optional<i64> GgufSettings::main_layers() const {
+  const auto blocks = integer("block_count");
+  if (!blocks || *blocks < 0) return blocks;
+  return *blocks - std::clamp<i64>(integer("nextn_predict_layers").value_or(0), 0, *blocks);
 }
 
 std::string GgufSettings::full(std::string_view ending) const {
@@ -103,9 +117,9 @@ std::string GgufSettings::full(std::string_view ending) const {
 }
 
 /// Without a count of its own, each head has its own keys and values.
-const char* GgufSettings::heads_key(Edit of) const {
+const char* GgufSettings::key_heads_key() const {
   const char* own = "attention.head_count_kv";
-  return of == Edit::key_pairs && keys_.find(full(own)) ? own : "attention.head_count";
+  return keys_.find(full(own)) ? own : "attention.head_count";
 }
 
 std::optional<i64> GgufSettings::integer(std::string_view ending) const {
@@ -130,7 +144,7 @@ Finding GgufSettings::mismatch(std::string_view key, const Json& stated,
 
 void GgufSettings::compare(std::string_view key, const Json& stated, std::optional<double> value,
                            std::string_view what, std::vector<Finding>& found) const {
-  if (!value || stated.is_null()) return;
+  if (!value || stated.is_null() || stated.is_array()) return;
   const std::optional<double> own =
       stated.count() ? static_cast<double>(*stated.count()) : stated.number();
   if (!own || !are_equal_settings(*own, *value))
@@ -138,18 +152,23 @@ void GgufSettings::compare(std::string_view key, const Json& stated, std::option
         mismatch(key, stated, fmt::format("{} is {}", what, static_cast<float>(*value))));
 }
 
-void GgufSettings::compare_sizes(std::vector<Finding>& found) const {
-  for (const auto& [key, ending] : {std::pair{"num_hidden_layers", "block_count"},
-                                    {"hidden_size", "embedding_length"},
-                                    {"num_attention_heads", heads_key(Edit::query_pairs)},
-                                    {"num_key_value_heads", heads_key(Edit::key_pairs)}})
-    compare(key, config_[key], integer(ending), full(ending), found);
-  for (const auto& [key, ending] : {std::pair{"intermediate_size", "feed_forward_length"},
+void GgufSettings::compare_sizes(const GgufLayout& layout, std::vector<Finding>& found) const {
+  compare("num_hidden_layers", config_["num_hidden_layers"], main_layers(), full("block_count"),
+          found);
+  for (const auto& [key, ending] : {std::pair{"hidden_size", "embedding_length"},
+                                    {"num_attention_heads", "attention.head_count"},
+                                    {"num_key_value_heads", key_heads_key()},
+                                    {"intermediate_size", "feed_forward_length"},
                                     {"moe_intermediate_size", "expert_feed_forward_length"},
                                     {"num_experts_per_tok", "expert_used_count"},
                                     {"head_dim", "attention.key_length"},
-                                    {"rms_norm_eps", "attention.layer_norm_rms_epsilon"}})
-    compare(key, config_[key], number(ending), full(ending), found);
+                                    {"linear_num_value_heads", "ssm.time_step_rank"},
+                                    {"linear_num_key_heads", "ssm.group_count"},
+                                    {"linear_key_head_dim", "ssm.state_size"},
+                                    {"rms_norm_eps", "attention.layer_norm_rms_epsilon"}}) {
+    if (std::ranges::count(layout.uncompared, key) == 0)
+      compare(key, config_[key], number(ending), full(ending), found);
+  }
   if (const StoredTensor* embedding = weights_.find(gguf_embedding);
       embedding && embedding->rank() > 0) {
     compare("vocab_size", config_["vocab_size"], embedding->value_shape().front(),
@@ -180,11 +199,13 @@ void GgufSettings::compare_rope(std::vector<Finding>& found) const {
 
 namespace {
 
-std::optional<RuleMatch> match_name(const GgufLayout& layout, std::string_view name) {
-  const auto layer = split_at_number(name);
-  if (!layer || layer->before != "blk") return match_rule(layout.outer, name, {});
-  return match_rule(layout.in_layers, layer->after, fmt::format("model.layers.{}.", layer->number));
-}
+/// Tensors that the converter writes either as one or apart, and a part of each.
+constexpr std::pair<std::string_view, std::string_view> fused_forms[]{
+    {"attn_qkv", "attn_q"},
+    {"attn_qkv", "attn_k"},
+    {"attn_qkv", "attn_v"},
+    {"ffn_gate_up_exps", "ffn_gate_exps"},
+    {"ffn_gate_up_exps", "ffn_up_exps"}};
 
 class GgufModel {
  public:
@@ -211,14 +232,12 @@ class GgufModel {
       return {};
     }
 
-    std::vector<RuleMatch> matches;
     std::vector<std::string> strangers;
     for (const OutputTensor& tensor : found_.tensors) {
-      if (auto match = match_name(*known, tensor.name)) {
-        matches.push_back(std::move(*match));
-      } else {
+      if (const auto part = unfused_twin(tensor.name))
+        return foreign(fmt::format("it has both {} and {}", quote(tensor.name), quote(*part)));
+      if (!is_fused_attention(*known, tensor.name) && !match_name(*known, tensor.name))
         strangers.push_back(quote(tensor.name));
-      }
     }
     if (!strangers.empty()) {
       return foreign(fmt::format("--like knows no place in a {} model for {}", quote(name),
@@ -226,15 +245,60 @@ class GgufModel {
     }
     std::vector<Finding> faults = settings_.find_mismatches(*known);
     if (faults.empty() || (policy.allows(Code::like_mismatch) && !faults.front().firm))
-      replace_tensors(matches);
+      replace_tensors(*known);
     return faults;
   }
 
  private:
-  void replace_tensors(const std::vector<RuleMatch>& matches) {
-    Rearranger rearranger([&](Rule::Edit of) { return settings_.heads(of); });
-    for (size_t i = 0; i < matches.size() && rearranger.faults.empty(); ++i)
-      rearranger.add(found_.tensors[i], matches[i]);
+  std::optional<RuleMatch> match_name(const GgufLayout& layout, std::string_view name) const {
+    const auto layer = split_at_number(name);
+    if (!layer || layer->before != "blk") return match_rule(layout.outer, name, {});
+    const auto main_layers = static_cast<u64>(settings_.main_layers().value_or(-1));
+    if (layout.predicting.empty() || layer->number < main_layers)
+      return match_rule(layout.in_layers, layer->after,
+                        fmt::format("model.layers.{}.", layer->number));
+    if (auto match = match_rule(layout.predicting, layer->after, "mtp.")) return match;
+    return match_rule(layout.in_layers, layer->after,
+                      fmt::format("mtp.layers.{}.", layer->number - main_layers));
+  }
+
+  /// The name of a tensor in the same module and with the same last component.
+  static std::string beside(std::string_view name, std::string_view module) {
+    const std::string_view own = name.substr(0, name.rfind('.'));
+    return fmt::format("{}{}{}", module_of(own), module, name.substr(own.size()));
+  }
+
+  std::optional<std::string> unfused_twin(const std::string& name) const {
+    for (const auto& [fused, part] : fused_forms) {
+      if (name == beside(name, fused) && weights_.find(beside(name, part)))
+        return beside(name, part);
+    }
+    return std::nullopt;
+  }
+
+  /// The same name also stands for Phi-3's own fused layer, and for that of linear attention.
+  bool is_fused_attention(const GgufLayout& layout, const std::string& name) const {
+    if (name != beside(name, "attn_qkv") || !match_name(layout, beside(name, "attn_q")))
+      return false;
+    const auto own = match_name(layout, name);
+    const std::string decays = name.substr(0, name.rfind("attn_qkv")) + "ssm_a";
+    return !own || (own->rule->edit == Rule::Edit::last_value_rows && !weights_.find(decays));
+  }
+
+  void replace_tensors(const GgufLayout& layout) {
+    const HeadCounts heads = settings_.heads();
+    Rearranger rearranger(heads);
+    for (const OutputTensor& tensor : found_.tensors) {
+      if (!rearranger.faults.empty()) break;
+      if (!is_fused_attention(layout, tensor.name)) {
+        rearranger.add(tensor, *match_name(layout, tensor.name));
+        continue;
+      }
+      const auto parts =
+          cut_attention(tensor, heads.queries * (layout.gates_queries ? 2 : 1), heads.keys);
+      for (size_t i = 0; i < parts.size(); ++i)
+        rearranger.add(parts[i], *match_name(layout, beside(tensor.name, fused_forms[i].second)));
+    }
     rearranger.finish();
     if (!rearranger.faults.empty()) throw Error(rearranger.faults.front().finding);
     found_.tensors = std::move(rearranger.tensors);
@@ -244,7 +308,7 @@ class GgufModel {
   std::string unknown_architecture() const {
     std::set<std::string_view> names;
     for (const Architecture& each : architectures()) {
-      if (each.gguf) names.insert(each.gguf->name);
+      if (each.gguf) names.insert(each.gguf->names.begin(), each.gguf->names.end());
     }
     const std::string& name = weights_.keys.architecture;
     return fmt::format("its architecture is {}, and --like knows only {}",

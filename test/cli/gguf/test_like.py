@@ -1,6 +1,7 @@
 """--like: a language model gets back its names, rows, config and tokenizer."""
 
 import json
+import math
 
 from cli.gguf.files import array, dense, gguf, scalar, split, stored, strings
 from cli.remote.hub_test import REPO, SOURCE, HubTest
@@ -115,6 +116,78 @@ class Tensors(LikeTest):
                 )
                 for e in range(3)
             },
+        )
+
+    def test_fused_attention_is_cut_before_its_rows_go_back(self):
+        fused = stored("Q4_0", [32, 32])
+        q, k, v = (
+            fused._replace(shape=[end - begin, 32], values=fused.values[32 * begin : 32 * end])
+            for begin, end in ((0, 16), (16, 24), (24, 32))
+        )
+        self.assertEqual(
+            self.layer_of("llama", "llama", {"attn_qkv.weight": fused}),
+            {
+                "self_attn.q_proj.weight": dense("BF16", unpaired(q, 4)),
+                "self_attn.k_proj.weight": dense("BF16", unpaired(k, 2)),
+                "self_attn.v_proj.weight": dense("BF16", v),
+            },
+        )
+        like = ("--like", self.original("llama"))
+        both = self.model("llama", in_layer({"attn_qkv.weight": fused, "attn_k.weight": fused}))
+        self.assertIn("both", self.refuse(both, "foreign-names", *like).finding("foreign-names"))
+        odd = self.model("llama", in_layer({"attn_qkv.weight": stored("Q4_0", [30, 32])}))
+        self.refuse(odd, "bad-layout", *like)
+
+    def test_value_heads_go_back_to_their_key_heads(self):
+        counts = COUNTS | {"ssm.time_step_rank": 6, "ssm.group_count": 2, "ssm.state_size": 1}
+        order, like = (0, 2, 4, 1, 3, 5), ("--like", self.original("qwen3_5_text"))
+        decays = stored("F32", [6])
+        decays = decays._replace(data=tensor("F32", [6], range(-1, -7, -1)).data)
+        qkv = stored("Q8_0", [10, 32])
+        for kind, width, flags in (("Q8_0", 16, ()), ("BF16", 3, ("--chunk-rows", "1"))):
+            out = stored(kind, [5, 6 * width])
+            tensors = {"ssm_a": decays, "attn_qkv.weight": qkv, "ssm_out.weight": out}
+            source = self.model("qwen35", in_layer(tensors), counts)
+            found = load(self.convert(source, *like, *flags))
+            heads = [(row * 6 + head) * width for row in range(5) for head in order]
+            rows = [32 * row for row in (0, 1, 2, 3, *(4 + head for head in order))]
+            for name, expected in (
+                ("A_log", tensor("F32", [6], [math.log(head + 1) for head in order])),
+                (
+                    "in_proj_qkv.weight",
+                    tensor("BF16", [10, 32], [x for at in rows for x in qkv.values[at : at + 32]]),
+                ),
+                (
+                    "out_proj.weight",
+                    tensor(
+                        "BF16", out.shape, [x for at in heads for x in out.values[at : at + width]]
+                    ),
+                ),
+            ):
+                self.assertEqual(found[f"{LAYER}linear_attn.{name}"], expected, (name, kind))
+        # Here a block of 32 values holds all the heads.
+        out = stored("Q8_0", [2, 32])
+        source = self.model(
+            "qwen35", in_layer({"ssm_out.weight": out}), counts | {"ssm.time_step_rank": 4}
+        )
+        values = [
+            x for head in (0, 2, 1, 3, 4, 6, 5, 7) for x in out.values[8 * head : 8 * head + 8]
+        ]
+        found = load(self.convert(source, *like))
+        self.assertEqual(
+            found[f"{LAYER}linear_attn.out_proj.weight"], tensor("BF16", [2, 32], values)
+        )
+        positive = decays._replace(data=filled("F32", [6], 1).data)
+        self.refuse(self.model("qwen35", in_layer({"ssm_a": positive}), counts), "bad-scale", *like)
+        self.refuse(self.model("qwen35", in_layer({"ssm_a": decays})), "bad-layout", *like)
+
+    def test_gemma_4_experts_are_joined(self):
+        gate, up = stored("Q8_0", [2, 3, 32]), stored("Q4_0", [2, 3, 32], seed=1)
+        values = [x for at in (0, 96) for half in (gate, up) for x in half.values[at : at + 96]]
+        tensors = {"ffn_gate_exps.weight": gate, "ffn_up_exps.weight": up}
+        self.assertEqual(
+            self.layer_of("gemma4", "gemma4_text", tensors),
+            {"experts.gate_up_proj": tensor("BF16", [2, 6, 32], values)},
         )
 
     def test_gpt_oss_experts_are_turned_and_woven(self):

@@ -8,7 +8,7 @@ TEST_CASE("every row of the table of architectures can be found") {
   for (const Architecture& row : architectures()) {
     CAPTURE(row.model_type);
     CHECK(&find_architecture(row.model_type) == &row);
-    if (!row.text_type.empty()) CHECK(find_architecture(row.text_type).model_type == row.text_type);
+    if (!row.text_type.empty()) CHECK(find_architecture(row.text_type).gguf == row.gguf);
   }
 }
 
