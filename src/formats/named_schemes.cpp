@@ -241,15 +241,15 @@ std::span<const NamedScheme> named_schemes() {
   using enum NamedScheme::Target;
   constexpr std::string_view fails = "fails to load them";
   static constexpr NamedScheme table[]{
-      {"fp8", language_model, 128, false, false, {}, fp8_by_block, block_fp8_config},
-      {"fp8-row", language_model, 64, false, false, fails, fp8_by_row, row_fp8_config},
-      {"int8", language_model, 64, true, false, {}, packed_integers<8>, integer_config<8>},
-      {"int4", language_model, 64, true, false, {}, packed_integers<4>, integer_config<4>},
-      {"mxfp4", language_model, 64, true, true, {}, mx_fp4, mx_fp4_config},
-      {"mxfp8", language_model, 64, false, false, fails, mx_fp8, mx_fp8_config},
-      {"nvfp4", language_model, 64, true, false,
+      {"fp8", language_model, 128, false, false, false, {}, fp8_by_block, block_fp8_config},
+      {"fp8-row", language_model, 64, false, false, false, fails, fp8_by_row, row_fp8_config},
+      {"int8", language_model, 64, true, false, false, {}, packed_integers<8>, integer_config<8>},
+      {"int4", language_model, 64, true, false, false, {}, packed_integers<4>, integer_config<4>},
+      {"mxfp4", language_model, 64, true, true, true, {}, mx_fp4, mx_fp4_config},
+      {"mxfp8", language_model, 64, false, true, false, fails, mx_fp8, mx_fp8_config},
+      {"nvfp4", language_model, 64, true, true, false,
        "silently drops their global scales, and so gives wrong results", nv_fp4, nv_fp4_config},
-      {"fp8-comfy", one_file, 64, false, false, {}, fp8_for_comfy, nullptr},
+      {"fp8-comfy", one_file, 64, false, false, false, {}, fp8_for_comfy, nullptr},
   };
   return table;
 }

@@ -36,8 +36,10 @@ struct NamedScheme {
 
   std::string_view name;
   Target target;
-  u64 multiple;       ///< Of a weight's rows and columns, as the kernels of servers need.
-  bool is_packed;     ///< Its codes are `weight_packed`, and not `weight`.
+  u64 multiple;    ///< Of a weight's rows and columns, as the kernels of servers need.
+  bool is_packed;  ///< Its codes are `weight_packed`, and not `weight`.
+  /// compressed-tensors decodes it to BF16, so the model runs only if the rest loads so too.
+  bool loads_as_bf16;
   bool holds_stacks;  ///< It also has a form for stacks whose gate and up rows take turns.
   /// What transformers does to routed experts in this scheme; empty if it loads them.
   std::string_view expert_fault;

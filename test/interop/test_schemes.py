@@ -46,6 +46,16 @@ def assert_close(ours, exact, tolerance):
     assert (ours.float() - exact.float()).norm() <= tolerance * exact.float().norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, F32])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_release_runs_in_the_type_of_its_config(tmp_path, scheme, dtype):
+    release = quantize(save_tiny_model(tmp_path / "dense", dtype), scheme)
+    run("validate", release, "--release", "--strict")
+    exact = load(AutoModelForCausalLM, convert(release, tmp_path / "decoded"))
+    ours = AutoModelForCausalLM.from_pretrained(release)
+    assert_close(logits_of(ours, TOKENS), logits_of(exact, TOKENS), 0.15)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_release_loads_as_it_stands(tmp_path, scheme):
     release = quantize(save_tiny_model(tmp_path / "dense"), scheme)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
 
 namespace unquant::encode {
@@ -59,6 +60,13 @@ class SchemeEdit final : public PlanEdit {
 
   std::string edit_config(const Path& name, std::string text) const override {
     if (!scheme_.config || name != set_.weights->folder / "config.json") return text;
+    if (loads_as_bf16()) {
+      // With no type stated, transformers would take that of the first tensor.
+      const Json config = Json::parse(std::move(text), name.string());
+      text = unquant::edit_config(config, {DType::BF16, false, {}});
+      if (config["dtype"].is_null() && config["torch_dtype"].is_null())
+        text = Json::parse(std::move(text), name.string()).with("dtype", R"("bfloat16")");
+    }
     std::string indented;
     for (const char c :
          scheme_.config(choice_.settings, choice_.chosen.front().stacked.has_value()))
@@ -67,6 +75,8 @@ class SchemeEdit final : public PlanEdit {
   }
 
  private:
+  bool loads_as_bf16() const { return scheme_.loads_as_bf16 && !choice_.chosen.front().stacked; }
+
   void add_weight(const ChosenWeight& chosen, DType dtype, ViewList& views,
                   std::vector<u64>& bundles) {
     const OutputTensor& dense = *chosen.dense;
@@ -77,6 +87,9 @@ class SchemeEdit final : public PlanEdit {
                           has_power_scales(dense, *set_.description),
                           chosen.stacked};
     auto [recipe, scheme] = scheme_.lay_out(shape, choice_.settings, contents_.parts);
+    with_output_type(
+        loads_as_bf16() ? DType::BF16 : shape.dtype,
+        [&scheme = scheme]<class Type>(Type) { scheme.overflow = float_of(Type::overflow); });
     recipe.transposed = chosen.is_transposed;
     Segment& segment = contents_.segments.emplace_back(Segment{std::move(recipe)});
     segment.offset = chosen.offset;
@@ -147,8 +160,8 @@ Plan plan_by_scheme(const Model& model, const NamedScheme& scheme, bool searches
   const ModelSet& set = main_set_of(model);
   if (scheme.config && !model.checkpoint.side_files.has(set.weights->folder / "config.json")) {
     fail(Code::bad_config, {model.checkpoint.root.string()},
-         "no config.json comes with these weights, and loaders learn of the scheme from that; give "
-         "the model's folder, or first convert it with --like BASE");
+         "no config.json lies beside these weights, and loaders learn of the scheme from that; put "
+         "it in their folder, or first convert them with --like BASE");
   }
   Globs globs(kept);
   LayerChoice choice = choose_layers(set, scheme, globs, findings);

@@ -322,7 +322,7 @@ Tally Encoder::round_tile(const Rect& rect, Rows<const u8> values) {
   const bool is_packed = recipe.coding.bits < 8;
   const Rows<u8> bytes =
       is_packed ? Rows<u8>{new_codes_.reserve(rect.size()), rect.columns} : codes;
-  const Outcome outcome = kernels_.round(tile, bytes);
+  const Outcome outcome = kernels_.round(tile, weight().scheme.overflow, bytes);
   check(outcome);
   if (is_packed) kernels_.pack(recipe.coding, for_reading(bytes), rect.rows, rect.columns, codes);
   return outcome.tally;

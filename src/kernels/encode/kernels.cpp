@@ -111,7 +111,7 @@ bool try_scales(const Tile& tile, const NewScales& target) {
   return true;
 }
 
-Outcome round(const Tile& tile, Rows<u8> codes) {
+Outcome round(const Tile& tile, float overflow, Rows<u8> codes) {
   Outcome outcome{{tile.rows * tile.columns}};
   for (u64 row = 0; row < tile.rows; ++row) {
     for_each_run(tile, row, [&](const Run& run, u64 cell) {
@@ -121,7 +121,7 @@ Outcome round(const Tile& tile, Rows<u8> codes) {
         const float y = tile.alphabet.value(code) * tile.scales[cell];
         codes[row][column] = static_cast<u8>(code);
         outcome.not_finite |= !is_finite(x);
-        outcome.overflows |= !is_finite(y);
+        outcome.overflows |= !(std::abs(y) < overflow);
         outcome.tally.value_squares += double{x} * x;
         outcome.tally.error_squares += (double{y} - x) * (double{y} - x);
       }

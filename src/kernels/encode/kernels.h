@@ -148,7 +148,7 @@ struct Kernels {
   bool (*try_scales)(const Tile&, const NewScales&);
   /// Gives each element the nearest code under the tile's scales, one to a byte. It has no old
   /// codes.
-  Outcome (*round)(const Tile&, Rows<u8> codes);
+  Outcome (*round)(const Tile&, float overflow, Rows<u8> codes);
 
   /// Between packed rows, which start on a byte, and a code to a byte. Packing keeps spare bits.
   void (*unpack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);

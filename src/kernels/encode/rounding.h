@@ -25,6 +25,9 @@ struct Scheme {
   float bound = 0;
   /// Five scales near that of `fit` are tried on each group, and the one with the least error wins.
   bool searches = false;
+  /// Without a reference: the least magnitude that is infinite in the type that the weight loads
+  /// as.
+  float overflow = std::numeric_limits<float>::infinity();
 };
 
 namespace encode {

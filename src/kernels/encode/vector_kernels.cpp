@@ -282,13 +282,17 @@ bool try_scales(const Tile& tile, const NewScales& target) {
          });
 }
 
-Outcome round(const Tile& tile, Rows<u8> codes) {
-  if ((tile.columns | tile.column_phase) % lanes != 0) return plain::kernels.round(tile, codes);
+Outcome round(const Tile& tile, float overflow, Rows<u8> codes) {
+  if ((tile.columns | tile.column_phase) % lanes != 0)
+    return plain::kernels.round(tile, overflow, codes);
   const Tally tally =
       with_new_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
         return round_as<Type, Codes>(tile, codes);
       });
-  return is_sound(tally, tile) ? Outcome{tally} : plain::kernels.round(tile, codes);
+  // Rounding never doubles a value, so the sum shows that none comes near to overflowing.
+  const bool has_room = 2 * std::sqrt(tally.value_squares) < overflow;
+  return is_sound(tally, tile) && has_room ? Outcome{tally}
+                                           : plain::kernels.round(tile, overflow, codes);
 }
 
 }  // namespace

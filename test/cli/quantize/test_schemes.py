@@ -196,6 +196,14 @@ class Values(SchemeTest):
             self.unquant("quantize", source, dest, *flags, "--part", part)
         self.assertEqual(load(dest), load(self.quantize(source, "nvfp4")[0]))
 
+    def test_no_value_is_rounded_up_to_infinity(self):
+        source = self.model(weights(DOWN, values=filled("F16", [128, 128], 65504)))
+        self.quantize(source, "fp8-row", status=1, error="overflow")
+        dest, _ = self.quantize(source, "mxfp4")
+        self.assertEqual(
+            load(self.convert(dest)), weights(DOWN, values=filled("BF16", [128, 128], 65536))
+        )
+
     def test_values_that_cannot_be_written(self):
         for scheme in SCHEMES:
             for name in (DOWN, "model.embed_tokens"):
