@@ -67,8 +67,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   if (!name) return 0;
   unquant::test::read_model(bytes, "");
   for (const unquant::Architecture& architecture : unquant::architectures()) {
-    if (architecture.gguf && architecture.gguf->name == *name)
-      unquant::test::read_model(bytes, architecture.model_type);
+    if (!architecture.gguf || !architecture.gguf->has_name(*name)) continue;
+    const std::string_view text_type = architecture.text_type;
+    unquant::test::read_model(bytes, text_type.empty() ? architecture.model_type : text_type);
   }
   return 0;
 }
