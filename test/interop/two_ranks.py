@@ -78,7 +78,9 @@ def main():
     save_fsdp(root, int(os.environ["RANK"]))
     for stage in (0, 1, 2, 3):
         save_zero(root, stage)
-    dist.destroy_process_group()
+    dist.barrier()
+    # All is saved. Tearing the interpreter down would race with gloo's threads, and may abort.
+    os._exit(0)
 
 
 if __name__ == "__main__":
