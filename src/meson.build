@@ -2,6 +2,7 @@ library_needs = [threads, crypto, curl, fmt, highway, pcre2, simdjson, xxhash, z
 
 # Highway includes these files once for each instruction set, so no unity build can merge them.
 simd_sources = files(
+  'kernels/blocks/encoders.cpp',
   'kernels/blocks/kernels.cpp',
   'kernels/cpu/simd.cpp',
   'kernels/encode/vector_kernels.cpp',
@@ -42,6 +43,7 @@ library_sources = files(
   'container/dcp.cpp',
   'container/deepspeed.cpp',
   'container/gguf.cpp',
+  'container/gguf_writer.cpp',
   'container/index.cpp',
   'container/pickle.cpp',
   'container/rank_files.cpp',
@@ -91,6 +93,7 @@ library_sources = files(
   'formats/description.cpp',
   'formats/descriptors.cpp',
   'formats/family.cpp',
+  'formats/gguf/fine_tune.cpp',
   'formats/gguf/original.cpp',
   'formats/gguf/restoring.cpp',
   'formats/group_targets.cpp',
@@ -123,6 +126,7 @@ library_sources = files(
   'adapter/tokens.cpp',
 
   'engine/budget.cpp',
+  'engine/encode/block_encoder.cpp',
   'engine/encode/encoder.cpp',
   'engine/encode/gatherer.cpp',
   'engine/encode/jobs.cpp',
@@ -154,6 +158,8 @@ library_sources = files(
   'commands/quantize/by_scheme.cpp',
   'commands/quantize/choice.cpp',
   'commands/quantize/contents.cpp',
+  'commands/quantize/gguf_files.cpp',
+  'commands/quantize/gguf_tensors.cpp',
   'commands/quantize/preflight.cpp',
   'commands/quantize/quantize.cpp',
   'commands/validate/deep_scan.cpp',

@@ -54,12 +54,13 @@ class TrainedFiles {
     const bool forgets_end = found_.has(SideGroup::generation) &&
                              found_.json("generation_config.json")["eos_token_id"].is_null();
     const bool may_change_end = found_.has(SideGroup::tokenizer_settings) || forgets_end;
-    const std::string old_end = may_change_end && !forgets_end ? end_token(files) : "";
+    const std::string old_end =
+        may_change_end && !forgets_end ? special_token(files, "eos_token") : "";
     const auto old_count = found_.has("tokenizer.json") ? token_count(files) : std::nullopt;
     for (const Path& module : replaced_) files.remove_folder(module);
     files.overlay(found_);
     take_config();
-    if (const std::string end = may_change_end ? end_token(files) : "";
+    if (const std::string end = may_change_end ? special_token(files, "eos_token") : "";
         !end.empty() && end != old_end) {
       if (const auto id = token_id(files, end)) add_end_token(files, *id);
     }

@@ -198,8 +198,10 @@ struct ArchitectureTable {
                                    .in_layers = qwen35_layer + qwen_stacks + qwen_shared,
                                    .predicting = qwen35_predicting,
                                    .gates_queries = true};
-  const GgufLayout gemma2_gguf{
-      {"gemma2"}, with_norms_plus_one(outer), with_norms_plus_one(layer + gemma_norms)};
+  const GgufLayout gemma2_gguf{.names = {"gemma2"},
+                               .outer = with_norms_plus_one(outer),
+                               .in_layers = with_norms_plus_one(layer + gemma_norms),
+                               .is_always_tied = true};
   const GgufLayout gemma3_gguf{.names = {"gemma3"},
                                .outer = with_norms_plus_one(outer),
                                .in_layers = with_norms_plus_one(layer + gemma_norms + head_norms),
@@ -402,6 +404,21 @@ const Architecture& find_architecture(std::string_view model_type) {
   static const Architecture unknown;
   const auto whole = strip_suffix(model_type, "_text");
   return whole && !whole->ends_with("_text") ? find_architecture(*whole) : unknown;
+}
+
+const Rules& stacked_expert_rules(bool transposed) {
+  using enum Rule::Edit;
+  constexpr std::string_view gate_up = "mlp.experts.gate_up_proj";
+  constexpr std::string_view down = "mlp.experts.down_proj";
+  static const Rules as_stored{{"ffn_gate_exps", gate_up, upper_rows},
+                               {"ffn_up_exps", gate_up, lower_rows},
+                               {"ffn_gate_up_exps.weight", gate_up, none, Rule::Form::parameter},
+                               {"ffn_down_exps.weight", down, none, Rule::Form::parameter}};
+  static const Rules swapped{{"ffn_gate_exps", gate_up, left_columns},
+                             {"ffn_up_exps", gate_up, right_columns},
+                             {"ffn_gate_up_exps", gate_up, transposed_stack},
+                             {"ffn_down_exps", down, transposed_stack}};
+  return transposed ? swapped : as_stored;
 }
 
 bool is_conv1d_name(std::string_view module) {

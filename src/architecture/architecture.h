@@ -112,6 +112,7 @@ struct GgufLayout {
   Rules predicting{};
   bool gates_queries = false;     ///< A query head has twice the rows of a key head.
   bool trims_vocabulary = false;  ///< The embedding loses the rows of image tokens.
+  bool is_always_tied = false;    ///< llama.cpp loads no head for it.
 
   bool has_name(std::string_view name) const { return std::ranges::count(names, name) > 0; }
 };
@@ -146,6 +147,10 @@ std::span<const Architecture> architectures();
 
 /// One with no traits if the type is not known.
 const Architecture& find_architecture(std::string_view model_type);
+
+/// In place of the rules that give each expert its own tensors, for a model that has them in two
+/// stacks, as transformers holds them in memory.
+const Rules& stacked_expert_rules(bool transposed);
 
 /// Whether a module of an architecture that `has_conv1d` is one.
 bool is_conv1d_name(std::string_view module);

@@ -59,6 +59,11 @@ inline std::string_view module_of(std::string_view name) {
   return name.substr(0, name.size() - last_component(name).size());
 }
 
+template <class Number>
+std::string bytes_of_number(Number value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
 bool is_utf8(std::string_view text);
 
 /// The length of the UTF-8 character that `text` starts with; 0 if it is malformed.

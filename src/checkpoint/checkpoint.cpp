@@ -64,7 +64,10 @@ class Opener {
   }
 
   bool wants_one_file() const {
-    return options_.destination && has_shard_extension(options_.destination->native());
+    const Container* named =
+        options_.destination ? container_named(options_.destination->native()) : nullptr;
+    return named &&
+           (named->is_self_contained || has_shard_extension(options_.destination->native()));
   }
 
   void set_root(const Path& folder) {

@@ -186,6 +186,27 @@ Json SideFiles::template_in_settings() const {
   return json(tokenizer_settings_name)["chat_template"];
 }
 
+std::map<std::string, std::string> SideFiles::chat_templates() const {
+  std::map<std::string, std::string> templates;
+  for (const auto& [name, file] : files_) {
+    const bool is_main = name == "chat_template.jinja";
+    if (!is_main && (name.parent_path() != templates_folder || name.extension() != ".jinja"))
+      continue;
+    // Python reads a text file with any line ends as if it had newlines.
+    const std::string whole = text(name);
+    std::string& lines = templates[is_main ? "default" : name.stem().string()];
+    for (size_t i = 0; i < whole.size(); ++i) {
+      if (whole[i] != '\r' || whole[i + 1] != '\n') lines += whole[i] == '\r' ? '\n' : whole[i];
+    }
+  }
+  if (!templates.empty()) return templates;
+  const Json stated = template_in_settings().otherwise(json("chat_template.json")["chat_template"]);
+  if (!stated.string().empty()) templates["default"] = stated.string();
+  for (const Json& named : stated.items())
+    templates[std::string(named["name"].string())] = named["template"].string();
+  return templates;
+}
+
 void SideFiles::add_chat_template(std::string_view name, std::string_view text) {
   if (name.empty() || text.empty() || name.find_first_of({"/\0", 2}) != std::string_view::npos)
     return;

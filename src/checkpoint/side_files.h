@@ -68,6 +68,9 @@ class SideFiles {
   /// The file's text, without any byte order mark.
   std::string text(const Path& name) const;
 
+  /// The chat templates that transformers would use, by name. The main one is "default".
+  std::map<std::string, std::string> chat_templates() const;
+
   /// Null if the file is absent or does not parse.
   Json json(const Path& name) const;
 

@@ -92,12 +92,12 @@ std::optional<u64> token_count(const SideFiles& files) {
   return count;
 }
 
-std::string end_token(const SideFiles& files) {
+std::string special_token(const SideFiles& files, std::string_view key) {
   // As in transformers, special_tokens_map.json counts only if the settings list no added tokens.
   const Json settings = files.json("tokenizer_config.json");
   const Json older =
       settings.has("added_tokens_decoder") ? Json() : files.json("special_tokens_map.json");
-  const Json& token = older["eos_token"].otherwise(settings["eos_token"]);
+  const Json& token = older[key].otherwise(settings[key]);
   return std::string(token["content"].otherwise(token).string());
 }
 

@@ -32,8 +32,8 @@ void for_each_token(const SideFiles& files, const TokenVisitor& visit);
 /// One more than the highest id, if there is a tokenizer.json to tell.
 std::optional<u64> token_count(const SideFiles& files);
 
-/// The text of the tokenizer's end token; empty if it states none.
-std::string end_token(const SideFiles& files);
+/// The text of one of the tokenizer's special tokens, such as `eos_token`; empty if it states none.
+std::string special_token(const SideFiles& files, std::string_view key);
 
 std::optional<u64> token_id(const SideFiles& files, std::string_view text);
 

@@ -57,28 +57,33 @@ void scan_adapter(Adapter& adapter, Resources resources, Findings& findings) {
   }
 }
 
-/// For two tensors of floats of one shape. It stops at the first difference.
-bool have_same_values(const OutputTensor& a, const OutputTensor& b, Resources resources,
-                      Findings& findings) {
-  struct Unequal {};
-  const auto floats = [](const Chunk& chunk) {
-    return std::span(reinterpret_cast<const float*>(chunk.bytes.data()), chunk.end - chunk.begin);
+}  // namespace
+
+const OutputTensor* find_unequal(const ViewList& first, const ViewList& second, Resources resources,
+                                 Findings& findings) {
+  struct Unequal {
+    const OutputTensor* tensor;
   };
-  const ViewList first{{&a, {DType::F32}}};
-  const ViewList second{{&b, {DType::F32}}};
+  const auto floats = [](const Chunk& chunk) {
+    std::vector<float> values(chunk.end - chunk.begin);
+    cast_floats(chunk.view.output.dtype, chunk.bytes.data(), values.size(), DType::F32,
+                values.data());
+    return values;
+  };
+  if (first.empty()) return nullptr;
   resources.device = Resources::Device::cpu;
   try {
     Engine(resources, Workload({&first, 1}, {&second, 1}), findings)
         .zip(first, second, [&](const Chunk& x, const Chunk& y) {
-          if (!std::ranges::equal(floats(x), floats(y))) throw Unequal{};
+          // Zeros of either sign are equal.
+          if (!std::ranges::equal(x.bytes, y.bytes) && floats(x) != floats(y))
+            throw Unequal{x.view.tensor};
         });
-    return true;
-  } catch (const Unequal&) {
-    return false;
+    return nullptr;
+  } catch (const Unequal& unequal) {
+    return unequal.tensor;
   }
 }
-
-}  // namespace
 
 ModelOptions ConvertOptions::loading() const {
   ModelOptions options = model;
@@ -106,7 +111,7 @@ std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
   }
   if (adapters.empty() || findings.failed()) return adapters;
   const auto same_values = [&](const OutputTensor& a, const OutputTensor& b) {
-    return have_same_values(a, b, options.resources, findings);
+    return !find_unequal({{&a, {DType::F32}}}, {{&b, {DType::F32}}}, options.resources, findings);
   };
   report = apply_adapters(adapters, model, loader, same_values, findings);
   return adapters;
@@ -132,6 +137,7 @@ void refuse_unfitting_config(const Config& config, const MergeReport& merge, Fin
 void convert(const ConvertOptions& options, Findings& findings, Progress& progress,
              ConvertReport& report) {
   refuse_bad_destination(options.source, options.destination);
+  refuse_other_container(options.destination);
   if (const auto& base = options.model.source.like)
     refuse_bad_destination(*base, options.destination);
   ModelLoader loader(options.loading());

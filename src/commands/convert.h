@@ -30,6 +30,11 @@ struct ConvertReport : DeliveryReport {
 std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
                                     ModelLoader& loader, Findings& findings, MergeReport& report);
 
+/// Compares two lists of floats whose sizes and types agree, until it finds a difference. Returns
+/// that tensor of `first`, or null.
+const OutputTensor* find_unequal(const ViewList& first, const ViewList& second, Resources resources,
+                                 Findings& findings);
+
 /// For an output that gets no config which the merge has edited. Loaders would then use `config`,
 /// and under that may pass over a new head in silence.
 void refuse_unfitting_config(const Config& config, const MergeReport& merge, Findings& findings);

@@ -76,6 +76,8 @@ struct ModelKeys {
     std::optional<double> number;     ///< Whole or not.
     std::optional<std::string> text;  ///< Only of a chat template or a kind of rope scaling.
     std::optional<std::vector<i64>> integers;  ///< An array that is no longer than a shape.
+    u64 offset = 0;                            ///< Of its key, in the model's first file,
+    u64 bytes = 0;                             ///< and the size of both.
   };
 
   std::string architecture;  ///< Empty if it is not stated.

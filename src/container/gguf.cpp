@@ -15,11 +15,7 @@
 namespace unquant {
 namespace {
 
-// clang-format off
-enum class ValueType : u32 {
-  uint8, int8, uint16, int16, uint32, int32, float32, boolean, string, array, uint64, int64, float64
-};
-// clang-format on
+using ValueType = GgufValueType;
 
 /// Nothing for strings, arrays and numbers that are no type.
 std::optional<DType> scalar_dtype(ValueType type) {
@@ -40,17 +36,10 @@ std::optional<DType> scalar_dtype(ValueType type) {
 }
 
 std::optional<DType> plain_tensor_dtype(u32 type) {
-  switch (type) {
-    case 0: return DType::F32;
-    case 1: return DType::F16;
-    case 24: return DType::I8;
-    case 25: return DType::I16;
-    case 26: return DType::I32;
-    case 27: return DType::I64;
-    case 28: return DType::F64;
-    case 30: return DType::BF16;
-    default: return std::nullopt;
+  for (const auto& [number, dtype] : gguf_plain_types) {
+    if (number == type) return dtype;
   }
+  return std::nullopt;
 }
 
 /// Reads a header from front to back. Nothing says how long it is, so each read is larger than the
@@ -202,9 +191,10 @@ class GgufParser {
   }
 
   void parse_key() {
+    ModelKeys::Value value;
+    value.offset = cursor_.position();
     std::string key = parse_name("key");
     const auto type = cursor_.number<ValueType>();
-    ModelKeys::Value value;
     if (type == ValueType::string) {
       value.text = parse_text(key);
     } else if (type == ValueType::array) {
@@ -217,6 +207,7 @@ class GgufParser {
       value.integer = one->front();
       value.number = static_cast<double>(one->front());
     }
+    value.bytes = cursor_.position() - value.offset;
     if (key == "general.alignment") {
       alignment_ = static_cast<u64>(value.integer.value_or(0));
       if (type != ValueType::uint32 || !std::has_single_bit(alignment_))
@@ -417,7 +408,7 @@ class GgufParser {
   Findings& findings_;
   HeaderCursor cursor_;
   GgufHeader result_;
-  u64 alignment_ = 32;
+  u64 alignment_ = usual_gguf_alignment;
   size_t errors_ = 0;
 };
 
@@ -444,9 +435,7 @@ struct PartName {
   u64 count;
   std::string extension;
 
-  std::string of_part(u64 part) const {
-    return fmt::format("{}-{:05}-of-{:05}{}", stem, part, count, extension);
-  }
+  std::string of_part(u64 part) const { return gguf_part_name(stem, part, count, extension); }
 };
 
 std::optional<PartName> parse_part_name(const std::string& name) {
@@ -572,6 +561,11 @@ class GgufGathering {
 };
 
 }  // namespace
+
+std::string gguf_part_name(std::string_view stem, u64 number, u64 count,
+                           std::string_view extension) {
+  return fmt::format("{}-{:05}-of-{:05}{}", stem, number, count, extension);
+}
 
 Container gguf_row() {
   return {

@@ -312,7 +312,8 @@ void take_base_files(SideFiles& files, const SideFiles& base) {
   }
   // The base's generation settings would not stop at an end token that training has brought.
   if (has_own_end && !files.json("generation_config.json")["eos_token_id"].is_null()) {
-    if (const auto id = token_id(files, end_token(files))) add_end_token(files, *id);
+    if (const auto id = token_id(files, special_token(files, "eos_token")))
+      add_end_token(files, *id);
   }
 }
 

@@ -10,6 +10,8 @@
 namespace unquant {
 namespace {
 
+constexpr u64 usual_shard_bytes = 5'000'000'000;
+
 /// Fills shards in order, up to `most_bytes` of data and a header that the Hub accepts.
 std::vector<ViewList> split_into_shards(const ViewList& views, std::span<const u64> bundles,
                                         u64 most_bytes, u64 most_header) {
@@ -95,8 +97,8 @@ PlanBuilder::PlanBuilder(const OutputOptions& options, std::vector<const Checkpo
     : options_(options) {
   plan_.inputs = std::move(inputs);
   const Path& destination = options.destination;
-  plan_.single_file = has_shard_extension(destination.native());
-  plan_.folder = plan_.single_file ? folder_of(destination) : destination;
+  if (has_shard_extension(destination.native())) plan_.file_name = destination.filename();
+  plan_.folder = single_file() ? folder_of(destination) : destination;
 }
 
 bool PlanBuilder::has_weights_in(const Path& folder) const {
@@ -127,7 +129,7 @@ bool PlanBuilder::check_set_count(size_t count, Findings& findings) const {
                  "--include and --exclude leave no tensor to convert; 'unquant inspect "
                  "--modules' lists their names");
   }
-  if (plan_.single_file && count > 1) {
+  if (single_file() && count > 1) {
     fail(Code::usage, {options_.destination.string()},
          "the source has {} sets of weights, which one file cannot hold; give a folder as DEST",
          count);
@@ -137,7 +139,7 @@ bool PlanBuilder::check_set_count(size_t count, Findings& findings) const {
 
 void PlanBuilder::add_set(Stem stem, ViewList views, const Metadata& metadata,
                           std::span<const u64> bundles) {
-  if (plan_.single_file) {
+  if (single_file()) {
     plan_.files.push_back(plan_shard(options_.destination.filename(), std::move(views), metadata));
     return;
   }
@@ -150,8 +152,8 @@ void PlanBuilder::add_set(Stem stem, ViewList views, const Metadata& metadata,
   }
 
   if (stem.own_name.empty() && !is_standard_stem(stem.stem)) stem.stem = "model";
-  std::vector<ViewList> shards =
-      split_into_shards(views, bundles, options_.max_shard_bytes, hub_header_bytes);
+  std::vector<ViewList> shards = split_into_shards(
+      views, bundles, options_.max_shard_bytes.value_or(usual_shard_bytes), hub_header_bytes);
   Index index;
   u64 total = 0;
   for (ViewList& shard : shards) {

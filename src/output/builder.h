@@ -20,7 +20,7 @@ class PlanBuilder {
   PlanBuilder(const OutputOptions& options, std::vector<const Checkpoint*> inputs);
 
   PlanSummary& summary() { return plan_.summary; }
-  bool single_file() const { return plan_.single_file; }
+  bool single_file() const { return !plan_.file_name.empty(); }
 
   /// The sets that are not left out. The files of the others will not be copied.
   std::vector<const ModelSet*> select_sets(const Model& model);

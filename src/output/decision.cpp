@@ -198,7 +198,7 @@ Situation assess(const Plan& plan, std::span<const size_t> share, bool overwrite
                                       : Publishing::none,
       .rivals = std::ranges::any_of(state.others, &WorkName::is_publication),
       .overwrite = overwrite,
-      .single_file = plan.single_file,
+      .single_file = plan.single_file(),
       .resumes_replacing = !state.finished.empty() && !memory.moved_files,
   };
 }

@@ -191,8 +191,8 @@ class Delivery {
     report_.planned = true;
     report_.summary = plan_.summary;
     for (const PlannedFile& file : plan_.files)
-      report_.files.push_back(
-          {file.name.string(), file.size, file.tensors.size(), file.role == FileRole::shard});
+      report_.files.push_back({file.name.string(), file.size, file.tensors.size() - file.paddings,
+                               file.role == FileRole::shard});
     report_.shards_missing = report_.shards_total = plan_.shard_count();
   }
 

@@ -79,14 +79,19 @@ void refuse_bad_destination(const Path& source, const Path& destination) {
          "DEST cannot be standard output, since shards are not written in order; give a folder or "
          "a file, such as ./-");
   }
+}
+
+void refuse_other_container(const Path& destination) {
   // An earlier output under such a name can still be continued or replaced.
   const Container* promised = container_named(destination.native());
-  if (!to && promised && promised != &safetensors_container()) {
-    fail(Code::usage, {destination.string()},
-         "unquant writes only safetensors, not {}; give a folder, or a name that ends in "
-         ".safetensors",
-         promised->name);
-  }
+  if (!promised || promised == &safetensors_container() || find_file(destination)) return;
+  fail(Code::usage, {destination.string()},
+       "this writes only safetensors, not {}; give a folder, or a name that ends in .safetensors{}",
+       promised->name,
+       promised->is_self_contained
+           ? fmt::format(", or use 'unquant quantize' with --like and a {} file of the same model",
+                         promised->name)
+           : "");
 }
 
 void refuse_member_of_source(const Path& destination, const Model& source) {

@@ -8,6 +8,9 @@ namespace unquant {
 /// Throws if DEST is SOURCE itself, or has a name that promises another format. Reads nothing.
 void refuse_bad_destination(const Path& source, const Path& destination);
 
+/// For an output in safetensors: throws if the name of DEST promises something else.
+void refuse_other_container(const Path& destination);
+
 /// Throws if DEST is a file among the source's shards that is no earlier output of them.
 void refuse_member_of_source(const Path& destination, const Model& source);
 

@@ -16,7 +16,7 @@ enum class OnOverflow : u8 { error, saturate, inf };
 struct OutputOptions {
   Path destination;
   TypeOptions types;
-  u64 max_shard_bytes = 5'000'000'000;
+  std::optional<u64> max_shard_bytes;
   OnOverflow on_overflow = OnOverflow::error;
 };
 
@@ -36,6 +36,7 @@ struct PlannedFile {
   std::string text;
   ViewList tensors;          ///< In the order in which they are best made.
   std::vector<u64> offsets;  ///< Of each tensor, in the file.
+  u64 paddings = 0;          ///< How many of `tensors` are only the zeros between others.
   std::unique_ptr<Input> original;
   u64 size = 0;
   u32 permissions = usual_permissions;
@@ -74,7 +75,7 @@ struct PlanSummary {
 
 struct Plan {
   Path folder;
-  bool single_file = false;
+  std::string file_name;           ///< That of DEST, unless DEST is the folder.
   std::vector<PlannedFile> files;  ///< By role.
   std::vector<Stem> stems;
   /// By folder, the groups of side files that would override the plan's, were DEST to keep any.
@@ -89,6 +90,8 @@ struct Plan {
 
   /// One of `files` that is left out if DEST has a file of that name already.
   std::optional<Path> optional_file;
+
+  bool single_file() const { return !file_name.empty() && files.size() == 1; }
 
   /// The shards come first among `files`.
   size_t shard_count() const;

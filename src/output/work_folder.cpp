@@ -67,8 +67,7 @@ Tags tags_in(std::string_view name) {
 
 WorkFolder::WorkFolder(const Plan& plan, const Fingerprint& fingerprint, Tags relaxed, bool sync)
     : plan_(plan),
-      name_{plan.single_file ? plan.files.front().name.string().substr(0, longest_file_name) : "",
-            fingerprint.shards},
+      name_{plan.file_name.substr(0, longest_file_name), fingerprint.shards},
       side_tag_("side-" + fingerprint.side_files),
       relaxed_(std::move(relaxed)),
       sync_(sync),

@@ -196,9 +196,10 @@ Value Evaluator::with(const Value& owner, const Value& key, const Value& value) 
   if (!original) return values.with_item(owner, key, value);
   if (!key.is(Value::Kind::text) || !values.spend(original->changes.size() + 1)) return {};
   const Json& row = *original->scope.row;
-  ConfigObject& copy =
-      configs_.emplace_back(ConfigObject{{&row, nullptr}, original->file, original->changes});
-  copy.scope.config = &copy;
+  ConfigObject& copy = configs_.emplace_back();
+  copy.scope = {&row, &copy};
+  copy.file = original->file;
+  copy.changes = original->changes;
   const Json& alias = row["aliases"][key.text()];
   copy.changes[std::string(alias.is_null() ? key.text() : alias.string())] = value;
   return {Value::Kind::config, &copy};

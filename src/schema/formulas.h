@@ -13,8 +13,8 @@ struct ConfigObject;
 
 /// What the formulas of one row are evaluated in.
 struct RowScope {
-  const Json* row;
-  ConfigObject* config;
+  const Json* row = nullptr;
+  ConfigObject* config = nullptr;
   std::map<u64, Value> shared{};   ///< The row's shared formulas that have been evaluated.
   std::map<u64, Value> indexes{};  ///< Of the loops that are running.
 };

@@ -3,14 +3,10 @@
 
 #include <cstring>
 
+#include "base/text.h"
 #include "tensor/recipe.h"
 
 namespace unquant {
-
-template <class Number>
-std::string bytes_of_number(Number value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
 
 /// A tensor that repeats a few bytes.
 class Constant final : public Input {

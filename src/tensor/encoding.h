@@ -19,6 +19,9 @@ struct Encoding {
     const OutputTensor* dense;
   };
 
+  /// What the format stores in place of a value x.
+  enum class Edit : u8 { none, plus_one, negated_exponential };
+
   std::string name;  ///< Its dense name, or the name of its codes if others share that.
   std::vector<Source> sources;
   DType dtype = DType::F32;  ///< The type in which the new values are read.
@@ -33,7 +36,14 @@ struct Encoding {
   /// that share a global scale must go on doing so.
   std::span<const Encoding* const> siblings{};
 
-  const Recipe& recipe() const { return sources.front().segment->recipe; }
+  /// How the weight is stored, where the recipes of its sources read it in another order or type.
+  const Recipe* own_recipe = nullptr;
+  Edit edit = Edit::none;  ///< Only of a weight that is stored dense.
+
+  const Recipe& recipe() const {
+    return own_recipe ? *own_recipe : sources.front().segment->recipe;
+  }
+  bool is_in_blocks() const { return recipe().coding.packing == Packing::blocks; }
   const Parameter* scales() const { return recipe().find(Role::scale); }
 
   /// Null unless the scheme has two levels.
@@ -51,9 +61,12 @@ void for_each_field(const Encoding& encoding, const auto& visit) {
   for_each_field(encoding.recipe(), visit);
   for (const auto& [segment, dense] : encoding.sources) {
     for_each_field(*dense, visit);
-    for (const u64 number : {segment->first, segment->offset, segment->run, segment->stride})
+    for (const u64 number : {segment->first, segment->offset, segment->run, segment->stride,
+                             segment->recipe.matrices, segment->recipe.columns})
       visit("source", number);
   }
+  visit("dtype", static_cast<u64>(encoding.dtype));
+  visit("edit", static_cast<u64>(encoding.edit));
   visit("mode", static_cast<u64>(encoding.mode));
   visit("fit", static_cast<u64>(encoding.scheme.fit));
   visit("searches", u64{encoding.scheme.searches});

@@ -55,6 +55,12 @@ void check_finite(const std::string& name, const Recipe& recipe, std::span<const
                      "it must be finite");
 }
 
+void fail_bad_block_scale(const std::string& name, const Recipe& recipe, float scale) {
+  fail(Code::bad_scale, {recipe.codes().file->path(), name},
+       "{} has a block whose scale is {}; the file may be damaged", quote(name),
+       is_nan(scale) ? "NaN" : fmt::format("{}", scale));
+}
+
 u64 check_scales(const std::string& name, const Recipe& recipe, std::span<const float> scales) {
   check_finite(name, recipe, scales, "scale");
   if (recipe.scale_rule == ScaleRule::power_of_two) check_powers_of_two(name, recipe, scales);
@@ -241,10 +247,7 @@ class SliceLoader {
 
   void check_blocks() const {
     const auto bad = find_bad_block_scale(slice_, {0, 0, rect_.rows, rect_.columns});
-    if (!bad) return;
-    fail(Code::bad_scale, {recipe_.codes().file->path(), name_},
-         "{} has a block whose scale is {}; the file may be damaged", quote(name_),
-         is_nan(*bad) ? "NaN" : fmt::format("{}", *bad));
+    if (bad) fail_bad_block_scale(name_, recipe_, *bad);
   }
 
   const std::string& name_;

@@ -23,6 +23,8 @@ void check_finite(const std::string& name, const Recipe& recipe, std::span<const
 /// be.
 u64 check_scales(const std::string& name, const Recipe& recipe, std::span<const float> scales);
 
+[[noreturn]] void fail_bad_block_scale(const std::string& name, const Recipe& recipe, float scale);
+
 struct LoadedSlice {
   Slice slice;
   u64 row = 0;  ///< Where the slice starts in its stored matrix.

@@ -37,7 +37,7 @@ void check_side_files(std::string_view input) {
   for (const auto& [name, file] : later.all())
     require(files.text(name) == later.text(name), "the later input wins");
   token_count(files);
-  if (const auto id = token_id(files, end_token(files))) add_end_token(files, *id);
+  if (const auto id = token_id(files, special_token(files, "eos_token"))) add_end_token(files, *id);
   for (const auto& [name, file] : files.all()) {
     require(!name.is_absolute() && side_folder_of(name).empty(),
             "no file leaves the model's folder");

@@ -32,6 +32,15 @@ apt_install() {
   "${apt[@]}" install -y --no-install-recommends "$@" >&2
 }
 
+# Prints the name of a program that installs from conda-forge, if there is one.
+conda_installer() { type -P micromamba || type -P mamba || type -P conda; }
+
+# Makes the environment PREFIX afresh. The other arguments say what goes into it.
+conda_create() {
+  rm -rf "$1"
+  "$(conda_installer)" create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}" >&2
+}
+
 # Installs the missing ones among COMMAND[:APT_PACKAGE]...
 need() {
   local tool missing=()

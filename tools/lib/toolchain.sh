@@ -48,18 +48,11 @@ use_system() {
 }
 
 create_conda_environment() {
-  local installer
-  for installer in micromamba mamba conda; do
-    have "$installer" || continue
-    say "installing a compiler and libraries from conda-forge into $conda_prefix"
-    rm -rf "$conda_prefix"
-    "$installer" create --quiet --yes --prefix "$conda_prefix" \
-      --override-channels --channel conda-forge "${conda_packages[@]}" >&2 ||
-      die "$installer could not make the environment"
-    echo "${conda_packages[*]}" >"$conda_prefix/.complete"
-    return
-  done
-  die "the conda-forge route needs micromamba, mamba or conda on PATH; none of them needs root"
+  conda_installer >/dev/null ||
+    die "the conda-forge route needs micromamba, mamba or conda on PATH; none of them needs root"
+  say "installing a compiler and libraries from conda-forge into $conda_prefix"
+  conda_create "$conda_prefix" "${conda_packages[@]}" || die "could not make the environment"
+  echo "${conda_packages[*]}" >"$conda_prefix/.complete"
 }
 
 use_conda() {

@@ -32,7 +32,8 @@ FlagGroup output_flags() {
   return {
       "Output",
       {
-          {"max-shard-size", "SIZE", "Most tensor bytes in a shard (default 5GB)",
+          {"max-shard-size", "SIZE",
+           "Most tensor bytes in a shard (default 5GB; a GGUF is split only if this is given)",
            [](Settings& s, Text v) { s.options.max_shard_bytes = read_size(v); }},
           {"overwrite", "", "Replace the files of DEST that are in the way, and no others",
            [](Settings& s, Text) { s.options.overwrite = true; }},
@@ -295,6 +296,8 @@ CommandDefinition quantize_command() {
         "unquant quantize merged release --like gpt-oss-120b"},
        {"Merge an adapter on the way, with no dense copy and one rounding",
         "unquant quantize Qwen3-8B release --like Qwen3-8B-FP8 --adapter my-lora"},
+       {"A fine-tune for llama.cpp or Ollama",
+        "unquant quantize Qwen3-8B tuned.gguf --adapter my-lora --like Qwen3-8B-Q4_K_M.gguf"},
        {"With new scales throughout, for weights that have moved far",
         "unquant quantize tuned release --like hf://Qwen/Qwen3-8B-FP8 --scales fresh"}}};
 }

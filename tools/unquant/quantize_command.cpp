@@ -61,11 +61,12 @@ class QuantizeRun final : public WritingRun {
             json.field("reason", matrix.reason);
           });
     }
-    write_tally(json, report_.total, !settings_.scheme);
+    json.field("left_out", report_.left_out);
+    write_tally(json, report_.total, report_.compares);
     json.key("weights").objects(report_.weights, [&](const QuantizeReport::EncodedWeight& weight) {
       json.field("name", weight.name);
       json.field("format", weight.format);
-      write_tally(json, weight.tally, !settings_.scheme);
+      write_tally(json, weight.tally, report_.compares);
     });
   }
 
@@ -75,7 +76,21 @@ class QuantizeRun final : public WritingRun {
     add_row(table, "dense", report_.dense,
             settings_.scheme ? "as convert writes them" : "as in the reference");
     add_row(table, "copied", report_.copied, "from the reference");
-    return finish_table(std::move(table)) + merge_text() + reasons_text() + weights_text();
+    return finish_table(std::move(table)) + merge_text() + reasons_text() + reference_text() +
+           weights_text();
+  }
+
+  std::string reference_text() const {
+    std::string text;
+    if (!report_.left_out.empty()) {
+      text += fmt::format("\n{} left out, having no place in the reference:\n  {}\n",
+                          count_of(report_.left_out.size(), "tensor"),
+                          printable(first_few(report_.left_out, settings_.verbose ? SIZE_MAX : 4)));
+    }
+    if (report_.had_importance_matrix)
+      text +=
+          "\nThe reference was made with an importance matrix. New blocks are made without one.\n";
+    return text;
   }
 
   std::string reasons_text() const {
@@ -100,7 +115,7 @@ class QuantizeRun final : public WritingRun {
             : fmt::format("this run's {} of {}", with_commas(report_.weights.size()), weights);
     Table table("lrrrrr");
     const auto add = [&](std::vector<std::string> row) {
-      if (settings_.scheme) row = {row[0], row[4]};  // The other columns compare with a reference.
+      if (!report_.compares) row = {row[0], row[4]};  // The other columns compare with a reference.
       table.add(std::move(row));
     };
     add({"", "codes changed", "refitted", "clipped", "error", "update kept"});
@@ -109,7 +124,7 @@ class QuantizeRun final : public WritingRun {
     std::vector<const QuantizeReport::EncodedWeight*> worst;
     for (const QuantizeReport::EncodedWeight& weight : report_.weights) {
       const encode::Tally& tally = weight.tally;
-      if (settings_.verbose || settings_.scheme || tally.codes_changed > 0 ||
+      if (settings_.verbose || !report_.compares || tally.codes_changed > 0 ||
           tally.update_squares > 0)
         worst.push_back(&weight);
     }

@@ -8,18 +8,6 @@
 namespace unquant::encode {
 namespace {
 
-const ModelSet& main_set_of(const Model& model) {
-  const auto is_main = [](const ModelSet& set) {
-    return !set.weights->accessory && !set.weights->stray;
-  };
-  if (std::ranges::count_if(model.sets, is_main) != 1) {
-    fail(Code::unsupported, {model.checkpoint.root.string()},
-         "it holds several models or variants, and a scheme is for one; give that one's folder or "
-         "index as the source");
-  }
-  return *std::ranges::find_if(model.sets, is_main);
-}
-
 bool has_power_scales(const OutputTensor& tensor, const Description& about) {
   const auto is_so = [&](const Segment& segment) {
     const Parameter* scales = segment.recipe.find(Role::scale);

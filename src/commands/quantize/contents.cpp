@@ -310,6 +310,19 @@ class Matcher {
 
 }  // namespace
 
+const ModelSet& main_set_of(const Model& model) {
+  const auto is_main = [](const ModelSet& set) {
+    return !set.weights->accessory && !set.weights->stray;
+  };
+  if (std::ranges::count_if(model.sets, is_main) != 1) {
+    fail(Code::unsupported, {model.checkpoint.root.string()},
+         "it holds several models or variants, and this output is for one; give that one's folder "
+         "or "
+         "index as the source");
+  }
+  return *std::ranges::find_if(model.sets, is_main);
+}
+
 DType reading_type(const OutputTensor& tensor, DType stored) {
   const DType own = tensor.stored_dtype();
   return tensor.quantized() || tensor.adapted() || (own == DType::F64 && stored != DType::F64)

@@ -43,6 +43,9 @@ struct Contents {
       nullptr;  ///< One of the scales of activations that are copied, if any is.
 };
 
+/// The set that is no accessory. Throws `Error` unless there is just one.
+const ModelSet& main_set_of(const Model& model);
+
 /// The type in which a tensor's values are compared with those that REF stores as `stored`. What an
 /// adapter has changed is read in F32, so that it is rounded only once.
 DType reading_type(const OutputTensor& tensor, DType stored);

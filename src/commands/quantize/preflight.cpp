@@ -37,7 +37,7 @@ constexpr double most_update_for_old_activations = 1;
 std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most) {
   std::vector<const Encoding*> all;
   for (const Encoding& weight : contents.weights) {
-    if (weight.recipe().quantized()) all.push_back(&weight);
+    if (weight.recipe().quantized() && weight.has_reference) all.push_back(&weight);
   }
   std::vector<const Encoding*> chosen;
   for (const size_t position : spread_sample(all.size(), std::min<u64>(all.size(), most)))
@@ -61,9 +61,9 @@ UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& poli
   if (rect.size() == 0) return {};
   if (rect.size() > units) {
     rect.rows = std::min(rect.rows, rows > 0 ? rows : ceil_div(units, rect.columns));
-    rect.columns = std::min(
-        rect.columns,
-        round_up(ceil_div(units, rect.rows), is_block ? block_column_step : sampled_column_step));
+    const u64 step = std::max<u64>(is_block ? block_column_step : sampled_column_step,
+                                   recipe.coding.block_values);
+    rect.columns = std::min(rect.columns, round_up(ceil_div(units, rect.rows), step));
     piece.codes.end = std::min(piece.codes.end, piece.codes.begin + rect.rows * recipe.pitch);
   }
 
@@ -131,8 +131,11 @@ void judge_update(const Contents& contents, ScaleMode mode, const Resources& res
         make_finding(
             Code::update_lost, {},
             "only {:.0f}% of the change from the reference would survive rounding: the tuning is "
-            "smaller than the format's step, so serve the adapter or the dense model instead",
-            std::floor(100 * std::max(sample.update_products / sample.update_squares, 0.0)))));
+            "smaller than the format's step, so serve the adapter or the dense model instead{}",
+            std::floor(100 * std::max(sample.update_products / sample.update_squares, 0.0)),
+            std::ranges::any_of(contents.weights, &Encoding::is_in_blocks)
+                ? "; or tune the unquantized base, and pass --scales fresh"
+                : "")));
   }
   if (contents.calibrated && !is_chosen &&
       sample.update_squares > most_update_for_old_activations * sample.value_squares) {

@@ -5,6 +5,7 @@
 
 #include "commands/quantize/by_scheme.h"
 #include "commands/quantize/preflight.h"
+#include "commands/quantize/self_contained.h"
 
 #include "output/guards.h"
 
@@ -13,6 +14,11 @@ namespace {
 
 const Container& container_of(const Model& model) {
   return model.sets.empty() ? safetensors_container() : *model.sets.front().weights->container;
+}
+
+bool is_self_contained(const Path& destination) {
+  const Container* named = container_named(destination.native());
+  return named && named->is_self_contained;
 }
 
 /// DENSE's own quantization keys are replaced, so it does not matter that a trainer left them in.
@@ -33,6 +39,27 @@ std::unique_ptr<Model> load_dense(ModelLoader& loader, const Path& path, const M
           container.name);
     }
     if (finding.code != Code::stale_config) findings.add(finding, finding.severity);
+  }
+  return model;
+}
+
+/// Throws unless REF and DEST are both self-contained, or neither is.
+std::unique_ptr<Model> load_reference(ModelLoader& loader, const QuantizeOptions& options,
+                                      Findings& findings) {
+  Findings own(findings.policy());
+  auto model = loader.load_reference(options.reference, own);
+  const Container& container = container_of(*model);
+  const bool is_wanted = is_self_contained(options.destination);
+  if (!model->sets.empty() && container.is_self_contained != is_wanted) {
+    const Container& named = is_wanted ? *container_named(options.destination.native()) : container;
+    fail(Code::usage, {(is_wanted ? options.reference : options.destination).string()},
+         "a {0} file is written like another: give --like a {0} file of the same model, and a DEST "
+         "that ends in {1}",
+         named.name, named.extensions.front());
+  }
+  for (const Finding& finding : own.all()) {
+    // Its names are restored later, with the config of DENSE.
+    if (!is_wanted || finding.code != Code::foreign_names) findings.add(finding, finding.severity);
   }
   return model;
 }
@@ -159,14 +186,10 @@ void write_encoded(Plan& plan, const encode::Contents& contents, const QuantizeO
 
 void quantize_like(const QuantizeOptions& options, Findings& findings, Progress& progress,
                    QuantizeReport& report) {
-  refuse_bad_destination(options.reference, options.destination);
-
+  refuse_other_container(options.destination);
   ModelLoader loader(options.loading());
-  const auto reference = loader.load_reference(options.reference, findings);
+  const auto reference = load_reference(loader, options, findings);
   const auto dense = load_dense(loader, options.source, reference.get(), findings);
-  if (const Container& container = container_of(*reference); container.is_self_contained)
-    fail(Code::unsupported, {options.reference.string()},
-         "quantize cannot write {}; use that format's own tools", container.name);
   QuantizedSideFiles side_files(*dense, *reference);
   if (!has_shard_extension(options.destination.native()) && !findings.failed())
     side_files.complete_dense();
@@ -189,7 +212,7 @@ void quantize_like(const QuantizeOptions& options, Findings& findings, Progress&
   plan.summary.input_bytes = contents.summary.input_bytes;
 
   plan.encodes = true;
-  if (plan.single_file) {
+  if (plan.single_file()) {
     const Config& own = dense->sets.front().weights->config;
     refuse_unfitting_config(own.path.empty() ? reference->sets.front().weights->config : own,
                             report.merge, findings);
@@ -201,8 +224,40 @@ void quantize_like(const QuantizeOptions& options, Findings& findings, Progress&
   write_encoded(plan, contents, options, findings, progress, report);
 }
 
+void quantize_self_contained(const QuantizeOptions& options, Findings& findings, Progress& progress,
+                             QuantizeReport& report) {
+  // A part of such a file would not load, so the selection is only for DENSE.
+  ModelOptions whole = options.loading();
+  whole.include.clear();
+  whole.exclude.clear();
+  ModelLoader reference_loader(whole);
+  const auto reference = load_reference(reference_loader, options, findings);
+  if (options.scales == ScaleMode::keep) {
+    fail(Code::usage, {},
+         "--scales keep is not for {}, whose blocks get their scales and codes together; use auto "
+         "or fresh",
+         container_of(*reference).name);
+  }
+  ModelLoader loader(options.loading());
+  const auto dense = load_dense(loader, options.source, nullptr, findings);
+  const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
+  loader.finish(findings);
+  if (findings.failed()) return;
+
+  encode::SelfContained contents;
+  std::optional<Plan> plan =
+      encode::plan_self_contained(*dense, *reference, options, contents, findings);
+  report.left_out = contents.left_out;
+  report.had_importance_matrix = contents.had_importance_matrix;
+  if (!plan) return;
+  if (!findings.failed())
+    encode::judge_update(contents, options.scales, options.resources, findings);
+  write_encoded(*plan, contents, options, findings, progress, report);
+}
+
 void quantize_by_scheme(const QuantizeOptions& options, Findings& findings, Progress& progress,
                         QuantizeReport& report) {
+  refuse_other_container(options.destination);
   encode::check_destination_for(*options.scheme, options.destination);
   ModelLoader loader(options.loading());
   const auto model = load_dense(loader, options.source, nullptr, findings);
@@ -224,7 +279,13 @@ void quantize_by_scheme(const QuantizeOptions& options, Findings& findings, Prog
 void quantize(const QuantizeOptions& options, Findings& findings, Progress& progress,
               QuantizeReport& report) {
   refuse_bad_destination(options.source, options.destination);
-  (options.scheme ? quantize_by_scheme : quantize_like)(options, findings, progress, report);
+  report.compares = !options.scheme;
+  if (options.scheme) return quantize_by_scheme(options, findings, progress, report);
+  refuse_bad_destination(options.reference, options.destination);
+  if (!is_self_contained(options.destination))
+    return quantize_like(options, findings, progress, report);
+  report.compares = options.scales != ScaleMode::fresh;
+  quantize_self_contained(options, findings, progress, report);
 }
 
 }  // namespace unquant

@@ -73,7 +73,7 @@ class TokenizerChecker {
   }
 
   void check_vocabulary() {
-    const std::string end = end_token(files_);
+    const std::string end = special_token(files_, "eos_token");
     std::optional<u64> end_id;
     bool has_tokens = false;
     std::map<std::string, u64> past;

@@ -11,9 +11,11 @@
 namespace unquant::encode {
 namespace {
 
-/// Whether encoding writes every bit of a piece's codes. Padding is taken over from the reference.
+/// Whether encoding writes every bit of a piece's codes. Padding is taken over from the reference,
+/// and so are the blocks that have not changed.
 bool is_made_anew(const Recipe& recipe, const Piece& piece) {
-  return recipe.quantized() && 8 * piece.codes.size() == recipe.coding.bits * piece.rect.size();
+  return recipe.quantized() && recipe.coding.packing != Packing::blocks &&
+         8 * piece.codes.size() == recipe.coding.bits * piece.rect.size();
 }
 
 Rows<const u8> for_reading(Rows<u8> rows) { return {rows.data, rows.pitch}; }
@@ -240,7 +242,12 @@ void Encoder::survey(const Visit& visit, PieceBytes& bytes, Survey& survey) {
 UpdateSample Encoder::sample(const Visit& visit, PieceBytes& bytes) {
   UpdateSample sample;
   for_each_tile(visit, bytes, [&](const Rect& rect, Rows<const u8> values) {
-    plain::sample_update(with_byte_codes(load_tile(rect, values)), sample);
+    if (!weight().is_in_blocks())
+      return plain::sample_update(with_byte_codes(load_tile(rect, values)), sample);
+    for (u64 r = 0; r < rect.rows; ++r) {
+      blocks_.sample(weight(), values[r], rect.columns,
+                     bytes.old_codes + offset_of(rect) + r * weight().recipe().pitch, sample);
+    }
   });
   return sample;
 }
@@ -250,14 +257,31 @@ Tally Encoder::encode(const Visit& visit, PieceBytes& bytes) {
   global_ = visit.settled.global_scales(visit.strip.piece.matrix);
   Tally tally;
   for_each_tile(visit, bytes, [&](const Rect& rect, Rows<const u8> values) {
-    if (recipe.quantized()) {
+    if (visit.weight.is_in_blocks()) {
+      tally += encode_blocks(rect, values);
+    } else if (recipe.quantized()) {
       tally += visit.weight.has_reference ? encode_tile(rect, values) : round_tile(rect, values);
-      return;
+    } else {
+      for (u64 r = 0; r < rect.rows; ++r)
+        update_dense(visit.weight, values[r], rect.columns,
+                     bytes.codes.data() + offset_of(rect) + r * recipe.pitch);
     }
-    for (u64 r = 0; r < rect.rows; ++r)
-      update_dense(visit.weight, values[r], rect.columns,
-                   bytes.codes.data() + offset_of(rect) + r * recipe.pitch);
   });
+  return tally;
+}
+
+/// The rows of a tile's values follow each other, and its blocks are made to, so that short rows
+/// still fill the lanes of a search.
+Tally Encoder::encode_blocks(const Rect& rect, Rows<const u8> values) {
+  const Recipe& recipe = weight().recipe();
+  const Rows<u8> stored{bytes_->codes.data() + offset_of(rect), recipe.pitch};
+  const u64 pitch = packed_bytes(recipe.coding, rect.columns);
+  if (pitch == stored.pitch) return blocks_.encode(weight(), values.data, rect.size(), stored.data);
+  const Rows<u8> joined{set_aside_.reserve(rect.rows * pitch + code_padding), pitch};
+  for (u64 r = 0; r < rect.rows && weight().has_reference; ++r)
+    std::memcpy(joined[r], stored[r], pitch);
+  const Tally tally = blocks_.encode(weight(), values.data, rect.size(), joined.data);
+  for (u64 r = 0; r < rect.rows; ++r) std::memcpy(stored[r], joined[r], pitch);
   return tally;
 }
 

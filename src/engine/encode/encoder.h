@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "engine/encode/block_encoder.h"
 #include "engine/encode/gatherer.h"
 #include "engine/encode/scales.h"
 #include "engine/encode/tiling.h"
@@ -103,6 +104,7 @@ class Encoder {
   Surveys survey_tile(const Tile& tile);
   bool has_shrunk_group(const Tile& tile);
   Tally encode_tile(const Rect& rect, Rows<const u8> values);
+  Tally encode_blocks(const Rect& rect, Rows<const u8> values);
   Tally round_tile(const Rect& rect, Rows<const u8> values);
   bool try_short_scales(Tile& tile, const Rect& rect);
   void check(const Outcome& outcome) const;
@@ -117,6 +119,7 @@ class Encoder {
   const Policy& policy_;
   bool may_map_;
   Gatherer gatherer_;
+  BlockEncoder blocks_;
   RangeReader reference_;
   bool expect_refits_ = false;
 

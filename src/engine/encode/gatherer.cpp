@@ -30,6 +30,39 @@ struct Span {
   bool is_contiguous() const { return dense().size() == units.size(); }
 };
 
+/// Where the units of a segment's recipe lie among those of the weight. Most recipes have the
+/// weight's own order. But one whose matrices lie within each other deals the weight's rows out to
+/// them in turn, and a segment is in one of those hands.
+class Dealing {
+ public:
+  explicit Dealing(const Segment& segment) {
+    const Recipe& recipe = segment.recipe;
+    if (recipe.matrices == 1 || recipe.matrix_pitch >= recipe.pitch) return;
+    const u64 share = recipe.rows * recipe.columns;
+    length_ = recipe.columns;
+    round_ = recipe.matrices * length_;
+    first_unit_ = round_down(segment.first, share);
+    first_place_ = segment.first / share * length_;
+  }
+
+  /// The hand's first unit that is at `place` or after it.
+  u64 unit_from(u64 place) const {
+    return first_unit_ + place / round_ * length_ +
+           std::clamp(place % round_, first_place_, first_place_ + length_) - first_place_;
+  }
+  u64 place_of(u64 unit) const {
+    return (unit - first_unit_) / length_ * round_ + first_place_ + unit % length_;
+  }
+  /// How many units follow each other in the weight too.
+  u64 run_from(u64 unit) const { return length_ - unit % length_; }
+
+ private:
+  u64 length_ = whole_axis;
+  u64 round_ = whole_axis;
+  u64 first_unit_ = 0;
+  u64 first_place_ = 0;
+};
+
 void for_each_span(const Encoding& weight, const Area& area, const auto& visit) {
   const Recipe& recipe = weight.recipe();
   const Rect& rect = area.rect;
@@ -40,18 +73,21 @@ void for_each_span(const Encoding& weight, const Area& area, const auto& visit) 
 
   for (const auto& [segment, dense] : weight.sources) {
     const u64 segment_end = segment->first + segment->count;
-    if (last <= segment->first || first >= segment_end) continue;
+    const Dealing dealing(*segment);
+    const u64 last_unit = std::min(dealing.unit_from(last), segment_end);
+    if (last_unit <= std::max(dealing.unit_from(first), segment->first)) continue;
     Span span{{dense, {weight.dtype}, dense->can_be_copied_as(weight.dtype)}, segment, {}, 0, 0};
-    span.dense_end = span.position_of(std::min(last, segment_end) - segment->first - 1) + 1;
+    span.dense_end = span.position_of(last_unit - segment->first - 1) + 1;
     for (u64 row = first, done = 0; row < last; row += std::max(length, pitch), done += length) {
-      const u64 end = std::min(row + length, segment_end);
-      for (u64 at = std::max(row, segment->first); at < end; at += span.units.size()) {
+      const u64 end = std::min(dealing.unit_from(row + length), segment_end);
+      for (u64 at = std::max(dealing.unit_from(row), segment->first); at < end;
+           at += span.units.size()) {
         const u64 unit = at - segment->first;
         const u64 most = segment->run >= long_run || segment->run == segment->count
                              ? segment->run - unit % segment->run
                              : std::max<u64>(window_units * segment->run / segment->stride, 1);
-        span.units = {unit, unit + std::min(most, end - at)};
-        span.place = done + at - row;
+        span.units = {unit, unit + std::min({most, end - at, dealing.run_from(at)})};
+        span.place = done + dealing.place_of(at) - row;
         visit(span);
       }
     }

@@ -1,6 +1,7 @@
 #include "engine/encode/scales.h"
 
 #include <array>
+#include <cmath>
 
 #include "base/text.h"
 #include "engine/view.h"
@@ -234,40 +235,83 @@ bool update_in_same_type(DType dtype, const u8* values, u64 count, u8* stored) {
 /// Few enough that all their forms stay in the first-level cache.
 constexpr u64 block_values = 1024;
 
+using Block = std::array<float, block_values>;
+
+float edited(Encoding::Edit edit, float x) {
+  return edit == Encoding::Edit::plus_one ? x + 1 : static_cast<float>(-std::exp(double{x}));
+}
+
+/// The inverse of `edited`, as `convert` computes it.
+float restored(Encoding::Edit edit, float stored) {
+  return edit == Encoding::Edit::plus_one ? stored - 1
+                                          : static_cast<float>(std::log(-double{stored}));
+}
+
+/// What converting the reference would give, rounded to the type of the new values.
+void read_old_values(const Encoding& weight, const u8* stored, u64 count, Block& r) {
+  const DType type = weight.recipe().codes().dtype;
+  Block narrow;
+  if (weight.edit == Encoding::Edit::none) {
+    cast_floats(type, stored, count, weight.dtype, narrow.data());
+  } else {
+    cast_floats(type, stored, count, DType::F32, r.data());
+    for (float& value : std::span(r).first(count)) value = restored(weight.edit, value);
+    cast_floats(DType::F32, r.data(), count, weight.dtype, narrow.data());
+  }
+  cast_floats(weight.dtype, narrow.data(), count, DType::F32, r.data());
+}
+
+/// Throws `Error` unless a new value `x`, which is stored as `wanted`, fits `type`.
+void check_fit(const Encoding& weight, float x, float wanted, DType type) {
+  if (!is_finite(x)) fail_not_finite(weight);
+  if (magnitude_of(wanted) <
+      with_output_type(type, []<class Type>(Type) { return Type::overflow; }))
+    return;
+  fail(Code::overflow, weight.dense_location(),
+       "{} holds {}, which overflows {}, its type in the reference", quote(weight.name), x,
+       dtype_name(type));
+}
+
+template <class Bits>
+void replace_changed(const Block& x, const Block& r, const void* wanted, u64 count, u8* stored) {
+  for (u64 i = 0; i < count; ++i) {
+    const auto before = load_unaligned<Bits>(stored + i * sizeof(Bits));
+    const auto after = load_unaligned<Bits>(static_cast<const u8*>(wanted) + i * sizeof(Bits));
+    const Bits bits = x[i] == r[i] ? before : after;
+    std::memcpy(stored + i * sizeof bits, &bits, sizeof bits);
+  }
+}
+
 void update_block(const Encoding& weight, const u8* values, u64 count, u8* stored) {
   const DType type = weight.recipe().codes().dtype;
-  std::array<float, block_values> x;
-  std::array<float, block_values> r;
-  std::array<float, block_values> narrow;
-  cast_floats(weight.dtype, values, count, DType::F32, x.data());
-  cast_floats(type, stored, count, weight.dtype, narrow.data());
-  cast_floats(weight.dtype, narrow.data(), count, DType::F32, r.data());
+  Block x;
+  Block r;
+  bool needs_check = cast_floats(weight.dtype, values, count, DType::F32, x.data()).any();
+  weight.has_reference ? read_old_values(weight, stored, count, r) : r.fill(NAN);
+  Block wanted = x;
+  for (u64 i = 0; i < count && weight.edit != Encoding::Edit::none; ++i)
+    wanted[i] = edited(weight.edit, x[i]);
 
-  for (u64 i = 0; i < count; ++i) {
-    if (x[i] == r[i]) continue;
-    if (!is_finite(x[i])) fail_not_finite(weight);
-    if (type == DType::F64) {
-      const double wide = x[i];
-      std::memcpy(stored + i * sizeof wide, &wide, sizeof wide);
-      continue;
-    }
-    with_output_type(type, [&]<class Type>(Type) {
-      if (magnitude_of(x[i]) >= Type::overflow) {
-        fail(Code::overflow, weight.dense_location(),
-             "{} holds {}, which overflows {}, its type in the reference", quote(weight.name), x[i],
-             dtype_name(type));
-      }
-      const auto bits = Type::round(x[i]);
-      std::memcpy(stored + i * sizeof bits, &bits, sizeof bits);
-    });
+  std::array<double, block_values> rounded;  // Room for any type.
+  if (type == DType::F64) {
+    std::copy_n(wanted.begin(), count, rounded.begin());
+  } else {
+    needs_check |= cast_floats(DType::F32, wanted.data(), count, type, rounded.data()).any();
   }
+  for (u64 i = 0; i < count && needs_check; ++i) {
+    if (x[i] != r[i]) check_fit(weight, x[i], wanted[i], type);
+  }
+  const u64 width = dtype_width(type);
+  (width == 2   ? replace_changed<u16>
+   : width == 4 ? replace_changed<u32>
+                : replace_changed<u64>)(x, r, rounded.data(), count, stored);
 }
 
 }  // namespace
 
 void update_dense(const Encoding& weight, const u8* values, u64 count, u8* stored) {
   const DType type = weight.recipe().codes().dtype;
-  if (type == weight.dtype) {
+  if (type == weight.dtype && weight.has_reference && weight.edit == Encoding::Edit::none) {
     if (!update_in_same_type(type, values, count, stored)) fail_not_finite(weight);
     return;
   }

@@ -26,8 +26,9 @@ Tiling::Tiling(const Encoding& weight, u64 memory, u64 forced_rows, u64 ideal_un
   const u64 most_units = memory / bytes_per_value(weight);
   const u64 most_code_bytes = memory / 4 * 3;
   ideal_units = std::min(ideal_units, most_units);
-  const u64 stored_columns = recipe.pitch * 8 / recipe.coding.bits;
-  const u64 period = recipe.coding.bits >= 8 ? 32 : packing_period(recipe.coding);
+  const u64 stored_columns =
+      weight.is_in_blocks() ? columns : recipe.pitch * 8 / recipe.coding.bits;
+  const u64 period = packing_period(recipe.coding);
 
   // The steps in which cuts leave groups, and the bytes of codes and scales, whole.
   u64 group_rows = 1;
@@ -73,7 +74,8 @@ Tiling::Tiling(const Encoding& weight, u64 memory, u64 forced_rows, u64 ideal_un
 u64 Tiling::bytes_per_value(const Encoding& weight) {
   const u64 width = dtype_width(weight.dtype);
   const Recipe& recipe = weight.recipe();
-  return recipe.transposed ? 4 * width : width + ceil_div(recipe.coding.bits, 8) + 1;
+  const u64 code_bytes = weight.is_in_blocks() ? 2 : ceil_div(recipe.coding.bits, 8);
+  return recipe.transposed ? 4 * width : width + code_bytes + 1;
 }
 
 u64 Tiling::wanted_bytes(const Encoding& weight) {

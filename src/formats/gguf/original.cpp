@@ -1,5 +1,6 @@
 #include "formats/gguf/original.h"
 
+#include "architecture/rearranging.h"
 #include "base/json.h"
 #include "base/json_writer.h"
 #include "base/text.h"
@@ -19,6 +20,8 @@ std::string without_sections(const Json& rope) {
       }));
   return trimmed.on_one_line();
 }
+
+}  // namespace
 
 /// A vision tower is in a GGUF file of its own, so the result is the text model.
 std::optional<std::string> text_model_config(const WeightSet& set) {
@@ -73,6 +76,8 @@ std::optional<std::string> text_model_config(const WeightSet& set) {
   }
   return fmt::format("{{\n{}{}\n}}\n", lines, join(last_lines, ",\n"));
 }
+
+namespace {
 
 /// Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
 bool must_be_untied(const WeightSet& set) {
@@ -147,11 +152,19 @@ const GgufLayout* find_layout(const WeightSet& set) {
   // Several layouts may have one name, as those of Llama and Mixtral do.
   const GgufLayout* stated = find_architecture(set.config.model["model_type"].string()).gguf;
   if (stated && stated->has_name(set.keys.architecture)) return stated;
+  const auto knows_experts = [](const GgufLayout* layout) {
+    return match_rule(layout->in_layers, "ffn_down_exps.weight", {}).has_value();
+  };
+  const bool has_experts = std::ranges::any_of(set.tensors, [](const StoredTensor* tensor) {
+    return tensor->name.ends_with("ffn_down_exps.weight");
+  });
+  const GgufLayout* found = nullptr;
   for (const Architecture& architecture : architectures()) {
-    if (architecture.gguf && architecture.gguf->has_name(set.keys.architecture))
-      return architecture.gguf;
+    if (architecture.gguf && architecture.gguf->has_name(set.keys.architecture) &&
+        (!found || (has_experts && !knows_experts(found))))
+      found = architecture.gguf;
   }
-  return nullptr;
+  return found;
 }
 
 void fit_original(WeightSet& set, SideFiles& files, Findings& findings) {

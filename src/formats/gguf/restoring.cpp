@@ -12,6 +12,7 @@
 #include "formats/descriptors.h"
 #include "formats/gguf/original.h"
 #include "kernels/floats.h"
+#include "tensor/constant.h"
 #include "tensor/output_tensor.h"
 
 namespace unquant::gguf {
@@ -23,8 +24,11 @@ namespace unquant::gguf {
 
 class GgufSettings {
  public:
-  explicit GgufSettings(const WeightSet& weights)
-      : weights_(weights), keys_(weights.keys), config_(weights.config.model) {}
+  GgufSettings(const WeightSet& weights, bool is_reference)
+      : weights_(weights),
+        keys_(weights.keys),
+        config_(weights.config.model),
+        is_reference_(is_reference) {}
 
   std::vector<Finding> find_mismatches(const GgufLayout& layout) const;
 
@@ -48,6 +52,7 @@ class GgufSettings {
   const WeightSet& weights_;
   const ModelKeys& keys_;
   const Json& config_;
+  bool is_reference_;  // Of `quantize`, whose output takes its rope, head and vocabulary elsewhere.
 };
 
 namespace {
@@ -70,6 +75,7 @@ bool has_only_ones(const StoredTensor& factors) {
 
 std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) const {
   std::vector<Finding> found;
+  if (is_reference_ && !config_.has("model_type")) return found;
   const std::string_view type = config_["model_type"].string();
   const Architecture& stated = find_architecture(type);
   if (stated.gguf != &layout || !is_one_of(stated.text_type, {"", type})) {
@@ -84,6 +90,12 @@ std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) con
     return found;
   }
   compare_sizes(layout, found);
+  if (is_reference_) return found;
+  if (const StoredTensor* embedding = weights_.find(gguf_embedding);
+      embedding && embedding->rank() > 0) {
+    compare("vocab_size", config_["vocab_size"], embedding->value_shape().front(),
+            "the embedding's number of rows", found);
+  }
   compare_rope(found);
   if (const Json& tied = config_["tie_word_embeddings"];
       tied.boolean() == false && !weights_.find(gguf_head))
@@ -137,9 +149,10 @@ std::optional<double> GgufSettings::number(std::string_view ending) const {
 
 Finding GgufSettings::mismatch(std::string_view key, const Json& stated,
                                const std::string& in_gguf) const {
-  return make_finding(Code::like_mismatch, {weights_.config.path},
-                      "{} is {}, but in the GGUF {}; give --like the model that it was made from",
-                      key, stated.is_null() ? "absent" : stated.text(), in_gguf);
+  return make_finding(
+      Code::like_mismatch, {weights_.config.path}, "{} is {}, but in the GGUF {}; give --like {}",
+      key, stated.is_null() ? "absent" : stated.text(), in_gguf,
+      is_reference_ ? "a GGUF of this model's base" : "the model that it was made from");
 }
 
 void GgufSettings::compare(std::string_view key, const Json& stated, std::optional<double> value,
@@ -165,25 +178,26 @@ void GgufSettings::compare_sizes(const GgufLayout& layout, std::vector<Finding>&
                                     {"linear_num_value_heads", "ssm.time_step_rank"},
                                     {"linear_num_key_heads", "ssm.group_count"},
                                     {"linear_key_head_dim", "ssm.state_size"},
+                                    {"embedding_multiplier", "embedding_scale"},
+                                    {"residual_multiplier", "residual_scale"},
+                                    {"attention_multiplier", "attention.scale"},
+                                    {"logits_scaling", "logit_scale"},
+                                    {"attn_logit_softcapping", "attn_logit_softcapping"},
+                                    {"final_logit_softcapping", "final_logit_softcapping"},
+                                    {"routed_scaling_factor", "expert_weights_scale"},
                                     {"rms_norm_eps", "attention.layer_norm_rms_epsilon"}}) {
     if (std::ranges::count(layout.uncompared, key) == 0)
       compare(key, config_[key], number(ending), full(ending), found);
   }
-  if (const StoredTensor* embedding = weights_.find(gguf_embedding);
-      embedding && embedding->rank() > 0) {
-    compare("vocab_size", config_["vocab_size"], embedding->value_shape().front(),
-            "the embedding's number of rows", found);
-  }
 }
 
 void GgufSettings::compare_rope(std::vector<Finding>& found) const {
-  // transformers 5 gathers these in one object, or in one for each kind of layer.
-  const char* key = config_["rope_scaling"].is_set() ? "rope_scaling" : "rope_parameters";
-  const Json& rope = config_[key]["full_attention"].otherwise(config_[key]);
-  compare("rope_theta", rope["rope_theta"].otherwise(config_["rope_theta"]),
-          number("rope.freq_base"), full("rope.freq_base"), found);
+  const Rope rope(config_);
+  const char* key = rope.key;
+  compare("rope_theta", rope["rope_theta"], number("rope.freq_base"), full("rope.freq_base"),
+          found);
 
-  if (!is_one_of(rope["rope_type"].otherwise(rope["type"]).string(), {"", "default"})) {
+  if (!is_one_of(rope.type(), {"", "default"})) {
     return compare(fmt::format("the factor of {}", key), rope["factor"],
                    number("rope.scaling.factor"), full("rope.scaling.factor"), found);
   }
@@ -209,8 +223,8 @@ constexpr std::pair<std::string_view, std::string_view> fused_forms[]{
 
 class GgufModel {
  public:
-  GgufModel(Recognition& found, const WeightSet& weights)
-      : found_(found), weights_(weights), settings_(weights) {}
+  GgufModel(Recognition& found, const WeightSet& weights, const FindTensor& tuned)
+      : found_(found), weights_(weights), tuned_(tuned), settings_(weights, tuned != nullptr) {}
 
   /// Returns what is wrong. Unless all of that is allowed, it has changed nothing.
   std::vector<Finding> restore(const Policy& policy) {
@@ -255,11 +269,33 @@ class GgufModel {
     if (!layer || layer->before != "blk") return match_rule(layout.outer, name, {});
     const auto main_layers = static_cast<u64>(settings_.main_layers().value_or(-1));
     if (layout.predicting.empty() || layer->number < main_layers)
-      return match_rule(layout.in_layers, layer->after,
-                        fmt::format("model.layers.{}.", layer->number));
+      return match_in_layer(layout, layer->after, fmt::format("model.layers.{}.", layer->number));
     if (auto match = match_rule(layout.predicting, layer->after, "mtp.")) return match;
-    return match_rule(layout.in_layers, layer->after,
-                      fmt::format("mtp.layers.{}.", layer->number - main_layers));
+    return match_in_layer(layout, layer->after,
+                          fmt::format("mtp.layers.{}.", layer->number - main_layers));
+  }
+
+  std::optional<RuleMatch> match_in_layer(const GgufLayout& layout, std::string_view name,
+                                          const std::string& layer) const {
+    auto match = match_rule(layout.in_layers, name, layer);
+    if (!tuned_ || !match || !contains(match->name, "*")) return match;
+    const OutputTensor* gate_up = tuned_(layer + "mlp.experts.gate_up_proj");
+    const OutputTensor* down = tuned_(layer + "mlp.experts.down_proj");
+    if (!gate_up || !down || gate_up->shape.size() != 3 || down->shape.size() != 3) return match;
+    // One stack alone may be square. But [2I, H] with [H, I] is never also [H, 2I] with [I, H].
+    const bool transposed =
+        gate_up->shape[1] != 2 * down->shape[2] || gate_up->shape[2] != down->shape[1];
+    return match_rule(stacked_expert_rules(transposed), name, layer);
+  }
+
+  /// The converter multiplies Gemma 4's factor for each expert into the scales of NVFP4 experts.
+  void add_absorbed_factors(const GgufLayout& layout, const OutputTensor& experts,
+                            Rearranger& rearranger) const {
+    const std::string name = std::string(module_of(experts.name)) + "scale";
+    const auto match = match_name(layout, name);
+    static const Constant ones(1, u64{1} << 32);
+    if (match && experts.main_recipe().has(Role::scale) && experts.shape.size() == 3)
+      rearranger.add(slice_of(OutputTensor(ones.tensor()), 0, {experts.shape.front()}), *match);
   }
 
   /// The name of a tensor in the same module and with the same last component.
@@ -292,6 +328,8 @@ class GgufModel {
       if (!rearranger.faults.empty()) break;
       if (!is_fused_attention(layout, tensor.name)) {
         rearranger.add(tensor, *match_name(layout, tensor.name));
+        if (tensor.name.ends_with("ffn_down_exps.weight"))
+          add_absorbed_factors(layout, tensor, rearranger);
         continue;
       }
       const auto parts =
@@ -322,15 +360,17 @@ class GgufModel {
 
   Recognition& found_;
   const WeightSet& weights_;
+  const FindTensor& tuned_;
   GgufSettings settings_;
 };
 
 }  // namespace
 
-void restore_tensors(Recognition& found, const WeightSet& weights, const Policy& policy) {
+void restore_tensors(Recognition& found, const WeightSet& weights, const Policy& policy,
+                     const FindTensor& tuned) {
   std::vector<Finding> reasons;
   try {
-    reasons = GgufModel(found, weights).restore(policy);
+    reasons = GgufModel(found, weights, tuned).restore(policy);
   } catch (const Error& error) {
     reasons = {error.finding()};
   }

@@ -1,5 +1,8 @@
 #include "kernels/encode/kernels.h"
 
+#include <span>
+#include <vector>
+
 #include "kernels/element.h"
 
 namespace unquant::encode::plain {
@@ -168,16 +171,14 @@ void transpose(u64 width, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> t
   }
 }
 
-/// A weight that went through one or both of the 16-bit types was not tuned by that. `r` may have
-/// been rounded to F16 itself, which can move it onto a tie of BF16, or by F16's least step.
+}  // namespace
+
 bool is_only_rounded(float x, float r) {
   const float change = std::abs(x - r);
   const float in_f16 = f16_value(F16::round(r));
   return change <= 0x1p-24F || change == std::abs(bf16_value(Bf16::round(r)) - r) || x == in_f16 ||
          x == bf16_value(Bf16::round(in_f16));
 }
-
-}  // namespace
 
 void survey_run(const Tile& tile, const Run& run, u64 cell, const Surveys& surveys) {
   for (u64 column = run.begin; column < run.end; ++column) {

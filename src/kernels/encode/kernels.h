@@ -168,6 +168,10 @@ void survey_run(const Tile& tile, const Run& run, u64 cell, const Surveys& surve
 void encode_run(const Tile& tile, const Run& run, u64 cell, const NewCodes& target,
                 Outcome& outcome);
 
+/// A weight that went through one or both of the 16-bit types was not tuned by that. `r` may have
+/// been rounded to F16 itself, which can move it onto a tie of BF16, or by F16's least step.
+bool is_only_rounded(float x, float r);
+
 /// Adds the elements of a tile as they would be encoded under REF's scales.
 void sample_update(const Tile& tile, UpdateSample& sample);
 

@@ -1,4 +1,5 @@
 // Pieces of a file that come in any order, through fewer blocks than they have edges.
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
