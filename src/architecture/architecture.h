@@ -86,7 +86,7 @@ struct Rule {
   enum class Form : u8 {
     module,
     parameter,  ///< Both names are whole.
-    kernel,     ///< The original is [channels, 1, taps], and has lost its middle axis.
+    kernel,     ///< The original is [channels, 1, taps], and its middle axis is lost or last.
     one_row,    ///< The original is a matrix of one row, and may have lost that axis.
   };
 

@@ -125,6 +125,7 @@ OutputTensor regroup(const OutputTensor& tensor, u64 head_units, const HeadCount
 
 OutputTensor with_lost_axis(OutputTensor tensor, Rule::Form form) {
   Shape& shape = tensor.shape;
+  if (form == Rule::Form::kernel && shape.size() == 3 && shape[2] == 1) shape.pop_back();
   if (form == Rule::Form::kernel && shape.size() == 2) shape.insert(shape.begin() + 1, 1);
   if (form == Rule::Form::one_row && shape.size() == 1) shape.insert(shape.begin(), 1);
   return tensor;

@@ -30,6 +30,7 @@ modules = [
   'gguf.test_container',
   'gguf.test_like',
   'gguf.test_values',
+  'gguf.test_writing',
   'quantize.test_defaults',
   'quantize.test_files',
   'quantize.test_jobs',

@@ -77,6 +77,9 @@ class Manual(HubTest):
             "Llama-3-8B/config.json": CONFIG | {"model_type": "llama"},
             "Llama-3-8B/model.safetensors": encode(original),
         }
+        files["Llama-3-8B-Q4_K_M.gguf"] = files["tuned-Q4_K_M.gguf"]
+        for name in ("config.json", "model.safetensors"):
+            files[f"Llama-3-8B-tuned/{name}"] = files[f"Llama-3-8B/{name}"]
         files["Qwen3-8B-tuned/config.json"] = {"model_type": "qwen3"}
         down = {"model.layers.0.mlp.down_proj.weight": filled("BF16", [128, 128], 1)}
         files["Qwen3-8B-tuned/model.safetensors"] = encode(down)

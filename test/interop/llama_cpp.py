@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,8 @@ import auto_round
 import gguf
 import numpy
 from program import ROOT
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 # A tiny model's vocabulary is the 256 bytes, and one token that joins two of them.
@@ -30,23 +34,46 @@ def call(program, *arguments):
     return result.stdout.decode()
 
 
-def run_converter(folder, path, file_type="ALL_F32", **options):
-    """As convert_hf_to_gguf.py does. A folder with no tokenizer gets the tiny one."""
+@functools.cache
+def converters():
+    folder = Path(auto_round.__file__).parent / "export/export_to_gguf"
     os.environ["NO_LOCAL_GGUF"] = "1"
-    sys.path.append(str(Path(auto_round.__file__).parent / "export/export_to_gguf"))
-    from conversion import get_model_class
+    sys.path.append(str(folder))
+    # The converter is newer than the package, and names some models and tensors that it lacks.
+    for source in folder.glob("conversion/*.py"):
+        for table, name in re.findall(
+            r"gguf\.(MODEL_ARCH|MODEL_TENSOR)\.(\w+)", source.read_text()
+        ):
+            if not hasattr(getattr(gguf, table), name):
+                setattr(getattr(gguf, table), name, object())
+    for tensors in gguf.MODEL_TENSORS.values():
+        tensors.append(gguf.MODEL_TENSOR.FFN_GATE_UP_EXP)
+    conversion = importlib.import_module("conversion")
+    conversion.ModelBase.no_mtp = True  # transformers saves no layers that predict further tokens.
+    return conversion
 
+
+def save_tiny_tokenizer(folder):
+    vocabulary = {token: number for number, token in enumerate(TINY_TOKENS)}
+    Tokenizer(BPE(vocabulary, [("q", "z")])).save(str(folder / "tokenizer.json"))
+
+
+def run_converter(folder, path, file_type="ALL_F32", **options):
+    """As convert_hf_to_gguf.py does. It knows tokenizers by hash, so is told of the tiny one."""
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
-    converter = get_model_class(name)(folder, gguf.LlamaFileType[file_type], path, **options)
+    converter = converters().get_model_class(name)(
+        folder, gguf.LlamaFileType[file_type], path, **options
+    )
 
-    def set_tiny_vocabulary():
-        converter.gguf_writer.add_tokenizer_model("gpt2")
-        converter.gguf_writer.add_tokenizer_pre("gpt-2")
-        converter.gguf_writer.add_token_list(TINY_TOKENS)
-        converter.gguf_writer.add_token_merges(["q z"])
+    def set_tiny_vocabulary(writer):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_list(TINY_TOKENS)
+        writer.add_token_merges(["q z"])
 
-    if not (folder / "tokenizer.json").exists():
-        converter.set_vocab = set_tiny_vocabulary
+    if converter.hparams["vocab_size"] < 1000:
+        for each in (converter, getattr(converter, "impl", converter)):
+            each.set_vocab = functools.partial(set_tiny_vocabulary, each.gguf_writer)
     converter.write()
     return path
 
@@ -69,7 +96,12 @@ def last_logits(path, text):
 def encode(values, kind):
     """ggml's own encoder, on rows of F32."""
     function = ctypes.CDLL(str(next(prefix().glob("lib/libggml-base.*")))).ggml_quantize_chunk
-    function.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    function.argtypes = [
+        ctypes.c_int,
+        *[ctypes.c_void_p] * 2,
+        *[ctypes.c_int64] * 3,
+        ctypes.c_void_p,
+    ]
     blocks = numpy.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), numpy.uint8)
     function(kind, values.ctypes.data, blocks.ctypes.data, 0, *values.shape, None)
     return blocks

@@ -17,6 +17,7 @@ from pytest import mark
 MODEL_TYPES = [
     *("gemma", "gemma2", "gemma3_text", "phi3", "smollm3", "glm4", "granite", "olmo2", "olmo3"),
     *("cohere", "cohere2", "starcoder2", "qwen2_moe", "qwen3_moe", "mixtral", "deepseek_v3"),
+    *("ministral3", "deepseek_v2", "glm4_moe", "glm4_moe_lite", "lfm2", "gemma4_text"),
 ]
 # mlx-lm gives some layers of granite and qwen3_moe groups of 64, whatever it is asked.
 CHANGES = {
@@ -25,10 +26,23 @@ CHANGES = {
     "cohere2": {"head_dim": WIDTH // 2},
     "olmo3": {"layer_types": ["sliding_attention", "full_attention"]},
     "deepseek_v3": {"first_k_dense_replace": 1, "qk_nope_head_dim": 64, "v_head_dim": 96},
+    "glm4_moe_lite": {"qk_nope_head_dim": 64, "v_head_dim": 96},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
+    "gemma4_text": {
+        "hidden_size": 64,
+        "enable_moe_block": True,
+        "num_experts": EXPERTS,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
 }
 OLDER_KEYS = {
     "glm4": {"partial_rotary_factor": 0.5},
     "qwen3_moe": {"head_dim": 32, "num_experts": EXPERTS},
+    "deepseek_v2": {"rope_scaling": {"type": "yarn", "factor": 1.0}},
+    "glm4_moe": {"head_dim": 16, "rope_scaling": None, "partial_rotary_factor": 0.5},
+    "lfm2": {"block_dim": WIDTH},
+    "gemma4_text": {"global_head_dim": 256},
 }
 
 

@@ -1,7 +1,6 @@
 """GGUF: whole conversions beside the copy floor and the `gguf` package, and kernels beside ggml."""
 
 import math
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,10 +11,19 @@ import numpy as np
 import workloads
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter
 from groups import Row
-from harness import BUILD, Bench, Run, interleave, remove, shards_in, steady_memory, time_process
+from harness import (
+    BUILD,
+    ROOT,
+    Bench,
+    Run,
+    interleave,
+    remove,
+    shards_in,
+    steady_memory,
+    time_process,
+)
 
 TYPES = ("Q8_0", "Q4_K", "Q6_K", "Q4_0", "IQ4_XS", "IQ3_S", "IQ2_XXS", "IQ1_S", "MXFP4")
-LLAMA_CPP = "llama.cpp=9222=cpu*"
 
 
 def write_gguf(path: Path, type_name: str, scale: float) -> int:
@@ -97,24 +105,32 @@ def gguf(bench: Bench) -> Iterator[Row]:
         }
 
 
-def find_ggml() -> list[Path]:
-    """conda-forge's build, which is installed if a program for that is here. Else nothing."""
-    prefix = BUILD / "bench/llama.cpp"
-    library = prefix / "lib/libggml-base.so"
-    installer = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
-    if installer and not library.exists():
-        channel = ("--override-channels", "--channel", "conda-forge")
-        create = [installer, "create", "--quiet", "--yes", "--prefix", str(prefix), *channel]
-        subprocess.run([*create, LLAMA_CPP], check=False)
-    return [library] if library.exists() else []
+def llama_cpp() -> Path:
+    return Path(subprocess.check_output([ROOT / "tools/llama-cpp"], text=True).strip())
 
 
-def ggml(_: Bench) -> Iterator[Row]:
-    """Each GGUF kernel alone, beside ggml's `dequantize_row`: one thread, in cache"""
-    command = [BUILD / "tools/bench/block-rates", *find_ggml()]
+def block_rates() -> Iterator[tuple[str, list[float]]]:
+    command = [BUILD / "tools/bench/block-rates", llama_cpp() / "lib/libggml-base.so"]
     for line in subprocess.check_output(command, text=True).splitlines():
         name, *rates = line.split()
-        to_bf16, to_f32, theirs = map(float, rates)
+        yield name, [float(rate) for rate in rates]
+
+
+def encoders(_bench: Bench) -> Iterator[Row]:
+    """Each GGUF encoder alone, beside ggml's: one thread, in cache, millions of weights a second"""
+    for name, (*_, ours, theirs) in block_rates():
+        if ours > 0:
+            yield {
+                "Type": name,
+                "unquant": 1e3 * ours,
+                "ggml": 1e3 * theirs,
+                "× faster": ours / theirs,
+            }
+
+
+def ggml(_bench: Bench) -> Iterator[Row]:
+    """Each GGUF kernel alone, beside ggml's `dequantize_row`: one thread, in cache"""
+    for name, (to_bf16, to_f32, theirs, *_) in block_rates():
         yield {
             "Type": name,
             "To BF16, GB/s": 2 * to_bf16,

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 import adapters
 import gguf_blocks
+import gguf_writing
 import groups
 import integers
 import quantizing
@@ -30,9 +31,9 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
         *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
-        *(quantizing.quantize, quantizing.schemes, quantizing.quantizers),
+        *(quantizing.quantize, quantizing.schemes, quantizing.quantizers, gguf_writing.to_gguf),
         *(training.training, training.ranks),
-        *(groups.non_finite, groups.kernels, gguf_blocks.ggml),
+        *(groups.non_finite, groups.kernels, gguf_blocks.ggml, gguf_blocks.encoders),
     )
 }
 

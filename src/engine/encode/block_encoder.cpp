@@ -42,6 +42,12 @@ float step_around(BlockKind kind, const blocks::Terms& terms) {
   return gap * std::abs(terms.scale);
 }
 
+/// The least share of step^2 / 12 that is left as error where a grid is fitted to its values. Real
+/// weights leave 0.8 after a search and 1 without; the heaviest tails, a half and three quarters.
+double least_fitted_error(const Coding& coding) {
+  return coding.block_values == 256 || kind_of(coding) == BlockKind::IQ4_NL ? 0.5 : 0.9;
+}
+
 }  // namespace
 
 BlockEncoder::BlockEncoder() : kernels_(block_encoders(simd_name())) {}
@@ -123,7 +129,7 @@ void BlockEncoder::sample(const Encoding& weight, const u8* values, u64 count, c
       const double step =
           step_around(kind_of(coding), blocks::terms_of(kind_of(coding), blocks, i));
       sample.error_squares += update * update;
-      sample.even_error_squares += step * step / 12;
+      sample.even_error_squares += least_fitted_error(coding) * step * step / 12;
     }
   }
 }

@@ -107,7 +107,9 @@ std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tens
 std::optional<RuleMatch> match_ending(const Rules& rules, std::string_view name) {
   if (!name.ends_with(".weight")) return std::nullopt;
   for (const Rule& rule : rules) {
-    const size_t length = rule.stored.size() + std::string_view(".weight").size();
+    const size_t length =
+        rule.stored.size() +
+        std::string_view(rule.form == Rule::Form::parameter ? "" : ".weight").size();
     if (name.size() <= length || name[name.size() - length - 1] != '.') continue;
     if (auto match = match_rule(rules, name.substr(name.size() - length),
                                 name.substr(0, name.size() - length)))
@@ -119,7 +121,9 @@ std::optional<RuleMatch> match_ending(const Rules& rules, std::string_view name)
 void rearrange(const Description& about, Recognition& found) {
   const Rules* rules = about.architecture.mlx;
   if (!rules || rules->empty()) return;
-  const auto is_stacked = [](std::string_view name) { return contains(name, ".switch_mlp."); };
+  const auto is_stacked = [](std::string_view name) {
+    return contains_any(name, {".switch_mlp.", ".switch_glu."});
+  };
 
   // Selection goes by dense names, and must not hide a fault in what they are made from.
   for (Finding& finding : found.findings) {

@@ -1,5 +1,6 @@
-"""Writes GGUF files, sound or not, and a few block types with the values that they stand for."""
+"""Writes GGUF files, sound or not, with a few block types and their values; and reads them back."""
 
+import io
 import math
 import random
 import struct
@@ -81,6 +82,36 @@ def split(parts, keys=(), stem="m", edit=lambda number, own: own):
         name = f"{stem}-{number:05}-of-{len(parts):05}.gguf"
         files[name] = gguf(tensors, dict(keys if number == 1 else ()) | edit(number, own))
     return files
+
+
+def parse(data):
+    """The keys and the tensors of a sound file. A tensor's data ends with its padding."""
+    stream = io.BytesIO(data)
+
+    def number(code):
+        return struct.unpack(f"<{code}", stream.read(struct.calcsize(code)))[0]
+
+    def value(kind):
+        if kind == STRING:
+            return stream.read(number("Q")).decode()
+        if kind == ARRAY:
+            kind, count = number("I"), number("Q")
+            return [value(kind) for _ in range(count)]
+        return number("BbHhIif?__Qqd"[kind])
+
+    assert (stream.read(4), number("I")) == (b"GGUF", 3)
+    tensor_count, key_count = number("Q"), number("Q")
+    keys = {value(STRING): value(number("I")) for _ in range(key_count)}
+    entries = [
+        (value(STRING), [number("Q") for _ in range(number("I"))][::-1], number("I"), number("Q"))
+        for _ in range(tensor_count)
+    ]
+    data = data[stream.tell() + -stream.tell() % keys.get("general.alignment", 32) :]
+    ends = [offset for *_, offset in entries[1:]] + [len(data)]
+    return keys, {
+        name: Stored(kind, shape, data[offset:end])
+        for (name, shape, kind, offset), end in zip(entries, ends, strict=True)
+    }
 
 
 def plain(dtype, shape, seed=0):

@@ -32,7 +32,7 @@ class Files(QuantizeTest):
         self.refuse_to_quantize(self.dense, self.reference, "no-match", "--exclude=*", status=2)
         self.refuse_to_quantize(self.reference, self.dense, "unsupported", naming="swapped")
         blocks = self.folder({"m.gguf": gguf({"a.weight": stored("Q8_0", [2, 32])})})
-        self.refuse_to_quantize(self.dense, blocks, "unsupported", naming="GGUF")
+        self.refuse_to_quantize(self.dense, blocks, "usage", naming="GGUF", status=2)
         self.quantize(self.dense, self.reference, "--scales=Fresh")
 
     def test_a_gguf_model_must_be_converted_first(self):
