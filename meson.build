@@ -48,10 +48,12 @@ unquant = executable(
   'unquant',
   program_sources,
   # Last, so that the linker takes shared templates from the optimised code.
+  link_with: settings,
   dependencies: [library, cuda_runtime, spdlog, declare_dependency(link_with: flag_parser)],
   install: true,
 )
 
+subdir('tools/module')
 subdir('tools/manuals')
 subdir('tools/bench')
 if not get_option('tests').disabled()

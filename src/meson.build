@@ -155,6 +155,7 @@ library_sources = files(
   'commands/convert.cpp',
   'commands/diff.cpp',
   'commands/inspect.cpp',
+  'commands/open_model.cpp',
   'commands/quantize/by_scheme.cpp',
   'commands/quantize/choice.cpp',
   'commands/quantize/contents.cpp',

@@ -255,7 +255,7 @@ class GgufParser {
     const std::optional<DType> dtype = scalar_dtype(type);
     if (!dtype)
       give_up("the key {} has the unknown value type {}", quote(key), static_cast<u32>(type));
-    if (!is_integer(*dtype) || count > max_rank) {
+    if (*dtype == DType::F32 || *dtype == DType::F64 || count > max_rank) {
       cursor_.skip(count, dtype_width(*dtype), "a value");
       return std::nullopt;
     }

@@ -68,7 +68,11 @@ void GgufKeys::set_bytes(std::string_view key, GgufValueType type, std::string_v
 }
 
 std::string GgufKeys::header(std::span<const StoredTensor* const> tensors, u64 alignment) const {
+  // A tokenizer takes megabytes, which growing would copy again.
+  u64 room = alignment + 256 * (tensors.size() + 1);
+  for (const Entry& entry : entries_) room += entry.bytes.size();
   std::string text(gguf_magic);
+  text.reserve(room);
   text += bytes_of_number(u32{3}) + bytes_of_number(u64{tensors.size()}) +
           bytes_of_number(u64{entries_.size()});
   for (const Entry& entry : entries_) text += entry.bytes;

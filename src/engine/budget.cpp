@@ -272,6 +272,7 @@ Workload::Workload(std::span<const ViewList> views, std::span<const ViewList> tw
   std::unordered_set<const Encoding*> counted;
   for (const ViewList& list : views) {
     for (const View& view : list) {
+      ++tensors;
       dense_bytes += view.bytes();
       add_input(*this, 0, view);
       if (view.encoding && counted.insert(view.encoding).second)

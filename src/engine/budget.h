@@ -69,6 +69,7 @@ struct Workload {
   explicit Workload(std::span<const ViewList> views, std::span<const ViewList> twins = {});
 
   u64 lists = 0;
+  u64 tensors = 0;
   u64 sides = 1;
   u64 encoder_bytes = 0;  ///< What an encoder would like to have; 0 if nothing is encoded.
   u64 dense_bytes = 0;    ///< Of the first side.

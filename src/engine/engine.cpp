@@ -106,8 +106,9 @@ Engine::Engine(const Resources& resources, const Workload& workload, Findings& f
     : resources_(resources),
       policy_(findings.policy()),
       usable_threads_(resources.usable_threads()) {
-  simd_name();             // Refuses a bad UNQUANT_SIMD before any work.
-  release_freed_memory();  // Parsing many headers leaves much.
+  simd_name();  // Refuses a bad UNQUANT_SIMD before any work.
+  // Parsing many headers leaves much. A lone tensor is read for a program whose heap is its own.
+  if (workload.tensors > 1) release_freed_memory();
   choose_device(workload.decoded_bytes, findings);
   budget_for(workload);
 }
@@ -151,6 +152,12 @@ void Engine::stream(std::span<const ViewList> lists, const Consumer& consume,
     }
   }
   run(jobs, 1, consume, recover);
+}
+
+void Engine::stream(const ViewRange& range, const Consumer& consume) {
+  JobList jobs;
+  jobs.push_back(std::make_unique<ViewJob>(range, budget_.read));
+  run({&jobs, 1}, 1, consume, {});
 }
 
 void Engine::zip(const ViewList& first, const ViewList& second, const Comparer& compare) {

@@ -47,6 +47,9 @@ class Engine {
   void stream(std::span<const ViewList> lists, const Consumer& consume,
               const Recovery& recover = {});
 
+  /// The same for a range of one view that is not encoded.
+  void stream(const ViewRange& range, const Consumer& consume);
+
   /// Reads two lists of the same shapes in step, and calls `compare` on chunks of equal ranges.
   using Comparer = std::function<void(const Chunk&, const Chunk&)>;
   void zip(const ViewList& first, const ViewList& second, const Comparer& compare);

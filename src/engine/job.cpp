@@ -5,27 +5,33 @@
 namespace unquant {
 
 u64 ViewJob::cut(size_t /*side*/, u64 begin, u64 count) const {
-  const u64 segments = range_.view.tensor->band_at(begin).segments.size();
-  return std::min(limits_.cut(range_.view, begin, ceil_div(count, segments)), range_.end);
+  const u64 segments = band_at(begin).segments.size();
+  const u64 end = limits_.cut(range_.view, range_.begin + begin, ceil_div(count, segments));
+  return std::min(end, range_.end) - range_.begin;
 }
 
 u64 ViewJob::least_task(u64 at) const {
-  const Band band = range_.view.tensor->band_at(at);
+  const Band band = band_at(at);
   const Recipe& recipe = band.segments.front().recipe;
   return recipe.transposed ? band.segments.size() * limits_.chunk_units(range_.view, recipe) : 0;
 }
 
 bool ViewJob::is_scattered(size_t side, u64 at) const {
-  return side == 0 && unquant::is_scattered(range_.view.tensor->band_at(at));
+  return side == 0 && unquant::is_scattered(band_at(at));
 }
 
 void ViewJob::add_extents(size_t side, Interval range, std::vector<Extent>& extents) const {
-  if (side == 0) add_view_extents(range_.view, range, extents);
+  if (side == 0)
+    add_view_extents(range_.view, {range_.begin + range.begin, range_.begin + range.end}, extents);
 }
 
 std::optional<ViewRange> ViewJob::view_range(const Task& task) const {
-  return ViewRange{range_.view, task.units.begin, task.units.end,
-                   range_.list, range_.item,      task.batches[0]};
+  return ViewRange{range_.view,
+                   range_.begin + task.units.begin,
+                   range_.begin + task.units.end,
+                   range_.list,
+                   range_.item,
+                   task.batches[0]};
 }
 
 bool is_scattered(const Band& band) {

@@ -70,7 +70,7 @@ class ViewJob final : public Job {
  public:
   ViewJob(const ViewRange& range, const ReadLimits& limits) : range_(range), limits_(limits) {}
 
-  u64 units() const override { return range_.end; }
+  u64 units() const override { return range_.end - range_.begin; }
   u64 cut(size_t side, u64 begin, u64 count) const override;
   u64 least_task(u64 at) const override;
   bool is_scattered(size_t side, u64 at) const override;
@@ -78,6 +78,8 @@ class ViewJob final : public Job {
   std::optional<ViewRange> view_range(const Task& task) const override;
 
  private:
+  Band band_at(u64 unit) const { return range_.view.tensor->band_at(range_.begin + unit); }
+
   ViewRange range_;
   const ReadLimits& limits_;
 };

@@ -131,8 +131,8 @@ std::optional<ViewRange> Reader::take_opened() {
   if (!range.batch) {
     JobList list;
     list.push_back(std::make_unique<ViewJob>(range, limits_));
-    BatchPlan plan = plan_batch(list, 0, {0, range.begin}, large_read_bytes, limits_.batch_bytes);
-    if (plan.end.item == 0) range.end = plan.end.unit;
+    BatchPlan plan = plan_batch(list, 0, {}, large_read_bytes, limits_.batch_bytes);
+    if (plan.end.item == 0) range.end = range.begin + plan.end.unit;
     u8* memory = batch_memory_.reserve(plan.layout.bytes);
     own_batch_.emplace(std::move(plan.layout), memory, large_read_bytes, false).load();
     range.batch = &*own_batch_;

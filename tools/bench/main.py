@@ -17,6 +17,7 @@ import gguf_blocks
 import gguf_writing
 import groups
 import integers
+import module
 import quantizing
 import report
 import storage
@@ -32,7 +33,7 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
         *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
         *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
         *(quantizing.quantize, quantizing.schemes, quantizing.quantizers, gguf_writing.to_gguf),
-        *(training.training, training.ranks),
+        *(training.training, training.ranks, module.module),
         *(groups.non_finite, groups.kernels, gguf_blocks.ggml, gguf_blocks.encoders),
     )
 }

@@ -7,6 +7,7 @@
 #include "definitions.h"
 #include "kernels/cpu/cpu_decoder.h"
 #include "kernels/cuda/runtime.h"
+#include "log.h"
 #include "manuals.h"
 #include "storage/remote/url.h"
 #include "suggestions.h"
@@ -64,11 +65,7 @@ void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings&
       fmt::format("{}--{}", flag.letter ? fmt::format("-{},", flag.letter) : "", flag.name);
   const std::string help = fmt::format("{}{}", flag.help, flag.repeatable ? " (repeatable)" : "");
   const auto apply = [&flag, &settings](const CLI::results_t& values) {
-    try {
-      for (const std::string& value : values) flag.apply(settings, unshielded(value));
-    } catch (const std::invalid_argument& problem) {
-      fail(Code::usage, {}, "--{}: {}", flag.name, remote::without_url_secrets(problem.what()));
-    }
+    for (const std::string& value : values) flag.use(settings, unshielded(value));
     return true;
   };
   CLI::Option* option =
@@ -145,6 +142,17 @@ std::optional<std::string> unknown_flag(const CLI::App& program) {
   return std::nullopt;
 }
 
+remote::Listeners log_listeners(Command command) {
+  const auto note = [](std::string_view line) {
+    // On a terminal it takes the place of the progress bar, which is then drawn below it.
+    log_line(Severity::note, fmt::format("{}{}", is_terminal(stderr) ? "\r\x1b[K" : "", line));
+  };
+  remote::Listeners listeners{log_detail, note};
+  // The log of a conversion is the only record of which commit it was made from.
+  if (writes_checkpoint(command)) listeners.pinned = note;
+  return listeners;
+}
+
 void apply_environment(std::span<char*> arguments, Settings& settings) {
   const char* method = std::getenv("UNQUANT_IO");
   const auto is_io_flag = [](std::string_view argument) {
@@ -215,7 +223,7 @@ std::optional<std::string> parse_command_line(int argc, char** argv, Settings& s
       (settings.command == Command::quantize && settings.reference == Path()))
     refuse_usage("a path is empty; is a shell variable unset?", settings.command);
   apply_environment(arguments, settings);
-  admit_urls(settings);
+  admit_urls(settings, log_listeners(settings.command));
   settings.options.model.source.threads = settings.options.resources.usable_threads();
   return std::nullopt;
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "storage/remote/url.h"
 #include "values.h"
 
 namespace unquant::cli {
@@ -286,7 +287,8 @@ CommandDefinition quantize_command() {
       Command::quantize,
       "quantize",
       "Write a checkpoint in a named scheme, or in the layout of a quantized one",
-      {{"DENSE", source_help}, {"DEST", destination_help}},
+      {{"DENSE", source_help},
+       {"DEST", "A folder, or one file if it ends in .safetensors or .gguf"}},
       with_common_flags({layout, output_flags(), adapter_flags(),
                          naming_flags("Rename the tensors of DENSE first, as convert would")}),
       {{"A fine-tune as FP8, for vLLM, SGLang or transformers",
@@ -303,6 +305,25 @@ CommandDefinition quantize_command() {
 }
 
 }  // namespace
+
+void Flag::use(Settings& settings, const std::string& given) const {
+  try {
+    apply(settings, given);
+  } catch (const std::invalid_argument& problem) {
+    fail(Code::usage, {}, "--{}: {}", name, remote::without_url_secrets(problem.what()));
+  }
+}
+
+std::vector<Flag> reading_flags() {
+  std::vector<Flag> flags;
+  for (const FlagGroup& group : {type_flags(), adapter_flags(), like_flags(), naming_flags({}),
+                                 selection_flags(), recognition_flags(), resource_flags()})
+    flags.insert(flags.end(), group.flags.begin(), group.flags.end());
+  std::erase_if(flags, [](const Flag& flag) {
+    return is_one_of(flag.name, {"device", "chunk-rows"});
+  });
+  return flags;
+}
 
 std::span<const CommandDefinition> commands() {
   static const std::vector all{convert_command(), validate_command(), inspect_command(),

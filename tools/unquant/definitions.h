@@ -19,6 +19,9 @@ struct Flag {
   void (*apply)(Settings&, const std::string& value);
   bool repeatable = false;
   char letter = '\0';
+
+  /// Applies it, and throws `Error` about a wrong value.
+  void use(Settings& settings, const std::string& given) const;
 };
 
 struct FlagGroup {
@@ -47,5 +50,8 @@ struct CommandDefinition {
 };
 
 std::span<const CommandDefinition> commands();
+
+/// Those that say how a source is read, which the Python module takes too.
+std::vector<Flag> reading_flags();
 
 }  // namespace unquant::cli

@@ -98,17 +98,6 @@ std::string findings_by_file(const Findings& findings, Severity least, bool verb
   return text.empty() ? text : wrapped(text, terminal_width(stdout)) + "\n";
 }
 
-void write_findings(JsonWriter& json, const Findings& findings) {
-  json.key("findings").objects(findings.all(), [&](const Finding& finding) {
-    json.field("severity", severity_name(finding.severity));
-    json.field("code", info(finding.code).name);
-    json.field("message", finding.message);
-    if (!finding.location.file.empty()) json.field("file", finding.location.file);
-    if (!finding.location.tensor.empty()) json.field("tensor", finding.location.tensor);
-    if (finding.allowed) json.field("allowed", true);
-  });
-}
-
 std::string engine_text(const EngineReport& engine) {
   std::string text = fmt::format("{} ({}), {}", engine.device, engine.processor,
                                  count_of(engine.threads, "thread"));

@@ -34,8 +34,6 @@ class FindingsLog {
 /// The same, under a heading for each file, for standard output.
 std::string findings_by_file(const Findings& findings, Severity least, bool verbose);
 
-void write_findings(JsonWriter& json, const Findings& findings);
-
 /// "cpu (avx2), 8 threads"
 std::string engine_text(const EngineReport& engine);
 void write_engine(JsonWriter& json, const std::optional<EngineReport>& engine);

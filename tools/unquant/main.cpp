@@ -1,4 +1,4 @@
-// The one place where a failure becomes a finding, and findings become an exit status.
+// Runs a command, prints its report, and turns its findings into an exit status.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -11,6 +11,7 @@
 #include "engine/engine.h"
 #include "findings_report.h"
 #include "log.h"
+#include "outcome.h"
 #include "progress_display.h"
 #include "signals.h"
 
@@ -19,24 +20,7 @@ namespace {
 
 constexpr u64 json_schema = 1;
 
-void attempt(Findings& findings, const auto& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    Finding finding = error.finding();
-    finding.fatal = true;  // The run has stopped, whatever was allowed.
-    if (finding.code == Code::interrupted)
-      finding.message = fmt::format("stopped by signal {}", stop_signal());
-    findings.add(std::move(finding));
-  } catch (const std::bad_alloc&) {
-    findings.add(Code::out_of_memory, {},
-                 "out of memory; try a smaller --max-memory, --threads or --chunk-rows");
-  } catch (const std::system_error& error) {
-    findings.add(Code::io_error, {}, "{}", error.what());
-  } catch (const std::exception& error) {
-    findings.add(Code::internal_error, {}, "this is a bug in unquant: {}", error.what());
-  }
-}
+std::string signal_text() { return fmt::format("stopped by signal {}", stop_signal()); }
 
 Policy policy_of(const Settings& settings) {
   using Purpose = Policy::Purpose;
@@ -101,11 +85,14 @@ int run_command(const Settings& settings) {
   const auto run = make_run(settings, findings);
   const auto start = std::chrono::steady_clock::now();
   attempt(findings, [&] { check_idle_device(settings, findings); });
-  attempt(findings, [&] {
-    Progress progress;
-    const ProgressDisplay display(progress, log, settings.quiet);
-    run->run(progress);
-  });
+  attempt(
+      findings,
+      [&] {
+        Progress progress;
+        const ProgressDisplay display(progress, log, settings.quiet);
+        run->run(progress);
+      },
+      signal_text);
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 

@@ -6,9 +6,15 @@ flag_parser = static_library(
   override_options: ['optimization=0'],
 )
 
+# What the program has in common with the Python module.
+settings = static_library(
+  'settings',
+  ['definitions.cpp', 'outcome.cpp', 'suggestions.cpp', 'urls.cpp', 'values.cpp'],
+  dependencies: library.partial_dependency(compile_args: true, includes: true),
+)
+
 program_sources = files(
   'convert_command.cpp',
-  'definitions.cpp',
   'diff_command.cpp',
   'error_chart.cpp',
   'findings_report.cpp',
@@ -19,10 +25,7 @@ program_sources = files(
   'progress_display.cpp',
   'quantize_command.cpp',
   'signals.cpp',
-  'suggestions.cpp',
   'terminal.cpp',
-  'urls.cpp',
   'validate_command.cpp',
-  'values.cpp',
   'writing_run.cpp',
 )

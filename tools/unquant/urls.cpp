@@ -1,26 +1,13 @@
 #include "urls.h"
 
 #include "base/text.h"
-#include "log.h"
 #include "storage/files.h"
 #include "storage/remote/connection.h"
 #include "storage/remote/remote_store.h"
 #include "storage/remote/url.h"
-#include "terminal.h"
 
 namespace unquant::cli {
 namespace {
-
-remote::Listeners log_listeners(Command command) {
-  const auto note = [](std::string_view line) {
-    // On a terminal it takes the place of the progress bar, which is then drawn below it.
-    log_line(Severity::note, fmt::format("{}{}", is_terminal(stderr) ? "\r\x1b[K" : "", line));
-  };
-  remote::Listeners listeners{log_detail, note};
-  // The log of a conversion is the only record of which commit it was made from.
-  if (writes_checkpoint(command)) listeners.pinned = note;
-  return listeners;
-}
 
 /// Mends a URL that came with white space around it, or through Python's pathlib, which leaves one
 /// slash of the two. Taken for a path, it would be printed with its secrets.
@@ -50,7 +37,7 @@ void refuse_if_query(const std::string& path) {
 
 }  // namespace
 
-void admit_urls(Settings& settings) {
+void admit_urls(Settings& settings, const remote::Listeners& listeners) {
   if (writes_checkpoint(settings.command) && is_url(mended(settings.paths[1]))) {
     fail(Code::usage, {},
          "DEST cannot be a URL; give a folder, which may be on a bucket's mount, and upload that");
@@ -62,7 +49,7 @@ void admit_urls(Settings& settings) {
     if (!is_url(path)) return refuse_if_query(path);
     if (!store) {
       source.store = store = std::make_shared<remote::RemoteStore>(
-          open_local_store(source.io), remote::read_environment(), log_listeners(settings.command));
+          open_local_store(source.io), remote::read_environment(), listeners);
     }
     path = store->admit(path);
   };

@@ -20,6 +20,7 @@ Name: unquant
 Version: {VERSION}
 Summary: Convert quantized checkpoints to dense safetensors, and check them before a release
 License-Expression: Apache-2.0
+Requires-Python: >=3.10
 Description-Content-Type: text/markdown
 
 """
@@ -50,6 +51,8 @@ def build_wheel(
         data = Path(scratch, f"{NAME}.data")
         shutil.copytree(build_portable(), data / "data")
         (data / "data/bin").rename(data / "scripts")
+        compiled = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / "tools/module/unquant", Path(scratch, "unquant"), ignore=compiled)
         prepare_metadata_for_build_wheel(scratch)
         pack = [sys.executable, "-m", "wheel", "pack", "--dest-dir", wheel_directory, scratch]
         subprocess.run(pack, check=True)

@@ -72,13 +72,23 @@ def needed_libraries(program: Path) -> list[Path]:
     return [TOOLCHAIN / "lib" / name for name in names if not GLIBC_LIBRARIES.search(name)]
 
 
-def bundle(program: Path, libraries: list[Path], folder: Path) -> None:
-    folder.mkdir(parents=True)
-    for library in libraries:
-        run(f"{platform.machine()}-conda-linux-gnu-strip", "-o", folder / library.name, library)
-    # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
-    place = f"$ORIGIN/{os.path.relpath(folder, program.parent)}"
-    run("patchelf", "--force-rpath", "--set-rpath", place, program)
+def bundle(programs: list[Path], libraries: list[Path], folder: Path) -> None:
+    """Python may have loaded other builds of these libraries, so ours get names of their own.
+
+    The unwinder keeps its name, since a process must have only one.
+    """
+    names = {each.name: each.name.replace(".so", "-unquant.so", 1) for each in libraries}
+    names["libgcc_s.so.1"] = "libgcc_s.so.1"
+    copies = [folder / names[library.name] for library in libraries]
+    for library, copy in zip(libraries, copies, strict=True):
+        run(f"{platform.machine()}-conda-linux-gnu-strip", "-o", copy, library)
+        run("patchelf", "--set-soname", copy.name, copy)
+    renaming = [word for pair in names.items() for word in ("--replace-needed", *pair)]
+    for file in programs + copies:
+        run("patchelf", *renaming, file)
+        # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
+        place = f"$ORIGIN/{os.path.relpath(folder, file.parent)}"
+        run("patchelf", "--force-rpath", "--set-rpath", place, file)
 
 
 def copy_licences(shipped: list[Path], folder: Path) -> None:
@@ -105,14 +115,14 @@ def build_portable() -> Path:
     build, tree = WORK / "build", WORK / "tree"
     if not (build / "build.ninja").exists():
         install_toolchain()
-        options = ("-Dcuda=enabled", "-Dtests=disabled")
+        options = ("-Dcuda=enabled", "-Dtests=disabled", "-Dportable=true")
         run("meson", "setup", "--prefix=/", *options, build, ROOT)
     shutil.rmtree(tree, ignore_errors=True)
     run("meson", "install", "-C", build, "--destdir", tree)
 
     program, docs = tree / "bin/unquant", tree / "share/doc/unquant"
     libraries = needed_libraries(program)
-    bundle(program, libraries, tree / "lib/unquant")
+    bundle([program, tree / "lib/unquant/libunquant.so"], libraries, tree / "lib/unquant")
     compiled_in = [TOOLCHAIN / "lib/libcudart_static.a", TOOLCHAIN / "include/CLI/CLI.hpp"]
     copy_licences(libraries + compiled_in, docs / "bundled")
     shutil.copyfile(ROOT / "LICENSE", docs / "copyright")

@@ -67,15 +67,38 @@ void adopt_config(WeightSet& reference, const Model& dense) {
 
 }  // namespace
 
+void take_files_beside(Model& dense) {
+  Checkpoint& source = dense.checkpoint;
+  if (source.is_folder || dense.sets.empty()) return;
+  const Config& config = dense.sets.front().weights->config;
+  if (config.path.empty() || config.is_borrowed || config.named_by_user) return;
+  for (const Path& folder : {Path(), Path(templates_folder)}) {
+    if (!folder.empty() && !source.store->find(source.root / folder)) continue;
+    for (const std::string& file : source.store->list(source.root / folder)) {
+      const Path name = folder / file;
+      if ((name == "config.json" || side_group_of(name) != SideGroup::none) &&
+          source.store->is_file(source.root / name))
+        source.side_files.add(name, source.root / name);
+    }
+  }
+}
+
 std::optional<Plan> plan_self_contained(const Model& dense, Model& reference,
                                         const QuantizeOptions& options, SelfContained& contents,
                                         Findings& findings) {
   WeightSet& weights = reference.checkpoint.sets.front();
   adopt_config(weights, dense);
+  SideFiles used = dense.checkpoint.side_files;
+  for (const auto& [name, file] : dense.checkpoint.side_files.all()) {
+    if (side_group_of(name) == SideGroup::none || side_group_of(name) == SideGroup::processor)
+      used.remove(name);
+  }
+  used.check(findings);
   const auto [tensors, is_language_model] =
       match_gguf_tensors(dense, reference.sets.front(), options, contents, findings);
   if (findings.failed()) return std::nullopt;
 
+  release_freed_memory();  // Parsing a tokenizer leaves much.
   const Path& destination = options.destination;
   GgufKeys keys = gguf::inherited_keys(weights);
   keys.set("general.name", destination.stem().string());
@@ -105,7 +128,7 @@ std::optional<Plan> plan_self_contained(const Model& dense, Model& reference,
     std::string name = plan.file_name;
     if (parts.size() > 1) {
       name = gguf_part_name(destination.stem().string(), i + 1, parts.size(),
-                            destination.extension().string());
+                            lowercase(destination.extension().string()));
       // Only the first part describes the model.
       if (i > 0) keys.remove_if([](std::string_view key) { return key != "general.alignment"; });
       keys.set("split.no", static_cast<u16>(i));

@@ -54,8 +54,8 @@ std::unique_ptr<Model> load_reference(ModelLoader& loader, const QuantizeOptions
     const Container& named = is_wanted ? *container_named(options.destination.native()) : container;
     fail(Code::usage, {(is_wanted ? options.reference : options.destination).string()},
          "a {0} file is written like another: give --like a {0} file of the same model, and a DEST "
-         "that ends in {1}",
-         named.name, named.extensions.front());
+         "that ends in {1}{2}",
+         named.name, named.extensions.front(), is_wanted ? "; were DENSE and --like swapped?" : "");
   }
   for (const Finding& finding : own.all()) {
     // Its names are restored later, with the config of DENSE.
@@ -240,9 +240,14 @@ void quantize_self_contained(const QuantizeOptions& options, Findings& findings,
   }
   ModelLoader loader(options.loading());
   const auto dense = load_dense(loader, options.source, nullptr, findings);
+  encode::take_files_beside(*dense);
   const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
   loader.finish(findings);
   if (findings.failed()) return;
+  if (encode::main_set_of(*dense).weights->stem == "adapter_model") {
+    fail(Code::usage, {options.source.string()},
+         "it is an adapter; give its base as DENSE, and this after --adapter");
+  }
 
   encode::SelfContained contents;
   std::optional<Plan> plan =

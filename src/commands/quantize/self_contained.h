@@ -18,6 +18,10 @@ struct SelfContained : Contents {
   std::deque<Constant> constants;
 };
 
+/// Weights that are given by the name of their file still have the tokenizer and the template of
+/// their model's folder. Call it before adapters are applied.
+void take_files_beside(Model& dense);
+
 /// Nothing if the two do not fit each other, which has been reported. The reference gets the config
 /// of `dense`.
 std::optional<Plan> plan_self_contained(const Model& dense, Model& reference,

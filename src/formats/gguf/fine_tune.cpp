@@ -15,7 +15,8 @@ constexpr std::string_view template_key = "tokenizer.chat_template";
 u32 as_key_value(u64 count) { return static_cast<u32>(std::min<u64>(count, UINT32_MAX)); }
 
 void follow_templates(GgufKeys& keys, const SideFiles& files) {
-  const std::map<std::string, std::string> templates = files.chat_templates();
+  std::map<std::string, std::string> templates = files.chat_templates();
+  std::erase_if(templates, [](const auto& entry) { return entry.second.empty(); });
   if (templates.empty()) return;
   // The reference's named templates were written to go with its default one.
   keys.remove_if(
@@ -61,7 +62,7 @@ void follow_special_tokens(GgufKeys& keys, const WeightSet& reference, const Sid
   }
 }
 
-void follow_rope(GgufKeys& keys, const WeightSet& reference, Findings& findings) {
+void follow_config(GgufKeys& keys, const WeightSet& reference, Findings& findings) {
   const Json& config = reference.config.model;
   const Rope rope(config);
   const auto full = [&](std::string_view ending) {
@@ -77,6 +78,9 @@ void follow_rope(GgufKeys& keys, const WeightSet& reference, Findings& findings)
   const Json& original = rope["original_max_position_embeddings"].otherwise(context);
   set_count("context_length", context.count());
   set_number("rope.freq_base", rope["rope_theta"].number());
+  if (keys.has(full("attention.sliding_window")))
+    set_count("attention.sliding_window", config["sliding_window"].count());
+  set_number("final_logit_softcapping", config["final_logit_softcapping"].number());
   if (keys.has(full("rope.freq_base_swa"))) {
     set_number("rope.freq_base_swa", config[rope.key]["sliding_attention"]["rope_theta"]
                                          .otherwise(config["rope_local_base_freq"])
@@ -85,9 +89,9 @@ void follow_rope(GgufKeys& keys, const WeightSet& reference, Findings& findings)
   if (!config.has("rope_scaling") && !config.has("rope_parameters")) return;
 
   const std::string_view type = rope.type();
+  const double stretch = context.number().value_or(1) / original.number().value_or(1);
   if (rope.own.has("long_factor")) {
     set_count("rope.scaling.original_context_length", original.count());
-    const double stretch = context.number().value_or(1) / original.number().value_or(1);
     const double usual =
         stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(original.number().value_or(2)))
                     : 1;
@@ -99,21 +103,34 @@ void follow_rope(GgufKeys& keys, const WeightSet& reference, Findings& findings)
     keys.remove_if([&](std::string_view key) { return key.starts_with(full("rope.scaling.")); });
   // Two of these are in tensors, and a dynamic rope is the plain one within the context length.
   if (is_one_of(type, {"", "default", "mrope", "dynamic", "llama3", "proportional"})) return;
-  // The converter writes `mscale_all_dim` under a key whose meaning varies with the architecture.
+  // The converter writes `mscale_all_dim` whole or as a tenth, depending on the architecture.
+  const ModelKeys::Value* multiplier =
+      reference.keys.find(full("rope.scaling.yarn_log_multiplier"));
+  const auto is_stated = [&](double share) {
+    return multiplier &&
+           multiplier->number ==
+               static_cast<float>(share * rope["mscale_all_dim"].number().value_or(0));
+  };
   if (!is_one_of(type, {"linear", "yarn"}) ||
-      (rope["mscale_all_dim"].is_set() && !keys.has(full("rope.scaling.yarn_log_multiplier")))) {
+      (rope["mscale_all_dim"].is_set() && !is_stated(1) && !is_stated(0.1))) {
     findings.add(Code::like_mismatch, {reference.config.path},
                  "its rope is scaled by {} in a way that the GGUF's keys cannot be made to state",
                  quote(type));
     return;
   }
   keys.set(full("rope.scaling.type"), type);
-  set_number("rope.scaling.factor", rope["factor"].number());
+  set_number("rope.scaling.factor", rope["factor"].number().value_or(stretch));
   if (type != "yarn") return;
   set_count("rope.scaling.original_context_length", original.count());
-  set_number("rope.scaling.yarn_attn_factor", rope["attention_factor"].number());
-  set_number("rope.scaling.yarn_beta_fast", rope["beta_fast"].number());
-  set_number("rope.scaling.yarn_beta_slow", rope["beta_slow"].number());
+  for (const auto& [setting, ending] :
+       {std::pair("attention_factor", "rope.scaling.yarn_attn_factor"),
+        {"beta_fast", "rope.scaling.yarn_beta_fast"},
+        {"beta_slow", "rope.scaling.yarn_beta_slow"}}) {
+    // A config that has no such setting means the default, and so does a file with no such key.
+    const std::string unwanted = rope[setting].number() ? "" : full(ending);
+    keys.remove_if([&](std::string_view key) { return key == unwanted; });
+    set_number(ending, rope[setting].number());
+  }
 }
 
 /// Llama 3 slows the long waves by `factor`, leaves the short ones, and blends those between.
@@ -180,7 +197,7 @@ void follow_fine_tune(GgufKeys& keys, const WeightSet& reference, const SideFile
                       Findings& findings) {
   follow_templates(keys, files);
   follow_special_tokens(keys, reference, files, findings);
-  follow_rope(keys, reference, findings);
+  follow_config(keys, reference, findings);
 }
 
 std::map<std::string, std::vector<float>> rope_factors(const WeightSet& reference,

@@ -15,7 +15,7 @@ namespace unquant::gguf {
 /// The reference's keys, less those about its own origin and files.
 GgufKeys inherited_keys(const WeightSet& reference);
 
-/// Sets the chat templates, the special tokens, the context length and the rope.
+/// Sets the chat templates, the special tokens, the context length, the window and the rope.
 void follow_fine_tune(GgufKeys& keys, const WeightSet& reference, const SideFiles& files,
                       Findings& findings);
 

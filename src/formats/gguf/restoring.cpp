@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -185,9 +186,29 @@ void GgufSettings::compare_sizes(const GgufLayout& layout, std::vector<Finding>&
                                     {"attn_logit_softcapping", "attn_logit_softcapping"},
                                     {"final_logit_softcapping", "final_logit_softcapping"},
                                     {"routed_scaling_factor", "expert_weights_scale"},
+                                    {"n_group", "expert_group_count"},
+                                    {"topk_group", "expert_group_used_count"},
+                                    {"norm_eps", "attention.layer_norm_rms_epsilon"},
                                     {"rms_norm_eps", "attention.layer_norm_rms_epsilon"}}) {
     if (std::ranges::count(layout.uncompared, key) == 0)
       compare(key, config_[key], number(ending), full(ending), found);
+  }
+  if (const auto normalizes = config_["norm_topk_prob"].boolean()) {
+    compare("norm_topk_prob", Json(*normalizes ? 1.0 : 0.0), number("expert_weights_norm"),
+            full("expert_weights_norm"), found);
+  }
+
+  const Rope rope(config_);
+  compare("llama_4_scaling_beta", rope["llama_4_scaling_beta"],
+          number("attention.temperature_scale"), full("attention.temperature_scale"), found);
+  const auto share = rope["partial_rotary_factor"].number();
+  const u64 heads = config_["num_attention_heads"].count().value_or(1);
+  const u64 head_size =
+      config_["head_dim"].count().value_or(config_["hidden_size"].count().value_or(0) / heads);
+  if (share && head_size > 0 && std::ranges::count(layout.uncompared, "head_dim") == 0) {
+    compare("the part of a head that partial_rotary_factor rotates",
+            Json(std::floor(*share * static_cast<double>(head_size))),
+            number("rope.dimension_count"), full("rope.dimension_count"), found);
   }
 }
 
@@ -354,8 +375,12 @@ class GgufModel {
   }
 
   std::vector<Finding> foreign(const std::string& reason) const {
-    return {make_finding(Code::foreign_names, {weights_.shards.front().file->path()},
-                         "{}; --allow foreign-names keeps the stored names and rows", reason)};
+    const char* advice = !tuned_ ? "--allow foreign-names keeps the stored names and rows"
+                         : weights_.keys.architecture == "clip"
+                             ? "it is a vision tower, so give --like the language model's file"
+                             : "llama.cpp's converter can write it";
+    return {make_finding(Code::foreign_names, {weights_.shards.front().file->path()}, "{}; {}",
+                         reason, advice)};
   }
 
   Recognition& found_;

@@ -1,8 +1,9 @@
-# Defines `cuda_runtime`, which provides `cuda::open_runtime`.
+# Defines `cuda_runtime` and `no_cuda_runtime`, which each provide `cuda::open_runtime`.
+no_cuda_runtime = declare_dependency(
+  link_with: static_library('no_runtime', 'no_runtime.cpp', include_directories: source_root),
+)
 if not has_cuda
-  cuda_runtime = declare_dependency(
-    link_with: static_library('runtime', 'no_runtime.cpp', include_directories: source_root),
-  )
+  cuda_runtime = no_cuda_runtime
   subdir_done()
 endif
 

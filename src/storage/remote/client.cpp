@@ -1,8 +1,11 @@
 #include "storage/remote/client.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <thread>
+#include <tuple>
 
 #include "base/text.h"
 #include "base/threads.h"
@@ -44,6 +47,7 @@ class Client::Lease {
  public:
   explicit Lease(Client& client) : client_(client) {
     std::unique_lock lock(client_.mutex_);
+    client_.disown_inherited_connections();
     while (client_.lent_ == most_connections) {
       check_interrupt();
       client_.returned_.wait_for(lock, poll_interval);
@@ -72,6 +76,18 @@ class Client::Lease {
   Client& client_;
   std::unique_ptr<Connection> connection_;
 };
+
+Client::Client(Environment environment, Listeners listeners)
+    : environment_(std::move(environment)), listeners_(std::move(listeners)), process_(getpid()) {}
+
+Client::~Client() { disown_inherited_connections(); }
+
+/// After a fork the parent goes on using them, so the child may not even close them politely.
+void Client::disown_inherited_connections() {
+  if (std::exchange(process_, getpid()) == getpid()) return;
+  for (std::unique_ptr<Connection>& connection : idle_) std::ignore = connection.release();
+  idle_.clear();
+}
 
 Response Client::send(const Request& request, Receiver& receiver) {
   const Subject& subject = request.subject;

@@ -50,8 +50,10 @@ class Client {
   /// Servers limit each connection's rate, and 16 of them fill most links.
   static constexpr size_t most_connections = 16;
 
-  Client(Environment environment, Listeners listeners)
-      : environment_(std::move(environment)), listeners_(std::move(listeners)) {}
+  Client(Environment environment, Listeners listeners);
+  Client(const Client&) = delete;
+  Client& operator=(const Client&) = delete;
+  ~Client();
 
   const Environment& environment() const { return environment_; }
   const Listeners& listeners() const { return listeners_; }
@@ -68,6 +70,7 @@ class Client {
  private:
   class Lease;
 
+  void disown_inherited_connections();
   std::string token();
   bool renew_token(const std::string& refused);
 
@@ -78,6 +81,7 @@ class Client {
   std::condition_variable returned_;
   std::string token_ = environment_.token;
   std::vector<std::unique_ptr<Connection>> idle_;
+  int process_;  // That which opened them.
   size_t lent_ = 0;
   std::chrono::steady_clock::time_point announced_until_;
 };

@@ -163,6 +163,8 @@ class Tensors(WritingTest):
         _, tensors = self.write(self.source(WEIGHTS | {"model.embed_tokens.weight": own}), untied)
         self.assertEqual(tensors["output.weight"], tensors["token_embd.weight"])
 
+        self.assert_refused(self.loose(WEIGHTS), untied, "not-in-dense", naming="lm_head")
+
         gemma = self.reference(keys=keys_of("gemma2"))
         self.assert_refused(
             self.loose(WEIGHTS | {"lm_head.weight": own}), gemma, "like-mismatch", naming="lm_head"
@@ -278,6 +280,33 @@ class Keys(WritingTest):
             source = self.source(files={"tokenizer.json": vocabulary | {"added_tokens": added}})
             self.assert_refused(source, self.reference(), "like-mismatch", naming="1 token")
 
+    def test_damaged_files_of_the_tokenizer(self):
+        pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+        for files in (
+            {"chat_template.jinja": pointer},
+            {"tokenizer_config.json": '{"a": 1,}'},
+            {"tokenizer.json": '{"model": {"vo'},
+        ):
+            self.assert_refused(self.source(files=files), self.reference(), "bad-side-file")
+
+    def test_weights_that_are_named_still_have_the_files_of_their_folder(self):
+        source = self.source(files={"chat_template.jinja": "new"}) / "model.safetensors"
+        self.assertEqual(self.write(source, self.reference())[0]["tokenizer.chat_template"], "new")
+
+    def test_other_settings_are_followed_or_compared(self):
+        window = "llama.attention.sliding_window"
+        self.assertEqual(self.keys({window: 128}, sliding_window=8)[window], 8)
+        for key, value, setting, right, wrong in (
+            ("expert_group_count", 1, "n_group", 1, 2),
+            ("expert_weights_norm", scalar("?", True), "norm_topk_prob", True, False),
+            ("rope.dimension_count", 4, "partial_rotary_factor", 0.5, 1.0),
+        ):
+            reference = self.reference(keys=KEYS | {f"llama.{key}": value})
+            self.write(self.source(**{setting: right}), reference)
+            self.assert_refused(
+                self.source(**{setting: wrong}), reference, "like-mismatch", naming=setting
+            )
+
     def test_the_rope(self):
         def rope_keys(old, **settings):
             keys = self.keys({f"llama.rope.{k}": v for k, v in old.items()}, **settings)
@@ -292,6 +321,11 @@ class Keys(WritingTest):
                 "scaling.factor": 4,
                 "scaling.original_context_length": 64,
             },
+        )
+        old = {"scaling.type": "yarn", "scaling.yarn_beta_fast": scalar("f", 8)}
+        self.assertEqual(
+            rope_keys(old, rope_scaling=yarn | {"factor": None}, max_position_embeddings=128),
+            {"scaling.type": "yarn", "scaling.factor": 2, "scaling.original_context_length": 64},
         )
         linear = {"scaling.type": "linear", "scaling.factor": scalar("f", 2)}
         self.assertEqual(rope_keys(linear, rope_scaling=None), {})
