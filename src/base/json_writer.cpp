@@ -18,7 +18,12 @@ JsonWriter& JsonWriter::key(std::string_view name) {
 
 void JsonWriter::value(std::string_view text) {
   literal("\"");
-  while (!text.empty()) {
+  const auto is_plain = [](char c) { return c >= ' ' && c < 0x7F && c != '"' && c != '\\'; };
+  while (true) {
+    const auto plain = static_cast<size_t>(std::ranges::find_if_not(text, is_plain) - text.begin());
+    text_ += text.substr(0, plain);
+    text.remove_prefix(plain);
+    if (text.empty()) break;
     const auto lead = static_cast<u8>(text[0]);
     const size_t length = lead < 0x80 ? 1 : utf8_length(text);
     const bool c1_control = length == 2 && lead == 0xC2 && static_cast<u8>(text[1]) < 0xA0;

@@ -28,15 +28,17 @@ inline constexpr u64 cached_input_bytes = 4 * GiB;
 /// Decoded output of this size is written while it is still in the second-level cache.
 inline constexpr u64 cpu_chunk_bytes = 256 * KiB;
 
-/// The values that an encoder reads at a time: 2 MiB of BF16, which is worth mapping.
+/// The values that an encoder reads at a time. Copying them out of the page cache makes whole
+/// runs 5 to 25% quicker than mapping them does, and an eighth as many is up to 20% slower.
 inline constexpr u64 ideal_strip_units = MiB;
 
 /// The values of one call of an encoding kernel. With their old and new codes, they stay in the
 /// second-level cache.
 inline constexpr u64 ideal_tile_units = 32 * KiB;
 
-/// Unmapping interrupts every other worker, so with more of them inputs are copied.
-inline constexpr u64 most_mapping_workers = 4;
+/// From this size on, a job gets no more workers than there are CPUs. With 64 on two cores, one of
+/// 1.3 GB took 1.5 to 1.7 times as long as with two.
+inline constexpr u64 least_crowded_bytes = 128 * MiB;
 
 // Reading.
 

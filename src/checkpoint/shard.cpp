@@ -10,7 +10,7 @@ namespace {
 
 // Parsing a header takes several times its size, and few shards are not worth a thread.
 constexpr u64 most_readers = 4;
-constexpr u64 least_shards_per_reader = 8;
+constexpr u64 least_shards_per_reader = 2;
 
 Header read_shard_header(const Input& file, const OpenOptions& options, Findings& findings) {
   const Container& container = container_of(file);

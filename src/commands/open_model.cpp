@@ -22,6 +22,7 @@ constexpr u64 long_run_units = 512;
 class Runs {
  public:
   Runs(const Shape& shape, std::span<const AxisRange> axes) {
+    if (axes.empty()) length_ = element_count(shape);
     u64 pitch = 1;
     for (size_t i = axes.size(); i-- > 0; pitch *= shape[i]) {
       const auto [first, count, step] = axes[i];
@@ -122,7 +123,7 @@ void OpenModel::with_reader(const std::function<void(Reader&)>& use) const {
 
 void OpenModel::read(const OutputTensor& tensor, DType dtype, std::span<const AxisRange> axes,
                      u8* out) const {
-  if (std::ranges::count(axes, 0, &AxisRange::count) > 0) return;
+  if (tensor.units() == 0 || std::ranges::count(axes, 0, &AxisRange::count) > 0) return;
   const ViewList views{{&tensor, {dtype}, tensor.can_be_copied_as(dtype)}};
   const View& view = views.front();
   const u64 width = dtype_width(dtype);
@@ -132,8 +133,9 @@ void OpenModel::read(const OutputTensor& tensor, DType dtype, std::span<const Ax
   prefer_huge_pages(out, bytes);
 
   Workload workload({&views, 1});
-  const bool is_at_hand = workload.source == Medium::memory && workload.largest_matrix[0] == 0;
   const u64 threads = std::clamp<u64>(bytes / least_shared_bytes, 1, resources_.threads);
+  const bool is_at_hand = workload.source == Medium::memory &&
+                          (workload.largest_matrix[0] == 0 || (threads == 1 && runs.count() == 1));
   // With no layout to plan for and no latency to hide, each thread reads a share by itself.
   const auto read_shares = [&] {
     const u64 units = bytes / width;

@@ -29,8 +29,8 @@ class OpenModel {
   const std::vector<Tensor>& tensors() const { return tensors_; }
   Metadata metadata() const;
 
-  /// Puts a part of a tensor at `out`, row by row. There is a range for each axis, and it lies
-  /// within that axis. `dtype` is the tensor's own, or for floats BF16, F16 or F32.
+  /// Puts a part of a tensor at `out`, row by row. There is a range within each axis, or none at
+  /// all for the whole. `dtype` is the tensor's own, or for floats BF16, F16 or F32.
   void read(const OutputTensor& tensor, DType dtype, std::span<const AxisRange> axes,
             u8* out) const;
 

@@ -149,7 +149,6 @@ class Divider {
     budget_.read = share.limits;
     budget_.read.batch_bytes = share.limits.slice_bytes;
     budget_.read.encoder_bytes = encoder_bytes_;
-    budget_.read.may_map = budget_.threads <= most_mapping_workers;
 
     const u64 lane = lane_bytes(share);
     const bool whole = matrices() < lane - lane / 16 * (workload_.sides - 1);
@@ -285,6 +284,10 @@ Workload::Workload(std::span<const ViewList> views, std::span<const ViewList> tw
 }
 
 Budget divide_memory(const Resources& resources, u64 threads, const Workload& workload, bool gpu) {
+  // Workers compute, and other threads wait for storage. More workers than CPUs would only evict
+  // each other's chunks from the cache, and be paused while they hold a file's lock.
+  if (workload.dense_bytes > least_crowded_bytes && !gpu)
+    threads = std::min(threads, available_cpus());
   Budget budget = Divider(resources, threads, workload, gpu).divide();
   budget.read.chunk_rows = resources.chunk_rows;
   return budget;

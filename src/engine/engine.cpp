@@ -178,7 +178,7 @@ void Engine::run(std::span<const JobList> lists, size_t readers, const Consumer&
   };
   TaskQueue queue(lists, budget_.fetch);
   const auto work = [&] {
-    Worker worker{{}, encode::Encoder(budget_.read, policy_), consume};
+    Worker worker{{}, encode::Encoder(policy_), consume};
     while (worker.readers.size() < readers) worker.readers.emplace_back(budget_.read, make_decoder);
     work_through(queue, worker, recover);
   };

@@ -57,8 +57,10 @@ u64 Merger::start(const OutputTensor& tensor, Interval range) {
     block_.columns = std::min(
         {width_ - block_.column, range.size(), update ? limits_.most_units : limits_.ideal_units});
   } else {
-    const u64 ideal =
-        std::max(round_down(limits_.ideal_units / width_, low_rank_rows), low_rank_rows);
+    // Each block reads all of the right factor, so a large one is worth more rows.
+    const u64 ideal = round_down(
+        std::max({limits_.ideal_units / width_, low_rank_rows, update->product->rank / 2}),
+        low_rank_rows);
     const u64 height = update->product->rows;
     block_.rows = std::min({forced > 0 ? forced : std::min(ideal, limits_.most_units / width_),
                             range.size() / width_, height - block_.row % height});

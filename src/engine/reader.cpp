@@ -105,6 +105,21 @@ Anomalies Reader::read(const View& view, Interval units, u8* out, const Batch* b
   }
   Anomalies seen;
   open({.view = view, .begin = units.begin, .end = units.end, .batch = batch});
+  if (view.tensor->segments.size() == 1 && !view.merges()) {
+    const Segment& segment = view.tensor->segments.front();
+    SegmentReader& reader = feeds_.front().reader;
+    while (const std::optional<ViewRange> range = take_opened()) {
+      reader.start(*range, segment, {range->begin, range->end});
+      for (u64 left = range->end - range->begin; left > 0;) {
+        check_interrupt();
+        const auto [placed, anomalies] = reader.place(left, out, dense_row_length(segment.recipe));
+        seen += anomalies;
+        out += placed * dtype_width(view.output.dtype);
+        left -= placed;
+      }
+    }
+    return seen;
+  }
   while (const auto chunk = next()) {
     seen += chunk->anomalies;
     out = std::ranges::copy(chunk->bytes, out).out;

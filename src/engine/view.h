@@ -64,7 +64,6 @@ struct ReadLimits {
   u64 chunk_rows = 0;                       ///< If not 0, overrides those three.
   u64 batch_bytes = 64 * MiB;               ///< For the stored bytes that it reads by itself.
   u64 encoder_bytes = most_encoder_bytes;
-  bool may_map = false;  ///< Whether an encoder looks at cached inputs in place.
 
   /// A good place to cut a view, within one matrix, after at most about `units` of each segment.
   u64 cut(const View& view, u64 begin, u64 units) const;

@@ -54,15 +54,22 @@ HWY_INLINE void add_tile(const float* left, const float* right, u64 rank, Wide s
   }
 }
 
+/// They begin on a tile, which may be before the rectangle.
+struct Columns {
+  u64 begin;
+  u64 end;
+};
+
 /// Adds to `rows` rows of `rect`, from its row `row` on.
 template <u64 rows>
-void add_rows(const LowRank& product, const Rect& rect, u64 row, float* values) {
+void add_rows(const LowRank& product, const Rect& rect, u64 row, Columns columns, float* values) {
   const u64 rank = product.rank;
   const u64 pitch = rect.columns;
-  const u64 end = rect.column + rect.columns;
+  const u64 end = columns.end;
   const float* left = product.left + (rect.row + row) * rank;
   const Wide scale = hn::Set(wide, product.scale);
-  for (u64 tile = round_down(rect.column, tile_columns); tile < end; tile += tile_columns) {
+  for (u64 tile = std::max(columns.begin, round_down(rect.column, tile_columns)); tile < end;
+       tile += tile_columns) {
     const float* right = product.right + panel_index(rank, 0, tile);
     const u64 first = std::max(tile, rect.column);
     const u64 count = std::min(tile + tile_columns, end) - first;
@@ -82,12 +89,19 @@ void add_rows(const LowRank& product, const Rect& rect, u64 row, float* values) 
 
 }  // namespace
 
+/// All rows pass over a few columns of the right factor while those are in the first-level cache.
 void add_low_rank(const LowRank& product, const Rect& rect, float* values) {
-  u64 row = 0;
-  for (; row + tile_rows <= rect.rows; row += tile_rows)
-    add_rows<tile_rows>(product, rect, row, values);
-  for (; row + 4 <= rect.rows; row += 4) add_rows<4>(product, rect, row, values);
-  for (; row < rect.rows; ++row) add_rows<1>(product, rect, row, values);
+  const u64 width =
+      round_up(ceil_div(16 * KiB, std::max<u64>(product.rank, 1) * sizeof(float)), panel_columns);
+  const u64 end = rect.column + rect.columns;
+  for (u64 begin = round_down(rect.column, panel_columns); begin < end; begin += width) {
+    const Columns columns{begin, std::min(begin + width, end)};
+    u64 row = 0;
+    for (; row + tile_rows <= rect.rows; row += tile_rows)
+      add_rows<tile_rows>(product, rect, row, columns, values);
+    for (; row + 4 <= rect.rows; row += 4) add_rows<4>(product, rect, row, columns, values);
+    for (; row < rect.rows; ++row) add_rows<1>(product, rect, row, columns, values);
+  }
 }
 
 }  // namespace unquant::HWY_NAMESPACE

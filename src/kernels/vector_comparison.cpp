@@ -43,6 +43,9 @@ HWY_INLINE double sum_of(Floats values) { return hn::GetLane(hn::SumOfLanes(floa
 /// Whether the squares of values up to `peak` neither overflow F32 nor vanish in it.
 HWY_INLINE bool has_safe_square(float peak) { return peak == 0 || (peak > 1e-15F && peak < 1e15F); }
 
+/// The same of a sum of squares. A NaN or an infinity makes a sum one, and fails this too.
+HWY_INLINE bool is_safe(double squares) { return squares > 1e-28 && squares < 1e30; }
+
 /// The pairs that do not match, with the tolerance stretched by `slack`.
 template <class A, class B>
 u64 count_differing(const Side& a, const Side& b, u64 count, const Tolerance& tolerance,
@@ -70,9 +73,45 @@ struct Sums {
   Floats yy;
 };
 
+/// Equal values still count towards the norms of a tensor that differs elsewhere. Returns the sum
+/// of their squares, or -1 unless all bytes are equal.
+template <class Type>
+double squares_if_equal(const u8* xs, const u8* ys, u64 count) {
+  constexpr u64 width = sizeof(typename Type::Bits);
+  if (count % (2 * step) != 0 || load_unaligned<u64>(xs) != load_unaligned<u64>(ys)) return -1;
+  Floats sums[4]{hn::Zero(floats), hn::Zero(floats), hn::Zero(floats), hn::Zero(floats)};
+  Words differences = hn::Zero(words);
+  for (u64 i = 0; i < count; i += 2 * step) {
+    for (u64 at = i * width; at < (i + 2 * step) * width; at += 4 * lanes)
+      differences =
+          hn::Or(differences, hn::Xor(load_bytes(words, xs + at), load_bytes(words, ys + at)));
+    HWY_UNROLL(4)
+    for (u64 k = 0; k < 4; ++k) {
+      Floats x;
+      if constexpr (std::is_same_v<Type, Bf16>) {
+        // A sum needs no order, so the halves of each word are widened where they lie.
+        const Words pairs = load_bytes(words, xs + (i + k / 2 * step) * width);
+        x = hn::BitCast(floats, k % 2 == 0 ? hn::ShiftLeft<16>(pairs)
+                                           : hn::And(pairs, hn::Set(words, 0xFFFF'0000)));
+      } else {
+        x = load_as_floats<Type>(xs, i + k * lanes);
+      }
+      sums[k] = hn::MulAdd(x, x, sums[k]);
+    }
+  }
+  if (!hn::AllTrue(words, hn::Eq(differences, hn::Zero(words)))) return -1;
+  return sum_of(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
+}
+
 template <class A, class B>
 bool compare_typed(const Side& a, const Side& b, u64 count, const Tolerance& tolerance,
                    Distance& result) {
+  if constexpr (std::is_same_v<A, B>) {
+    if (const double squares = squares_if_equal<A>(a.values, b.values, count); is_safe(squares)) {
+      result = {.squared_a = squares, .squared_b = squares, .product = squares};
+      return true;
+    }
+  }
   const Floats zero = hn::Zero(floats);
   Sums low{zero, zero, zero};
   Sums high = low;
@@ -97,8 +136,6 @@ bool compare_typed(const Side& a, const Side& b, u64 count, const Tolerance& tol
   const double errors = sum_of(hn::Add(low.errors, high.errors));
   const double xx = sum_of(hn::Add(low.xx, high.xx));
   const double yy = sum_of(hn::Add(low.yy, high.yy));
-  // A NaN or an infinity makes a sum one, and fails this too.
-  const auto is_safe = [](double squares) { return squares > 1e-28 && squares < 1e30; };
   if (!is_safe(xx) || !is_safe(yy) || !has_safe_square(largest_error)) return false;
 
   u64 differing = count - static_cast<u64>(hn::GetLane(hn::SumOfLanes(ints, matches)));

@@ -170,7 +170,7 @@ class LocalFile final : public Input {
       for_each_window(stripes, mapped_window, out, [&](const Stripes& window, u8* to) {
         const Mapping mapping(*file, path(), window.offset, window.span());
         gather(mapping.data(), window, to);
-        check_intact(mapping);
+        if (!mapping.intact()) fail_read_ended();
       });
     } else if (method_ == IoMethod::direct || reads_through_gaps(stripes)) {
       for_each_window(stripes, bounce_window, out,
@@ -180,20 +180,6 @@ class LocalFile final : public Input {
         read_at_least(*file, stripes.offset + i * stripes.stride,
                       {out + i * stripes.length, stripes.length}, stripes.length);
       }
-    }
-  }
-
-  std::unique_ptr<Mapping> map(u64 offset, u64 length) const override {
-    const u64 padded = length + mapped_padding;
-    const bool allowed =
-        catches_bus_errors && (method_ == IoMethod::automatic || method_ == IoMethod::mmap);
-    if (!allowed || length < least_mapped || offset + padded > size() || medium() != Medium::memory)
-      return nullptr;
-    const SharedDescriptor file = descriptor(false);
-    try {
-      return std::make_unique<Mapping>(*file, path(), offset, padded);
-    } catch (const Error&) {
-      return nullptr;  // Such as under a limit on address space. Reading needs none.
     }
   }
 
@@ -222,7 +208,6 @@ class LocalFile final : public Input {
   static constexpr u64 cheap_gap = 2 * KiB;
   static constexpr u64 bounce_window = 512 * KiB;  // Stays in the second-level cache.
   static constexpr u64 mapped_window = 2 * MiB;    // Mapped pages count as resident.
-  static constexpr u64 least_mapped = 512 * KiB;   // Unmapping interrupts the other threads.
 
   /// Null if it is to be `direct`, and the file system refuses that.
   SharedDescriptor descriptor(bool direct) const {

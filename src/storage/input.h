@@ -81,18 +81,6 @@ class Input {
 
   std::string read_text(u64 offset, u64 length) const;
 
-  /// How far past its end a mapping may be read.
-  static constexpr u64 mapped_padding = 64;
-
-  /// The bytes where they lie, for a caller that goes through them slowly enough to
-  /// hide the wait for memory. Null if they are better read.
-  virtual std::unique_ptr<Mapping> map(u64 /*offset*/, u64 /*length*/) const { return nullptr; }
-
-  /// Throws `Error` unless all that was seen through the mapping was the file's.
-  void check_intact(const Mapping& mapping) const {
-    if (!mapping.intact()) fail_read_ended();
-  }
-
   virtual Medium medium() const { return Medium::memory; }
 
   /// A hint that these few bytes will be read soon, perhaps in pieces. It may fetch them now.

@@ -244,18 +244,6 @@ Window RangeReader::find(const ByteRange& range) const {
   return batch_ ? batch_->find(range.tensor->file, range.stripes) : Window{};
 }
 
-const u8* RangeReader::peek(const ByteRange& range, bool may_map) {
-  release();
-  if (const Window window = find(range); window.data || !may_map) return window.data;
-  mapped_file_ = range.tensor->file;
-  mapping_ = mapped_file_->map(range.stripes.offset, range.stripes.length);
-  return mapping_ ? mapping_->data() : nullptr;
-}
-
-void RangeReader::release() {
-  if (const auto mapping = std::move(mapping_)) mapped_file_->check_intact(*mapping);
-}
-
 void RangeReader::copy(const ByteRange& range, u8* out) const {
   const Window window = find(range);
   if (!window.data) return range.tensor->file->read(range.stripes, out);

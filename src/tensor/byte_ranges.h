@@ -110,18 +110,9 @@ class RangeReader {
   /// The stripes of `range`, back to back. They are valid until the next call.
   std::span<const u8> read(const ByteRange& range);
 
-  /// One run of bytes where it already lies: in the batch, or if `may_map` in the page cache. Null
-  /// if it is in neither. It is valid until `release`, and `code_padding` more bytes may be read.
-  const u8* peek(const ByteRange& range, bool may_map);
-
-  /// Ends a `peek`. Throws `Error` if the mapping did not show the file's real bytes throughout.
-  void release();
-
  private:
   const Batch* batch_ = nullptr;
   Buffer scratch_;
-  const Input* mapped_file_ = nullptr;
-  std::unique_ptr<Mapping> mapping_;
 };
 
 }  // namespace unquant

@@ -98,7 +98,7 @@ def merges(bench: Bench) -> Iterator[Row]:
         ("Block FP8, rank 16", checkpoints.FP8, 16, False),
         ("NF4, rank 16", checkpoints.NF4, 16, False),
         ("BF16, rank 16, DoRA", checkpoints.BF16, 16, True),
-        ("BF16, rank 64", checkpoints.BF16, 64, False),
+        ("BF16, rank 128", checkpoints.BF16, 128, False),
     ):
         with merge_job(bench, stored_as, rank, dora) as job:
             ours, floor = interleave(bench.rounds, partial(merge, job), job.copy)

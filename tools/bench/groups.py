@@ -13,7 +13,18 @@ from typing import Any
 import checkpoints
 import list_shapes
 import workloads
-from harness import BUILD, Bench, Job, Run, Runs, interleave, remove, steady_memory, time_process
+from harness import (
+    BUILD,
+    Bench,
+    Job,
+    Run,
+    Runs,
+    interleave,
+    remove,
+    shards_in,
+    steady_memory,
+    time_process,
+)
 from peer_process import start_peer
 from workloads import CAST, FP8, GPTQ, INT4, MXFP4, NF4, NVFP4, PACKED, PACKED_70B, Workload
 
@@ -50,7 +61,7 @@ def peer_row(job: Job, peer: str, ours: Runs, theirs: Runs) -> Row:
 
 
 def beside_floor(job: Job, rounds: int, threads: int = 2, one_file: bool = False) -> Row:
-    convert, copy = partial(job.convert, threads, one_file), partial(job.copy, threads)
+    convert, copy = partial(job.convert, threads, one_file), partial(job.copy, min(threads, 2))
     return floor_row(job, *interleave(rounds, convert, copy))
 
 
@@ -86,6 +97,7 @@ def variants(bench: Bench) -> Iterator[Row]:
     cases: list[tuple[Workload, dict[str, Any]]] = [
         (replace(FP8, title="To BF16, 2 threads"), {}),
         (replace(FP8, title="To BF16, 1 thread"), {"threads": 1}),
+        (replace(FP8, title="To BF16, `--threads 64`"), {"threads": 64}),
         (replace(FP8, title="To BF16, one output file"), {"one_file": True}),
         (replace(FP8, title="To FP16", dtype="fp16"), {}),
         (replace(FP8, title="To FP32", dtype="fp32"), {}),
@@ -179,6 +191,26 @@ def deep(bench: Bench) -> Iterator[Row]:
                     "Peak MiB": runs.peak_mib,
                     "runs": {"unquant": runs.times},
                 }
+
+
+def equal(bench: Bench) -> Iterator[Row]:
+    """`diff` of two equal checkpoints, beside reading both, on tmpfs"""
+    with bench.job(replace(CAST, title="BF16", dtype="bf16")) as job:
+        job.convert()
+        inputs = ("--inputs", *shards_in(job.source), *shards_in(job.output))
+        nothing = ("--folder", job.output.with_name("floor"), "--sizes", 4096, 4096)
+
+        def read_both() -> Run:
+            remove(job.output.with_name("floor"))
+            return time_process(BUILD / "tools/bench/copy-floor", *inputs, *nothing)
+
+        ours, floor = interleave(bench.rounds, job.diff, read_both)
+        yield {
+            "Checkpoint": job.workload.title,
+            "GB/s of each side": job.gigabytes / ours.seconds,
+            "× reading both": ours.seconds / floor.seconds,
+            "runs": {"unquant": ours.times, "floor": floor.times},
+        }
 
 
 def non_finite(bench: Bench) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -130,7 +130,11 @@ class Bench:
 
     @contextmanager
     def job(
-        self, workload: Workload, on_disk: bool = False, holes: Sequence[str] = ()
+        self,
+        workload: Workload,
+        on_disk: bool = False,
+        holes: Sequence[str] = (),
+        steady: bool = True,
     ) -> Iterator["Job"]:
         workload = workload.scaled(self.scale)
         folder = (self.disk if on_disk else self.tmpfs) / "job"
@@ -138,7 +142,7 @@ class Bench:
         try:
             job = Job(self, workload, folder / "source", folder / "output", on_disk)
             write_checkpoint(job.source, workload.stored_as, workload.shards(), holes)
-            with steady_memory():
+            with steady_memory() if steady else nullcontext():
                 yield job
         finally:
             remove(folder)

@@ -30,7 +30,14 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
     group.__name__: group
     for group in (
         *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
-        *(groups.variants, groups.experts, groups.memory, groups.headers, groups.deep),
+        *(
+            groups.variants,
+            groups.experts,
+            groups.memory,
+            groups.headers,
+            groups.deep,
+            groups.equal,
+        ),
         *(integers.integers, gguf_blocks.gguf, adapters.merges, adapters.peft),
         *(quantizing.quantize, quantizing.schemes, quantizing.quantizers, gguf_writing.to_gguf),
         *(training.training, training.ranks, module.module),

@@ -92,7 +92,8 @@ def module(bench: Bench) -> Iterator[Row]:
             for count, rows in ((300, 512), (3000, 32))
         ]
         for sized in sizes[: 1 if workload is workloads.MXFP4 else None]:
-            with bench.job(sized) as job:
+            # Steadying breaks up the huge pages into which large arrays are read.
+            with bench.job(sized, steady=False) as job:
                 names = unquant.open(job.source).keys()
                 openers = (
                     partial(open_with_unquant, job.source),

@@ -108,13 +108,15 @@ char* unquant_open(const std::stop_source* stop, const char* source, const char*
   return unquant::cli::report_of(*findings, *model);
 }
 
-/// `axes` has three numbers for each axis, as `AxisRange` does. Returns null if it succeeds.
+/// `axes` has three numbers for each axis, as `AxisRange` does, or is null for the whole. Returns
+/// null if it succeeds.
 char* unquant_read(const std::stop_source* stop, const OpenModel* model, u64 tensor,
                    const char* dtype, const unquant::AxisRange* axes, unquant::u8* out) {
   unquant::Findings findings;
   unquant::cli::call(findings, stop, [&] {
     const unquant::OutputTensor& values = *model->tensors().at(tensor).values;
-    model->read(values, unquant::dtype_from_name(dtype).value(), {axes, values.shape.size()}, out);
+    model->read(values, unquant::dtype_from_name(dtype).value(),
+                {axes, axes ? values.shape.size() : 0}, out);
   });
   return findings.failed() ? unquant::cli::report_of(findings, nullptr) : nullptr;
 }

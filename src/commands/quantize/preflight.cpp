@@ -81,7 +81,7 @@ UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& poli
   batch.load();
   visit.values = &batch;
 
-  Encoder encoder(limits, policy);
+  Encoder encoder(policy);
   encoder.load(visit, encoder.spare);
   UpdateSample whole;
   whole.add(encoder.sample(visit, encoder.spare),

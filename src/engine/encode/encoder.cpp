@@ -41,11 +41,8 @@ GlobalScales Settled::global_scales(u64 index) const {
   return {before, new_globals.empty() ? before : new_globals[new_globals.size() == 1 ? 0 : index]};
 }
 
-Encoder::Encoder(const ReadLimits& limits, const Policy& policy)
-    : kernels_(kernels_for(simd_name())),
-      policy_(policy),
-      may_map_(limits.may_map),
-      gatherer_(limits.may_map, policy) {}
+Encoder::Encoder(const Policy& policy)
+    : kernels_(kernels_for(simd_name())), policy_(policy), gatherer_(policy) {}
 
 void Encoder::load(const Visit& visit, PieceBytes& bytes) {
   const Recipe& recipe = visit.weight.recipe();
@@ -59,12 +56,13 @@ void Encoder::load(const Visit& visit, PieceBytes& bytes) {
   const ByteRange codes = tensor_bytes(recipe.codes(), piece.codes);
   u8* own = bytes.codes.reserve(piece.codes.size() + code_padding);
   if (!visit.weight.has_reference) return;
-  bytes.old_codes = !recipe.transposed && is_made_anew(recipe, piece)
-                        ? reference_.peek(codes, may_map_)
-                        : nullptr;
+  const bool stays_apart = !recipe.transposed && is_made_anew(recipe, piece);
+  bytes.old_codes = stays_apart ? reference_.find(codes).data : nullptr;
   if (bytes.old_codes) return;
-  reference_.copy(codes, own);
-  bytes.old_codes = own;
+  // Old codes that lie apart from the new ones need not be set aside tile by tile.
+  u8* old = stays_apart ? old_piece_.reserve(piece.codes.size() + code_padding) : own;
+  reference_.copy(codes, old);
+  bytes.old_codes = old;
 }
 
 void Encoder::for_each_tile(const Visit& visit, PieceBytes& bytes, const auto& action) {
@@ -90,8 +88,6 @@ void Encoder::for_each_tile(const Visit& visit, PieceBytes& bytes, const auto& a
                        transposed);
     action(rect, for_reading(transposed));
   }
-  gatherer_.release();
-  reference_.release();
 }
 
 u64 Encoder::offset_of(const Rect& rect) const {
@@ -187,8 +183,14 @@ bool Encoder::has_shrunk_group(const Tile& tile) {
   peaks_.assign(cells_.size(), 0);
   kernels_.survey(tile, {peaks_.data()});
   const float limit = shrunk_limit(tile.alphabet);
-  for (u64 cell = 0; cell < peaks_.size(); ++cell) {
-    if (!(float_of(peaks_[cell]) < limit * std::abs(tile.scales[cell]))) continue;
+  const auto is_low = [&](u64 cell) {
+    return float_of(peaks_[cell]) < limit * std::abs(tile.scales[cell]);
+  };
+  u32 lows = 0;
+  for (u64 cell = 0; cell < peaks_.size(); ++cell) lows += is_low(cell) ? 1 : 0;
+  for (u64 cell = 0; lows > 0; ++cell) {
+    if (!is_low(cell)) continue;
+    --lows;
     Tile group = with_byte_codes(tile);
     const u64 row = cell / cells_.columns * tile.block_rows;
     const u64 column = cell % cells_.columns * tile.block_columns;

@@ -64,10 +64,10 @@ struct PieceBytes {
 
 class Encoder {
  public:
-  Encoder(const ReadLimits& limits, const Policy& policy);
+  explicit Encoder(const Policy& policy);
 
   /// Reads the reference's bytes of the strip's piece. If the strip is the whole piece, its old
-  /// codes may stay where they are, until the next of the three calls below has ended.
+  /// codes may stay in their batch, or in this encoder until its next `load`.
   void load(const Visit& visit, PieceBytes& bytes);
 
   /// `bytes` are looked at only if `survey` has room for old peaks, and the mode needs those.
@@ -117,7 +117,6 @@ class Encoder {
 
   const Kernels& kernels_;
   const Policy& policy_;
-  bool may_map_;
   Gatherer gatherer_;
   BlockEncoder blocks_;
   RangeReader reference_;
@@ -127,6 +126,7 @@ class Encoder {
   const Visit* visit_ = nullptr;
   PieceBytes* bytes_ = nullptr;
   GlobalScales global_;
+  Buffer old_piece_;
 
   // Of the tile.
   Rect cells_;

@@ -189,8 +189,7 @@ Rows<const u8> Gatherer::gather(const Encoding& weight, const Area& area, Reader
     const Interval dense = span.dense();
     if (span.units.size() == area.rect.size() && span.is_contiguous() &&
         is_one_stored_run(span.view)) {
-      // A transposed weight is not gone through in order, and is quicker to copy than to map.
-      values = stored_.peek(stored_bytes_of(span), may_map_ && !weight.recipe().transposed);
+      values = stored_.find(stored_bytes_of(span)).data;
       if (values) return;
     }
     values = values_.reserve(area.rect.size() * width + code_padding);

@@ -22,20 +22,16 @@ void add_value_extents(const Encoding& weight, const Area& area, std::vector<Ext
 /// For one thread.
 class Gatherer {
  public:
-  Gatherer(bool may_map, const Policy& policy) : may_map_(may_map), policy_(policy) {}
+  explicit Gatherer(const Policy& policy) : policy_(policy) {}
 
-  /// The values, which are valid until `release`. Throws `Error` if a finite one overflows the
+  /// The values, which are valid until the next call. Throws `Error` if a finite one overflows the
   /// weight's `dtype`, or lies under a scale of zero that is not allowed.
   Rows<const u8> gather(const Encoding& weight, const Area& area, Reader& reader,
                         const Batch* batch);
 
-  /// Throws `Error` if the values were seen through a mapping, and were not all the file's.
-  void release() { stored_.release(); }
-
   u64 zero_scales = 0;  ///< Those that it has met, for its owner to reset.
 
  private:
-  bool may_map_;
   const Policy& policy_;
   RangeReader stored_;
   Buffer values_;

@@ -144,7 +144,7 @@ struct Work {
 };
 
 /// A pass over the strips of a weight. Its first side is the new values, and its second the
-/// reference. What is in the page cache and read in order needs no batch, since a worker maps it or
+/// reference. What is in the page cache and read in order needs no batch, since a worker
 /// reads it straight to where it is needed.
 class StripJob : public Job {
  public:

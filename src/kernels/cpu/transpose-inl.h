@@ -30,26 +30,25 @@ constexpr u64 tile_columns = 128;
 /// Transposes as many columns as fit in 16 bytes, and as many rows as the widest vector has lanes.
 /// Interleaving row i with row i + n/2, log2(n) times over, transposes each n-by-n square.
 template <class T>
-HWY_INLINE void transpose_block(const T* tile, T* out, u64 pitch) {
+HWY_INLINE void transpose_block(const T* tile, u64 tile_pitch, T* out, u64 pitch) {
   constexpr hn::ScalableTag<T> full;
   constexpr u64 n = 16 / sizeof(T);
 
   hn::Vec<decltype(full)> rows[n];
-  HWY_UNROLL(8)
-  for (u64 i = 0; i < n; ++i)
-    rows[i] = load_pieces(full, tile + i * tile_columns, n * tile_columns);
-  HWY_UNROLL(3)
+  HWY_UNROLL(16)
+  for (u64 i = 0; i < n; ++i) rows[i] = load_pieces(full, tile + i * tile_pitch, n * tile_pitch);
+  HWY_UNROLL(4)
   for (u64 round = 1; round < n; round *= 2) {
     hn::Vec<decltype(full)> mixed[n];
-    HWY_UNROLL(4)
+    HWY_UNROLL(8)
     for (u64 i = 0; i < n / 2; ++i) {
       mixed[2 * i] = hn::InterleaveLower(full, rows[i], rows[i + n / 2]);
       mixed[2 * i + 1] = hn::InterleaveUpper(full, rows[i], rows[i + n / 2]);
     }
-    HWY_UNROLL(8)
+    HWY_UNROLL(16)
     for (u64 i = 0; i < n; ++i) rows[i] = mixed[i];
   }
-  HWY_UNROLL(8)
+  HWY_UNROLL(16)
   for (u64 i = 0; i < n; ++i) hn::StoreU(rows[i], full, out + i * pitch);
 }
 
@@ -72,9 +71,9 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
     for (u64 r = 0; r < whole_rows; r += block_rows) {
       const T* block = tile + r * tile_columns + c;
       if (staged) {
-        transpose_block(block, lines + r, tile_rows);
+        transpose_block(block, tile_columns, lines + r, tile_rows);
       } else {
-        transpose_block(block, out + c * pitch + r, pitch);
+        transpose_block(block, tile_columns, out + c * pitch + r, pitch);
       }
     }
     for (u64 i = 0; staged && i < block_columns; ++i)
@@ -130,12 +129,74 @@ bool decode_strip(Kernel<Out> kernel, const Slice& slice, const Rect& strip,
   return finite;
 }
 
+/// Whether the transposed codes would be a slice that a kernel decodes in one pass.
+inline bool can_turn_codes(const Slice& slice, const Rect& rect) {
+  return slice.coding.bits == 8 && slice.coding.packing == Packing::stream && !slice.zeros &&
+         !slice.biases && !slice.column_groups && !slice.column_factors && !slice.row_divisors &&
+         (slice.block_rows | slice.row_phase | rect.row | rect.rows) % tile_rows == 0 &&
+         rect.columns % 16 == 0;
+}
+
+/// Byte codes are transposed before they are decoded. That moves half the bytes, and the kernel
+/// then writes long runs of each output row.
+template <class Out>
+bool decode_turned(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  constexpr u64 run = 1024;
+  constexpr u64 turned_pitch = run + cache_line;  // So that rows do not share cache sets.
+  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<u8>());
+  thread_local Buffer scratch;
+  u8* codes = scratch.reserve(tile_columns * turned_pitch);
+  HWY_ALIGN u8 tile[tile_rows * tile_columns];
+  float scales[tile_columns * (run / tile_rows)];
+  bool finite = true;
+  for (u64 c = 0; c < rect.columns; c += tile_columns) {
+    const u64 columns = std::min(tile_columns, rect.columns - c);
+    for (u64 r = 0; r < rect.rows; r += run) {
+      const u64 rows = std::min(run, rect.rows - r);
+      const u8* from = slice.codes + (rect.row + r) * slice.pitch + rect.column + c;
+      for (u64 top = 0; top < rows; top += tile_rows) {
+        // Stored rows often share a cache set too, so each is read only once.
+        for (u64 i = 0; i < tile_rows; ++i) {
+          const u8* row = from + (top + i) * slice.pitch;
+          prefetch(row + rows_ahead * slice.pitch, columns);
+          for (u64 at = 0; at < columns; at += 16)
+            std::memcpy(tile + i * tile_columns + at, row + at, 16);
+        }
+        for (u64 at = 0; at < columns; at += 16) {
+          for (u64 i = 0; i < tile_rows; i += block_rows)
+            transpose_block(tile + i * tile_columns + at, tile_columns,
+                            codes + at * turned_pitch + top + i, turned_pitch);
+        }
+      }
+
+      const u64 first_row = rect.row + r + slice.row_phase;
+      const u64 first_column = rect.column + c + slice.column_phase;
+      Slice turned = unscaled(slice.coding, codes, turned_pitch, slice.table);
+      turned.scales = scales;
+      turned.block_rows = slice.block_columns;
+      turned.block_columns = slice.block_rows;
+      turned.row_phase = first_column % slice.block_columns;
+      turned.column_phase = first_row % slice.block_rows;
+      turned.grid_pitch = ceil_div(turned.column_phase + rows, slice.block_rows);
+      const float* cells = slice.scales + first_row / slice.block_rows * slice.grid_pitch +
+                           first_column / slice.block_columns;
+      for (u64 i = 0; i < ceil_div(turned.row_phase + columns, slice.block_columns); ++i) {
+        for (u64 j = 0; j < turned.grid_pitch; ++j)
+          scales[i * turned.grid_pitch + j] = cells[j * slice.grid_pitch + i];
+      }
+      finite &= kernel_for<Out>(turned)(turned, {0, 0, columns, rows}, out + c * pitch + r, pitch);
+    }
+  }
+  return finite;
+}
+
 template <class Out>
 bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out, u64 pitch) {
   Slice slice = given;
   if (!slice.scales) slice.scales = unscaled({}, nullptr, 0, nullptr).scales;
   const Kernel<Out> kernel = kernel_for<Out>(slice);
   if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, pitch);
+  if (can_turn_codes(slice, rect)) return decode_turned<Out>(slice, rect, out, pitch);
 
   // A panel holds every row of words, so it pays only if most of those rows are wanted.
   const bool panels =

@@ -42,8 +42,53 @@ HWY_INLINE u32 largest_lane(Ints bits) {
   return static_cast<u32>(hn::GetLane(hn::MaxOfLanes(ints, bits)));
 }
 
+/// The magnitudes of 16-bit floats are in the order of their bits, so they need not be widened.
+constexpr hn::Repartition<i16, FloatTag> value_bits;
+using ValueBits = hn::Vec<decltype(value_bits)>;
+constexpr u64 narrow_lanes = hn::MaxLanes(value_bits);
+
+HWY_INLINE ValueBits narrow_magnitudes(const u8* values, u64 column) {
+  return hn::And(unquant::HWY_NAMESPACE::load_bytes(value_bits, values + 2 * column),
+                 hn::Set(value_bits, 0x7FFF));
+}
+
+/// For groups of 2 * `vectors` values: a word for each group, with its peak in one of the halves.
+/// Each level joins neighbouring words, so no group needs a reduction across lanes of its own.
+template <u64 vectors>
+HWY_INLINE Ints folded_peaks(const u8* values) {
+  if constexpr (vectors == 1) {
+    return hn::BitCast(ints, narrow_magnitudes(values, 0));
+  } else {
+    const Ints low = folded_peaks<vectors / 2>(values);
+    const Ints high = folded_peaks<vectors / 2>(values + vectors * narrow_lanes);
+    return hn::BitCast(ints, hn::Max(hn::BitCast(value_bits, hn::ConcatEven(ints, high, low)),
+                                     hn::BitCast(value_bits, hn::ConcatOdd(ints, high, low))));
+  }
+}
+
+/// The bits in F32 of the larger half of each word.
+template <class Type>
+HWY_INLINE Ints widened_peaks(Ints pairs) {
+  const Ints larger = hn::Max(hn::And(pairs, splat(0xFFFF)), hn::ShiftRight<16>(pairs));
+  if constexpr (std::is_same_v<Type, Bf16>) return hn::ShiftLeft<16>(larger);
+  return as_ints(hn::PromoteTo(floats, hn::BitCast(halves, hn::DemoteTo(narrow_ints, larger))));
+}
+
+/// Takes a row's first groups, a vector of them at a time. Returns how many columns they have.
+template <class Type, u64 length>
+u64 find_short_peaks(const u8* values, u64 columns, u32* peaks) {
+  u64 column = 0;
+  for (; column + lanes * length <= columns; column += lanes * length, peaks += lanes) {
+    prefetch_values(values + 2 * column, 2 * lanes * length);
+    const Ints found = widened_peaks<Type>(folded_peaks<length / 2>(values + 2 * column));
+    store_words(hn::Max(load_words(peaks), found), peaks);
+  }
+  return column;
+}
+
 template <class Type>
 void find_peaks(const Tile& tile, const Surveys& surveys) {
+  constexpr bool is_narrow = !std::is_same_v<Type, F32>;
   const auto on_run = [&](const Run& run, u64 cell) {
     plain::survey_run(tile, run, cell, surveys);
   };
@@ -58,8 +103,26 @@ void find_peaks(const Tile& tile, const Surveys& surveys) {
       for_each_lane_group(tile, row, tile.scales, on_vector, on_run);
       continue;
     }
+    u64 done = 0;
+    if (is_narrow && tile.column_phase == 0 &&
+        (tile.block_columns == 16 || tile.block_columns == 32)) {
+      done = (tile.block_columns == 16
+                  ? find_short_peaks<Type, 16>
+                  : find_short_peaks<Type, 32>)(values, tile.columns,
+                                                surveys.peaks + tile.first_cell_of(row));
+    }
+    if (done == tile.columns) continue;
     for_each_run(tile, row, [&](Run run, u64 cell) HWY_ATTR {
+      if (run.begin < done) return;
       Ints peak = splat(surveys.peaks[cell]);
+      if (is_narrow && run.begin + narrow_lanes <= run.end) {
+        ValueBits narrow = hn::Zero(value_bits);
+        for (; run.begin + narrow_lanes <= run.end; run.begin += narrow_lanes) {
+          prefetch_values(values + 2 * run.begin, 2 * narrow_lanes);
+          narrow = hn::Max(narrow, narrow_magnitudes(values, run.begin));
+        }
+        peak = hn::Max(peak, widened_peaks<Type>(hn::BitCast(ints, narrow)));
+      }
       for (; run.begin + lanes <= run.end; run.begin += lanes)
         peak = hn::Max(peak, magnitudes(load_values<Type>(values, run.begin)));
       surveys.peaks[cell] = largest_lane(peak);

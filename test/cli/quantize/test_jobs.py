@@ -134,7 +134,7 @@ class Jobs(QuantizeTest):
                 self.unquant("quantize", dense, dest, *flags, env=env)
                 self.assertTrue(visible(contents(dest)) == expected)
 
-    def test_mapped_inputs_and_shards_made_at_once_change_no_byte(self):
+    def test_large_inputs_and_shards_made_at_once_change_no_byte(self):
         dense, reference = map(self.folder, large_model(3 * 1024))
         plain = ("--max-shard-size=4MiB", "--io=read", "--threads=1")
         expected = contents(self.quantize(dense, reference, *plain)[0])

@@ -1,4 +1,5 @@
 // A file that shrinks while it is mapped.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -20,44 +21,34 @@ struct ScratchFile {
   ScratchFile& operator=(const ScratchFile&) = delete;
   ~ScratchFile() { unlink(path.c_str()); }
 
-  std::unique_ptr<Input> open(IoMethod method) const {
+  Descriptor open() const {
     Mapping::catch_bus_errors();
-    return open_input(path, find_file(path), method);
+    return Descriptor::open(path, O_RDONLY);
   }
 };
 
-TEST_CASE("what a mapped file loses reads as zeros, and is then reported") {
+TEST_CASE("what a mapped file loses reads as zeros, and is then known") {
   const ScratchFile file;
-  const auto input = file.open(IoMethod::automatic);
-  const auto kept = input->map(1, MiB / 2);
-  const auto lost = input->map(MiB + 1, MiB / 2);
-  REQUIRE(kept);
-  REQUIRE(lost);
-  CHECK(lost->data()[100] == 'x');
-  CHECK_NOTHROW(input->check_intact(*lost));
+  const Mapping kept(file.open(), file.path, 1, MiB / 2);
+  const Mapping lost(file.open(), file.path, MiB + 1, MiB / 2);
+  CHECK(lost.data()[100] == 'x');
+  CHECK(lost.intact());
 
   std::filesystem::resize_file(file.path, MiB);
-  CHECK(lost->data()[MiB / 4] == 0);
-  CHECK_THROWS_AS(input->check_intact(*lost), Error);
-  CHECK(kept->data()[MiB / 4] == 'x');
-  CHECK(kept->intact());
+  CHECK(lost.data()[MiB / 4] == 0);
+  CHECK(!lost.intact());
+  CHECK(kept.data()[MiB / 4] == 'x');
+  CHECK(kept.intact());
 }
 
-TEST_CASE("a file that shrinks between opening and mapping is reported too") {
+TEST_CASE("a file that shrinks between two mapped reads is reported") {
   const ScratchFile file;
-  const auto input = file.open(IoMethod::automatic);
-  REQUIRE(input->map(0, MiB));
+  Mapping::catch_bus_errors();
+  const auto input = open_input(file.path, find_file(file.path), IoMethod::mmap);
+  REQUIRE(input->read_text(0, MiB) == std::string(MiB, 'x'));
 
   std::filesystem::resize_file(file.path, MiB / 2);
-  const auto lost = input->map(0, MiB);
-  REQUIRE(lost);
-  CHECK_THROWS_AS(input->check_intact(*lost), Error);
-}
-
-TEST_CASE("nothing is mapped under --io read, or where the padding would pass the end") {
-  const ScratchFile file;
-  CHECK(!file.open(IoMethod::read)->map(0, MiB));
-  CHECK(!file.open(IoMethod::automatic)->map(MiB, MiB));
+  CHECK_THROWS_AS(input->read_text(0, MiB), Error);
 }
 
 }  // namespace

@@ -132,7 +132,7 @@ class Model(Generic[Array]):
     def get_tensor(self, name: str, dtype: object = None) -> Array:
         """A whole tensor. `dtype` rounds floats to that type, straight from their stored codes."""
         entry = self._entry(name)
-        return self._read(entry, [range(size) for size in entry.shape], entry.shape, dtype)
+        return self._read(entry, None, entry.shape, dtype)
 
     def get_slice(self, name: str, dtype: object = None) -> Slice[Array]:
         """A tensor that is read only as far as it is indexed."""
@@ -182,21 +182,22 @@ class Model(Generic[Array]):
         # numpy has no BF16, and F32 holds every value of it.
         return "F32" if entry.dtype == "BF16" and not self._is_torch else entry.dtype
 
-    def _read(self, entry: _Entry, axes: list[range], shape: Sequence[int], dtype: object) -> Array:
+    def _read(
+        self, entry: _Entry, axes: bytes | None, shape: Sequence[int], dtype: object
+    ) -> Array:
         handle, type_name = self._handle, self._type_of(entry, dtype)
         if handle is None:
             raise usage_error("the model has been closed")
         array, address = _allocate(self._is_torch, type_name, shape)
-        numbers = [n for axis in axes for n in (axis.start, len(axis), axis.step)]
-        packed = struct.pack(f"{len(numbers)}Q", *numbers)
-
-        def read(stop: int | None, _kept_alive: object = array) -> int | None:
-            return library().unquant_read(
-                stop, handle.address, entry.number, type_name.encode(), packed, address
-            )
-
-        is_quick = not entry.is_slow and math.prod(shape) < _QUICK_VALUES
-        if failure := read(None) if is_quick else call_patiently(read):
+        read, arguments = (
+            library().unquant_read,
+            (handle.address, entry.number, type_name.encode(), axes, address),
+        )
+        if entry.is_slow or math.prod(shape) >= _QUICK_VALUES:
+            failure = call_patiently(lambda stop: read(stop, *arguments), keep=(array, handle))
+        else:
+            failure = read(None, *arguments)
+        if failure:
             raise Error(take_report(failure)["findings"])
         return array
 
@@ -241,7 +242,10 @@ class Slice(Generic[Array]):
         try:
             for size, item in zip(sizes, items, strict=True):
                 if isinstance(item, slice):
-                    axes.append(range(size)[item])
+                    axis = range(size)[item]
+                    axes.append(
+                        axis if axis.step <= size else range(axis.start, axis.start + len(axis))
+                    )
                     shape.append(len(axes[-1]))
                 else:
                     first = range(size)[operator.index(item)]
@@ -250,7 +254,9 @@ class Slice(Generic[Array]):
                 raise ValueError
         except (IndexError, TypeError, ValueError):
             raise usage_error(f"{index!r} is no index into a tensor of the shape {sizes}") from None
-        return self._model._read(self._entry, axes, shape, self._dtype)
+        numbers = [n for axis in axes for n in (axis.start, len(axis), axis.step)]
+        packed = struct.pack(f"{len(numbers)}q", *numbers)
+        return self._model._read(self._entry, packed, shape, self._dtype)
 
 
 @overload

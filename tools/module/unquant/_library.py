@@ -93,8 +93,8 @@ def take_report(address: int) -> dict[str, Any]:
     return report
 
 
-def call_patiently(call: Callable[[int | None], int | None]) -> int | None:
-    """Runs `call(stop)` so that Ctrl-C ends it.
+def call_patiently(call: Callable[[int | None], int | None], keep: object = None) -> int | None:
+    """Runs `call(stop)` so that Ctrl-C ends it. `keep` is what the call uses by its address.
 
     Python handles a signal only on the main thread, and only between calls. So the main thread
     hands the call to another one, and waits where it can be interrupted.
@@ -103,17 +103,17 @@ def call_patiently(call: Callable[[int | None], int | None]) -> int | None:
         return call(None)
     stop, results, done = library().unquant_new_stop(), [], threading.Event()
 
-    def work() -> None:
+    def work(_kept: object) -> None:
         try:
             results.append(call(stop))
         finally:
             done.set()
 
     try:
-        threading.Thread(target=work, name="unquant").start()
+        threading.Thread(target=work, args=(keep,), name="unquant").start()
         done.wait()
     except BaseException:
-        # The thread keeps `call` alive, and so all that it writes to, until it has stopped.
+        # The thread keeps `call` and `keep` alive until it has stopped.
         library().unquant_request_stop(stop)
         raise
     library().unquant_free_stop(stop)
