@@ -185,7 +185,7 @@ bool is_training_record(std::string_view given, bool is_folder) {
                            {"global_step", "checkpoint-", "optimizer_", "pytorch_model_fsdp_"});
   }
   return is_one_of(name, {"trainer_state.json", "trainer_log.jsonl", "log.txt", "fsdp_config.json",
-                          "latest"}) ||
+                          "latest", "recipe.yaml"}) ||
          contains(name, ".log.") || ends_with_any(name, {".log", ".out", ".err"}) ||
          starts_with_any(name, {"random_states", "events.out.tfevents", "wandb-", "zero_to_"});
 }

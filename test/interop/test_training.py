@@ -1,10 +1,5 @@
 """What PyTorch, accelerate, Lightning and DeepSpeed save becomes a model that loads."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import lightning
 import pytest
@@ -12,7 +7,7 @@ import torch
 import transformers
 from architectures import build, save_release, tiny_config
 from checks import assert_same_bits, load_cleanly, read_tensors
-from program import convert, run
+from program import convert, run, run_on_two_ranks
 from safetensors.torch import load_file
 from skeletons import MOST_VALUES, buildable_settings, on_meta_device, sample, value_count
 from test_schemas import GENERATIVE
@@ -38,17 +33,7 @@ def assert_loads_as(folder, expected):
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
     save_base(root / "base", vocab_size=67, tie_word_embeddings=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).with_name("two_ranks.py"), root]
-    ranks = [subprocess.Popen(command, env=shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    try:
-        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_on_two_ranks("two_ranks.py", root)
     return root
 
 

@@ -45,6 +45,9 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
     )
 }
 
+# The tables of docs/performance.md. The others are only in its data file.
+SHOWN = ("floor", "peers", "variants", "merges", "quantize", "schemes", "to_gguf", "module")
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -61,7 +64,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder in memory, with 4 GB free")
     add("--disk", type=Path, default=WORK, help="a folder on the disk to measure")
     add("--report", action="store_true", help="measure nothing; use the saved results")
-    add("--publish", action="store_true", help="rewrite the tables and the chart in docs/")
+    add("--publish", action="store_true", help="rewrite the tables, data and chart in docs/")
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no such group: {', '.join(sorted(unknown))}")
@@ -110,10 +113,13 @@ def write_reports(results: report.Results, saved: Path, publish: bool) -> None:
     print(f"The results so far are in {saved.with_suffix('')}.*")
     if not publish:
         return
-    if "floor" not in results:
-        sys.exit("there is nothing to publish until the floor group has run")
+    if missing := GROUPS.keys() - results.keys():
+        sys.exit(f"there is nothing to publish until these have run: {', '.join(sorted(missing))}")
     page = ROOT / "docs/performance.md"
-    page.write_text(report.replace_tables(page.read_text(), results))
+    page.write_text(
+        report.replace_tables(page.read_text(), {name: results[name] for name in SHOWN})
+    )
+    page.with_suffix(".json").write_text(report.data_file(results))
     page.with_suffix(".svg").write_text(report.chart(results))
 
 

@@ -1,5 +1,6 @@
 """Results as Markdown tables and as a chart."""
 
+import json
 from html import escape
 from typing import Any
 
@@ -31,6 +32,21 @@ def markdown(results: Results) -> str:
             blocks.append(f"Measured on {machine}.")
         blocks += [f"### {group['title']}", table(group["rows"])]
     return "\n\n".join(blocks)
+
+
+def data_file(results: Results) -> str:
+    """JSON with a line for each row, and four digits in each figure."""
+
+    def line(row: Row) -> str:
+        short = {k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()}
+        return "  " + json.dumps(short, ensure_ascii=False)
+
+    groups = []
+    for name, group in results.items():
+        about = json.dumps({"title": group["title"], "machine": group["machine"]}).removesuffix("}")
+        rows = ",\n".join(map(line, group["rows"]))
+        groups.append(f' "{name}": {about}, "rows": [\n{rows}\n ]}}')
+    return "{\n" + ",\n".join(groups) + "\n}\n"
 
 
 def replace_tables(page: str, results: Results) -> str:

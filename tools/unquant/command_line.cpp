@@ -108,7 +108,11 @@ std::string help_text(const CLI::App& program, Command chosen) {
       wrapped(program.help() + "\n" + (lists_formats ? formats_text() + "\n" : ""), width);
   std::vector<Example> firsts;
   for (const CommandDefinition& command : commands()) {
-    if (command.command == chosen) return text + examples_text(command.examples);
+    if (command.command == chosen) {
+      // Most readers want an example, so those come before the long list of flags.
+      const size_t lists = text.find("\n\n") + 2;
+      return text.substr(0, lists) + examples_text(command.examples) + "\n" + text.substr(lists);
+    }
     firsts.push_back(command.examples.front());
   }
   return text + examples_text(firsts) +

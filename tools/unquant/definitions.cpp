@@ -171,7 +171,7 @@ CommandDefinition convert_command() {
       "Write a checkpoint as dense FP16, BF16 or FP32",
       {{"SOURCE", source_help}, {"DEST", destination_help}},
       with_common_flags(
-          {type_flags(), overflow_flags(), output_flags(), adapter_flags(), like_flags(),
+          {type_flags(), adapter_flags(), like_flags(), output_flags(), overflow_flags(),
            naming_flags("Rename dense tensors; each * of TO gives back one of FROM")}),
       {{"A folder that loads as it stands; after any stop, run it again to continue",
         "unquant convert DeepSeek-V3 DeepSeek-V3-bf16"},
@@ -180,6 +180,8 @@ CommandDefinition convert_command() {
        {"One file", "unquant convert flux1-dev-fp8.safetensors flux1-dev.safetensors --dtype fp16"},
        {"What a training run left, in the layout of its base",
         "unquant convert run/checkpoint-500 tuned --like hf://Qwen/Qwen3-8B"},
+       {"A base and its LoRA adapter as one model",
+        "unquant convert Qwen3-8B merged --adapter my-lora"},
        {"How much room it will take", "unquant convert gpt-oss-120b out --dry-run"},
        {"One of eight cluster jobs", "unquant convert DeepSeek-V3 out --part 3/8"}}};
 }
@@ -289,7 +291,7 @@ CommandDefinition quantize_command() {
       "Write a checkpoint in a named scheme, or in the layout of a quantized one",
       {{"DENSE", source_help},
        {"DEST", "A folder, or one file if it ends in .safetensors or .gguf"}},
-      with_common_flags({layout, output_flags(), adapter_flags(),
+      with_common_flags({layout, adapter_flags(), output_flags(),
                          naming_flags("Rename the tensors of DENSE first, as convert would")}),
       {{"A fine-tune as FP8, for vLLM, SGLang or transformers",
         "unquant quantize tuned release --scheme fp8"},

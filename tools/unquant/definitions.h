@@ -10,7 +10,7 @@
 namespace unquant::cli {
 
 inline constexpr std::string_view program_summary =
-    "Turn quantized safetensors checkpoints into dense FP16, BF16 or FP32, and check them";
+    "Turn quantized checkpoints into dense FP16, BF16 or FP32 and back, and check them";
 
 struct Flag {
   std::string_view name;

@@ -233,7 +233,7 @@ class Slice(Generic[Array]):
         """As safetensors spells it, such as "BF16"."""
         return self._model._type_of(self._entry, self._dtype)
 
-    def __getitem__(self, index: object) -> Array:
+    def __getitem__(self, index: Any) -> Array:
         sizes, items = self._entry.shape, list(index) if isinstance(index, tuple) else [index]
         at = next((i for i, item in enumerate(items) if item is ...), len(items))
         del items[at : at + 1]
