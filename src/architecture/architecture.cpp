@@ -201,15 +201,18 @@ struct ArchitectureTable {
   const GgufLayout gemma2_gguf{.names = {"gemma2"},
                                .outer = with_norms_plus_one(outer),
                                .in_layers = with_norms_plus_one(layer + gemma_norms),
-                               .is_always_tied = true};
+                               .is_always_tied = true,
+                               .has_gelu = true};
   const GgufLayout gemma3_gguf{.names = {"gemma3"},
                                .outer = with_norms_plus_one(outer),
                                .in_layers = with_norms_plus_one(layer + gemma_norms + head_norms),
-                               .trims_vocabulary = true};
-  const GgufLayout gemma4_gguf{{"gemma4"},
-                               llama_outer + gemma4_outer,
-                               layer + gemma_norms + head_norms + gemma4_layer,
-                               {"head_dim"}};
+                               .trims_vocabulary = true,
+                               .has_gelu = true};
+  const GgufLayout gemma4_gguf{.names = {"gemma4"},
+                               .outer = llama_outer + gemma4_outer,
+                               .in_layers = layer + gemma_norms + head_norms + gemma4_layer,
+                               .uncompared = {"head_dim"},
+                               .has_gelu = true};
   const GgufLayout phi3_gguf{{"phi3"}, outer + phi_factors, layer + phi_fused};
   const GgufLayout gpt_oss_gguf{{"gpt-oss"}, outer, layer + post_attention + gpt_oss_layer};
   const GgufLayout glm4_moe_gguf{

@@ -113,6 +113,7 @@ struct GgufLayout {
   bool gates_queries = false;     ///< A query head has twice the rows of a key head.
   bool trims_vocabulary = false;  ///< The embedding loses the rows of image tokens.
   bool is_always_tied = false;    ///< llama.cpp loads no head for it.
+  bool has_gelu = false;          ///< llama.cpp applies GELU in its MLP, and SiLU in all others.
 
   bool has_name(std::string_view name) const { return std::ranges::count(names, name) > 0; }
 };

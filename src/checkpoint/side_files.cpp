@@ -73,8 +73,14 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
   if (!must_be_json(name)) {
     if (side_group_of(name) == SideGroup::vocabulary_source)
       check_vocabulary_source(name, file, most_parsed);
-    if (!has_mark || file.size() > max_text_file_bytes) return std::nullopt;
-    return without_mark(file.read_text(0, file.size()));
+    const bool is_template = name.extension() == ".jinja";
+    if (!(has_mark || is_template) || file.size() > max_text_file_bytes) return std::nullopt;
+    file.keep(0, file.size());
+    const std::string text = file.read_text(0, file.size());
+    if (is_template && !is_utf8(text))
+      fail(Code::bad_side_file, {file.path()},
+           "it is not valid UTF-8, so loaders cannot read it; save it as UTF-8");
+    return has_mark ? std::optional(without_mark(text)) : std::nullopt;
   }
   if (file.size() > most_parsed) {
     const std::string end = file.read_text(file.size() - start.size(), start.size());

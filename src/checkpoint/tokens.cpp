@@ -1,6 +1,7 @@
 #include "checkpoint/tokens.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/json.h"
 #include "base/json_document.h"
@@ -33,6 +34,16 @@ void for_each_added_token(element tokenizer, const auto& visit) {
     if (token["id"].get(id) == SUCCESS && token["content"].get(text) == SUCCESS)
       visit(Token{id, text, token["special"].get(special) == SUCCESS && special});
   }
+}
+
+/// A merge is a pair of tokens, or in older files one string with a space between the two.
+std::optional<std::pair<std::string_view, std::string_view>> tokens_of_merge(element merge) {
+  std::string_view left;
+  std::string_view right;
+  if (merge.at(0).get(left) == SUCCESS && merge.at(1).get(right) == SUCCESS) return {{left, right}};
+  if (merge.get(left) != SUCCESS || left.starts_with("#version") || !contains(left, " "))
+    return std::nullopt;
+  return {{left.substr(0, left.find(' ')), left.substr(left.find(' ') + 1)}};
 }
 
 /// The ids in a setting that holds one id or a list of them, each as JSON text.
@@ -83,6 +94,32 @@ std::vector<AddedToken> added_tokens(const SideFiles& files) {
     });
   });
   return tokens;
+}
+
+std::optional<std::string> find_unknown_merged_token(const SideFiles& files) {
+  std::optional<std::string> unknown;
+  with_tokenizer(files, [&](element tokenizer) {
+    const auto model = tokenizer["model"];
+    simdjson::dom::object ids;
+    simdjson::dom::array merges;
+    if (model["vocab"].get(ids) != SUCCESS || model["merges"].get(merges) != SUCCESS) return;
+    // Some vocabularies mark the tokens that go on with a word. A merge drops the second's mark.
+    std::string_view mark;
+    if (model["continuing_subword_prefix"].get(mark) != SUCCESS) mark = "";
+    std::unordered_set<std::string_view> known(ids.size());
+    for (const auto entry : ids) known.insert(entry.key);
+    std::string merged;
+    for (const element merge : merges) {
+      const auto pair = tokens_of_merge(merge);
+      if (!pair) continue;
+      const auto& [left, right] = *pair;
+      merged.assign(left).append(right.substr(std::min(mark.size(), right.size())));
+      for (const std::string_view token : {left, right, std::string_view(merged)}) {
+        if (!unknown && !known.contains(token)) unknown = token;
+      }
+    }
+  });
+  return unknown;
 }
 
 std::optional<u64> token_count(const SideFiles& files) {

@@ -29,6 +29,9 @@ using TokenVisitor = std::function<void(const Token&)>;
 /// Visits every token of tokenizer.json: those of its vocabulary, and then the added ones.
 void for_each_token(const SideFiles& files, const TokenVisitor& visit);
 
+/// A token that a merge of tokenizer.json takes or makes, but which its vocabulary lacks.
+std::optional<std::string> find_unknown_merged_token(const SideFiles& files);
+
 /// One more than the highest id, if there is a tokenizer.json to tell.
 std::optional<u64> token_count(const SideFiles& files);
 

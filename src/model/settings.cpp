@@ -46,6 +46,7 @@ class SettingChecker {
         schema_row("type", level["model_type"].otherwise(config_.model["model_type"]).string());
     if (!is_custom_ && !type.is_null()) {
       const char* rope = level["rope_scaling"].is_set() ? "rope_scaling" : "rope_parameters";
+      check_numbers(level, path);
       check_rope(level[rope], path + rope);
       for (const auto& [layer_type, own] : level[rope].members())
         check_rope(own, fmt::format("{}{}.{}", path, rope, printable(layer_type)));
@@ -56,7 +57,21 @@ class SettingChecker {
     }
   }
 
+  /// The model's class takes these as they come, and then fails or computes NaN.
+  void check_numbers(const Json& level, const std::string& path) {
+    for (const auto& [key, value] : level.members()) {
+      const bool is_wrong =
+          key == "rope_theta"
+              ? !value.string().empty() || (value.number() && *value.number() <= 0)
+              : ends_with_any(key, {"_eps", "_epsilon"}) && value.number().value_or(0) < 0;
+      if (is_wrong)
+        report("{}{} is {}, so the model cannot run; it must be a number above 0", path,
+               printable(key), value.text());
+    }
+  }
+
   void check_rope(const Json& rope, const std::string& path) {
+    check_numbers(rope, path + '.');
     const std::string_view type = rope["rope_type"].otherwise(rope["type"]).string();
     if (type.empty() && rope.has("factor"))
       report(

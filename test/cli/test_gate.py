@@ -41,8 +41,40 @@ class Models(GateTest):
             ("low_freq_factor", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}),
             ("no rope_type", {"rope_parameters": {"factor": 8.0}}),
             ("yarm", {"rope_parameters": {"rope_type": "yarm", "factor": 8.0}}),
+            ("rms_norm_eps", {"rms_norm_eps": -1e-5}),
+            ("rope_theta", {"rope_theta": "10000"}),
+            ("rope_parameters.rope_theta", {"rope_parameters": {"rope_theta": 0}}),
         ):
             self.assert_fails(llama(**settings), "bad-setting", cause)
+
+    def test_generation_settings(self):
+        def generating(**settings):
+            return llama() | {"generation_config.json": {"eos_token_id": 2} | settings}
+
+        self.assert_passes(generating(temperature=0, repetition_penalty=1, max_length=None))
+        self.assert_passes(generating(do_sample=True, temperature=2.0, top_k=5))
+        for key, value in (
+            ("temperature", 0.0),
+            ("temperature", 2),
+            ("temperature", "0.7"),
+            ("repetition_penalty", -1.0),
+            ("top_p", "0.9"),
+            ("pad_token_id", ["2"]),
+            ("max_new_tokens", "64"),
+        ):
+            self.assert_fails(generating(do_sample=True, **{key: value}), "bad-setting", key)
+
+    def test_merges_keep_to_the_vocabulary(self):
+        def merging(tokens, merges, **more):
+            vocabulary = {token: i for i, token in enumerate(tokens)}
+            model = {"vocab": vocabulary, "merges": merges} | more
+            return llama() | {"tokenizer.json": {"model": model}, "tokenizer_config.json": {}}
+
+        self.assert_passes(merging(["a", "b", "ab"], ["#version: 0.2", "a b"]))
+        self.assert_passes(merging(["a", " ", "a "], [["a", " "]]))
+        self.assert_passes(merging(["a", "##b", "ab"], ["a ##b"], continuing_subword_prefix="##"))
+        self.assert_fails(merging(["a", "b"], [["a", "b"]]), "bad-side-file", "'ab'")
+        self.assert_fails(merging(["a", "ab"], ["a b"]), "bad-side-file", "'b'")
 
     def test_token_ids(self):
         self.assert_passes(llama(pad_token_id=TOKENS - 1))
@@ -76,6 +108,7 @@ class Models(GateTest):
             ("cut off", "tokenizer.model", PIECES[:-4]),
             ("cut off", "merges.txt", "a b\nc"),
             ("error page", "tokenizer.model", "<!DOCTYPE html><html></html>"),
+            ("UTF-8", "chat_template.jinja", "caf\xe9".encode("latin-1")),
             ("error page", "vocab.txt", "Entry not found"),
             ("error page", "tokenizer.json", '{"error":"Unauthorized"}'),
         ):

@@ -39,6 +39,8 @@ class TokenizerChecker {
 
   void run() {
     check_templates();
+    check_merges();
+    check_generation_numbers();
     if (set_.embeddings.inputs.empty()) return;
     check_presence();
     check_vocabulary();
@@ -63,6 +65,36 @@ class TokenizerChecker {
     findings_.add(Code::missing_tokenizer, {root_.string()},
                   "the model has a vocabulary, but there is no tokenizer.json or other tokenizer "
                   "file; save the tokenizer into this folder");
+  }
+
+  void check_merges() {
+    if (const auto token = find_unknown_merged_token(files_)) {
+      findings_.add(Code::bad_side_file, location("tokenizer.json"),
+                    "a merge needs the token {}, which the vocabulary lacks, so the tokenizer does "
+                    "not load; if you removed tokens, remove their merges too",
+                    quote(*token));
+    }
+  }
+
+  /// transformers loads any value, and fails on a wrong one only when it generates.
+  void check_generation_numbers() {
+    const bool samples = generation_["do_sample"].is_set();
+    for (const auto& [key, value] : generation_.members()) {
+      const bool is_factor = key == "repetition_penalty" || (samples && key == "temperature");
+      const bool is_number =
+          is_factor || ends_with_any(key, {"_token_id", "_length", "_new_tokens"}) ||
+          key == "num_beams" || (samples && is_one_of(key, {"top_k", "top_p", "min_p"}));
+      const auto is_wrong = [&](const Json& item) {
+        if (!is_factor || item.number() == 1) return !item.string().empty();
+        // Python reads 2 as an int, and these must be floats.
+        return !(item.number() > 0) || is_digits(item.source());
+      };
+      if (!is_number || std::ranges::none_of(ids_of(value), is_wrong)) continue;
+      findings_.add(
+          Code::bad_setting, location("generation_config.json"),
+          "{} is {}, so generation fails; it must be {}", printable(key), value.text(),
+          is_factor ? "a number above 0, with a decimal point" : "a number, without quotes");
+    }
   }
 
   /// Whether the tokenizer itself puts this token into inputs.

@@ -91,6 +91,13 @@ std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) con
     return found;
   }
   compare_sizes(layout, found);
+  // No key states the activation, because llama.cpp has one for each architecture.
+  const char* key = layout.has_gelu ? "hidden_activation" : "hidden_act";
+  if (const std::string_view name = config_[key].string();
+      !name.empty() &&
+      !(layout.has_gelu ? name.starts_with("gelu") : is_one_of(name, {"silu", "swish"})))
+    found.push_back(mismatch(
+        key, config_[key], layout.has_gelu ? "the activation is GELU" : "the activation is SiLU"));
   if (is_reference_) return found;
   if (const StoredTensor* embedding = weights_.find(gguf_embedding);
       embedding && embedding->rank() > 0) {

@@ -298,6 +298,7 @@ class Keys(WritingTest):
         self.assertEqual(self.keys({window: 128}, sliding_window=8)[window], 8)
         for key, value, setting, right, wrong in (
             ("expert_group_count", 1, "n_group", 1, 2),
+            ("expert_group_count", 1, "hidden_act", "silu", "gelu"),
             ("expert_weights_norm", scalar("?", True), "norm_topk_prob", True, False),
             ("rope.dimension_count", 4, "partial_rotary_factor", 0.5, 1.0),
         ):
