@@ -345,12 +345,8 @@ Tally Encoder::round_tile(const Rect& rect, Rows<const u8> values) {
   tile.scales = new_scales_.data();
 
   const Rows<u8> codes{bytes_->codes.data() + offset_of(rect), recipe.pitch};
-  const bool is_packed = recipe.coding.bits < 8;
-  const Rows<u8> bytes =
-      is_packed ? Rows<u8>{new_codes_.reserve(rect.size()), rect.columns} : codes;
-  const Outcome outcome = kernels_.round(tile, weight().scheme.overflow, bytes);
+  const Outcome outcome = kernels_.round(tile, weight().scheme.overflow, recipe.coding.bits, codes);
   check(outcome);
-  if (is_packed) kernels_.pack(recipe.coding, for_reading(bytes), rect.rows, rect.columns, codes);
   return outcome.tally;
 }
 

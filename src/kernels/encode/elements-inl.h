@@ -63,9 +63,59 @@ HWY_INLINE Floats load_values(const u8* values, u64 column) {
   }
 }
 
+/// Two vectors of values, as neighbours that share a lane.
+struct Neighbours {
+  Floats even;
+  Floats odd;
+};
+
+template <class Type>
+HWY_INLINE Neighbours load_neighbours(const u8* values, u64 column) {
+  if constexpr (std::is_same_v<Type, Bf16>) {
+    const Ints both = unquant::HWY_NAMESPACE::load_bytes(ints, values + 2 * column);
+    return {as_floats(hn::ShiftLeft<16>(both)), as_floats(hn::And(both, splat(0xFFFF'0000)))};
+  } else {
+    const Floats low = load_values<Type>(values, column);
+    const Floats high = load_values<Type>(values, column + lanes);
+    return {hn::ConcatEven(floats, high, low), hn::ConcatOdd(floats, high, low)};
+  }
+}
+
 /// The values may be a file's own pages, at whose edges the processor stops looking ahead.
 HWY_INLINE void prefetch_values(const u8* values, u64 bytes) {
   for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(values + at + 4 * KiB, 0, 2);
+}
+
+/// The magnitudes of 16-bit floats are in the order of their bits, so they need not be widened.
+constexpr hn::Repartition<i16, FloatTag> value_bits;
+using ValueBits = hn::Vec<decltype(value_bits)>;
+constexpr u64 narrow_lanes = hn::MaxLanes(value_bits);
+
+HWY_INLINE ValueBits narrow_magnitudes(const u8* values, u64 column) {
+  return hn::And(unquant::HWY_NAMESPACE::load_bytes(value_bits, values + 2 * column),
+                 hn::Set(value_bits, 0x7FFF));
+}
+
+/// For groups of 2 * `vectors` values: a word for each group, with its peak in one of the halves.
+/// Each level joins neighbouring words, so no group needs a reduction across lanes of its own.
+template <u64 vectors>
+HWY_INLINE Ints folded_peaks(const u8* values) {
+  if constexpr (vectors == 1) {
+    return hn::BitCast(ints, narrow_magnitudes(values, 0));
+  } else {
+    const Ints low = folded_peaks<vectors / 2>(values);
+    const Ints high = folded_peaks<vectors / 2>(values + vectors * narrow_lanes);
+    return hn::BitCast(ints, hn::Max(hn::BitCast(value_bits, hn::ConcatEven(ints, high, low)),
+                                     hn::BitCast(value_bits, hn::ConcatOdd(ints, high, low))));
+  }
+}
+
+/// The bits in F32 of the larger half of each word.
+template <class Type>
+HWY_INLINE Ints widened_peaks(Ints pairs) {
+  const Ints larger = hn::Max(hn::And(pairs, splat(0xFFFF)), hn::ShiftRight<16>(pairs));
+  if constexpr (std::is_same_v<Type, Bf16>) return hn::ShiftLeft<16>(larger);
+  return as_ints(hn::PromoteTo(floats, hn::BitCast(halves, hn::DemoteTo(narrow_ints, larger))));
 }
 
 using unquant::HWY_NAMESPACE::rounded_to;
@@ -219,8 +269,7 @@ class FloatCodes {
   /// make the rest of the code.
   HWY_INLINE Nearest nearest(Floats numbers) const {
     const Floats magnitude = hn::Min(hn::Abs(numbers), most_);
-    const Ints exponent =
-        hn::Max(hn::And(as_ints(magnitude), splat(infinity_bits)), smallest_normal_);
+    const Ints exponent = exponent_of(magnitude);
     const Floats rounder = as_floats(hn::Add(exponent, to_rounder_));
     const Floats sum = hn::Add(magnitude, rounder);
     const Floats rounded = hn::Sub(sum, rounder);
@@ -230,7 +279,18 @@ class FloatCodes {
     return {hn::OrAnd(code, sign, sign_), hn::CopySignToAbs(rounded, numbers)};
   }
 
+  /// The value of the nearest code, or of either one at a tie. Neither factor is negative.
+  HWY_INLINE Floats nearest_to_product(Floats a, Floats b) const {
+    const Floats magnitude = hn::Min(hn::Mul(a, b), most_);
+    const Floats rounder = as_floats(hn::Add(exponent_of(magnitude), to_rounder_));
+    return hn::Sub(hn::Add(magnitude, rounder), rounder);
+  }
+
  private:
+  HWY_INLINE Ints exponent_of(Floats magnitude) const {
+    return hn::Max(hn::And(as_ints(magnitude), splat(infinity_bits)), smallest_normal_);
+  }
+
   static HWY_INLINE Ints logical_shift(Ints bits, Ints by) {
     return hn::BitCast(ints, hn::BitCast(words, bits) >> hn::BitCast(words, by));
   }

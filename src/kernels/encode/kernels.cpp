@@ -114,7 +114,7 @@ bool try_scales(const Tile& tile, const NewScales& target) {
   return true;
 }
 
-Outcome round(const Tile& tile, float overflow, Rows<u8> codes) {
+Outcome round(const Tile& tile, float overflow, u32 bits, Rows<u8> codes) {
   Outcome outcome{{tile.rows * tile.columns}};
   for (u64 row = 0; row < tile.rows; ++row) {
     for_each_run(tile, row, [&](const Run& run, u64 cell) {
@@ -122,7 +122,8 @@ Outcome round(const Tile& tile, float overflow, Rows<u8> codes) {
         const float x = value_at(tile, row, column);
         const u32 code = tile.alphabet.nearest(is_finite(x) ? x / tile.scales[cell] : 0);
         const float y = tile.alphabet.value(code) * tile.scales[cell];
-        codes[row][column] = static_cast<u8>(code);
+        u8& byte = codes[row][column * bits / 8];
+        byte = static_cast<u8>(column * bits % 8 == 0 ? code : byte | code << 4);
         outcome.not_finite |= !is_finite(x);
         outcome.overflows |= !(std::abs(y) < overflow);
         outcome.tally.value_squares += double{x} * x;

@@ -146,9 +146,9 @@ struct Kernels {
   /// `longest_short_group`. It fails if a value is not finite or above `most_for_scales`. The plain
   /// one only searches, since other scales follow from a survey.
   bool (*try_scales)(const Tile&, const NewScales&);
-  /// Gives each element the nearest code under the tile's scales, one to a byte. It has no old
-  /// codes.
-  Outcome (*round)(const Tile&, float overflow, Rows<u8> codes);
+  /// Gives each element of a tile that has no old codes the nearest code under its scales. A code
+  /// has 8 `bits` or 4, and the low nibble comes first.
+  Outcome (*round)(const Tile&, float overflow, u32 bits, Rows<u8> codes);
 
   /// Between packed rows, which start on a byte, and a code to a byte. Packing keeps spare bits.
   void (*unpack)(const Coding&, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to);

@@ -19,8 +19,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace unquant::encode::HWY_NAMESPACE {
 
-/// So many groups are transposed at a time, which puts each in a lane of its own. Their peaks,
-/// scales and errors then need no step across lanes.
+/// For a search, so many groups are transposed at a time, which puts each in a lane of its own.
+/// Their peaks, scales and errors then need no step across lanes.
 constexpr u64 groups_at_once = 64;
 
 /// Scales of one group in each lane.
@@ -39,8 +39,9 @@ class GroupLanes {
   }
 
   /// For many passes, it is quicker to widen the elements once.
-  HWY_INLINE GroupLanes<F32, lanes> widen_into(float* room) const {
-    for (u64 i = 0; i < length_; ++i) hn::Store((*this)[i], floats, room + i * lanes);
+  HWY_INLINE GroupLanes<F32, lanes> widen_into(float* room, bool drops_signs) const {
+    for (u64 i = 0; i < length_; ++i)
+      hn::Store(drops_signs ? hn::Abs((*this)[i]) : (*this)[i], floats, room + i * lanes);
     return {reinterpret_cast<const u8*>(room), length_};
   }
 
@@ -103,52 +104,68 @@ class ScaleChooser {
   HWY_INLINE explicit ScaleChooser(const NewScales& target)
       : target_(target), alphabet_(target.scheme.alphabet), e4m3_(float_alphabet(Element::e4m3)) {}
 
-  HWY_INLINE LaneScales choose(const GroupLanes<Type>& groups, Floats peak) const {
+  /// The scales that follow from the peaks alone.
+  HWY_INLINE LaneScales fit(Floats peak) const {
     const Scheme& scheme = target_.scheme;
-    const Floats ratio = hn::Div(peak, hn::Set(floats, scheme.alphabet.top));
-    if (scheme.fit == Fit::two_level) {
-      const Floats wanted = hn::Mul(hn::Set(floats, target_.global), ratio);
-      const Ints nearest = e4m3_.nearest(wanted).code;
-      if (!scheme.searches) return under_global(hn::Max(nearest, splat(1)));
+    if (scheme.fit == Fit::two_level) return under_global(hn::Max(nearest_code(peak), splat(1)));
+    if (scheme.fit == Fit::ratio)
+      return unless_blank(peak, {as_scale(target_.dtype, ratio(peak)), hn::Zero(ints)});
+    const Ints distance = hn::Sub(as_ints(peak), splat(bits_of(scheme.bound)));
+    const Ints code = hn::Max(hn::Add(hn::ShiftRight<23>(distance), splat(128)), hn::Zero(ints));
+    return unless_blank(peak, {as_floats(hn::Max(hn::ShiftLeft<23>(code), splat(1U << 22))), code});
+  }
+
+  HWY_INLINE LaneScales choose(const GroupLanes<Type>& groups, Floats peak) const {
+    if (!target_.scheme.searches) return fit(peak);
+    if constexpr (is_integer) {
+      const Floats opposite = hn::Neg(groups.extreme(peak));
+      return unless_blank(peak, search(groups, [&](size_t i) HWY_ATTR {
+                            const Floats scale =
+                                hn::Div(opposite, hn::Set(floats, searched_tops[i]));
+                            return LaneScales{as_scale(target_.dtype, scale), hn::Zero(ints)};
+                          }));
+    } else {
+      const Ints nearest = nearest_code(peak);
       return search(groups, [&](size_t i) HWY_ATTR {
         const Ints code = hn::Add(nearest, hn::Set(ints, searched_steps[i]));
         return under_global(hn::Min(hn::Max(code, splat(least_searched_code)), splat(0x7E)));
       });
     }
-    LaneScales chosen{as_scale(target_.dtype, ratio), hn::Zero(ints)};
-    if (scheme.fit == Fit::power_above) {
-      const Ints distance = hn::Sub(as_ints(peak), splat(bits_of(scheme.bound)));
-      chosen.code = hn::Max(hn::Add(hn::ShiftRight<23>(distance), splat(128)), hn::Zero(ints));
-      chosen.value = as_floats(hn::Max(hn::ShiftLeft<23>(chosen.code), splat(1U << 22)));
-    } else if (scheme.searches) {
-      const Floats opposite = hn::Neg(groups.extreme(peak));
-      chosen = search(groups, [&](size_t i) HWY_ATTR {
-        const Floats scale = hn::Div(opposite, hn::Set(floats, searched_tops[i]));
-        return LaneScales{as_scale(target_.dtype, scale), hn::Zero(ints)};
-      });
-    }
-    const Mask is_blank = is_zero(peak);
-    return {hn::IfThenElse(is_blank, hn::Set(floats, blank_scale), chosen.value),
-            hn::IfThenElse(for_ints(is_blank), splat(bits_of(blank_scale) >> 23), chosen.code)};
   }
 
  private:
+  /// Integers are searched under one level of scales. Floats are searched under two, which are
+  /// positive, so the signs of their values make no difference.
+  static constexpr bool is_integer = std::is_same_v<Codes, IntegerCodes>;
+
+  HWY_INLINE Floats ratio(Floats peak) const {
+    return hn::Div(peak, hn::Set(floats, target_.scheme.alphabet.top));
+  }
+
+  HWY_INLINE Ints nearest_code(Floats peak) const {
+    return e4m3_.nearest(hn::Mul(hn::Set(floats, target_.global), ratio(peak))).code;
+  }
+
   HWY_INLINE LaneScales under_global(Ints code) const {
     return {hn::Div(e4m3_.value(code), hn::Set(floats, target_.global)), code};
   }
 
+  static HWY_INLINE LaneScales unless_blank(Floats peak, const LaneScales& scales) {
+    const Mask is_blank = is_zero(peak);
+    return {hn::IfThenElse(is_blank, hn::Set(floats, blank_scale), scales.value),
+            hn::IfThenElse(for_ints(is_blank), splat(bits_of(blank_scale) >> 23), scales.code)};
+  }
+
   HWY_INLINE Floats error(const GroupLanes<F32, lanes>& groups, Floats scale) const {
-    if constexpr (std::is_same_v<Codes, IntegerCodes> && !std::is_same_v<Type, F32>) {
-      // A quotient of two 16-bit floats is either a tie, where both codes miss by as much, or so
-      // far from one that a reciprocal finds the same code. A code times such a scale is exact,
-      // too.
-      if (target_.dtype != DType::F32) {
-        const Floats size = hn::Max(hn::Abs(scale), hn::Set(floats, 0x1p-126F));
-        const Floats inverse = hn::CopySignToAbs(hn::Div(hn::Set(floats, 1), size), scale);
-        return groups.error([&](Floats x) HWY_ATTR {
-          return hn::NegMulAdd(alphabet_.nearest_to_product(x, inverse), scale, x);
-        });
-      }
+    // A quotient of two floats of at most 16 bits is either a tie, where both codes miss by as
+    // much, or so far from one that a reciprocal finds the same code. A code times such a scale is
+    // exact, too. The global scale of a search is a power of two, which changes neither fact.
+    if (!std::is_same_v<Type, F32> && target_.dtype != DType::F32) {
+      const Floats size = hn::Max(hn::Abs(scale), hn::Set(floats, 0x1p-126F));
+      const Floats inverse = hn::CopySignToAbs(hn::Div(hn::Set(floats, 1), size), scale);
+      return groups.error([&](Floats x) HWY_ATTR {
+        return hn::NegMulAdd(alphabet_.nearest_to_product(x, inverse), scale, x);
+      });
     }
     return groups.error([&](Floats x) HWY_ATTR {
       return hn::Sub(x, hn::Mul(alphabet_.nearest(hn::Div(x, scale)).value, scale));
@@ -157,7 +174,7 @@ class ScaleChooser {
 
   HWY_INLINE LaneScales search(const GroupLanes<Type>& narrow, const auto& candidate) const {
     alignas(64) float room[longest_short_group * lanes];
-    const auto groups = narrow.widen_into(room);
+    const auto groups = narrow.widen_into(room, !is_integer);
     LaneScales best = candidate(0);
     Floats least = error(groups, best.value);
     for (size_t i = 1; i < searched_tops.size(); ++i) {
@@ -193,17 +210,33 @@ HWY_INLINE void store_scales(const LaneScales& scales, const NewScales& target, 
   }
 }
 
+/// The bits of the peak of a group of 16-bit values in each lane, without transposing them.
+template <class Type>
+HWY_INLINE Ints peaks_in_place(const u8* values, u64 length) {
+  return widened_peaks<Type>(length == 16   ? folded_peaks<8>(values)
+                             : length == 32 ? folded_peaks<16>(values)
+                                            : folded_peaks<longest_short_group / 2>(values));
+}
+
 template <class Type, class Codes>
 HWY_FLATTEN bool try_scales_as(const Tile tile, const NewScales target) {
   constexpr u64 width = sizeof(typename Type::Bits);
   const u64 length = tile.block_columns;
   const ScaleChooser<Type, Codes> chooser(target);
   const Ints limit = splat(bits_of(most_for_scales(target)));
+  const bool needs_only_peaks = width == 2 && !target.scheme.searches &&
+                                (length == 16 || length == 32 || length == longest_short_group);
   const bool is_one_run = tile.values.pitch == tile.columns * width;
   const u64 in_run = (is_one_run ? tile.rows : 1) * tile.columns / length;
   alignas(64) u8 transposed[longest_short_group * groups_at_once * width];
   for (u64 run = 0; run < (is_one_run ? 1 : tile.rows); ++run) {
-    for (u64 first = 0; first < in_run; first += groups_at_once) {
+    u64 first = 0;
+    for (; needs_only_peaks && first + lanes <= in_run; first += lanes) {
+      const Ints peak = peaks_in_place<Type>(tile.values[run] + first * length * width, length);
+      if (!hn::AllFalse(ints, hn::Gt(peak, limit))) return false;
+      store_scales(chooser.fit(as_floats(peak)), target, run * in_run + first);
+    }
+    for (; first < in_run; first += groups_at_once) {
       const u64 count = std::min(groups_at_once, in_run - first);
       if (count < groups_at_once) std::memset(transposed, 0, length * groups_at_once * width);
       const u8* values = tile.values[run] + first * length * width;
@@ -221,9 +254,13 @@ HWY_FLATTEN bool try_scales_as(const Tile tile, const NewScales target) {
   return true;
 }
 
-/// The tile's groups are whole vectors, whose length is a power of two unless they span its rows.
-template <class Type, class Codes>
+/// Neighbouring values share a lane, so their codes are packed by one shift. The tile's rows are
+/// pairs of vectors. Its groups are whole vectors, whose length is a power of two unless they span
+/// its rows.
+template <class Type, class Codes, int bits>
 HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
+  using Packed = std::conditional_t<bits == 4, u8, u16>;
+  constexpr hn::Rebind<Packed, FloatTag> packed;
   const Codes alphabet(tile.alphabet);
   const int shift = static_cast<int>(std::bit_width(tile.block_columns - 1));
   Tally tally{tile.rows * tile.columns};
@@ -231,25 +268,28 @@ HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
     const u8* values = tile.values[row];
     const float* scales = tile.scales + tile.first_cell_of(row);
     u8* out = codes[row];
-    const auto round_vector = [&](u64 column, Floats& squares, Floats& errors) HWY_ATTR {
-      const Floats scale = hn::Set(floats, scales[(column + tile.column_phase) >> shift]);
-      const Floats x = load_values<Type>(values, column);
+    const auto scale_at = [&](u64 column) HWY_ATTR {
+      return hn::Set(floats, scales[(column + tile.column_phase) >> shift]);
+    };
+    const auto code_of = [&](Floats x, Floats scale, Floats& squares, Floats& errors) HWY_ATTR {
       const Nearest nearest = alphabet.nearest(hn::Div(x, scale));
-      store_codes(nearest.code, out + column);
-      const Floats off = hn::Sub(hn::Mul(nearest.value, scale), x);
+      const Floats off = hn::MulSub(nearest.value, scale, x);
       squares = hn::MulAdd(x, x, squares);
       errors = hn::MulAdd(off, off, errors);
+      return nearest.code;
     };
     // With two of each sum, a vector need not wait for the one before it.
     const Floats zero = hn::Zero(floats);
     Floats squares[]{zero, zero};
     Floats errors[]{zero, zero};
-    u64 column = 0;
-    for (; column + 2 * lanes <= tile.columns; column += 2 * lanes) {
-      round_vector(column, squares[0], errors[0]);
-      round_vector(column + lanes, squares[1], errors[1]);
+    for (u64 column = 0; column < tile.columns; column += 2 * lanes) {
+      const Floats scale = hn::ConcatUpperLower(floats, scale_at(column + lanes), scale_at(column));
+      const auto [even, odd] = load_neighbours<Type>(values, column);
+      const Ints both = hn::Or(code_of(even, scale, squares[0], errors[0]),
+                               hn::ShiftLeft<bits>(code_of(odd, scale, squares[1], errors[1])));
+      hn::StoreU(hn::TruncateTo(packed, hn::BitCast(words, both)), packed,
+                 reinterpret_cast<Packed*>(out) + column / 2);
     }
-    if (column < tile.columns) round_vector(column, squares[0], errors[0]);
     tally.value_squares += hn::GetLane(hn::SumOfLanes(floats, hn::Add(squares[0], squares[1])));
     tally.error_squares += hn::GetLane(hn::SumOfLanes(floats, hn::Add(errors[0], errors[1])));
   }

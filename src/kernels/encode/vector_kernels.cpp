@@ -42,38 +42,6 @@ HWY_INLINE u32 largest_lane(Ints bits) {
   return static_cast<u32>(hn::GetLane(hn::MaxOfLanes(ints, bits)));
 }
 
-/// The magnitudes of 16-bit floats are in the order of their bits, so they need not be widened.
-constexpr hn::Repartition<i16, FloatTag> value_bits;
-using ValueBits = hn::Vec<decltype(value_bits)>;
-constexpr u64 narrow_lanes = hn::MaxLanes(value_bits);
-
-HWY_INLINE ValueBits narrow_magnitudes(const u8* values, u64 column) {
-  return hn::And(unquant::HWY_NAMESPACE::load_bytes(value_bits, values + 2 * column),
-                 hn::Set(value_bits, 0x7FFF));
-}
-
-/// For groups of 2 * `vectors` values: a word for each group, with its peak in one of the halves.
-/// Each level joins neighbouring words, so no group needs a reduction across lanes of its own.
-template <u64 vectors>
-HWY_INLINE Ints folded_peaks(const u8* values) {
-  if constexpr (vectors == 1) {
-    return hn::BitCast(ints, narrow_magnitudes(values, 0));
-  } else {
-    const Ints low = folded_peaks<vectors / 2>(values);
-    const Ints high = folded_peaks<vectors / 2>(values + vectors * narrow_lanes);
-    return hn::BitCast(ints, hn::Max(hn::BitCast(value_bits, hn::ConcatEven(ints, high, low)),
-                                     hn::BitCast(value_bits, hn::ConcatOdd(ints, high, low))));
-  }
-}
-
-/// The bits in F32 of the larger half of each word.
-template <class Type>
-HWY_INLINE Ints widened_peaks(Ints pairs) {
-  const Ints larger = hn::Max(hn::And(pairs, splat(0xFFFF)), hn::ShiftRight<16>(pairs));
-  if constexpr (std::is_same_v<Type, Bf16>) return hn::ShiftLeft<16>(larger);
-  return as_ints(hn::PromoteTo(floats, hn::BitCast(halves, hn::DemoteTo(narrow_ints, larger))));
-}
-
 /// Takes a row's first groups, a vector of them at a time. Returns how many columns they have.
 template <class Type, u64 length>
 u64 find_short_peaks(const u8* values, u64 columns, u32* peaks) {
@@ -345,17 +313,17 @@ bool try_scales(const Tile& tile, const NewScales& target) {
          });
 }
 
-Outcome round(const Tile& tile, float overflow, Rows<u8> codes) {
-  if ((tile.columns | tile.column_phase) % lanes != 0)
-    return plain::kernels.round(tile, overflow, codes);
+Outcome round(const Tile& tile, float overflow, u32 bits, Rows<u8> codes) {
+  if (tile.columns % (2 * lanes) != 0 || tile.column_phase % lanes != 0)
+    return plain::kernels.round(tile, overflow, bits, codes);
   const Tally tally =
       with_new_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
-        return round_as<Type, Codes>(tile, codes);
+        return (bits == 4 ? round_as<Type, Codes, 4> : round_as<Type, Codes, 8>)(tile, codes);
       });
   // Rounding never doubles a value, so the sum shows that none comes near to overflowing.
   const bool has_room = 2 * std::sqrt(tally.value_squares) < overflow;
   return is_sound(tally, tile) && has_room ? Outcome{tally}
-                                           : plain::kernels.round(tile, overflow, codes);
+                                           : plain::kernels.round(tile, overflow, bits, codes);
 }
 
 }  // namespace
