@@ -10,7 +10,6 @@ struct ConvertOptions : OutputOptions {
   Path source;
   std::vector<AdapterChoice> adapters;  ///< Merged in this order.
   ModelOptions model;
-  Resources resources;
   std::optional<Share> share;
   bool overwrite = false;
   bool sync = true;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/threads.h"
 #include "checkpoint/file_names.h"
 #include "container/safetensors.h"
 #include "storage/files.h"
@@ -11,6 +12,9 @@ namespace unquant {
 namespace {
 
 constexpr u64 usual_shard_bytes = 5'000'000'000;
+
+/// Headers for so many tensors take a few milliseconds to write, which is worth a thread.
+constexpr u64 tensors_per_planner = 4096;
 
 /// Fills shards in order, up to `most_bytes` of data and a header that the Hub accepts.
 std::vector<ViewList> split_into_shards(const ViewList& views, std::span<const u64> bundles,
@@ -156,19 +160,32 @@ void PlanBuilder::add_set(Stem stem, ViewList views, const Metadata& metadata,
       views, bundles, options_.max_shard_bytes.value_or(usual_shard_bytes), hub_header_bytes);
   Index index;
   u64 total = 0;
-  for (ViewList& shard : shards) {
+  for (const ViewList& shard : shards) {
     for (const View& view : shard) {
       index.entries.push_back({view.tensor->name, index.shards.size()});
       total += view.bytes();
     }
     index.shards.push_back(
         shard_name(stem.stem, stem.variant, index.shards.size() + 1, shards.size()));
-    plan_.files.push_back(
-        plan_shard(stem.folder / index.shards.back(), std::move(shard), metadata));
   }
+
+  const size_t first = plan_.files.size();
+  plan_.files.resize(first + shards.size());
+  std::string index_text;
+  const u64 threads =
+      std::min(views.size() / tensors_per_planner + 1, options_.resources.usable_threads());
+  // The index takes longest, so it is begun first.
+  for_each_in_parallel(shards.size() + 1, threads, [&](u64 turn) {
+    if (turn > 0) {
+      plan_.files[first + turn - 1] =
+          plan_shard(stem.folder / index.shards[turn - 1], std::move(shards[turn - 1]), metadata);
+    } else if (shards.size() > 1) {
+      index_text = encode_index(index, total);
+    }
+  });
   if (shards.size() > 1)
     add_text(FileRole::index, stem.folder / index_name(stem.stem, stem.variant),
-             encode_index(index, total));
+             std::move(index_text));
   plan_.stems.push_back(std::move(stem));
 }
 

@@ -12,9 +12,10 @@ namespace unquant {
 
 enum class OnOverflow : u8 { error, saturate, inf };
 
-/// What decides the files of an output.
+/// What decides the files of an output, and what planning and writing them may use.
 struct OutputOptions {
   Path destination;
+  Resources resources;
   TypeOptions types;
   std::optional<u64> max_shard_bytes;
   OnOverflow on_overflow = OnOverflow::error;

@@ -38,9 +38,14 @@ bool decode_e2m1(const Slice& slice, const Rect& rect, typename Out::Bits* out, 
 template <class Out>
 bool decode_e4m3(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
   if constexpr (std::is_same_v<Out, Bf16>) {
-    if (suits<E4m3ToBf16Lookup>(slice, rect) &&
-        run_steps<E4m3ToBf16Lookup>(slice, rect, out, pitch))
-      return true;
+    // A lookup takes more codes at a time than computing does, so a step may be left over.
+    const Rect most{rect.row, rect.column, rect.rows,
+                    round_down(rect.columns, E4m3ToBf16Lookup::width)};
+    const Rect rest{rect.row, rect.column + most.columns, rect.rows, rect.columns - most.columns};
+    if (most.columns > 0 && suits<E4m3ToBf16Lookup>(slice, most) &&
+        run_steps<E4m3ToBf16Lookup>(slice, most, out, pitch))
+      return rest.columns == 0 ||
+             decode_runs<E4m3Reader, Out>(slice, rest, out + most.columns, pitch);
   }
   return decode_runs<E4m3Reader, Out>(slice, rect, out, pitch);
 }

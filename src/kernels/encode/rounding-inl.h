@@ -226,20 +226,19 @@ HWY_FLATTEN bool try_scales_as(const Tile tile, const NewScales target) {
   const Ints limit = splat(bits_of(most_for_scales(target)));
   const bool needs_only_peaks = width == 2 && !target.scheme.searches &&
                                 (length == 16 || length == 32 || length == longest_short_group);
-  const bool is_one_run = tile.values.pitch == tile.columns * width;
-  const u64 in_run = (is_one_run ? tile.rows : 1) * tile.columns / length;
+  const u64 in_row = tile.columns / length;
   alignas(64) u8 transposed[longest_short_group * groups_at_once * width];
-  for (u64 run = 0; run < (is_one_run ? 1 : tile.rows); ++run) {
+  for (u64 row = 0; row < tile.rows; ++row) {
     u64 first = 0;
-    for (; needs_only_peaks && first + lanes <= in_run; first += lanes) {
-      const Ints peak = peaks_in_place<Type>(tile.values[run] + first * length * width, length);
+    for (; needs_only_peaks && first + lanes <= in_row; first += lanes) {
+      const Ints peak = peaks_in_place<Type>(tile.values[row] + first * length * width, length);
       if (!hn::AllFalse(ints, hn::Gt(peak, limit))) return false;
-      store_scales(chooser.fit(as_floats(peak)), target, run * in_run + first);
+      store_scales(chooser.fit(as_floats(peak)), target, row * in_row + first);
     }
-    for (; first < in_run; first += groups_at_once) {
-      const u64 count = std::min(groups_at_once, in_run - first);
+    for (; first < in_row; first += groups_at_once) {
+      const u64 count = std::min(groups_at_once, in_row - first);
       if (count < groups_at_once) std::memset(transposed, 0, length * groups_at_once * width);
-      const u8* values = tile.values[run] + first * length * width;
+      const u8* values = tile.values[row] + first * length * width;
       prefetch_values(values, count * length * width);
       transpose(width, {values, length * width}, count, length,
                 {transposed, groups_at_once * width});
@@ -247,7 +246,7 @@ HWY_FLATTEN bool try_scales_as(const Tile tile, const NewScales target) {
         const GroupLanes<Type> groups(transposed + lane * width, length);
         const Ints peak = groups.peak();
         if (!hn::AllFalse(ints, hn::Gt(peak, limit))) return false;
-        store_scales(chooser.choose(groups, as_floats(peak)), target, run * in_run + first + lane);
+        store_scales(chooser.choose(groups, as_floats(peak)), target, row * in_row + first + lane);
       }
     }
   }

@@ -1,4 +1,4 @@
-// NewCodes the usual tile, in two thirds of the general kernel's time: one whose groups are
+// Encoding the usual tile, in two thirds of the general kernel's time: one whose groups are
 // all treated alike, fill whole vectors and have ordinary scales, and in which nothing is clipped.
 //
 // From a value to its tally is a chain of some 70 cycles, and a processor looks hardly further

@@ -2,6 +2,8 @@
 //
 // Unlike the decoders these use the widest vectors there are, since arithmetic bounds them and not
 // memory. Sixteen lanes still never straddle a group of 16.
+#include <utility>
+
 #include "kernels/cpu/builds.h"
 #include "kernels/encode/kernels.h"
 
@@ -52,6 +54,16 @@ u64 find_short_peaks(const u8* values, u64 columns, u32* peaks) {
     store_words(hn::Max(load_words(peaks), found), peaks);
   }
   return column;
+}
+
+/// A tile whose values and groups both run on from row to row, as one long row. Narrow tiles then
+/// still fill a vector with groups.
+Tile as_one_row(Tile tile) {
+  if (tile.block_rows == 1 && tile.column_phase == 0 && tile.block_columns <= tile.columns &&
+      tile.grid_pitch * tile.block_columns == tile.columns &&
+      tile.values.pitch == tile.columns * dtype_width(tile.dtype))
+    tile.columns *= std::exchange(tile.rows, 1);
+  return tile;
 }
 
 template <class Type>
@@ -261,7 +273,7 @@ auto with_types(const Tile& tile, const auto& visit) {
 
 void survey(const Tile& tile, const Surveys& surveys) {
   with_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
-    if (!surveys.old_peaks) return find_peaks<Type>(tile, surveys);
+    if (!surveys.old_peaks) return find_peaks<Type>(as_one_row(tile), surveys);
     return survey_as<Type, Codes>(tile, surveys);
   });
 }
@@ -309,7 +321,7 @@ auto with_new_types(const Tile& tile, const auto& visit) {
 bool try_scales(const Tile& tile, const NewScales& target) {
   return target.scheme.fit != Fit::power_covering &&
          with_new_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {
-           return try_scales_as<Type, Codes>(tile, target);
+           return try_scales_as<Type, Codes>(as_one_row(tile), target);
          });
 }
 

@@ -339,6 +339,95 @@ TEST_CASE("a group of zeros is noticed among packed codes, and no other is taken
   }
 }
 
+/// Rows of short groups for a weight with no reference. Many values lie halfway between two codes
+/// under one of the scales that a search tries.
+struct NewSample {
+  static constexpr u64 rows = 7;
+  static constexpr u64 columns = 640;
+
+  std::vector<u8> values = std::vector<u8>(4 * rows * columns);
+  Tile tile;
+
+  NewSample(const Alphabet& alphabet, DType dtype, u64 length, std::mt19937& random)
+      : tile{alphabet, dtype, rows, columns, {values.data(), columns * dtype_width(dtype)}, {}} {
+    tile.grid_pitch = columns / length;
+    tile.block_rows = 1;
+    tile.block_columns = length;
+    std::uniform_real_distribution<float> within(alphabet.least, alphabet.most);
+    float size = 0;
+    for (u64 i = 0; i < rows * columns; ++i) {
+      if (i % length == 0) size = static_cast<float>(random() % 16) / 1024;
+      const float number = random() % 2 == 0 ? within(random) : std::rint(4 * within(random)) / 4;
+      with_output_type(dtype, [&]<class Type>(Type) {
+        const auto bits = Type::round(number * size);
+        std::memcpy(&values[i * sizeof bits], &bits, sizeof bits);
+      });
+    }
+  }
+};
+
+/// The stored scales that a build's search finds, and then its codes under them.
+std::vector<u8> search_and_round(const Kernels& build, Tile tile, const Scheme& scheme) {
+  const u64 cells = tile.rows * tile.grid_pitch;
+  const DType dtype = scheme.fit == Fit::two_level ? DType::F8_E4M3 : tile.dtype;
+  std::vector<float> scales(cells + code_padding);
+  std::vector<u8> bytes(4 * scales.size());
+  REQUIRE(build.try_scales(tile, {scheme, dtype, 4096, bytes.data(), scales.data()}));
+  bytes.resize(cells * dtype_width(dtype));
+  tile.scales = scales.data();
+  for (const u32 bits : {4, 8}) {
+    std::vector<u8> codes(tile.rows * tile.columns * bits / 8, 0xAA);
+    build.round(tile, scheme.overflow, bits, {codes.data(), tile.columns * bits / 8});
+    bytes.insert(bytes.end(), codes.begin(), codes.end());
+  }
+  return bytes;
+}
+
+TEST_CASE("every build searches for scales and rounds as the plain one does") {
+  std::mt19937 random(5);
+  const Alphabet int4 = integer_alphabet({Element::integer, Packing::stream, 4, 8}, 4);
+  for (const Scheme& scheme : {Scheme{int4, Fit::ratio, 0, true},
+                               Scheme{float_alphabet(Element::e2m1), Fit::two_level, 0, true}}) {
+    for (const DType dtype : {DType::BF16, DType::F16, DType::F32}) {
+      for (const u64 length : {16, 32, 64, 128}) {
+        const NewSample sample(scheme.alphabet, dtype, length, random);
+        const std::vector<u8> expected = search_and_round(plain::kernels, sample.tile, scheme);
+        for (const SimdTarget& target : simd_targets()) {
+          CAPTURE(target.name, scheme.fit, dtype_name(dtype), length);
+          CHECK(search_and_round(kernels_for(target.name), sample.tile, scheme) == expected);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("every build gives a short group the scale of its largest magnitude") {
+  std::mt19937 random(6);
+  const Scheme scheme{integer_alphabet({Element::integer, Packing::stream, 4, 8}, 4), Fit::ratio};
+  for (const u64 length : {16, 32, 64, 128}) {
+    const NewSample sample(scheme.alphabet, DType::BF16, length, random);
+    const u64 cells = NewSample::rows * sample.tile.grid_pitch;
+    std::vector<u32> peaks(cells);
+    plain::kernels.survey(sample.tile, {peaks.data()});
+    std::vector<float> expected(cells);
+    std::ranges::transform(peaks, expected.begin(), [](u32 peak) {
+      return peak == 0 ? blank_scale : float_of(peak) / 7.5F;
+    });
+    for (const SimdTarget& target : simd_targets()) {
+      CAPTURE(target.name, length);
+      const Kernels& build = kernels_for(target.name);
+      std::vector<float> scales(cells + code_padding);
+      std::vector<u8> stored(4 * scales.size());
+      REQUIRE(build.try_scales(sample.tile, {scheme, DType::F32, 1, stored.data(), scales.data()}));
+      scales.resize(cells);
+      CHECK(scales == expected);
+      std::vector<u32> found(cells);
+      build.survey(sample.tile, {found.data()});
+      CHECK(found == peaks);
+    }
+  }
+}
+
 TEST_CASE("every build moves bits as the plain one does") {
   constexpr u64 pitch = 600;
   std::mt19937 random(2);

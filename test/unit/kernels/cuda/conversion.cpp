@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "commands/quantize/quantize.h"
+#include "commands/validate/validate.h"
 #include "container/safetensors.h"
 #include "unit/kernels/owned_slice.h"
 
@@ -70,6 +71,25 @@ void write_file(const Path& path, const std::vector<Tensor>& tensors) {
   for (const Tensor& each : tensors) file << each.bytes;
 }
 
+/// For the one matrix whose shape suits a named scheme.
+void write_adapter(const Path& folder, u64 rows) {
+  constexpr u64 rank = 4;
+  const std::string module = "base_model.model.model.layers.2.mlp.up_proj";
+  fs::create_directory(folder);
+  write_file(
+      folder / "adapter_model.safetensors",
+      {{module + ".lora_A.weight", DType::BF16, {rank, 256}, std::string(2 * rank * 256, '>')},
+       {module + ".lora_B.weight", DType::BF16, {rows, rank}, std::string(2 * rank * rows, '=')}});
+  std::ofstream(folder / "adapter_config.json")
+      << R"({"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["up_proj"]})";
+}
+
+Outcome outcome_from(const EngineReport& engine, const Findings& findings) {
+  Outcome outcome{engine.device, engine.chunks.value_or(cuda::ChunkCounts{}), {}, {}};
+  for (const Finding& finding : findings.all()) outcome.findings.push_back(finding.code);
+  return outcome;
+}
+
 size_t hash_of_file(const Path& path) {
   std::ostringstream contents;
   contents << std::ifstream(path, std::ios::binary).rdbuf();
@@ -85,7 +105,9 @@ Conversions::Conversions(bool nan, u64 times) {
   fs::create_directory(folder_ / "source");
   write_file(folder_ / "source/model.safetensors", sample_tensors(nan, times));
   std::ofstream(folder_ / "source/config.json")
-      << R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})";
+      << R"({"model_type": "llama", "quantization_config": )"
+      << R"({"quant_method": "fp8", "weight_block_size": [128, 128]}})";
+  write_adapter(folder_ / "adapter", 384 * times);
 }
 
 Conversions::~Conversions() {
@@ -126,14 +148,50 @@ Outcome Conversions::quantize(const Resources& resources) const {
   return outcome_of(report, findings);
 }
 
+Outcome Conversions::merge_and_quantize(const Resources& resources) const {
+  QuantizeOptions options;
+  prepare(options, folder_ / "source", resources);
+  options.adapters = {{folder_ / "adapter"}};
+  options.scheme = &*std::ranges::find(named_schemes(), "nvfp4", &NamedScheme::name);
+  Findings findings({.allowed = {Code::unknown_architecture}});
+  Progress progress;
+  QuantizeReport report;
+  unquant::quantize(options, findings, progress, report);
+  return outcome_of(report, findings);
+}
+
+Outcome Conversions::validate(const Resources& resources) const {
+  ValidateOptions options;
+  options.sources = {folder_ / "source"};
+  options.model.source.io = io;
+  options.resources = resources;
+  options.deep = true;
+  Findings findings({.purpose = Policy::Purpose::validate_deep});
+  Progress progress;
+  ValidateReport report;
+  unquant::validate(options, findings, progress, report);
+  return outcome_from(report.engine.value(), findings);
+}
+
+DiffReport Conversions::diff(const Resources& resources) const {
+  DiffOptions options;
+  options.a = folder_ / "source";
+  options.b = destination();
+  options.model.source.io = io;
+  options.resources = resources;
+  Findings findings({.purpose = Policy::Purpose::compare});
+  Progress progress;
+  DiffReport report;
+  unquant::diff(options, findings, progress, report);
+  return report;
+}
+
 Outcome Conversions::outcome_of(const DeliveryReport& report, const Findings& findings) const {
   for (const Finding& finding : findings.all()) {
     if (finding.severity == Severity::error) throw Error(finding);
   }
 
-  const EngineReport& engine = report.engine.value();
-  Outcome outcome{engine.device, engine.chunks.value_or(cuda::ChunkCounts{}), {}, {}};
-  for (const Finding& finding : findings.all()) outcome.findings.push_back(finding.code);
+  Outcome outcome = outcome_from(report.engine.value(), findings);
   for (const auto& file : fs::directory_iterator(destination())) {
     outcome.file_hashes[file.path().filename()] = hash_of_file(file.path());
   }

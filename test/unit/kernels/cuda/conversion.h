@@ -4,6 +4,7 @@
 #include <map>
 
 #include "commands/convert.h"
+#include "commands/diff.h"
 #include "output/delivery.h"
 
 namespace unquant::test {
@@ -31,6 +32,15 @@ class Conversions {
 
   /// Quantizes it afresh, with itself as the reference.
   Outcome quantize(const Resources& resources) const;
+
+  /// Merges a LoRA into its block FP8, and writes that as NVFP4.
+  Outcome merge_and_quantize(const Resources& resources) const;
+
+  /// Scans its values as `validate --deep` does. The outcome has no files.
+  Outcome validate(const Resources& resources) const;
+
+  /// Compares it with the last conversion.
+  DiffReport diff(const Resources& resources) const;
 
   Path destination() const { return folder_ / "out"; }
 

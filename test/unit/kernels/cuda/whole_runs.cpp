@@ -50,6 +50,38 @@ TEST_CASE("quantizing decodes on the GPU, and lets go of it in order", "[convers
   }
 }
 
+TEST_CASE("every command works on the GPU, with direct I/O", "[conversion]") {
+  open_device();
+  // Each output file is then large enough for direct writes.
+  Conversions conversions(false, 4);
+  conversions.max_shard_bytes = GiB;
+  conversions.io = IoMethod::direct;
+  const Resources cpu{.device = Device::cpu};
+  const Resources gpu = all_on_gpu({.threads = 3});
+
+  for (const auto command :
+       {&Conversions::quantize, &Conversions::merge_and_quantize, &Conversions::validate}) {
+    const Outcome expected = (conversions.*command)(cpu);
+    const Outcome got = (conversions.*command)(gpu);
+    CHECK(got.chunks.on_gpu > 0);
+    CHECK(got.findings == expected.findings);
+    CHECK(got.file_hashes == expected.file_hashes);
+  }
+
+  const Outcome converted = conversions.run(cpu);
+  CHECK(conversions.run(gpu).file_hashes == converted.file_hashes);
+  const auto distances = [](const DiffReport& report) {
+    std::map<std::string, std::pair<u64, double>> found;
+    for (const auto& [name, elements, distance] : report.tensors)
+      found[name] = {distance.differing, distance.largest_error};
+    return found;
+  };
+  const DiffReport compared = conversions.diff(gpu);
+  CHECK(compared.engine.value().chunks.value().on_gpu > 0);
+  CHECK(compared.tensors.size() == 5);
+  CHECK(distances(compared) == distances(conversions.diff(cpu)));
+}
+
 TEST_CASE("only the chunk that holds a NaN is redone on the CPU", "[conversion]") {
   open_device();
   const Conversions conversions(true);
