@@ -74,4 +74,12 @@ void wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& 
   while (!changed.wait_for(lock, std::chrono::milliseconds(50), is_ready)) check_interrupt();
 }
 
+/// Lets go of the lock while it wakes all waiters. Waking one takes some microseconds, which is
+/// many times as long as the work that is done under our locks.
+inline void notify_unlocked(std::condition_variable& changed, std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  changed.notify_all();
+  lock.lock();
+}
+
 }  // namespace unquant

@@ -203,10 +203,12 @@ bool TaskQueue::renew(Claim& claim, bool may_wait) {
     claimed = try_to_claim(claim, may_wait);
     return claimed || !may_wait;
   };
-  changed_.notify_all();
-  wait_until(changed_, lock, is_settled);
-  changed_.notify_all();
+  if (!is_settled()) {
+    notify_unlocked(changed_, lock);
+    wait_until(changed_, lock, is_settled);
+  }
   lock.unlock();
+  changed_.notify_all();
   for (size_t side = 0; claimed && side < limits_.sides; ++side) claim.entries_[side]->batch.load();
   return claimed;
 }
@@ -281,13 +283,13 @@ void TaskQueue::read_ahead() {
       if (BatchStream::Entry* entry = stream.next_to_read()) {
         idle = 0;
         ++entry->users;
-        changed_.notify_all();
         lock.unlock();
+        changed_.notify_all();
         entry->batch.read_next();
         lock.lock();
         --entry->users;
         stream.collect();
-        changed_.notify_all();
+        notify_unlocked(changed_, lock);
       } else if (++idle == lanes_.size() * limits_.sides) {
         idle = 0;
         changed_.wait(lock);

@@ -178,7 +178,7 @@ void GatheredFile::put(u64 offset, std::span<const u8> bytes) {
     if (block.missing > 0 || index == last_) continue;
     mark_full(index);
     while (writers_->started() == 0 && writing_ == 0 && can_write()) write_next(lock);
-    pool_.changed_.notify_all();
+    notify_unlocked(pool_.changed_, lock);
   }
   if (failure_) std::rethrow_exception(failure_);
 }
@@ -196,7 +196,7 @@ GatheredFile::Block& GatheredFile::block_at(u64 index, Lock& lock) {
     const u64 rest = size_ - next * pool_.block_bytes_;
     blocks_.emplace(next, Block{pool_.free_.back(), std::min(rest, pool_.block_bytes_)});
     pool_.free_.pop_back();
-    pool_.changed_.notify_all();
+    notify_unlocked(pool_.changed_, lock);
   }
   return blocks_.at(index);
 }
@@ -239,7 +239,7 @@ void GatheredFile::write_next(Lock& lock) {
   --writing_;
   --pool_.full_;
   pool_.free_.push_back(bytes);
-  pool_.changed_.notify_all();
+  notify_unlocked(pool_.changed_, lock);
 }
 
 void GatheredFile::write_until_closed() {

@@ -1,6 +1,5 @@
 """What PyTorch, accelerate, Lightning and DeepSpeed save becomes a model that loads."""
 
-
 import lightning
 import pytest
 import torch

@@ -29,7 +29,7 @@ WORK = BUILD / "bench"
 GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
     group.__name__: group
     for group in (
-        *(groups.floor, groups.peers, storage.disk, storage.remote, storage.reads),
+        *(groups.floor, groups.peers, storage.disk, storage.serial, storage.remote, storage.reads),
         *(
             groups.variants,
             groups.experts,
@@ -46,7 +46,17 @@ GROUPS: dict[str, Callable[[Bench], Iterator[report.Row]]] = {
 }
 
 # The tables of docs/performance.md. The others are only in its data file.
-SHOWN = ("floor", "peers", "variants", "merges", "quantize", "schemes", "to_gguf", "module")
+SHOWN = (
+    "floor",
+    "peers",
+    "variants",
+    "merges",
+    "quantize",
+    "schemes",
+    "to_gguf",
+    "module",
+    "serial",
+)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -16,3 +16,9 @@ executable(
   dependencies: [library, cuda_runtime, cpp.find_library('dl', required: false)],
   build_by_default: false,
 )
+shared_module(
+  'lock-times',
+  'lock_times.cpp',
+  dependencies: [threads, cpp.find_library('dl', required: false)],
+  build_by_default: false,
+)

@@ -3,13 +3,25 @@
 import importlib
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import workloads
 from groups import FEW_ROUNDS, Row
-from harness import ROOT, Bench, Job, Run, count_reads, interleave, remove, shards_in, time_process
+from harness import (
+    BUILD,
+    ROOT,
+    Bench,
+    Job,
+    Run,
+    count_reads,
+    interleave,
+    remove,
+    shards_in,
+    time_process,
+)
 from peer_process import start_peer
 from workloads import CAST, FP8, GPTQ, MXFP4, PACKED
 
@@ -37,6 +49,32 @@ def disk(bench: Bench) -> Iterator[Row]:
                     "Peak MiB": ours.peak_mib,
                     "runs": {"unquant": ours.times, "floor": floor.times, "cp": cp.times},
                 }
+
+
+def serial(bench: Bench) -> Iterator[Row]:
+    """The share of a conversion's CPU time that more cores cannot share, on disk"""
+    layer = replace(FP8, title="DeepSeek-V3", matrices=tuple(workloads.deepseek_v3_layer(96)))
+    matrix = workloads.one_matrix("One file of one matrix", FP8.stored_as, 589_824, 7168)
+    for workload in (layer, matrix):
+        with bench.job(workload, on_disk=True) as job:
+            times = job.output.with_name("lock-times")
+            preload = f"LD_PRELOAD={BUILD / 'tools/bench/liblock-times.so'}"
+            command = (bench.program, "convert", job.source, job.output, "-q", "--device", "cpu")
+            job.start_afresh()
+            planning = time_process(*command, "--dry-run").cpu_seconds
+            whole = time_process(*command).cpu_seconds
+            job.start_afresh()
+            # Through `env`, so that GNU time does not load the library and write the file too.
+            time_process("env", preload, f"LOCK_TIMES={times}", *command)
+            locked = [float(seconds) for seconds in times.read_text().split()]
+            yield {
+                "Job": workload.title,
+                "Output GB": sum(path.stat().st_size for path in shards_in(job.output)) / 1e9,
+                "CPU s": whole,
+                "Starting and planning, %": 100 * planning / whole,
+                "Under any lock, %": 100 * sum(locked) / whole,
+                "Under the busiest lock, %": 100 * max(locked) / whole,
+            }
 
 
 def start_hub() -> Any:

@@ -175,7 +175,7 @@ TEST_CASE("the self-test refuses a GPU that is wrong in any way") {
   }
 }
 
-TEST_CASE("a worker that lags cannot be left without a block to write into") {
+TEST_CASE("a worker that lags cannot be left without a block to write into", "[conversion]") {
   Conversions conversions(false, 16);
   conversions.max_shard_bytes = 1;
   const Outcome expected = conversions.run({.device = Resources::Device::cpu});
