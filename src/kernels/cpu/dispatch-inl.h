@@ -21,7 +21,18 @@ bool suits(const Slice& slice, const Rect& rect) {
   return (rect.column | rect.columns | slice.block_columns | slice.column_phase) % Step::width == 0;
 }
 
-// These two try table lookup first, and compute the values if that does not apply.
+// These three try table lookup first, and compute the values if that does not apply.
+
+template <class Reader, class Out>
+bool decode_nibbles(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
+  if constexpr (!std::is_same_v<Out, F32>) {
+    using Lookup = GroupLookup<ComputingStep<Reader, Out>>;
+    const bool suited = slice.coding.packing != Packing::interleaved && slice.block_columns >= 32 &&
+                        suits<Lookup>(slice, rect);
+    if (suited && run_steps<Lookup>(slice, rect, out, pitch)) return true;
+  }
+  return decode_runs<Reader, Out>(slice, rect, out, pitch);
+}
 
 template <class Out>
 bool decode_e2m1(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
@@ -65,11 +76,11 @@ Kernel<Out> run_kernel_for(const Coding& coding) {
     case Element::e5m2: return decode_runs<E5m2Reader, Out>;
     case Element::e5m2fnuz: return decode_runs<E5m2fnuzReader, Out>;
     case Element::e2m1: return decode_e2m1<Out>;
-    case Element::table: return decode_runs<TableReader, Out>;
+    case Element::table: return decode_nibbles<TableReader, Out>;
     case Element::signed_byte: return decode_runs<IntegerReader<SignedBytes>, Out>;
-    case Element::signed_nibble: return decode_runs<IntegerReader<SignedNibbles>, Out>;
+    case Element::signed_nibble: return decode_nibbles<IntegerReader<SignedNibbles>, Out>;
     case Element::integer:
-      return coding.bits == 4 ? decode_runs<IntegerReader<Nibbles>, Out>
+      return coding.bits == 4 ? decode_nibbles<IntegerReader<Nibbles>, Out>
                               : decode_runs<IntegerReader<Fields>, Out>;
     default: return nullptr;
   }

@@ -5,9 +5,10 @@
 // bytes. A byte shuffle then looks up a whole vector of codes in each, in a third of the
 // instructions that widening, multiplying and rounding take.
 //
-// Building a table costs as much as decoding sixteen codes, so this pays only because scales
-// repeat: MXFP4 and NVFP4 scales are bytes, and a block scale serves 128 rows. Each thread keeps
-// its recent tables. A scale that a table cannot serve sends the chunk to the computing kernel.
+// Building a table costs as much as decoding sixteen codes. So it pays where groups are long, or
+// where scales repeat: MXFP4 and NVFP4 scales are bytes, and a block scale serves 128 rows. For
+// those, each thread keeps its recent tables. A scale that a table cannot serve sends the chunk to
+// the computing kernel.
 
 // Highway's include guard, which lets the file in once for each instruction set.
 #if defined(UNQUANT_KERNELS_CPU_LOOKUP_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -51,13 +52,17 @@ struct LookupTable {
       rounder.store(Pair{hn::LoadU(floats, values), hn::LoadU(floats, values + lanes)} * scale,
                     results + i);
     }
+    split(results);
+    return rounder.all_finite();
+  }
+
+  HWY_INLINE void split(const u16* results) {
     constexpr hn::Full128<u8> table;
     const auto* both = reinterpret_cast<const u8*>(results);
     const auto first = hn::Load(table, both);
     const auto second = hn::Load(table, both + 16);
     hn::Store(hn::ConcatEven(table, second, first), table, low);
     hn::Store(hn::ConcatOdd(table, second, first), table, high);
-    return rounder.all_finite();
   }
 };
 
@@ -95,7 +100,7 @@ class TableCache {
 };
 
 /// What the steps below share. They take `most` codes at a time, or a vector's worth if less.
-template <class Builder, u64 most>
+template <u64 most>
 class LookupStep {
  public:
   using Bits = u16;
@@ -103,9 +108,6 @@ class LookupStep {
   static constexpr u64 width = hn::MaxLanes(bytes);
 
   using Bytes = hn::Vec<hn::CappedTag<u8, most>>;
-
-  HWY_INLINE void enter(const float& scale) { tables_ = &cache_.find(scale, usable_); }
-  HWY_INLINE void enter(const Slice& slice, u64 cell) { enter(slice.scales[cell]); }
 
  protected:
   static HWY_INLINE Bytes look_up(const u8* table, Bytes indexes) {
@@ -115,6 +117,52 @@ class LookupStep {
     hn::StoreInterleaved2(low, high, bytes, reinterpret_cast<u8*>(out));
   }
 
+  static HWY_INLINE void decode_nibbles(const u8* from, bool is_high_first,
+                                        const LookupTable& table, u16* out) {
+    constexpr hn::Repartition<u16, hn::CappedTag<u8, most>> pairs;
+    const auto packed = hn::PromoteTo(pairs, hn::LoadU(hn::Rebind<u8, decltype(pairs)>(), from));
+    const auto spread = is_high_first ? hn::Or(hn::ShiftRight<4>(packed), hn::ShiftLeft<8>(packed))
+                                      : hn::Or(packed, hn::ShiftLeft<4>(packed));
+    const Bytes codes = hn::BitCast(bytes, hn::And(spread, hn::Set(pairs, 0x0F0F)));
+    store(look_up(table.low, codes), look_up(table.high, codes), out);
+  }
+};
+
+/// For nibbles whose groups are long, and have scales that seldom repeat. On entering a group it
+/// has `Computing`, the step for their format, decode one of each code.
+template <class Computing>
+class GroupLookup : public LookupStep<32> {
+ public:
+  HWY_INLINE explicit GroupLookup(const Slice& slice)
+      : computing_(slice), is_high_first_(slice.coding.packing == Packing::high_first) {}
+
+  HWY_INLINE void enter(const Slice& slice, u64 cell) {
+    const u64 all_codes = is_high_first_ ? 0xEFCD'AB89'6745'2301 : 0xFEDC'BA98'7654'3210;
+    HWY_ALIGN u16 results[16];
+    computing_.enter(slice, cell);
+    for (u64 i = 0; i < 16; i += step)
+      computing_.decode(reinterpret_cast<const u8*>(&all_codes), i, results + i);
+    table_.split(results);
+  }
+  HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
+    decode_nibbles(row + column / 2, is_high_first_, table_, out);
+  }
+  HWY_INLINE bool succeeded() const { return computing_.succeeded(); }
+
+ private:
+  Computing computing_;
+  bool is_high_first_;
+  LookupTable table_{};
+};
+
+/// A step that finds its tables in the thread's cache.
+template <class Builder, u64 most>
+class CachedLookup : public LookupStep<most> {
+ public:
+  HWY_INLINE void enter(const float& scale) { tables_ = &cache_.find(scale, usable_); }
+  HWY_INLINE void enter(const Slice& slice, u64 cell) { enter(slice.scales[cell]); }
+
+ protected:
   TableCache<Builder>& cache_ = TableCache<Builder>::of_this_thread();
   const typename Builder::Tables* tables_ = nullptr;
   bool usable_ = true;
@@ -132,19 +180,10 @@ struct E2m1Builder {
 
 /// For codes that have the low nibble first.
 template <class Out, u64 most>
-struct E2m1Lookup : LookupStep<E2m1Builder<Out>, most> {
-  using Base = LookupStep<E2m1Builder<Out>, most>;
-  using Base::bytes;
-
+struct E2m1Lookup : CachedLookup<E2m1Builder<Out>, most> {
   HWY_INLINE explicit E2m1Lookup(const Slice&) {}
   HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
-    constexpr hn::Repartition<u16, hn::CappedTag<u8, most>> pairs;
-    const auto packed =
-        hn::PromoteTo(pairs, hn::LoadU(hn::Rebind<u8, decltype(pairs)>(), row + column / 2));
-    const auto codes = hn::BitCast(
-        bytes, hn::And(hn::Or(packed, hn::ShiftLeft<4>(packed)), hn::Set(pairs, 0x0F0F)));
-    const LookupTable& table = *this->tables_;
-    Base::store(Base::look_up(table.low, codes), Base::look_up(table.high, codes), out);
+    this->decode_nibbles(row + column / 2, false, *this->tables_, out);
   }
   HWY_INLINE bool succeeded() const { return this->usable_; }
 };
@@ -167,7 +206,7 @@ struct E4m3Builder {
   }
 };
 
-class E4m3ToBf16Lookup : public LookupStep<E4m3Builder, 32> {
+class E4m3ToBf16Lookup : public CachedLookup<E4m3Builder, 32> {
  public:
   HWY_INLINE explicit E4m3ToBf16Lookup(const Slice&) : peak_(hn::Zero(bytes)) {}
 
