@@ -147,6 +147,12 @@ class GroupLookup : public LookupStep<32> {
   HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
     decode_nibbles(row + column / 2, is_high_first_, table_, out);
   }
+  /// For codes that each take the low or the high half of a byte of their own.
+  HWY_INLINE void decode_halves(const u8* from, bool are_high, u16* out) const {
+    const Bytes both = hn::LoadU(bytes, from);
+    const Bytes codes = are_high ? hn::ShiftRight<4>(both) : hn::And(both, hn::Set(bytes, 15));
+    store(look_up(table_.low, codes), look_up(table_.high, codes), out);
+  }
   HWY_INLINE bool succeeded() const { return computing_.succeeded(); }
 
  private:

@@ -129,6 +129,36 @@ bool decode_strip(Kernel<Out> kernel, const Slice& slice, const Rect& strip,
   return finite;
 }
 
+constexpr u64 turned_run = 1024;
+constexpr u64 turned_pitch = turned_run + cache_line;  // So that rows do not share cache sets.
+
+/// Transposes a rectangle of a slice's bytes, into rows that are `turned_pitch` apart and valid
+/// until the next call. It has whole tiles of rows, and a multiple of 16 columns up to
+/// `tile_columns`.
+inline const u8* turn_bytes(const Slice& slice, const Rect& bytes) {
+  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<u8>());
+  thread_local Buffer scratch;
+  u8* turned = scratch.reserve(tile_columns * turned_pitch);
+  HWY_ALIGN u8 tile[tile_rows * tile_columns];
+  const u64 columns = bytes.columns;
+  const u64 pitch = slice.pitch;
+  const u8* row = slice.codes + bytes.row * pitch + bytes.column;
+  for (u64 top = 0; top < bytes.rows; top += tile_rows) {
+    // Stored rows often share a cache set too, so each is read only once.
+    for (u64 i = 0; i < tile_rows; ++i, row += pitch) {
+      prefetch(row + rows_ahead * pitch, columns);
+      for (u64 at = 0; at < columns; at += 16)
+        std::memcpy(tile + i * tile_columns + at, row + at, 16);
+    }
+    for (u64 at = 0; at < columns; at += 16) {
+      for (u64 i = 0; i < tile_rows; i += block_rows)
+        transpose_block(tile + i * tile_columns + at, tile_columns,
+                        turned + at * turned_pitch + top + i, turned_pitch);
+    }
+  }
+  return turned;
+}
+
 /// Whether the transposed codes would be a slice that a kernel decodes in one pass.
 inline bool can_turn_codes(const Slice& slice, const Rect& rect) {
   return slice.coding.bits == 8 && slice.coding.packing == Packing::stream && !slice.zeros &&
@@ -141,34 +171,13 @@ inline bool can_turn_codes(const Slice& slice, const Rect& rect) {
 /// then writes long runs of each output row.
 template <class Out>
 bool decode_turned(const Slice& slice, const Rect& rect, typename Out::Bits* out, u64 pitch) {
-  constexpr u64 run = 1024;
-  constexpr u64 turned_pitch = run + cache_line;  // So that rows do not share cache sets.
-  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<u8>());
-  thread_local Buffer scratch;
-  u8* codes = scratch.reserve(tile_columns * turned_pitch);
-  HWY_ALIGN u8 tile[tile_rows * tile_columns];
-  float scales[tile_columns * (run / tile_rows)];
+  float scales[tile_columns * (turned_run / tile_rows)];
   bool finite = true;
   for (u64 c = 0; c < rect.columns; c += tile_columns) {
     const u64 columns = std::min(tile_columns, rect.columns - c);
-    for (u64 r = 0; r < rect.rows; r += run) {
-      const u64 rows = std::min(run, rect.rows - r);
-      const u8* from = slice.codes + (rect.row + r) * slice.pitch + rect.column + c;
-      for (u64 top = 0; top < rows; top += tile_rows) {
-        // Stored rows often share a cache set too, so each is read only once.
-        for (u64 i = 0; i < tile_rows; ++i) {
-          const u8* row = from + (top + i) * slice.pitch;
-          prefetch(row + rows_ahead * slice.pitch, columns);
-          for (u64 at = 0; at < columns; at += 16)
-            std::memcpy(tile + i * tile_columns + at, row + at, 16);
-        }
-        for (u64 at = 0; at < columns; at += 16) {
-          for (u64 i = 0; i < tile_rows; i += block_rows)
-            transpose_block(tile + i * tile_columns + at, tile_columns,
-                            codes + at * turned_pitch + top + i, turned_pitch);
-        }
-      }
-
+    for (u64 r = 0; r < rect.rows; r += turned_run) {
+      const u64 rows = std::min(turned_run, rect.rows - r);
+      const u8* codes = turn_bytes(slice, {rect.row + r, rect.column + c, rows, columns});
       const u64 first_row = rect.row + r + slice.row_phase;
       const u64 first_column = rect.column + c + slice.column_phase;
       Slice turned = unscaled(slice.coding, codes, turned_pitch, slice.table);
@@ -190,6 +199,37 @@ bool decode_turned(const Slice& slice, const Rect& rect, typename Out::Bits* out
   return finite;
 }
 
+/// Interleaved nibbles whose groups run down the columns are transposed while they are packed. That
+/// moves a quarter of the bytes, and lays each group along a row, where one table serves it.
+template <class Out>
+bool decode_turned_nibbles(const Slice& original, const Rect& rect, u16* out, u64 pitch) {
+  using Lookup = GroupLookup<ComputingStep<IntegerReader<Nibbles>, Out>>;
+  Slice slice = original;
+  slice.coding.packing = Packing::stream;
+  Lookup lookup(slice);
+  for (u64 c = 0; c < rect.columns; c += tile_columns) {
+    const u64 columns = std::min(tile_columns, rect.columns - c);
+    for (u64 r = 0; r < rect.rows; r += turned_run) {
+      const u64 rows = std::min(turned_run, rect.rows - r);
+      const u8* codes = turn_bytes(slice, {rect.row + r, (rect.column + c) / 2, rows, columns / 2});
+      for (u64 top = 0, end = 0; top < rows; top = end) {
+        const u64 row = rect.row + r + top;
+        end = std::min(top + slice.block_rows - (row + slice.row_phase) % slice.block_rows, rows);
+        const u64 first_cell = first_cell_of(slice, row) + rect.column + c;
+        for (u64 column = 0; column < columns; ++column) {
+          const u64 nibble = interleaved_nibble(column);
+          const u8* from = codes + nibble / 2 * turned_pitch;
+          u16* to = out + (c + column) * pitch + r;
+          lookup.enter(slice, first_cell + column);
+          for (u64 at = top; at < end; at += Lookup::width)
+            lookup.decode_halves(from + at, nibble % 2 == 1, to + at);
+        }
+      }
+    }
+  }
+  return lookup.succeeded();
+}
+
 template <class Out>
 bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out, u64 pitch) {
   Slice slice = given;
@@ -197,6 +237,14 @@ bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out, u6
   const Kernel<Out> kernel = kernel_for<Out>(slice);
   if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, pitch);
   if (can_turn_codes(slice, rect)) return decode_turned<Out>(slice, rect, out, pitch);
+  if constexpr (!std::is_same_v<Out, F32>) {
+    const bool fills_tiles =
+        (rect.row | rect.rows) % tile_rows == 0 &&
+        (rect.column | rect.columns | slice.block_rows | slice.row_phase) % 32 == 0;
+    if (kernel == decode_interleaved<Out> && fills_tiles &&
+        decode_turned_nibbles<Out>(slice, rect, out, pitch))
+      return true;
+  }
 
   // A panel holds every row of words, so it pays only if most of those rows are wanted.
   const bool panels =
