@@ -44,7 +44,8 @@ constexpr std::array kinds = std::to_array<SampleKind>({
     {"affine8", {integer, stream, 8}, 1, 64, biases},
     {"interleaved4", {integer, interleaved, 4}, 128, 1, zeros, true},
     {"interleaved4-factors", {integer, interleaved, 4}, 32, 1, zeros | factors, true},
-    {"columns4-act-order", {integer, down_columns, 4}, 128, 1, zeros, true},
+    {"columns4", {integer, down_columns, 4}, 128, 1, zeros | ordered_groups, true},
+    {"columns4-act-order", {integer, down_columns, 4}, 64, 1, zeros, true},
     {"columns3", {integer, down_columns, 3}, 32, 1, zeros, true},
     {"columns8-untransposed", {integer, down_columns, 8}, 32, 1, zeros},
     {"columns5-permuted", {integer, down_columns, 5}, 128, 1, zeros | shuffled, true},
@@ -114,7 +115,8 @@ class SampleMaker {
     const auto addresses = arena_.allocate<RowAddress>(rows);
     const u32 bits = kind.coding.bits;
     for (u64 r = 0; r < rows; ++r) {
-      const u64 group = random_() % ceil_div(rows, kind.block_rows);
+      const u64 group = kind.extras & ordered_groups ? r / kind.block_rows
+                                                     : random_() % ceil_div(rows, kind.block_rows);
       addresses[r] = {static_cast<u32>(r * bits / 32), static_cast<u32>(group),
                       static_cast<u16>(r * bits % 32), static_cast<u16>(bits)};
     }

@@ -17,7 +17,8 @@ struct SampleKind {
     biases = 2,
     column_groups = 4,
     factors = 8,
-    shuffled = 16
+    shuffled = 16,
+    ordered_groups = 32
   };
 
   std::string_view name;

@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -124,13 +124,13 @@ def store_mxfp4(m: Matrix) -> Iterator[Tensor]:
     yield Tensor(f"{m.name}_scales", "U8", grid, codes(118, 124))
 
 
-def store_gptq(m: Matrix) -> Iterator[Tensor]:
+def store_gptq(m: Matrix, act_order: bool = True) -> Iterator[Tensor]:
     groups = m.columns // GROUP
-    act_order = encode(random().permutation(m.columns) // GROUP, "I32")
+    order = random().permutation(m.columns) if act_order else np.arange(m.columns)
     yield Tensor(f"{m.name}.qweight", "I32", (m.columns // 8, m.rows), codes())
     yield Tensor(f"{m.name}.qzeros", "I32", (groups, m.rows // 8), codes(mask=0x77))
     yield Tensor(f"{m.name}.scales", "F16", (groups, m.rows), floats("F16", 1e-3, 1e-2))
-    yield Tensor(f"{m.name}.g_idx", "I32", (m.columns,), act_order)
+    yield Tensor(f"{m.name}.g_idx", "I32", (m.columns,), encode(order // GROUP, "I32"))
 
 
 def store_awq(m: Matrix) -> Iterator[Tensor]:
@@ -202,6 +202,10 @@ MXFP4 = Format(store_mxfp4, {"quant_method": "mxfp4"}, "gpt_oss")
 GPTQ = Format(
     store_gptq,
     {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": True, "sym": False},
+)
+GPTQ_IN_ORDER = Format(
+    partial(store_gptq, act_order=False),
+    {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": False, "sym": False},
 )
 AWQ = Format(store_awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"})
 EXL2 = Format(store_exl2, {"quant_method": "exl2", "bits": 4.25})

@@ -108,13 +108,14 @@ FP8 = Workload("Block FP8 to BF16", checkpoints.FP8, tuple(deepseek_v3_layer(exp
 CAST = Workload("BF16 to FP16", checkpoints.BF16, LLAMA_8B, "fp16")
 MXFP4 = Workload("gpt-oss MXFP4", checkpoints.MXFP4, tuple(gpt_oss(layers=4, experts=8)))
 GPTQ = Workload("GPTQ 4-bit, act-order", checkpoints.GPTQ, LLAMA_8B, "fp16")
+GPTQ_IN_ORDER = Workload("GPTQ 4-bit", checkpoints.GPTQ_IN_ORDER, LLAMA_8B, "fp16")
 AWQ = Workload("AWQ", checkpoints.AWQ, LLAMA_8B, "fp16")
 EXL2 = Workload("EXL2", checkpoints.EXL2, LLAMA_8B, "fp16")
 INT4 = Workload("compressed-tensors int4", checkpoints.INT4, LLAMA_8B)
 NVFP4 = Workload("NVFP4", checkpoints.NVFP4, LLAMA_8B)
 NF4 = Workload("NF4", checkpoints.NF4, LLAMA_8B)
 
-PACKED = (GPTQ, AWQ, EXL2, INT4, NVFP4, NF4)
+PACKED = (GPTQ_IN_ORDER, GPTQ, AWQ, EXL2, INT4, NVFP4, NF4)
 PACKED_70B = tuple(
     replace(w, title=f"{w.title}, 70B shapes", matrices=LLAMA_70B) for w in (GPTQ, AWQ, EXL2)
 )

@@ -72,8 +72,8 @@ def awq(rows: int, columns: int) -> Work:
 def gptq4_act_order(rows: int, columns: int) -> Work:
     words = random_words(rows // 8, columns).unsqueeze(1)
     shifts = torch.arange(0, 32, 4, dtype=torch.int32).view(8, 1)
-    zeros, scales = torch.rand(2, rows // 128, columns)
-    groups = torch.randint(0, rows // 128, (rows,))
+    zeros, scales = torch.rand(2, rows // 64, columns)
+    groups = torch.randint(0, rows // 64, (rows,))
 
     def work() -> torch.Tensor:
         codes = (words >> shifts & 15).view(rows, columns)

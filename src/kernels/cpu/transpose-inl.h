@@ -1,9 +1,10 @@
 // Decoding a weight that is stored transposed.
 //
-// Codes are always decoded along stored rows, because there a group lookup or a permutation picks
-// a whole row and the loads are contiguous. The output needs the other orientation. So a strip of
-// stored columns (a few output rows) is decoded one tile at a time into a buffer on the stack, and
-// each tile is transposed in registers on its way out.
+// Where groups are regular, the codes are transposed, since they are smaller than the results, and
+// then decoded straight into output rows. Otherwise they are decoded along stored rows, because
+// there a group lookup or a permutation picks a whole row and the loads are contiguous. A strip of
+// stored columns (a few output rows) is then decoded one tile at a time into a buffer on the stack,
+// and each tile is transposed in registers on its way out.
 
 // Highway's include guard, which lets the file in once for each instruction set.
 #if defined(UNQUANT_KERNELS_CPU_TRANSPOSE_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -132,31 +133,36 @@ bool decode_strip(Kernel<Out> kernel, const Slice& slice, const Rect& strip,
 constexpr u64 turned_run = 1024;
 constexpr u64 turned_pitch = turned_run + cache_line;  // So that rows do not share cache sets.
 
-/// Transposes a rectangle of a slice's bytes, into rows that are `turned_pitch` apart and valid
-/// until the next call. It has whole tiles of rows, and a multiple of 16 columns up to
-/// `tile_columns`.
-inline const u8* turn_bytes(const Slice& slice, const Rect& bytes) {
-  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<u8>());
+/// Transposes a rectangle of a slice's bytes or words, into rows that are `turned_pitch` bytes
+/// apart and valid until the next call. Its rows fill vectors, and each has a multiple of 16 bytes,
+/// up to `tile_columns`.
+template <class T>
+const u8* turn(const Slice& slice, const Rect& rect) {
+  constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<T>());
+  constexpr u64 block_columns = 16 / sizeof(T);
+  constexpr u64 from_pitch = tile_columns / sizeof(T);
+  constexpr u64 to_pitch = turned_pitch / sizeof(T);
   thread_local Buffer scratch;
-  u8* turned = scratch.reserve(tile_columns * turned_pitch);
-  HWY_ALIGN u8 tile[tile_rows * tile_columns];
-  const u64 columns = bytes.columns;
+  auto* turned = reinterpret_cast<T*>(scratch.reserve(tile_columns * turned_pitch));
+  HWY_ALIGN T tile[tile_rows * from_pitch];
+  const u64 columns = rect.columns;
   const u64 pitch = slice.pitch;
-  const u8* row = slice.codes + bytes.row * pitch + bytes.column;
-  for (u64 top = 0; top < bytes.rows; top += tile_rows) {
+  const u8* row = slice.codes + rect.row * pitch + rect.column * sizeof(T);
+  for (u64 top = 0; top < rect.rows; top += tile_rows) {
+    const u64 rows = std::min(tile_rows, rect.rows - top);
     // Stored rows often share a cache set too, so each is read only once.
-    for (u64 i = 0; i < tile_rows; ++i, row += pitch) {
-      prefetch(row + rows_ahead * pitch, columns);
-      for (u64 at = 0; at < columns; at += 16)
-        std::memcpy(tile + i * tile_columns + at, row + at, 16);
+    for (u64 i = 0; i < rows; ++i, row += pitch) {
+      prefetch(row + rows_ahead * pitch, columns * sizeof(T));
+      for (u64 at = 0; at < columns; at += block_columns)
+        std::memcpy(tile + i * from_pitch + at, row + at * sizeof(T), 16);
     }
-    for (u64 at = 0; at < columns; at += 16) {
-      for (u64 i = 0; i < tile_rows; i += block_rows)
-        transpose_block(tile + i * tile_columns + at, tile_columns,
-                        turned + at * turned_pitch + top + i, turned_pitch);
+    for (u64 at = 0; at < columns; at += block_columns) {
+      for (u64 i = 0; i < rows; i += block_rows)
+        transpose_block(tile + i * from_pitch + at, from_pitch, turned + at * to_pitch + top + i,
+                        to_pitch);
     }
   }
-  return turned;
+  return scratch.data();
 }
 
 /// Whether the transposed codes would be a slice that a kernel decodes in one pass.
@@ -177,7 +183,7 @@ bool decode_turned(const Slice& slice, const Rect& rect, typename Out::Bits* out
     const u64 columns = std::min(tile_columns, rect.columns - c);
     for (u64 r = 0; r < rect.rows; r += turned_run) {
       const u64 rows = std::min(turned_run, rect.rows - r);
-      const u8* codes = turn_bytes(slice, {rect.row + r, rect.column + c, rows, columns});
+      const u8* codes = turn<u8>(slice, {rect.row + r, rect.column + c, rows, columns});
       const u64 first_row = rect.row + r + slice.row_phase;
       const u64 first_column = rect.column + c + slice.column_phase;
       Slice turned = unscaled(slice.coding, codes, turned_pitch, slice.table);
@@ -199,30 +205,53 @@ bool decode_turned(const Slice& slice, const Rect& rect, typename Out::Bits* out
   return finite;
 }
 
-/// Interleaved nibbles whose groups run down the columns are transposed while they are packed. That
-/// moves a quarter of the bytes, and lays each group along a row, where one table serves it.
-template <class Out>
+/// The rows of a group that `decode_turned_nibbles` looks up at a time.
+constexpr u64 lookup_rows = 32;
+
+/// Whether the codes are nibbles, in the order of their rows, and each `lookup_rows` of those share
+/// a group.
+inline bool can_turn_nibbles(const Slice& slice, const Rect& rect) {
+  if ((rect.row | rect.rows) % 128 != 0 || (rect.column | rect.columns) % 32 != 0) return false;
+  if (!slice.row_addresses) return (slice.block_rows | slice.row_phase) % lookup_rows == 0;
+  for (u64 row = rect.row; row < rect.row + rect.rows; ++row) {
+    const auto [word_row, group, shift, bits] = slice.row_addresses[row];
+    if (bits != 4 || word_row != row / 8 || shift != row % 8 * 4 ||
+        group != slice.row_addresses[round_down(row, lookup_rows)].group)
+      return false;
+  }
+  return true;
+}
+
+/// Nibbles are transposed while they are packed. That moves a quarter of the bytes, and lays each
+/// group along a row, where one table serves it. A word of codes that are packed down columns
+/// becomes eight neighbours there. A byte of interleaved ones holds a code of each of two rows.
+template <class Out, bool is_interleaved>
 bool decode_turned_nibbles(const Slice& original, const Rect& rect, u16* out, u64 pitch) {
   using Lookup = GroupLookup<ComputingStep<IntegerReader<Nibbles>, Out>>;
+  constexpr u64 most_columns = is_interleaved ? tile_columns : tile_columns / 4;
   Slice slice = original;
-  slice.coding.packing = Packing::stream;
+  slice.coding = {Element::integer, Packing::stream, 4};
   Lookup lookup(slice);
-  for (u64 c = 0; c < rect.columns; c += tile_columns) {
-    const u64 columns = std::min(tile_columns, rect.columns - c);
+  for (u64 c = 0; c < rect.columns; c += most_columns) {
+    const u64 left = rect.column + c;
+    const u64 columns = std::min(most_columns, rect.columns - c);
     for (u64 r = 0; r < rect.rows; r += turned_run) {
+      const u64 top = rect.row + r;
       const u64 rows = std::min(turned_run, rect.rows - r);
-      const u8* codes = turn_bytes(slice, {rect.row + r, (rect.column + c) / 2, rows, columns / 2});
-      for (u64 top = 0, end = 0; top < rows; top = end) {
-        const u64 row = rect.row + r + top;
-        end = std::min(top + slice.block_rows - (row + slice.row_phase) % slice.block_rows, rows);
-        const u64 first_cell = first_cell_of(slice, row) + rect.column + c;
+      const u8* codes = is_interleaved ? turn<u8>(slice, {top, left / 2, rows, columns / 2})
+                                       : turn<u32>(slice, {top / 8, left, rows / 8, columns});
+      for (u64 begin = 0, end = 0; begin < rows; begin = end) {
+        const u64 first_cell = first_cell_of(slice, top + begin);
+        while (end < rows && first_cell_of(slice, top + end) == first_cell) end += lookup_rows;
         for (u64 column = 0; column < columns; ++column) {
           const u64 nibble = interleaved_nibble(column);
-          const u8* from = codes + nibble / 2 * turned_pitch;
+          const u8* from = codes + (is_interleaved ? nibble / 2 : column) * turned_pitch;
           u16* to = out + (c + column) * pitch + r;
-          lookup.enter(slice, first_cell + column);
-          for (u64 at = top; at < end; at += Lookup::width)
-            lookup.decode_halves(from + at, nibble % 2 == 1, to + at);
+          lookup.enter(slice, first_cell + left + column);
+          for (u64 at = begin; at < end; at += Lookup::width) {
+            is_interleaved ? lookup.decode_halves(from + at, nibble % 2 == 1, to + at)
+                           : lookup.decode(from, at, to + at);
+          }
         }
       }
     }
@@ -238,11 +267,11 @@ bool decode_as(const Slice& given, const Rect& rect, typename Out::Bits* out, u6
   if (!slice.transposed) return decode_rows<Out>(kernel, slice, rect, out, pitch);
   if (can_turn_codes(slice, rect)) return decode_turned<Out>(slice, rect, out, pitch);
   if constexpr (!std::is_same_v<Out, F32>) {
-    const bool fills_tiles =
-        (rect.row | rect.rows) % tile_rows == 0 &&
-        (rect.column | rect.columns | slice.block_rows | slice.row_phase) % 32 == 0;
-    if (kernel == decode_interleaved<Out> && fills_tiles &&
-        decode_turned_nibbles<Out>(slice, rect, out, pitch))
+    const bool is_interleaved = kernel == decode_interleaved<Out>;
+    const auto by_lookup =
+        is_interleaved ? decode_turned_nibbles<Out, true> : decode_turned_nibbles<Out, false>;
+    if ((is_interleaved || kernel == decode_word_rows<Out>)&&can_turn_nibbles(slice, rect) &&
+        by_lookup(slice, rect, out, pitch))
       return true;
   }
 

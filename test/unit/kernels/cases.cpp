@@ -98,6 +98,20 @@ TEST_CASE("kernels decode any rectangle of a slice", "[kernel]") {
   }
 }
 
+TEST_CASE("kernels decode long and aligned rectangles of transposed slices", "[kernel]") {
+  Comparison comparison;
+  for (const SampleKind& kind : sample_kinds()) {
+    if (!kind.transposed) continue;
+    CAPTURE(kind.name);
+    OwnedSlice slice = OwnedSlice::sample(kind, 1408, 192);
+    comparison.require_finite_match(slice, {128, 32, 1152, 160});
+    slice.layout.row_phase = 32 % kind.block_rows;
+    comparison.require_finite_match(slice, {0, 64, 256, 32});
+    slice.scales.front() = std::numeric_limits<float>::infinity();
+    comparison.require_flag(slice, {0, 0, 128, 32});
+  }
+}
+
 TEST_CASE("kernels decode a slice that starts inside a block", "[kernel]") {
   Comparison comparison;
   for (const SampleKind& kind : sample_kinds()) {
@@ -218,10 +232,12 @@ TEST_CASE("kernels keep thousands of scales apart", "[kernel]") {
 
 TEST_CASE("kernels do not flag an overflow of codes that are absent", "[kernel]") {
   Comparison comparison;
-  OwnedSlice slice =
-      OwnedSlice::row_of({Element::e2m1, Packing::stream, 4}, std::vector<u8>(32, 0x21));
-  slice.scales = {60'000};
-  for (int repeat = 0; repeat < 2; ++repeat) comparison.require_finite_match(slice, slice.whole());
+  for (const Element element : {Element::e2m1, Element::integer}) {
+    OwnedSlice slice = OwnedSlice::row_of({element, Packing::stream, 4}, std::vector<u8>(32, 0x21));
+    slice.scales = {30'000};
+    for (int repeat = 0; repeat < 2; ++repeat)
+      comparison.require_finite_match(slice, slice.whole());
+  }
 }
 
 TEST_CASE("kernels flag each FP8 code that is not finite, in any lane", "[kernel]") {
