@@ -203,7 +203,10 @@ schema_table = static_library(
 )
 
 # These instruction sets have no kernels, and each would still cost a pass over Highway's headers.
-kernel_flags = ['-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4)']
+# SVE's vectors cannot be held in arrays either, so the encoders would not compile for it.
+kernel_flags = [
+  '-DHWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)',
+]
 # Instrumenting the vector kernels takes minutes for UBSan, and seconds for ASan alone.
 if 'address' in get_option('b_sanitize')
   kernel_flags += ['-fno-sanitize=undefined', '-fno-sanitize-address-use-after-scope']

@@ -47,6 +47,9 @@ template <u64 n>
 struct Lanes {
   Vector at[n];
 
+  // A default constructor would be built for no instruction set, which fails for NEON.
+  HWY_INLINE Lanes() {}  // NOLINT(modernize-use-equals-default)
+
   HWY_INLINE Vector& operator[](u64 i) { return at[i]; }
   HWY_INLINE const Vector& operator[](u64 i) const { return at[i]; }
 };
