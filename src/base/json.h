@@ -22,6 +22,10 @@ namespace unquant {
 inline constexpr std::string_view json_space = " \t\r\n";
 inline constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
 
+constexpr std::string_view without_mark(std::string_view text) {
+  return text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
+}
+
 constexpr bool is_json_space(char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; }
 
 /// Where the token at `begin` ends: a string, a bare word or number, or any other one character.

@@ -56,7 +56,7 @@ std::string_view identify_text(std::string_view text) {
   const bool wide = text.size() >= 2 && (text[0] == '\0') != (text[1] == '\0');
   if (wide || text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
     return "it is UTF-16 text, as Windows PowerShell writes it; save it as UTF-8";
-  text.remove_prefix(std::min(text.find_first_not_of(json_space), text.size()));
+  text = without_leading_space(text);
   if (text.starts_with("version https://git-lfs"))
     return "it is a Git LFS pointer, not the file itself; run 'git lfs pull'";
   if (text.starts_with('<'))

@@ -1,5 +1,8 @@
 #include "base/shape.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <functional>
 #include <numeric>
 
@@ -24,13 +27,6 @@ Shape with_last_axes(const Shape& shape, size_t trailing, std::initializer_list<
   return result;
 }
 
-std::string shape_text(const Shape& shape) {
-  std::string text = "[";
-  for (const u64 dimension : shape) {
-    if (text.size() > 1) text += ", ";
-    text += std::to_string(dimension);
-  }
-  return text + "]";
-}
+std::string shape_text(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 }  // namespace unquant

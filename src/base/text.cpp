@@ -1,10 +1,10 @@
 #include "base/text.h"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
-
 #include <fmt/ranges.h>
+#include <fnmatch.h>
 #include <simdjson.h>
+
 #include <algorithm>
 #include <bit>
 #include <charconv>
@@ -84,6 +84,14 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
 std::optional<std::string> strip_suffix(std::string_view text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return std::nullopt;
   return std::string(text.substr(0, text.size() - suffix.size()));
+}
+
+std::string_view without_leading_space(std::string_view text) {
+  return text.substr(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+}
+
+std::string_view trimmed(std::string_view text) {
+  return without_leading_space(text.substr(0, text.find_last_not_of(" \t\r\n") + 1));
 }
 
 std::string_view last_component(std::string_view name) { return name.substr(name.rfind('.') + 1); }

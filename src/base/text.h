@@ -22,14 +22,13 @@ bool contains_any(std::string_view text, Words parts);
 bool is_among(std::string_view text, std::span<const std::string_view> choices);
 bool is_digits(std::string_view text);
 
-// These two run many times for each tensor. Inline, they compare with constants.
+// These run many times for each tensor. They are inline so that they compare with constants.
 inline bool is_one_of(std::string_view text, Words choices) {
   return std::ranges::find(choices, text) != choices.end();
 }
 inline bool ends_with_any(std::string_view text, Words suffixes) {
   return std::ranges::any_of(suffixes, [&](auto suffix) { return text.ends_with(suffix); });
 }
-
 inline bool starts_with_any(std::string_view text, Words prefixes) {
   return std::ranges::any_of(prefixes, [&](auto prefix) { return text.starts_with(prefix); });
 }
@@ -50,6 +49,10 @@ std::vector<std::string_view> split(std::string_view text, char separator);
 
 /// `text` without `suffix`, if it ends so.
 std::optional<std::string> strip_suffix(std::string_view text, std::string_view suffix);
+
+/// `text` without the spaces, tabs and line ends at its start, or at both of its ends.
+std::string_view without_leading_space(std::string_view text);
+std::string_view trimmed(std::string_view text);
 
 /// What follows the last dot, or all of `name`.
 std::string_view last_component(std::string_view name);

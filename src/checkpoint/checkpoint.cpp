@@ -146,7 +146,7 @@ class Opener {
       if (!safetensors_stem_of(name.filename().string())) continue;
       const auto input = store_->open(file.origin, Store::Content::other);
       if (!only_sound || name.extension() == ".json" ||
-          starts_like_torch_file(input->read_text(0, std::min<u64>(input->size(), 9))))
+          starts_like_torch_file(input->read_start(signature_bytes)))
         folders.insert(name.parent_path());
     }
     return folders;

@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
 
-#include "base/json.h"
 #include "base/text.h"
 
 namespace unquant {
@@ -130,10 +128,9 @@ class TemplateScanner {
 }  // namespace
 
 bool is_error_page(std::string_view start) {
-  start.remove_prefix(std::min(start.find_first_not_of(json_space), start.size()));
   constexpr size_t longest_opening = 30;
   return starts_with_any(
-      lowercase(start.substr(0, longest_opening)),
+      lowercase(without_leading_space(start).substr(0, longest_opening)),
       {"<!doctype html", "<html", "<?xml", R"({"error":")", R"({"error": ")", "entry not found",
        "repository not found", "invalid username", "access to model ", "404: not found"});
 }

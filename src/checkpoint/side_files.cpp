@@ -28,9 +28,10 @@ bool is_piece_model(std::string_view file) {
           contains_any(file, {"token", "piece", "spm", "bpe", "vocab"}));
 }
 
-std::string without_mark(std::string text) {
-  if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
-  return text;
+/// A far file is then downloaded only once, although it is also copied later.
+std::string read_and_keep(const Input& file) {
+  file.keep(0, file.size());
+  return file.read_text(0, file.size());
 }
 
 bool must_be_json(const Path& name) {
@@ -45,8 +46,7 @@ void check_vocabulary_source(const Path& name, const Input& file, u64 most_parse
   if (file.size() == 0 && !has_merges)
     fail(Code::bad_side_file, {file.path()}, "it is empty; download it again");
   if (file.size() > most_parsed || (name.extension() == ".txt" && !has_merges)) return;
-  file.keep(0, file.size());
-  const std::string text = file.read_text(0, file.size());
+  const std::string text = read_and_keep(file);
   const std::string_view last_line = std::string_view(text).substr(text.rfind('\n') + 1);
   const bool ends_in_half_a_pair =
       contains(text, "\n") && !last_line.empty() && last_line.find(' ') >= last_line.size() - 1;
@@ -59,7 +59,7 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
   // A pointer is short, so most files need not be read at all.
   const bool is_parsed = must_be_json(name) || side_group_of(name) != SideGroup::none;
   if (!is_parsed && file.size() > impostor_sample_bytes) return std::nullopt;
-  const std::string start = file.read_text(0, std::min(file.size(), impostor_sample_bytes));
+  const std::string start = file.read_start(impostor_sample_bytes);
   if (is_lfs_pointer(start)) {
     fail(Code::bad_side_file, {file.path()},
          "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
@@ -75,12 +75,11 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
       check_vocabulary_source(name, file, most_parsed);
     const bool is_template = name.extension() == ".jinja";
     if (!(has_mark || is_template) || file.size() > max_text_file_bytes) return std::nullopt;
-    file.keep(0, file.size());
-    const std::string text = file.read_text(0, file.size());
+    const std::string text = read_and_keep(file);
     if (is_template && !is_utf8(text))
       fail(Code::bad_side_file, {file.path()},
            "it is not valid UTF-8, so loaders cannot read it; save it as UTF-8");
-    return has_mark ? std::optional(without_mark(text)) : std::nullopt;
+    return has_mark ? std::optional<std::string>(without_mark(text)) : std::nullopt;
   }
   if (file.size() > most_parsed) {
     const std::string end = file.read_text(file.size() - start.size(), start.size());
@@ -89,11 +88,10 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
       fail(Code::bad_side_file, {file.path()}, "its JSON is cut off; download it again");
     if (!has_mark || file.size() > max_text_file_bytes) return std::nullopt;
   }
-  file.keep(0, file.size());
-  const std::string text = file.read_text(0, file.size());
+  const std::string text = read_and_keep(file);
   const JsonDocument parsed(text, JsonSyntax::python, file.path(), Code::bad_side_file);
   // Python refuses the byte order mark that some editors add.
-  return has_mark ? std::optional(text.substr(byte_order_mark.size())) : std::nullopt;
+  return has_mark ? std::optional<std::string>(without_mark(text)) : std::nullopt;
 }
 
 }  // namespace
@@ -167,7 +165,9 @@ bool SideFiles::has_same(const Path& name, const SideFiles& other) const {
 
 std::string SideFiles::text(const Path& name) const {
   const SideFile& file = files_.at(name);
-  return without_mark(file.text ? *file.text : store_->read_text(file.origin));
+  std::string text = file.text ? *file.text : store_->read_text(file.origin);
+  if (text.starts_with(byte_order_mark)) text.erase(0, byte_order_mark.size());
+  return text;
 }
 
 Json SideFiles::json(const Path& name) const {

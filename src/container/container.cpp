@@ -44,7 +44,7 @@ const Container* container_named(std::string_view name) {
 const Container& container_of(const Input& file) {
   const Container* named = container_named(file.path());
   if (named == &safetensors_container()) return *named;
-  const std::string start = file.read_text(0, std::min<u64>(file.size(), 9));
+  const std::string start = file.read_start(signature_bytes);
   for (const Container& container : containers()) {
     if (container.starts_like && container.starts_like(start)) return container;
   }

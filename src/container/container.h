@@ -120,11 +120,14 @@ struct OpenOptions {
   bool among_others = false;
 };
 
+/// So much of a file's start tells the containers apart.
+inline constexpr u64 signature_bytes = 9;
+
 struct Container {
   std::string_view name;
   std::vector<std::string_view> extensions{};  ///< In lower case; only those that are its alone.
 
-  /// Whether a file that starts with these nine bytes, or with fewer, is one.
+  /// Whether a file that starts with these `signature_bytes`, or with fewer, is one.
   bool (*starts_like)(std::string_view start) = nullptr;
 
   /// For a container whose files each stand alone, and are grouped by an index. Reports every

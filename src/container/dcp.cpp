@@ -227,8 +227,7 @@ class DcpReader {
       return saved.view(saved.root(), range.tensor->name);
     } catch (const Error& error) {
       rethrow_if_fatal(error);
-      const std::string start = file.read_text(0, std::min<u64>(file.size(), 9));
-      if (!safetensors_container().starts_like(start)) throw;
+      if (!safetensors_container().starts_like(file.read_start(signature_bytes))) throw;
       fail(Code::unsupported, {file.path()},
            "it holds safetensors; save the checkpoint in PyTorch's default format");
     }

@@ -304,12 +304,8 @@ class ZeroReader {
 
 /// The folder of the step that the file `latest` names.
 Path latest_step(const Store& store, const Path& path) {
-  const auto file = store.open(path, Store::Content::other);
-  const std::string text = file->read_text(0, std::min(file->size(), 4 * KiB));
-  std::string_view name = text;
-  if (name.starts_with(byte_order_mark)) name.remove_prefix(byte_order_mark.size());
-  name = name.substr(0, name.find_last_not_of(json_space) + 1);
-  name.remove_prefix(std::min(name.find_first_not_of(json_space), name.size()));
+  const std::string text = store.open(path, Store::Content::other)->read_start(4 * KiB);
+  const std::string_view name = trimmed(without_mark(text));
   if (!stays_inside(name))
     fail(Code::unsafe_path, {path.string()}, "{} is not a folder of the checkpoint", quote(name));
   return tidy(folder_of(path) / name);

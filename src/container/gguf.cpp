@@ -159,7 +159,7 @@ class GgufParser {
   }
 
   void check_magic() {
-    const std::string start = file_.read_text(0, std::min(file_.size(), impostor_sample_bytes));
+    const std::string start = file_.read_start(impostor_sample_bytes);
     if (start.starts_with(gguf_magic)) return cursor_.skip(gguf_magic.size(), 1, "its name");
     const bool older = is_one_of(start.substr(0, 4), {"lmgg", "fmgg", "tjgg"});
     fail(Code::not_gguf, {file_.path()}, "{}",

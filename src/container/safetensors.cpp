@@ -31,8 +31,7 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
   }
   if (contains(start.substr(0, 8), std::string_view("\0", 1))) return std::nullopt;
 
-  if (start.starts_with(byte_order_mark)) start.remove_prefix(byte_order_mark.size());
-  start.remove_prefix(std::min(start.find_first_not_of(json_space), start.size()));
+  start = without_leading_space(without_mark(start));
   if (is_lfs_pointer(start)) {
     return "this is a Git LFS pointer, not the weights; run 'git lfs pull'";
   }
@@ -43,7 +42,7 @@ std::optional<std::string_view> identify_impostor(std::string_view start) {
     return "this is JSON text, probably a server's error page; check the download's URL and login";
   }
   if (start.size() >= 8 && std::ranges::all_of(start, [](char c) {
-        return (c >= ' ' && c <= '~') || json_space.find(c) != std::string_view::npos;
+        return (c >= ' ' && c <= '~') || is_json_space(c);
       })) {
     return "this is plain text, perhaps a server's error message; read it, and download again";
   }
@@ -70,7 +69,7 @@ std::string encode_header(std::span<const HeaderEntry> entries, const Metadata& 
   std::string text = json.take();
   const u64 length = round_up(text.size(), 8);
   text.resize(length, ' ');
-  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+  return bytes_of_number(length) + text;
 }
 
 namespace {
@@ -82,7 +81,7 @@ constexpr u64 length_bytes = 8;
 
 std::string read_header_text(const Input& file) {
   const Location location{file.path()};
-  const std::string start = file.read_text(0, std::min(file.size(), impostor_sample_bytes));
+  const std::string start = file.read_start(impostor_sample_bytes);
   u64 length = 0;
   std::memcpy(&length, start.data(), std::min<u64>(start.size(), length_bytes));
 
@@ -361,7 +360,7 @@ class HeaderParser {
 Container safetensors_row() {
   const auto starts_like = [](std::string_view start) {
     // A length that fits in 32 bits, and then JSON.
-    return start.size() == 9 && start.substr(4, 4) == std::string(4, '\0') &&
+    return start.size() == signature_bytes && start.substr(4, 4) == std::string(4, '\0') &&
            (start[8] == '{' || is_json_space(start[8]));
   };
   return {"safetensors",

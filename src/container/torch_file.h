@@ -15,7 +15,7 @@
 
 namespace unquant {
 
-/// Whether a file that starts with these nine bytes is in either form.
+/// Whether a file that starts with these `signature_bytes` is in either form.
 bool starts_like_torch_file(std::string_view start);
 
 /// The type that a global such as `torch.float32` stands for, if safetensors has it.

@@ -1,6 +1,7 @@
 // Positioned reads of a file that must not change meanwhile.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <memory>
@@ -80,6 +81,8 @@ class Input {
   virtual void read_cached(const Stripes& stripes, u8* out) const { read(stripes, out); }
 
   std::string read_text(u64 offset, u64 length) const;
+  /// The first `most` bytes, or all of a shorter file.
+  std::string read_start(u64 most) const { return read_text(0, std::min(size(), most)); }
 
   virtual Medium medium() const { return Medium::memory; }
 

@@ -89,12 +89,6 @@ std::optional<ContentRange> parse_content_range(std::string_view text) {
   return ContentRange{*first, *last, *total};
 }
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view space = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
-  return text.substr(0, text.find_last_not_of(space) + 1);
-}
-
 namespace {
 
 /// An empty variable counts as unset.
@@ -121,7 +115,7 @@ std::string file_text(const Path& path) {
   std::string text;
   std::ifstream file(path);
   std::getline(file, text, '\0');
-  return text.starts_with(byte_order_mark) ? text.substr(byte_order_mark.size()) : text;
+  return std::string(without_mark(text));
 }
 
 /// `stored_tokens` is an INI file with a section for each login.

@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "base/integers.h"
+#include "base/text.h"
 #include "storage/files.h"
 #include "storage/remote/url.h"
 
@@ -51,7 +51,7 @@ struct ContentRange {
 /// Nothing unless the range lies inside a known total.
 std::optional<ContentRange> parse_content_range(std::string_view text);
 
-std::string_view trimmed(std::string_view text);
+using unquant::trimmed;
 
 // The settings that the environment holds, read as huggingface_hub reads them.
 
