@@ -124,4 +124,16 @@ class Findings {
   int exit_status_ = 0;
 };
 
+/// Returns what `read` does. If that throws an `Error` that is the fault of one file, adds it to
+/// `findings` and returns an empty result.
+auto reporting_errors(Findings& findings, const auto& read) -> decltype(read()) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    rethrow_if_fatal(error);
+    findings.add(error.finding());
+    return {};
+  }
+}
+
 }  // namespace unquant

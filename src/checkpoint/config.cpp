@@ -11,15 +11,12 @@ namespace {
 
 Json read_object(const Store& store, const Path& path, Config& config, Findings& findings) {
   config.files.push_back(path);
-  try {
+  return reporting_errors(findings, [&] {
     Json json = Json::parse(store.read_text(path), path.string());
-    if (json.is_object()) return json;
-    findings.add(Code::bad_config, {path.string()}, "a config must be a JSON object");
-  } catch (const Error& error) {
-    rethrow_if_fatal(error);
-    findings.add(error.finding());
-  }
-  return {};
+    if (!json.is_object())
+      fail(Code::bad_config, {path.string()}, "a config must be a JSON object");
+    return json;
+  });
 }
 
 }  // namespace
@@ -72,15 +69,6 @@ Config read_config_folder(const Store& store, const Path& folder, std::string_vi
     if (!json.is_null()) config.quantizer_files.push_back({folder / name, std::move(json)});
   }
   return config;
-}
-
-std::string with_model_setting(const Json& config, std::string_view key, std::string_view value,
-                               bool is_of_whole) {
-  const Json& text = config["text_config"];
-  if (!text.is_object()) return config.with(key, value);
-  std::string edited = config.with("text_config", text.with(key, value));
-  return is_of_whole || config.has(key) ? Json::parse(std::move(edited), {}).with(key, value)
-                                        : edited;
 }
 
 Config read_config_file(const Store& store, const Path& path, Findings& findings) {
@@ -175,6 +163,15 @@ std::string graft_level(const Json& dense, const Json& reference, bool is_model_
 }
 
 }  // namespace
+
+std::string with_model_setting(const Json& config, std::string_view key, std::string_view value,
+                               bool is_of_whole) {
+  const Json& text = config["text_config"];
+  if (!text.is_object()) return config.with(key, value);
+  std::string edited = config.with("text_config", text.with(key, value));
+  return is_of_whole || config.has(key) ? Json::parse(std::move(edited), {}).with(key, value)
+                                        : edited;
+}
 
 std::string edit_config(const Json& config, const ConfigEdit& edit) {
   return edit_level(config, true, edit);

@@ -296,13 +296,8 @@ class Sorter {
 }  // namespace
 
 std::optional<Index> read_index(const Store& store, const Path& path, Findings& findings) {
-  try {
-    return parse_index(store.read_text(path), path.string(), findings);
-  } catch (const Error& error) {
-    rethrow_if_fatal(error);
-    findings.add(error.finding());
-    return std::nullopt;
-  }
+  return reporting_errors(
+      findings, [&] { return parse_index(store.read_text(path), path.string(), findings); });
 }
 
 SetFiles files_of_index(const Store& store, Index index, const Path& folder, Findings& findings) {

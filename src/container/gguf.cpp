@@ -102,10 +102,10 @@ class HeaderCursor {
   u64 read_bytes_ = 64 * KiB;
 };
 
-class GgufParser {
+class GgufParser : HeaderChecker {
  public:
   GgufParser(const Input& file, Findings& findings)
-      : file_(file), findings_(findings), cursor_(file) {}
+      : HeaderChecker(file, findings), cursor_(file) {}
 
   GgufHeader parse() {
     check_magic();
@@ -140,17 +140,6 @@ class GgufParser {
     StoredTensor tensor;
     u32 type = 0;
   };
-
-  template <class... Args>
-  bool report(Code code, std::string_view tensor, fmt::format_string<Args...> message,
-              Args&&... args) {
-    findings_.add(code, {file_.path(), std::string(tensor)}, message, std::forward<Args>(args)...);
-    if (++errors_ == most_faults_in_a_file) {
-      fail(Code::limit_exceeded, {file_.path()}, "the check stopped at the limit of {} errors",
-           with_commas(errors_));
-    }
-    return false;
-  }
 
   /// For a fault past which the header cannot be followed.
   template <class... Args>
@@ -387,9 +376,7 @@ class GgufParser {
     Header& header = result_.header;
     const u64 size = file_.size();
     if (end > size) {
-      report(Code::truncated, {},
-             "the file is {} short of the {} that its header describes; download it again",
-             count_of(end - size, "byte"), with_commas(end));
+      report_truncated(end);
       header.complete = false;
     } else if (size > round_up(end, alignment_) && header.complete) {
       report(Code::trailing_bytes, {},
@@ -404,24 +391,15 @@ class GgufParser {
     header.data_offset = std::min(header.data_offset, size);
   }
 
-  const Input& file_;
-  Findings& findings_;
   HeaderCursor cursor_;
   GgufHeader result_;
   u64 alignment_ = usual_gguf_alignment;
-  size_t errors_ = 0;
 };
 
 }  // namespace
 
 GgufHeader read_gguf_header(const Input& file, Findings& findings) {
-  try {
-    return GgufParser(file, findings).parse();
-  } catch (const Error& error) {
-    rethrow_if_fatal(error);
-    findings.add(error.finding());
-    return {};
-  }
+  return reporting_errors(findings, [&] { return GgufParser(file, findings).parse(); });
 }
 
 namespace {

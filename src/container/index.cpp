@@ -22,13 +22,11 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
 
   Index index;
   index.path = path;
-  index.has_metadata = document.root()["metadata"].is_object();
-  if (double size = 0; document.root()["metadata"]["total_size"].get(size) == SUCCESS) {
-    index.total_size = size;
-  }
-  if (double count = 0; document.root()["metadata"]["total_parameters"].get(count) == SUCCESS) {
-    index.total_parameters = count;
-  }
+  const auto metadata = document.root()["metadata"];
+  index.has_metadata = metadata.is_object();
+  double number = 0;
+  if (metadata["total_size"].get(number) == SUCCESS) index.total_size = number;
+  if (metadata["total_parameters"].get(number) == SUCCESS) index.total_parameters = number;
 
   std::unordered_map<std::string_view, size_t> by_spelling;
   std::unordered_map<std::string, size_t> by_path;
@@ -63,12 +61,8 @@ std::optional<Index> parse_or_throw(std::string text, const std::string& path, F
 }  // namespace
 
 std::optional<Index> parse_index(std::string text, const std::string& path, Findings& findings) {
-  try {
-    return parse_or_throw(std::move(text), path, findings);
-  } catch (const Error& error) {
-    findings.add(error.finding());
-    return std::nullopt;
-  }
+  return reporting_errors(findings,
+                          [&] { return parse_or_throw(std::move(text), path, findings); });
 }
 
 std::string encode_index(const Index& index, u64 total_size) {

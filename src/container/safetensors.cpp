@@ -106,9 +106,9 @@ std::string read_header_text(const Input& file) {
   return file.read_text(length_bytes, length);
 }
 
-class HeaderParser {
+class HeaderParser : HeaderChecker {
  public:
-  HeaderParser(const Input& file, Findings& findings) : file_(file), findings_(findings) {}
+  HeaderParser(const Input& file, Findings& findings) : HeaderChecker(file, findings) {}
 
   Header parse() {
     std::string text = read_header_text(file_);
@@ -142,17 +142,6 @@ class HeaderParser {
   }
 
  private:
-  template <class... Args>
-  bool report(Code code, std::string_view tensor, fmt::format_string<Args...> message,
-              Args&&... args) {
-    findings_.add(code, {file_.path(), std::string(tensor)}, message, std::forward<Args>(args)...);
-    if (info(code).converting == Severity::error && ++errors_ == most_faults_in_a_file) {
-      fail(Code::limit_exceeded, {file_.path()}, "the check stopped at the limit of {} errors",
-           with_commas(errors_));
-    }
-    return false;
-  }
-
   void check_text(std::string_view text) {
     if (text.size() > hub_header_bytes) {
       report(Code::large_header, {},
@@ -333,9 +322,7 @@ class HeaderParser {
     }
 
     if (end > file_.size()) {
-      report(Code::truncated, {},
-             "the file is {} short of the {} that its header describes; download it again",
-             count_of(end - file_.size(), "byte"), with_commas(end));
+      report_truncated(end);
       std::erase_if(tensors, [&](const auto& t) { return t.offset + t.bytes > file_.size(); });
       header_.complete = false;
     } else if (end < file_.size() && ranges_known_) {
@@ -346,13 +333,10 @@ class HeaderParser {
     }
   }
 
-  const Input& file_;
-  Findings& findings_;
   Header header_;
   std::vector<StoredTensor> untyped_;  // Entries of which only the range is sound.
   bool ranges_known_ = true;
   std::vector<u64> offsets_;
-  size_t errors_ = 0;
 };
 
 }  // namespace
@@ -372,13 +356,7 @@ Container safetensors_row() {
 }
 
 Header read_header(const Input& file, Findings& findings) {
-  try {
-    return HeaderParser(file, findings).parse();
-  } catch (const Error& error) {
-    rethrow_if_fatal(error);
-    findings.add(error.finding());
-    return {};
-  }
+  return reporting_errors(findings, [&] { return HeaderParser(file, findings).parse(); });
 }
 
 }  // namespace unquant

@@ -1,6 +1,7 @@
 // safetensors: its strict header check, whose results lie inside the file, and writing a header.
 #pragma once
 
+#include "base/text.h"
 #include "container/container.h"
 
 namespace unquant {
@@ -21,6 +22,36 @@ inline bool is_lfs_pointer(std::string_view start) {
 
 /// What a file that starts with `start` really is, and what to do about it.
 std::optional<std::string_view> identify_impostor(std::string_view start);
+
+/// The base of the header parsers of safetensors and GGUF, which report a fault and go on.
+class HeaderChecker {
+ protected:
+  HeaderChecker(const Input& file, Findings& findings) : file_(file), findings_(findings) {}
+
+  /// Returns false, for a check to return in turn. Throws once there are too many errors.
+  template <class... Args>
+  bool report(Code code, std::string_view tensor, fmt::format_string<Args...> message,
+              Args&&... args) {
+    findings_.add(code, {file_.path(), std::string(tensor)}, message, std::forward<Args>(args)...);
+    if (info(code).converting == Severity::error && ++errors_ == most_faults_in_a_file) {
+      fail(Code::limit_exceeded, {file_.path()}, "the check stopped at the limit of {} errors",
+           with_commas(errors_));
+    }
+    return false;
+  }
+
+  void report_truncated(u64 described_bytes) {
+    report(Code::truncated, {},
+           "the file is {} short of the {} that its header describes; download it again",
+           count_of(described_bytes - file_.size(), "byte"), with_commas(described_bytes));
+  }
+
+  const Input& file_;
+  Findings& findings_;
+
+ private:
+  size_t errors_ = 0;
+};
 
 struct HeaderEntry {
   std::string_view name;
