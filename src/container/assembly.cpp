@@ -180,17 +180,11 @@ void Assembly::read_bytes(u64 offset, u64 length, u8* out) const {
 }
 
 void Assembly::read(const Stripes& stripes, u8* out) const {
-  if (stripes.span() == stripes.bytes()) return read_bytes(stripes.offset, stripes.bytes(), out);
-  // Over a network, a gap costs less to fetch than a round trip to skip it.
-  const u64 most = is_far(medium()) ? std::max<u64>(large_read_bytes / stripes.stride, 1) : 1;
-  std::vector<u8> window;
-  for (u64 done = 0; done < stripes.count; done += most) {
-    const u64 count = std::min(most, stripes.count - done);
-    window.resize((count - 1) * stripes.stride + stripes.length);
-    read_bytes(stripes.offset + done * stripes.stride, window.size(), window.data());
-    for (u64 i = 0; i < count; ++i)
-      std::memcpy(out + (done + i) * stripes.length, &window[i * stripes.stride], stripes.length);
-  }
+  // Only stripes with gaps need to know the medium, and asking for it takes a lock.
+  const bool fetches_gaps = stripes.span() > stripes.bytes() && is_far(medium());
+  read_with_gaps(
+      stripes, fetches_gaps ? large_read_bytes : 0, out,
+      [&](u64 offset, std::span<u8> run) { read_bytes(offset, run.size(), run.data()); });
 }
 
 void Assembly::release(u64 offset, u64 length) const {

@@ -284,6 +284,19 @@ class LocalFile final : public Input {
 
 }  // namespace
 
+void read_with_gaps(const Stripes& stripes, u64 most, u8* out,
+                    const std::function<void(u64, std::span<u8>)>& read_run) {
+  if (stripes.bytes() == 0) return;
+  if (stripes.span() == stripes.bytes()) return read_run(stripes.offset, {out, stripes.bytes()});
+  std::vector<u8> run;
+  for_each_window(stripes, std::max(most, stripes.length), out, [&](const Stripes& window, u8* to) {
+    if (window.count == 1) return read_run(window.offset, {to, window.length});
+    run.resize(window.span());
+    read_run(window.offset, run);
+    gather(run.data(), window, to);
+  });
+}
+
 std::string Input::read_text(u64 offset, u64 length) const {
   constexpr u64 padding = 64;  // Without it, the JSON parser would copy the text.
   std::string text;

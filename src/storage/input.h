@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -57,6 +58,11 @@ struct Stripes {
   /// From the first byte to the last, gaps included.
   u64 span() const { return count == 0 ? 0 : (count - 1) * stride + length; }
 };
+
+/// For a file where a gap costs less to fetch than a round trip to skip it. Reads `stripes` back to
+/// back into `out`, by calling `read_run` for about `most` bytes at a time, gaps included.
+void read_with_gaps(const Stripes& stripes, u64 most, u8* out,
+                    const std::function<void(u64 offset, std::span<u8> out)>& read_run);
 
 /// Safe to use from any thread. Reads are whole, or throw `Error`.
 class Input {

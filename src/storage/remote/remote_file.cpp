@@ -129,24 +129,7 @@ class RemoteInput final : public Input {
       : Input(name, info), file_(std::move(file)) {}
 
   void read(const Stripes& stripes, u8* out) const override {
-    const auto [offset, length, stride, count] = stripes;
-    if (length == 0 || count == 0) return;
-    if (count == 1 || stride == length) return file_->read(offset, {out, length * count});
-
-    // A gap costs less to fetch than a round trip to skip it.
-    const u64 per_window = std::max<u64>(window_bytes / std::max(stride, length), 1);
-    std::vector<u8> window;
-    for (u64 done = 0; done < count; done += per_window) {
-      const u64 taken = std::min(per_window, count - done);
-      if (taken == 1) {
-        file_->read(offset + done * stride, {out + done * length, length});
-        continue;
-      }
-      window.resize((taken - 1) * stride + length);
-      file_->read(offset + done * stride, window);
-      for (u64 i = 0; i < taken; ++i)
-        std::memcpy(out + (done + i) * length, &window[i * stride], length);
-    }
+    read_with_gaps(stripes, large_read_bytes, out, std::bind_front(&RemoteFile::read, file_.get()));
   }
 
   Medium medium() const override { return Medium::web; }
@@ -155,8 +138,6 @@ class RemoteInput final : public Input {
   void check_unchanged() const override { file_->check_unchanged(); }
 
  private:
-  static constexpr u64 window_bytes = 4 * MiB;
-
   std::shared_ptr<RemoteFile> file_;
 };
 
@@ -239,8 +220,8 @@ u64 RemoteFile::fetch_some(u64 offset, std::span<u8> out, size_t& retries) {
   const Request request{subject_, place.url, Method::get, receiver.range()};
   Response response = client_.send(request, receiver);
   const u64 received = receiver.finish(response);
-  if (received > 0 && is_signed(response.url)) check_tag(response.header("etag"), response.url);
   if (received > 0) {
+    if (is_signed(response.url)) check_tag(response.header("etag"), response.url);
     retries = 0;
     note_served(place, response.url);
   }
