@@ -48,10 +48,7 @@ class Client::Lease {
   explicit Lease(Client& client) : client_(client) {
     std::unique_lock lock(client_.mutex_);
     client_.disown_inherited_connections();
-    while (client_.lent_ == most_connections) {
-      check_interrupt();
-      client_.returned_.wait_for(lock, poll_interval);
-    }
+    wait_until(client_.returned_, lock, [&] { return client_.lent_ < most_connections; });
     if (client_.idle_.empty()) {
       client_.idle_.reserve(most_connections);  // So that returning one cannot fail.
       connection_ = std::make_unique<Connection>(client_.environment_);

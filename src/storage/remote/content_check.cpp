@@ -27,7 +27,8 @@ std::atomic<u64> bytes_set_aside{0};  // For all files together.
 
 class ContentCheck {
  public:
-  explicit ContentCheck(ListedFile listed) : listed_(std::move(listed)) {
+  ContentCheck(std::string name, ListedFile listed)
+      : name_(std::move(name)), listed_(std::move(listed)) {
     if (!is_hash(listed_.content_id)) state_ = Input::HashState::unknown;
   }
 
@@ -194,7 +195,7 @@ class ContentCheck {
       state_ = Input::HashState::checked;
       return;
     }
-    failure_ = make_finding(Code::hash_mismatch, {file.path()},
+    failure_ = make_finding(Code::hash_mismatch, {name_},
                             "its hash is {}, but the Hub lists {}; {}", hash, listed_.content_id,
                             file.medium() == Medium::web
                                 ? "it was damaged on the way, or by a mirror, so run again"
@@ -203,6 +204,7 @@ class ContentCheck {
     failure_->fatal = true;
   }
 
+  const std::string name_;
   const ListedFile listed_;
   std::atomic<Input::HashState> state_ = Input::HashState::unchecked;
   std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context_{nullptr, EVP_MD_CTX_free};
@@ -223,8 +225,9 @@ namespace {
 
 class CheckedInput final : public Input {
  public:
-  CheckedInput(std::unique_ptr<Input> file, std::shared_ptr<ContentCheck> check)
-      : Input(file->path(), file->info()), file_(std::move(file)), check_(std::move(check)) {}
+  CheckedInput(std::unique_ptr<Input> file, const std::string& name, const FileInfo& info,
+               std::shared_ptr<ContentCheck> check)
+      : Input(name, info), file_(std::move(file)), check_(std::move(check)) {}
 
   void read(const Stripes& stripes, u8* out) const override {
     if (stripes.bytes() == 0 || stripes.span() > stripes.bytes()) return file_->read(stripes, out);
@@ -251,13 +254,15 @@ class CheckedInput final : public Input {
 
 }  // namespace
 
-std::shared_ptr<ContentCheck> make_content_check(const ListedFile& listed) {
-  return std::make_shared<ContentCheck>(listed);
+std::shared_ptr<ContentCheck> make_content_check(const std::string& name,
+                                                 const ListedFile& listed) {
+  return std::make_shared<ContentCheck>(name, listed);
 }
 
-std::unique_ptr<Input> with_content_check(std::unique_ptr<Input> file,
+std::unique_ptr<Input> with_content_check(std::unique_ptr<Input> file, const std::string& name,
+                                          const FileInfo& info,
                                           std::shared_ptr<ContentCheck> check) {
-  return std::make_unique<CheckedInput>(std::move(file), std::move(check));
+  return std::make_unique<CheckedInput>(std::move(file), name, info, std::move(check));
 }
 
 }  // namespace unquant::remote

@@ -17,11 +17,13 @@ namespace unquant::remote {
 /// What has been hashed of one file, however often that is opened.
 class ContentCheck;
 
-std::shared_ptr<ContentCheck> make_content_check(const ListedFile& listed);
+std::shared_ptr<ContentCheck> make_content_check(const std::string& name, const ListedFile& listed);
 
-/// `file`, with every read going through `check`. The read that completes the hash throws if that
-/// is not the listed one, so a file that is read once from start to end needs no other call.
-std::unique_ptr<Input> with_content_check(std::unique_ptr<Input> file,
+/// `file`, under the name and the description that it has as part of the repository, with every
+/// read going through `check`. The read that completes the hash throws if that is not the listed
+/// one, so a file that is read once from start to end needs no other call.
+std::unique_ptr<Input> with_content_check(std::unique_ptr<Input> file, const std::string& name,
+                                          const FileInfo& info,
                                           std::shared_ptr<ContentCheck> check);
 
 }  // namespace unquant::remote

@@ -38,11 +38,9 @@ Response get_answer(Client& client, const Request& request) {
           repository.name, fault);
 }
 
-std::unique_ptr<JsonDocument> parse_answer(std::string text, const Subject& repository,
-                                           std::string_view host) {
+JsonDocument parse_answer(std::string text, const Subject& repository, std::string_view host) {
   try {
-    return std::make_unique<JsonDocument>(std::move(text), JsonSyntax::strict, repository.name,
-                                          Code::network_error);
+    return {std::move(text), JsonSyntax::strict, repository.name, Code::network_error};
   } catch (const Error&) {
     fail_not_hub(repository, host, "it does not parse");
   }
@@ -87,7 +85,7 @@ std::string pin_commit(Client& client, const Subject& repository, const Revision
       get_answer(client, {repository, below_endpoint(client.environment().endpoint, path)});
   const auto answer = parse_answer(std::move(response.body), repository, response.url.authority);
   std::string_view commit;
-  if (answer->root()["sha"].get(commit) != SUCCESS || !is_hash(commit))
+  if (answer.root()["sha"].get(commit) != SUCCESS || !is_hash(commit))
     fail_not_hub(repository, response.url.authority, "it has no commit as its 'sha'");
   return std::string(commit);
 }
@@ -120,7 +118,7 @@ void add_listing_page(std::string text, const Subject& repository, std::string_v
                       Listing& listing) {
   const auto page = parse_answer(std::move(text), repository, host);
   simdjson::dom::array entries;
-  if (page->root().get(entries) != SUCCESS)
+  if (page.root().get(entries) != SUCCESS)
     fail_not_hub(repository, host, "its listing is not an array");
   for (const simdjson::dom::element entry : entries) {
     std::string_view type;
@@ -149,21 +147,6 @@ Url file_url(const Url& endpoint, const Revision& revision, const std::string& c
 
 namespace {
 
-class CachedInput final : public Input {
- public:
-  CachedInput(std::unique_ptr<Input> file, const std::string& name, const FileInfo& info)
-      : Input(name, info), file_(std::move(file)) {}
-
-  void read(const Stripes& stripes, u8* out) const override { file_->read(stripes, out); }
-  Medium medium() const override { return file_->medium(); }
-  void keep(u64 offset, u64 length) const override { file_->keep(offset, length); }
-  void release(u64 offset, u64 length) const override { file_->release(offset, length); }
-  void check_unchanged() const override { file_->check_unchanged(); }
-
- private:
-  std::unique_ptr<Input> file_;
-};
-
 Path repository_folder(const Path& cache, const Revision& revision) {
   return cache / fmt::format("models--{}", fmt::join(split(revision.repository, '/'), "--"));
 }
@@ -182,14 +165,6 @@ std::optional<Snapshot> Snapshot::find_offline(const Path& cache, const Revision
   Snapshot snapshot(cache, revision, commit);
   if (!snapshot.find("")) return std::nullopt;
   return snapshot;
-}
-
-std::optional<FileInfo> Snapshot::find(const std::string& path) const {
-  return files_->find(folder_ / path);
-}
-
-std::vector<std::string> Snapshot::list(const std::string& folder) const {
-  return files_->list(folder_ / folder);
 }
 
 std::vector<Path> Snapshot::recorded_paths() const {
@@ -211,12 +186,6 @@ std::optional<std::string> Snapshot::content_id(const std::string& path) const {
   const Path blob = std::filesystem::read_symlink(folder_ / path, no_link);
   if (blob.parent_path().filename() != "blobs") return std::nullopt;
   return blob.filename().string();
-}
-
-std::unique_ptr<Input> Snapshot::open(const std::string& path, const std::string& name,
-                                      const FileInfo& info) const {
-  return std::make_unique<CachedInput>(files_->open(folder_ / path, Store::Content::weights), name,
-                                       info);
 }
 
 }  // namespace unquant::remote

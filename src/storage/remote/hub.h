@@ -58,18 +58,21 @@ class Snapshot {
 
   const std::string& commit() const { return commit_; }
 
-  std::optional<FileInfo> find(const std::string& path) const;
-  std::vector<std::string> list(const std::string& folder) const;
+  std::optional<FileInfo> find(const std::string& path) const {
+    return files_->find(folder_ / path);
+  }
+  std::vector<std::string> list(const std::string& path) const {
+    return files_->list(folder_ / path);
+  }
+  std::unique_ptr<Input> open(const std::string& path) const {
+    return files_->open(folder_ / path, Store::Content::weights);
+  }
 
   /// The files that the commit has, fetched or not, as far as the cache has a record of them.
   std::vector<Path> recorded_paths() const;
 
   /// The content id that a listing would give, if the file is a link to a blob.
   std::optional<std::string> content_id(const std::string& path) const;
-
-  /// The file, under the name and the description that it has as part of the repository.
-  std::unique_ptr<Input> open(const std::string& path, const std::string& name,
-                              const FileInfo& info) const;
 
  private:
   std::string commit_;

@@ -51,14 +51,14 @@ class ListedRepository final : public Tree {
                               const FileInfo& info) override {
     File& file = file_at(path);
     const ListedFile& listed = listing_.at(path);
-    if (!file.check) file.check = make_content_check(listed);
-    if (file.is_cached) return with_content_check(cached_.open(path, name, info), file.check);
+    if (!file.check) file.check = make_content_check(name, listed);
+    if (file.is_cached) return with_content_check(cached_.open(path), name, info, file.check);
     if (!file.remote) {
       file.remote = std::make_shared<RemoteFile>(
           client_, Subject{name, revision_, path},
           file_url(client_.environment().endpoint, revision_, cached_.commit(), path), listed);
     }
-    return with_content_check(open_remote_input(file.remote, name, info), file.check);
+    return with_content_check(open_remote_input(file.remote, name, info), name, info, file.check);
   }
 
  private:
@@ -140,13 +140,12 @@ class OfflineRepository final : public Tree {
                               const FileInfo& info) override {
     std::shared_ptr<ContentCheck>& check = checks_[path];
     if (!check) {
-      // In a repository that uses SHA-256 itself, a blob's name does not tell which kind of hash it
-      // is.
+      // Where Git itself uses SHA-256, a blob's name does not tell which kind of hash it is.
       const std::string id =
           snapshot_.commit().size() == 40 ? snapshot_.content_id(path).value_or("") : "";
-      check = make_content_check({info.size, id, id.size() == 64});
+      check = make_content_check(name, {info.size, id, id.size() == 64});
     }
-    return with_content_check(snapshot_.open(path, name, info), check);
+    return with_content_check(snapshot_.open(path), name, info, check);
   }
 
  private:
@@ -155,6 +154,7 @@ class OfflineRepository final : public Tree {
   std::map<std::string, std::shared_ptr<ContentCheck>> checks_;
 };
 
+/// A tree whose top is its one file.
 class SingleFile final : public Tree {
  public:
   SingleFile(Client& client, const std::string& name, const Url& url)
@@ -186,8 +186,7 @@ class SingleFile final : public Tree {
   FileInfo info_;
 };
 
-}  // namespace
-
+/// Pins the revision and lists it; or, offline, finds it in the cache.
 std::unique_ptr<Tree> open_repository(Client& client, const std::string& name,
                                       const Revision& revision) {
   const Subject subject{name, revision};
@@ -210,8 +209,6 @@ std::unique_ptr<Tree> open_single_file(Client& client, const std::string& name, 
   if (client.environment().offline) fail_offline({name});
   return std::make_unique<SingleFile>(client, name, url);
 }
-
-namespace {
 
 std::string without_final_slash(const Path& path) {
   const std::string text = tidy(path).string();

@@ -36,13 +36,6 @@ class Tree {
                                       const FileInfo& info) = 0;
 };
 
-/// Pins the revision and lists it; or, offline, finds it in the cache.
-std::unique_ptr<Tree> open_repository(Client& client, const std::string& name,
-                                      const Revision& revision);
-
-/// A tree whose top is its one file.
-std::unique_ptr<Tree> open_single_file(Client& client, const std::string& name, const Url& url);
-
 class RemoteStore final : public Store {
  public:
   /// Paths that are not URLs go to `local`.
