@@ -247,26 +247,18 @@ class DcpReader {
   Header header_;
 };
 
+bool is_dcp_name(std::string_view name) {
+  return is_one_of(name, {dcp_metadata_name, trainer_folder}) || name.ends_with(".distcp");
+}
+
+void open_dcp(const Store& store, const Path& path, const OpenOptions& options,
+              Findings& /*findings*/, ModelFiles& files) {
+  DcpReader(store, store.is_folder(path) ? path : folder_of(path), options, files).run();
+}
+
 }  // namespace
 
-Container dcp_row() {
-  return {
-      .name = "DCP",
-      .find =
-          [](std::span<const std::string> names) {
-            const auto found = std::ranges::find_if(names, [](const std::string& name) {
-              return is_one_of(name, {dcp_metadata_name, trainer_folder}) ||
-                     name.ends_with(".distcp");
-            });
-            return found == names.end() ? std::nullopt : std::optional(*found);
-          },
-      .open =
-          [](const Store& store, const Path& path, const OpenOptions& options, Findings&,
-             ModelFiles& files) {
-            DcpReader(store, store.is_folder(path) ? path : folder_of(path), options, files).run();
-          },
-  };
-}
+Container dcp_row() { return {.name = "DCP", .find = find_first<is_dcp_name>, .open = open_dcp}; }
 
 bool holds_pieces(const Shard& shard) { return shard.header.metadata.contains(sharding_key); }
 

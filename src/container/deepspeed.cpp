@@ -19,8 +19,6 @@
 namespace unquant {
 namespace {
 
-constexpr std::string_view model_file_ending = "_model_states.pt";
-
 std::string model_file_name(std::optional<u64> rank) {
   return (rank ? fmt::format("zero_pp_rank_{}_", *rank) : "") + "mp_rank_00_model_states.pt";
 }
@@ -89,11 +87,7 @@ class ZeroReader {
         options_(options),
         files_(files),
         names_(store.list(folder)),
-        has_file_per_rank_(std::ranges::any_of(names_,
-                                               [](const std::string& name) {
-                                                 return name.starts_with("zero_pp_rank_") &&
-                                                        name.ends_with(model_file_ending);
-                                               })),
+        has_file_per_rank_(has_name("zero_pp_rank_*_model_states.pt")),
         file_(open_model_file(0)),
         model_(file_) {}
 
@@ -118,6 +112,11 @@ class ZeroReader {
     fail(Code::bad_pickle, {file_.path()}, "{}; the files may be from different saves", what);
   }
 
+  bool has_name(std::string_view pattern) const {
+    return std::ranges::any_of(names_,
+                               [&](const auto& name) { return matches_stars(name, pattern); });
+  }
+
   const Input& open_model_file(u64 rank) {
     for (const std::string& name : names_) {
       if (rank == 0 && starts_with_any(name, {"layer_", "expert_"}) && name.ends_with(".pt"))
@@ -130,8 +129,7 @@ class ZeroReader {
   std::vector<ZeroRank> read_ranks(bool has_frozen_parts) {
     const u64 count = model_.root()["dp_world_size"].count().value_or(0);
     if (count == 0) refuse("it states no dp_world_size");
-    const bool is_bf16 = std::ranges::any_of(
-        names_, [](const std::string& name) { return name.starts_with("bf16_zero_pp_rank_"); });
+    const bool is_bf16 = has_name("bf16_zero_pp_rank_*");
     std::vector<std::pair<const Input*, const Input*>> inputs;
     for (u64 rank = 0; rank < count; ++rank) {
       const std::string name =
@@ -274,9 +272,7 @@ class ZeroReader {
                "no rank has saved the values of {}; was it frozen, and excluded from the save?",
                quote(member.name));
         }
-        header_.summed.push_back(view.storage);
-        add_assembled(header_, {file_.path(), std::string(member.name)}, view.dtype,
-                      view.piece.shape, {view.piece});
+        add_torch_tensor(header_, member.name, view);
         places_.emplace(member.name, header_.tensors.size() - 1);
       });
     }
@@ -311,28 +307,21 @@ Path latest_step(const Store& store, const Path& path) {
   return tidy(folder_of(path) / name);
 }
 
+bool is_deepspeed_name(std::string_view name) {
+  return name == "latest" || (contains(name, "mp_rank_") &&
+                              ends_with_any(name, {"_model_states.pt", "_optim_states.pt"}));
+}
+
+void open_deepspeed(const Store& store, const Path& path, const OpenOptions& options,
+                    Findings& /*findings*/, ModelFiles& files) {
+  const Path folder = path.filename() == "latest" ? latest_step(store, path) : folder_of(path);
+  ZeroReader(store, folder, options, files).run();
+}
+
 }  // namespace
 
 Container deepspeed_row() {
-  return {
-      .name = "DeepSpeed",
-      .find =
-          [](std::span<const std::string> names) {
-            const auto found = std::ranges::find_if(names, [](const std::string& name) {
-              return name == "latest" ||
-                     (contains(name, "mp_rank_") &&
-                      ends_with_any(name, {model_file_ending, "_optim_states.pt"}));
-            });
-            return found == names.end() ? std::nullopt : std::optional(*found);
-          },
-      .open =
-          [](const Store& store, const Path& path, const OpenOptions& options, Findings&,
-             ModelFiles& files) {
-            const Path folder =
-                path.filename() == "latest" ? latest_step(store, path) : folder_of(path);
-            ZeroReader(store, folder, options, files).run();
-          },
-  };
+  return {.name = "DeepSpeed", .find = find_first<is_deepspeed_name>, .open = open_deepspeed};
 }
 
 }  // namespace unquant

@@ -94,8 +94,8 @@ class Unpickler {
       case '2': push(top()); break;                                        // DUP
 
       case 'N': push({}); break;                                           // NONE
-      case '\x88': push(scalar(Kind::boolean, 1)); break;                  // NEWTRUE
-      case '\x89': push(scalar(Kind::boolean, 0)); break;                  // NEWFALSE
+      case '\x88': push({Kind::boolean, 1}); break;                        // NEWTRUE
+      case '\x89': push({Kind::boolean, 0}); break;                        // NEWFALSE
       case 'K': push_count(number(1)); break;                              // BININT1
       case 'M': push_count(number(2)); break;                              // BININT2
       case 'J': push_signed(take(4)); break;                               // BININT
@@ -160,34 +160,19 @@ class Unpickler {
     if (version > 5) refuse("an unknown protocol");
   }
 
-  static PyValue scalar(Kind kind, i64 number) {
-    PyValue value;
-    value.kind_ = kind;
-    value.number_ = number;
-    return value;
-  }
-  static PyValue array(Kind kind, const void* address, size_t size) {
-    PyValue value;
-    value.kind_ = kind;
-    value.size_ = static_cast<u32>(size);
-    value.address_ = address;
-    return value;
-  }
-  static PyValue text(std::string_view bytes) {
-    return array(Kind::text, bytes.data(), bytes.size());
-  }
+  static PyValue text(std::string_view bytes) { return {Kind::text, bytes.data(), bytes.size()}; }
 
   void push(PyValue value) { stack_.push_back(value); }
-  void push_count(u64 count) { push(scalar(Kind::integer, static_cast<i64>(count))); }
+  void push_count(u64 count) { push(PyValue::of_count(count)); }
   void push_signed(std::string_view bytes) {
-    if (bytes.size() > sizeof(i64)) return push(scalar(Kind::other, 0));
+    if (bytes.size() > sizeof(i64)) return push({Kind::other, 0});
     i64 value = !bytes.empty() && static_cast<i8>(bytes.back()) < 0 ? -1 : 0;
     std::memcpy(&value, bytes.data(), bytes.size());
-    push(scalar(Kind::integer, value));
+    push({Kind::integer, value});
   }
   void push_other(u64 length) {
     take(length);
-    push(scalar(Kind::other, 0));
+    push({Kind::other, 0});
   }
   void push_named_global() {
     for (int line = 0; line < 2; ++line) {
@@ -226,7 +211,7 @@ class Unpickler {
         values.empty() ? nullptr
                        : pickle_.memory_->allocate(values.size_bytes(), alignof(PyValue)));
     std::uninitialized_copy(values.begin(), values.end(), kept);
-    const PyValue folded = array(kind, kept, values.size());
+    const PyValue folded(kind, kept, values.size());
     stack_.resize(start);
     push(folded);
   }
@@ -310,10 +295,7 @@ Pickle::Pickle(std::string text, const std::string& file)
 
 PyValue Pickle::new_container(PyValue::Kind kind) {
   // No destructor is run, since all that a container owns is in `memory_` too.
-  PyValue value;
-  value.kind_ = kind;
-  value.address_ = std::pmr::polymorphic_allocator<>(memory_.get()).new_object<PyValue::Items>();
-  return value;
+  return {kind, std::pmr::polymorphic_allocator<>(memory_.get()).new_object<PyValue::Items>(), 0};
 }
 
 PyValue Pickle::new_dict() { return new_container(PyValue::Kind::dict); }

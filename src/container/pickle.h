@@ -36,6 +36,9 @@ class PyValue {
     other,   ///< A float, bytes or a huge integer.
   };
 
+  PyValue() = default;
+  static PyValue of_count(u64 count) { return {Kind::integer, static_cast<i64>(count)}; }
+
   Kind kind() const { return kind_; }
   bool is(Kind kind) const { return kind_ == kind; }
 
@@ -67,6 +70,10 @@ class PyValue {
   friend class Pickle;
   friend class Unpickler;
   using Items = std::pmr::vector<PyValue>;
+
+  PyValue(Kind kind, i64 number) : kind_(kind), number_(number) {}
+  PyValue(Kind kind, const void* address, size_t size)
+      : kind_(kind), size_(static_cast<u32>(size)), address_(address) {}
 
   PyValue callee() const;
   PyValue parts(size_t index) const;

@@ -5,7 +5,6 @@
 // torch/distributed/tensor/placement_types.py.
 
 #include <algorithm>
-#include <deque>
 
 #include "base/text.h"
 #include "base/threads.h"
@@ -26,6 +25,8 @@ std::optional<u64> world_size_in(std::string_view name) {
   const auto ranks = count ? parse_count(split(*count, '_').front()) : std::nullopt;
   return ranks > 0 ? ranks : std::nullopt;
 }
+
+bool is_rank_file(std::string_view name) { return world_size_in(name).has_value(); }
 
 struct Placement {
   std::optional<u64> axis;  ///< Nothing if the ranks hold copies.
@@ -79,9 +80,8 @@ std::pair<ShardedTensor, RankPart> read_part(const TorchFile& saved, const Named
 
   ShardedTensor tensor{location.tensor, view.dtype, *shape, {}};
   for (size_t i = 0; i < placements.size(); ++i) {
-    if (!tensor.placements.emplace_back(read_placement(placements[i], shape->size(), location))
-             .axis)
-      (*coordinate)[i] = 0;
+    tensor.placements.push_back(read_placement(placements[i], shape->size(), location));
+    if (!tensor.placements.back().axis) (*coordinate)[i] = 0;
   }
   return {std::move(tensor),
           RankPart{rank, std::move(*coordinate), std::move(view.piece), view.storage}};
@@ -237,16 +237,7 @@ void open_rank_files(const Store& store, const Path& path, const OpenOptions& op
 }  // namespace
 
 Container rank_files_row() {
-  return {
-      .name = "rank files",
-      .find =
-          [](std::span<const std::string> names) {
-            const auto found = std::ranges::find_if(
-                names, [](const std::string& name) { return world_size_in(name).has_value(); });
-            return found == names.end() ? std::nullopt : std::optional(*found);
-          },
-      .open = open_rank_files,
-  };
+  return {.name = "rank files", .find = find_first<is_rank_file>, .open = open_rank_files};
 }
 
 }  // namespace unquant

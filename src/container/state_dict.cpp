@@ -38,9 +38,8 @@ class DictSearch {
   std::optional<PyValue> follow(PyValue value, std::string_view path, size_t depth = 0) {
     std::optional<PyValue> found;
     if (!enters(value, depth)) return found;
-    for_each_child(value, [&](PyValue key, PyValue child, size_t index) {
-      const std::string text =
-          value.is(PyValue::Kind::dict) ? key_text(key) : std::to_string(index);
+    for_each_child(value, [&](PyValue key, PyValue child) {
+      const std::string text = key_text(key);
       if (found || !path.starts_with(text)) return;
       if (path.size() == text.size() && child.is(PyValue::Kind::dict)) found = child;
       if (path.size() > text.size() && path[text.size()] == '.')
@@ -50,11 +49,12 @@ class DictSearch {
   }
 
  private:
+  /// The key of an item of a list is its index.
   static void for_each_child(PyValue value, const auto& visit) {
     const auto items = value.items();
     const size_t step = value.is(PyValue::Kind::dict) ? 2 : 1;
     for (size_t i = 0; i < items.size(); i += step)
-      visit(step == 2 ? items[i] : PyValue(), items[i + step - 1], i);
+      visit(step == 2 ? items[i] : PyValue::of_count(i), items[i + step - 1]);
   }
 
   /// A container that several others share is entered once.
@@ -67,7 +67,7 @@ class DictSearch {
 
   bool holds_only_tensors(PyValue value) const {
     bool only = value.is(PyValue::Kind::dict) && !value.items().empty();
-    for_each_child(value, [&](PyValue key, PyValue child, size_t /*index*/) {
+    for_each_child(value, [&](PyValue key, PyValue child) {
       only = only && key.is(PyValue::Kind::text) && rank_of_(child);
     });
     return only;
@@ -76,10 +76,10 @@ class DictSearch {
   void visit(PyValue value) {
     if (!enters(value, path_.size()) || !value["param_groups"].is(PyValue::Kind::none)) return;
     bool holds_matrix = false;
-    for_each_child(value, [&](PyValue key, PyValue child, size_t index) {
+    for_each_child(value, [&](PyValue key, PyValue child) {
       holds_matrix = holds_matrix || (key.is(PyValue::Kind::text) && rank_of_(child) >= 2);
       if (child.items().empty() || key.text().starts_with("optim")) return;
-      path_.push_back(value.is(PyValue::Kind::dict) ? key_text(key) : std::to_string(index));
+      path_.push_back(key_text(key));
       visit(child);
       path_.pop_back();
     });

@@ -128,6 +128,12 @@ PyValue dtensor_attributes(PyValue tensor) {
   return call.subclass == "DTensor" ? call.attributes : PyValue();
 }
 
+void add_torch_tensor(Header& header, std::string_view name, const TorchView& view) {
+  header.summed.push_back(view.storage);
+  add_assembled(header, {view.piece.file->path(), std::string(name)}, view.dtype, view.piece.shape,
+                {view.piece});
+}
+
 void refuse_torch_tensor(const Location& location, std::string_view what) {
   fail(Code::unsupported, location,
        "{} {}, which safetensors cannot hold; --exclude {} leaves it out", quote(location.tensor),

@@ -58,6 +58,9 @@ class TorchFile {
   std::unordered_map<std::string_view, SummedBytes> older_storages_;
 };
 
+/// Adds a tensor that is one whole view to `header`.
+void add_torch_tensor(Header& header, std::string_view name, const TorchView& view);
+
 /// Runs `add`, which adds a tensor to `header`. If that tensor is of a kind that cannot be read,
 /// the header notes it instead, so that it stops only a command that selects it.
 void add_if_supported(Header& header, const auto& add) {

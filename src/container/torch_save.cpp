@@ -11,7 +11,8 @@
 namespace unquant {
 namespace {
 
-void read_torch_tensors(const Input& file, const OpenOptions& options, Header& header) {
+Header read_torch_tensors(const Input& file, const OpenOptions& options) {
+  Header header{.complete = true};
   const TorchFile saved(file);
   const std::vector<NamedValue> tensors = choose_state_dict(
       saved.root(), rank_of_torch_tensor, options.state_dict, file.path(), header);
@@ -24,18 +25,15 @@ void read_torch_tensors(const Input& file, const OpenOptions& options, Header& h
     for (size_t i = tensors.size() * reader / readers; i < tensors.size() * (reader + 1) / readers;
          ++i) {
       check_interrupt();
-      const auto& [name, tensor] = tensors[i];
-      if (!dtensor_attributes(tensor).is(PyValue::Kind::none)) {
+      const NamedValue& member = tensors[i];
+      if (!dtensor_attributes(member.value).is(PyValue::Kind::none)) {
         fail(Code::unsupported, {file.path()},
              "it holds one rank's part of {}; name all ranks' files model_world_size_N_rank_K.pt, "
              "and pass their folder",
-             quote(name));
+             quote(member.name));
       }
-      add_if_supported(share, [&, &member = tensors[i]] {
-        TorchView view = saved.view(member.value, member.name);
-        share.summed.push_back(view.storage);
-        add_assembled(share, {file.path(), std::string(member.name)}, view.dtype, view.piece.shape,
-                      {view.piece});
+      add_if_supported(share, [&] {
+        add_torch_tensor(share, member.name, saved.view(member.value, member.name));
       });
     }
   });
@@ -47,13 +45,12 @@ void read_torch_tensors(const Input& file, const OpenOptions& options, Header& h
   std::ranges::stable_sort(header.tensors, {}, [](const StoredTensor& tensor) {
     return tensor.assembly ? tensor.assembly->pieces().front().offset : tensor.offset;
   });
+  return header;
 }
 
 Header read_torch_header(const Input& file, const OpenOptions& options, Findings& findings) {
   try {
-    Header header{.complete = true};
-    read_torch_tensors(file, options, header);
-    return header;
+    return read_torch_tensors(file, options);
   } catch (const Error& error) {
     report_unreadable(error, findings);
     return {};

@@ -1,6 +1,8 @@
 // The rows of the containers that training leaves. Each is described where it is defined.
 #pragma once
 
+#include <algorithm>
+
 #include "container/container.h"
 
 namespace unquant {
@@ -9,6 +11,13 @@ Container torch_save_row();
 Container dcp_row();
 Container rank_files_row();
 Container deepspeed_row();
+
+/// A `Container::find` for a container that can be opened from any file that `is_its_name` accepts.
+template <auto is_its_name>
+std::optional<std::string> find_first(std::span<const std::string> names) {
+  const auto found = std::ranges::find_if(names, is_its_name);
+  return found == names.end() ? std::nullopt : std::optional(*found);
+}
 
 /// Joins the safetensors files that PyTorch's `HuggingFaceStorageWriter` saves, each with one
 /// rank's piece of every tensor. The first of `shards` then lists the whole tensors.
