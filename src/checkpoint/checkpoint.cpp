@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/folder_scan.h"
-
 #include "checkpoint/set_files.h"
 #include "checkpoint/shard.h"
 #include "container/torch_file.h"
@@ -32,12 +31,11 @@ class Opener {
   }
 
   Checkpoint open(const Path& source) {
-    const auto file = store_->find(source);
-    if (!file) store_->fail_missing(source);
-    set_root(file->is_folder() ? source : folder_of(source));
-    checkpoint_.is_folder = file->is_folder();
+    if (!store_->find(source)) store_->fail_missing(source);
+    checkpoint_.is_folder = store_->is_folder(source);
+    set_root(checkpoint_.is_folder ? source : folder_of(source));
 
-    if (!file->is_folder()) {
+    if (!checkpoint_.is_folder) {
       open_file(source, false);
     } else if (const auto names = self_grouping_files(); names.empty()) {
       open_folder();
@@ -132,11 +130,10 @@ class Opener {
   void lift_side_files(const Path& folder) {
     checkpoint_.side_files.remove_folder(folder);
     Findings unheard;  // The scan of the root has been through it.
-    for (const Path& name :
-         scan_folder(*store_, full(folder), {}, options_.quantizer_files, unheard).side_files) {
-      checkpoint_.side_files.add(folder.parent_path() / name, full(folder / name));
-      checkpoint_.inputs.push_back(full(folder / name));
-    }
+    const FolderScan inside =
+        scan_folder(*store_, full(folder), {}, options_.quantizer_files, unheard);
+    for (const Path& name : inside.side_files)
+      add_side_file(folder.parent_path() / name, full(folder / name));
   }
 
   /// The folders whose weights the scan has taken for side files, since they are not safetensors.
@@ -245,9 +242,8 @@ class Opener {
   /// Takes the config and the side files from the original that --like names. Its weights need not
   /// be there, and are inputs only so that no DEST replaces them.
   void open_original(WeightSet& set, const Path& original) {
-    const auto file = store_->find(original);
-    if (!file) store_->fail_missing(original);
-    if (!file->is_folder()) {
+    if (!store_->find(original)) store_->fail_missing(original);
+    if (!store_->is_folder(original)) {
       fail(Code::usage, {original.string()},
            "--like takes the folder of the original model, with its config.json and tokenizer");
     }
@@ -263,18 +259,12 @@ class Opener {
       if (fault.code != Code::missing_shard) findings_.add(fault);
     }
     set.has_original = true;
-    read_original_config(set);
-  }
-
-  void read_original_config(WeightSet& set) {
-    const Path name = "config.json";
-    Config& config = set.config;
-    if (!store_->is_file(full(name))) {
-      findings_.add(Code::bad_config, {full(name).string()},
+    if (store_->is_file(full("config.json"))) {
+      set.config = read_config_folder(*store_, full({}), set.stem, {}, findings_);
+    } else {
+      findings_.add(Code::bad_config, {full("config.json").string()},
                     "there is no such file; --like takes the folder of the original model");
-      return;
     }
-    config = read_config_folder(*store_, full({}), set.stem, {}, findings_);
   }
 
   std::vector<FolderScan::Weights> scan(Findings& findings) {
@@ -285,9 +275,10 @@ class Opener {
     return std::move(scan.weights);
   }
 
-  void add_side_file(const Path& name) {
-    checkpoint_.side_files.add(name, full(name));
-    checkpoint_.inputs.push_back(full(name));
+  void add_side_file(const Path& name) { add_side_file(name, full(name)); }
+  void add_side_file(const Path& name, const Path& origin) {
+    checkpoint_.side_files.add(name, origin);
+    checkpoint_.inputs.push_back(origin);
   }
 
   bool is_named_for_scales(const Path& path) const {
@@ -346,32 +337,25 @@ class Opener {
     } else if (!options_.copies_torch_components || wants_one_file()) {
       open_training_files(torch_components(true));
     }
-    if (lacks_model()) report_nothing_found();
+    if (!lacks_model()) return;
+    findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
+                  "there are no .safetensors files here; {}", advice_on_missing_weights());
   }
 
-  void report_nothing_found() {
-    std::string hint = "; pass the folder that has them, or finish the download";
-    if (store_->is_folder(full("snapshots"))) {
-      hint = fmt::format("; this is a Hub cache, so pass a folder in {}",
-                         shell_path(full("snapshots/").string()));
+  std::string advice_on_missing_weights() const {
+    if (store_->is_folder(full("snapshots")))
+      return "this is a Hub cache, so pass a folder in " + shell_path(full("snapshots/").string());
+    const auto other = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
+    if (other == checkpoint_.left_behind.end())
+      return "pass the folder that has them, or finish the download";
 
-    } else if (const auto found = std::ranges::find_if(checkpoint_.left_behind, may_hold_weights);
-               found != checkpoint_.left_behind.end()) {
-      const Path& other = *found;
-      const bool is_shard =
-          parse_any_weights_name(other.filename().string()).value_or(WeightsName{}).count > 1;
-      hint =
-          is_shard ? fmt::format("; {} is a shard, but no index lists it", other.string())
-          : is_torch_file(other.native())
-              ? fmt::format("; to read a file that torch.save wrote, pass it by name, such as {}",
-                            shell_path(full(other).string()))
-          : other.has_filename()
-              ? fmt::format("; only {} can be read, not {}", container_names(), other.string())
-              : fmt::format("; pass a subfolder that holds weights, such as {}",
-                            shell_path(full(other).string()));
-    }
-    findings_.add(Code::no_safetensors, {checkpoint_.root.string()},
-                  "there are no .safetensors files here{}", hint);
+    const std::string word = shell_path(full(*other).string());
+    if (!other->has_filename()) return "pass a subfolder that holds weights, such as " + word;
+    if (parse_any_weights_name(other->filename().string()).value_or(WeightsName{}).count > 1)
+      return other->string() + " is a shard, but no index lists it";
+    if (is_torch_file(other->native()))
+      return "to read a file that torch.save wrote, pass it by name, such as " + word;
+    return fmt::format("only {} can be read, not {}", container_names(), other->string());
   }
 
   void open_index(const Path& path) {
@@ -406,7 +390,8 @@ class Opener {
       checkpoint_.inputs.push_back(*index);
 
     const bool described = is_standard_stem(name.stem) || name.count > 0;
-    if (described && !options_.config && !options_.no_config) {
+    const bool looks_for_config = !options_.config && !options_.no_config;
+    if (described && looks_for_config) {
       for (const std::string& other : store_->list(checkpoint_.root)) {
         if ((is_config_file(other) || is_among(other, options_.quantizer_files)) &&
             !store_->find(full(other)))
@@ -414,11 +399,10 @@ class Opener {
       }
     }
     read_config(set, described);
-    if (!described && !options_.config && !options_.no_config && is_only_weights_file(path))
-      borrow_config(set);
+    if (!described && looks_for_config && is_only_weights_file(path)) borrow_config(set);
 
     // Copied by hand, Mistral's own config would still say that the weights are quantized.
-    if (name.stem == "consolidated" && name.count <= 1 && !options_.config && !options_.no_config &&
+    if (name.stem == "consolidated" && name.count <= 1 && looks_for_config &&
         store_->is_file(full("params.json"))) {
       checkpoint_.optional_config = "params.json";
       add_side_file("params.json");
@@ -542,9 +526,8 @@ class Opener {
     const Path folder = checkpoint_.root / config_folders_[{}];
     for (const std::string& name : store_->list(is_url(folder) ? tidy(folder) : folder)) {
       const Path path = tidy(folder / name);
-      if (side_group_of(name) == SideGroup::none || !store_->is_file(path)) continue;
-      checkpoint_.side_files.add(name, path);
-      checkpoint_.inputs.push_back(path);
+      if (side_group_of(name) != SideGroup::none && store_->is_file(path))
+        add_side_file(name, path);
     }
   }
 

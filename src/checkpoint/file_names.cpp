@@ -17,15 +17,15 @@ constexpr std::string_view work_mark = ".unquant-";
 constexpr std::array<std::string_view, 4> stage_suffixes{"", ".clearing", ".publishing",
                                                          ".discarded"};
 
-std::string after_dot(const std::string& text) { return text.empty() ? text : "." + text; }
+std::string dotted(std::string_view text) { return text.empty() ? "" : fmt::format(".{}", text); }
 
 }  // namespace
 
 std::string WorkName::text() const {
-  return after_dot(file)
+  return dotted(file)
       .append(work_mark)
       .append(fingerprint)
-      .append(after_dot(attempt))
+      .append(dotted(attempt))
       .append(stage_suffixes[static_cast<size_t>(stage)]);
 }
 
@@ -93,8 +93,14 @@ void take_numbers(WeightsName& name) {
   name.stem.resize(dash);
 }
 
-std::string dotted(std::string_view variant) {
-  return variant.empty() ? "" : fmt::format(".{}", variant);
+/// For SHARDS[.VARIANT].index[.VARIANT].json: returns SHARDS, and sets `variant`.
+std::optional<std::string> strip_index_suffix(std::string_view name, std::string& variant) {
+  auto rest = strip_suffix(name, ".json");
+  if (!rest) return std::nullopt;
+  take_variant(*rest, variant);
+  rest = strip_suffix(*rest, ".index");
+  if (rest) take_variant(*rest, variant);
+  return rest;
 }
 
 }  // namespace
@@ -105,15 +111,9 @@ bool has_shard_extension(std::string_view name) {
 
 std::optional<WeightsName> parse_weights_name(std::string_view name) {
   WeightsName parsed;
-  std::string rest(name);
-  if (auto json = strip_suffix(name, ".json")) {
-    take_variant(*json, parsed.variant);
-    auto index = strip_suffix(*json, ".index");
-    if (!index) return std::nullopt;
-    take_variant(*index, parsed.variant);
-    parsed.is_index = true;
-    rest = *index;
-  }
+  const auto indexed = strip_index_suffix(name, parsed.variant);
+  parsed.is_index = indexed.has_value();
+  const std::string_view rest = indexed ? *indexed : name;
   if (!has_shard_extension(rest)) return std::nullopt;
   parsed.stem = rest.substr(0, rest.rfind('.'));
   take_variant(parsed.stem, parsed.variant);
@@ -208,14 +208,9 @@ bool is_small_asset(std::string_view name, u64 bytes) {
 }
 
 bool is_foreign_index(std::string_view name) {
-  auto rest = strip_suffix(name, ".json");
-  if (!rest) return false;
   std::string variant;
-  take_variant(*rest, variant);
-  rest = strip_suffix(*rest, ".index");
-  if (!rest) return false;
-  take_variant(*rest, variant);
-  return is_foreign_weights(*rest);
+  const auto indexed = strip_index_suffix(name, variant);
+  return indexed && is_foreign_weights(*indexed);
 }
 
 bool is_config_file(std::string_view name) {

@@ -50,8 +50,7 @@ class Scanner {
         findings_(findings) {}
 
   FolderScan run() {
-    const auto names = store_.list(root_);
-    pipeline_ = std::ranges::any_of(names, is_pipeline_file);
+    pipeline_ = std::ranges::any_of(store_.list(root_), is_pipeline_file);
     read_components();
     for (Path above = store_.resolve(root_);; above = above.parent_path()) {
       ancestors_.push_back(store_.find(above).value_or(FileInfo{}));
@@ -171,18 +170,14 @@ class Scanner {
     return pipeline_ && !other_copy && std::ranges::none_of(names, is_pipeline_file);
   }
 
-  bool is_component(const Path& folder, std::span<const std::string> names) const {
-    return may_hold_components(folder, names) && std::ranges::any_of(names, is_weights_file);
-  }
-
   /// Whether it is a component, or has one further down.
   bool leads_to_component(const Path& folder) {
     const auto names = store_.list(root_ / folder);
     if (!may_hold_components(folder, names)) return false;
     bool found = std::ranges::any_of(names, is_weights_file);
     for (const std::string& name : names) {
-      const auto file =
-          found || name.starts_with('.') ? std::nullopt : store_.find(root_ / folder / name);
+      if (found || name.starts_with('.')) continue;
+      const auto file = store_.find(root_ / folder / name);
       if (file && file->is_folder())
         enter(*file, [&] { found = leads_to_component(folder / name); });
     }
@@ -191,7 +186,9 @@ class Scanner {
 
   void refuse_component_as_destination(const Path& folder) const {
     const auto names = store_.list(root_ / folder);
-    if (!is_component(folder, names) || std::ranges::any_of(names, is_work_folder_name)) return;
+    const bool is_component =
+        may_hold_components(folder, names) && std::ranges::any_of(names, is_weights_file);
+    if (!is_component || std::ranges::any_of(names, is_work_folder_name)) return;
     fail(Code::dest_is_source, {full(folder).string()},
          "DEST is a component of the source, which is never modified; choose another");
   }

@@ -20,6 +20,9 @@ void add_tensor(WeightSet& set, const StoredTensor& tensor) {
 
 void join_pieces(WeightSet& set, Findings& findings) {
   set.was_in_pieces = true;
+  // Joining replaces the headers, which then no longer show that one was damaged.
+  if (std::ranges::any_of(set.shards, [](const Shard& each) { return !each.header.complete; }))
+    set.extent = WeightSet::Extent::damaged;
   if (findings.policy().judges_loading()) check_for_cut_downloads(set.shards, findings);
   try {
     join_safetensors_pieces(set.shards);
@@ -32,7 +35,7 @@ void join_pieces(WeightSet& set, Findings& findings) {
 void gather_without_index(WeightSet& set, Findings& findings) {
   for (const Shard& shard : set.shards) {
     for (const StoredTensor& tensor : shard.header.tensors) {
-      if (const StoredTensor* first = set.find(tensor.name); first) {
+      if (const StoredTensor* first = set.find(tensor.name)) {
         findings.add(Code::duplicate_tensor, tensor.location(), "tensor {} is in both {} and {}{}",
                      quote(tensor.name), file_name(*first), file_name(tensor),
                      set.container->is_self_contained
@@ -216,8 +219,6 @@ Finding missing_tensor_finding(const Index& index, const Index::Entry& entry) {
 void gather_tensors(WeightSet& set, const Index* index, const Path& folder, Findings& findings) {
   if (std::ranges::any_of(set.shards, holds_pieces)) {
     index = nullptr;
-    if (std::ranges::any_of(set.shards, [](const Shard& each) { return !each.header.complete; }))
-      set.extent = WeightSet::Extent::damaged;
     join_pieces(set, findings);
   }
   size_t count = 0;

@@ -9,7 +9,6 @@
 #include "base/name_table.h"
 #include "checkpoint/config.h"
 #include "checkpoint/shard.h"
-
 #include "container/index.h"
 
 namespace unquant {
