@@ -1,6 +1,7 @@
 #include "checkpoint/weight_set.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "base/text.h"
@@ -134,20 +135,19 @@ class IndexedGathering {
     for (const StoredTensor* tensor : ordered) add_tensor(set_, *tensor);
   }
 
-  bool is_unreadable(const Index::Entry& entry) const {
-    const Shard* shard = shards_[entry.shard];
-    return shard && std::ranges::any_of(shard->header.unreadable, [&](const Finding& finding) {
-             return finding.location.tensor == entry.tensor;
-           });
-  }
-
   void report_missing() {
+    std::set<std::pair<const Shard*, std::string_view>> unreadable;
+    for (const Shard& shard : set_.shards) {
+      for (const Finding& finding : shard.header.unreadable)
+        unreadable.emplace(&shard, finding.location.tensor);
+    }
     for (size_t i = 0; i < found_.size(); ++i) {
       const Index::Entry& entry = index_.entries[i];
-      if (found_[i] || set_.find(entry.tensor) || is_unreadable(entry)) continue;
+      const Shard* shard = shards_[entry.shard];
+      if (found_[i] || set_.find(entry.tensor) || unreadable.contains({shard, entry.tensor}))
+        continue;
       set_.unavailable.insert(entry.tensor);
       set_.extent = WeightSet::Extent::damaged;
-      const Shard* shard = shards_[entry.shard];
       if (!shard || !shard->header.complete) continue;  // The shard itself has been reported.
       findings_.add(missing_tensor_finding(index_, entry));
     }
