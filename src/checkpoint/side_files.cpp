@@ -60,12 +60,12 @@ std::optional<std::string> examine_side_file(const Path& name, const Input& file
   const bool is_parsed = must_be_json(name) || side_group_of(name) != SideGroup::none;
   if (!is_parsed && file.size() > impostor_sample_bytes) return std::nullopt;
   const std::string start = file.read_start(impostor_sample_bytes);
-  if (is_lfs_pointer(start)) {
+  if (is_lfs_pointer(without_mark(start))) {
     fail(Code::bad_side_file, {file.path()},
          "this is a Git LFS pointer, not the file itself; run 'git lfs pull'");
   }
   if (!is_parsed) return std::nullopt;
-  if (is_error_page(start) && name.extension() != ".jinja")
+  if (is_error_page(without_mark(start)) && name.extension() != ".jinja")
     fail(Code::bad_side_file, {file.path()},
          "this is a server's error page, not the file itself; download it again");
 

@@ -110,6 +110,8 @@ class Models(GateTest):
             ("error page", "tokenizer.model", "<!DOCTYPE html><html></html>"),
             ("UTF-8", "chat_template.jinja", "caf\xe9".encode("latin-1")),
             ("error page", "vocab.txt", "Entry not found"),
+            ("error page", "vocab.txt", "\ufeff<!DOCTYPE html><html></html>"),
+            ("LFS pointer", "merges.txt", "\ufeffversion https://git-lfs.github.com/spec/v1\n"),
             ("error page", "tokenizer.json", '{"error":"Unauthorized"}'),
         ):
             self.assert_fails(llama() | {name: content}, "bad-side-file", cause)
