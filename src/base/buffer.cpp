@@ -9,7 +9,7 @@
 namespace unquant {
 namespace {
 
-// With 4 KiB pages. Where huge pages are larger, the advice below merely has no effect.
+// The size of a huge page where ordinary ones have 4 KiB. Elsewhere, asking for it has no effect.
 constexpr u64 huge_page = 2 * MiB;
 
 }  // namespace
@@ -44,7 +44,8 @@ u8* Buffer::reserve(u64 bytes) {
 
   void* memory = nullptr;
   if (posix_memalign(&memory, alignment, size) != 0) throw std::bad_alloc();
-  // Transposing kernels stride across a whole buffer, which small pages make a TLB miss each.
+  // Transposing kernels stride across a whole buffer, and with small pages each step misses the
+  // TLB.
   prefer_huge_pages(memory, size);
   data_.reset(static_cast<u8*>(memory));
   capacity_ = size;

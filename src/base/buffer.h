@@ -10,7 +10,7 @@ namespace unquant {
 /// 4 KiB on x86-64, but 16 or 64 KiB on many aarch64 servers.
 u64 page_size();
 
-/// For a large block that is about to be filled. It saves page faults, and TLB misses later.
+/// Backs a large block that is about to be filled with huge pages, to save faults and TLB misses.
 void prefer_huge_pages(void* start, u64 bytes);
 
 /// Hands the allocator's free pages back, so that large buffers do not come on top of them.

@@ -59,7 +59,7 @@ i64 integer_at(DType dtype, const u8* data, u64 index);
 
 // The types whose values are stored in blocks, each with its own scales.
 
-/// By ggml's numbers, which a file states.
+/// The values are ggml's numbers for the types, which is how a file states them.
 // clang-format off
 enum class BlockKind : u32 {
   Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,

@@ -90,7 +90,7 @@ inline constexpr size_t most_faults_in_a_file = 10'000;
 /// count towards the exit status but are not kept.
 class Findings {
  public:
-  /// If these are a part of a `whole`, each is added there too, at once.
+  /// If `whole` is given, each finding is passed on to it as soon as it is added.
   explicit Findings(Policy policy = {}, Findings* whole = nullptr)
       : policy_(std::move(policy)), whole_(whole) {}
 
@@ -106,10 +106,10 @@ class Findings {
   /// Not to be called while other threads add.
   const std::vector<Finding>& all() const { return findings_; }
 
-  /// A copy of those from position `first` on, while other threads may add.
+  /// A copy of the findings from position `first` on, while other threads may add.
   std::vector<Finding> from(size_t first) const;
 
-  /// Those that are not allowed. The same holds as for `all`.
+  /// Leaves out the findings that are allowed. Not to be called while other threads add.
   u64 count(Severity severity) const;
 
   int exit_status() const;

@@ -87,7 +87,7 @@ class JsonBuilder {
 
   Json take(simdjson::dom::element value) { return take(value, at_); }
 
-  /// Parses the text anew, which is an array's.
+  /// Parses the text, which must be that of an array, and calls `visit` with each item.
   void for_each_item(const auto& visit) {
     const JsonDocument document(std::string(text_), JsonSyntax::python, {}, Code::bad_config);
     for (const auto item : simdjson::dom::array(document.root())) {

@@ -47,7 +47,8 @@ class Json {
   /// Reads as Python does, so the last of two equal keys wins. Throws `Error` about `file`.
   static Json parse(std::string text, const std::string& file, Code malformed = Code::bad_config);
 
-  /// For text of our own, all of which will be read. Any number of threads may then do so.
+  /// Parses the arrays too at once, so that any number of threads may read the result. It is for
+  /// text that this program has made.
   static Json parse_whole(std::string text);
 
   /// Null if there is no such member.
@@ -71,7 +72,7 @@ class Json {
 
   // Each of these is empty for a value of another type.
   std::string_view string() const;
-  std::span<const Json> items() const;      ///< Not for two threads at once.
+  std::span<const Json> items() const;      ///< Parses on first use, so not thread-safe.
   std::span<const Member> members() const;  ///< By key.
 
   /// Whether it is an array that may have an object with members in it. This does not parse it.
@@ -114,7 +115,7 @@ class Json {
   using Array = std::shared_ptr<std::optional<std::vector<Json>>>;
 
   struct Object {
-    std::vector<Member> members;  ///< Those that count, by key, and then any that they override.
+    std::vector<Member> members;  ///< The `counted` ones by key, then overridden duplicates.
     size_t counted = 0;
   };
 

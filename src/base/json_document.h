@@ -34,7 +34,7 @@ class JsonDocument {
   std::string file_;
   simdjson::dom::parser parser_;
   simdjson::dom::element root_;
-  size_t depth_ = 0;  // Measured only if it is unusual.
+  size_t depth_ = 0;  // Measured only if the document comes near the limit.
 };
 
 }  // namespace unquant

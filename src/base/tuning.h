@@ -8,15 +8,16 @@ namespace unquant {
 
 // Memory.
 
-/// With it, each of two workers holds a whole 14336 by 4096 matrix of 4-bit codes, 30.6 MB, and so
-/// reads the transposed weights of an 8B model once.
+/// This lets each of two workers hold a whole 14336 by 4096 matrix of 4-bit codes, 30.6 MB, and so
+/// read the transposed weights of an 8B model once.
 inline constexpr u64 default_memory_per_thread = 32 * MiB;
 
 /// What the default grows by for a far source: 16 connections, each with four ranges in hand.
 inline constexpr u64 far_memory = 256 * MiB;
 
-/// What it grows by for each encoder, at most. One expert of gpt-oss takes 12 MB. Far storage has
-/// more, because each further pass over a matrix is another download: Llama 4's experts take 56 MB.
+/// What the default grows by for each encoder, at most. One expert of gpt-oss takes 12 MB. Far
+/// storage has more, because each further pass over a matrix is another download: Llama 4's experts
+/// take 56 MB.
 inline constexpr u64 most_encoder_bytes = 16 * MiB;
 inline constexpr u64 most_far_encoder_bytes = 64 * MiB;
 
@@ -45,7 +46,7 @@ inline constexpr u64 least_crowded_bytes = 128 * MiB;
 /// Reads that are under way at once, to hide the round trips to far storage.
 inline constexpr u64 far_readers = 16;
 
-/// Of one read from a disk or from far storage.
+/// The size of one read from a disk or from far storage.
 inline constexpr u64 large_read_bytes = 4 * MiB;
 
 // Writing.
@@ -53,7 +54,7 @@ inline constexpr u64 large_read_bytes = 4 * MiB;
 /// Files that are written at once. It bounds the open files, and the work that a crash loses.
 inline constexpr u64 most_lanes = 16;
 
-/// Of one direct write, and how many are under way, so that a disk never waits for the next.
+/// The size of a direct write, and how many are under way, so that a disk never waits for the next.
 inline constexpr u64 direct_block_bytes = 2 * MiB;
 inline constexpr u64 direct_writers = 4;
 

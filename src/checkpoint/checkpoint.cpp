@@ -129,7 +129,7 @@ class Opener {
   /// Takes the side files of a subfolder as those of the folder above it.
   void lift_side_files(const Path& folder) {
     checkpoint_.side_files.remove_folder(folder);
-    Findings unheard;  // The scan of the root has been through it.
+    Findings unheard;  // The scan of the root has already reported this folder's faults.
     const FolderScan inside =
         scan_folder(*store_, full(folder), {}, options_.quantizer_files, unheard);
     for (const Path& name : inside.side_files)

@@ -8,13 +8,13 @@
 namespace unquant {
 namespace {
 
-// Parsing a header takes several times its size, and few shards are not worth a thread.
+// Parsing a header takes several times its size in memory, and one shard is not worth a thread.
 constexpr u64 most_readers = 4;
 constexpr u64 least_shards_per_reader = 2;
 
 Header read_shard_header(const Input& file, const OpenOptions& options, Findings& findings) {
   const Container& container = container_of(file);
-  // The checker of safetensors says what any other file is instead.
+  // Any other file goes to the checker of safetensors, whose message says what it really is.
   return container.read_header ? container.read_header(file, options, findings)
                                : read_header(file, findings);
 }

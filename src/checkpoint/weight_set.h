@@ -37,7 +37,7 @@ struct WeightSet {
 
   const Container* container = &safetensors_container();
   ModelKeys keys;
-  bool widens_floats = false;  ///< As `ModelFiles` has it.
+  bool widens_floats = false;  ///< Copied from `ModelFiles`.
   bool was_in_pieces = false;  ///< Its tensors' whole shapes are only inferred from their pieces.
   bool has_original = false;   ///< --like was given; `config` is its config, unquantized.
 

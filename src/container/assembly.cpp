@@ -190,7 +190,7 @@ void Assembly::read(const Stripes& stripes, u8* out) const {
 void Assembly::release(u64 offset, u64 length) const {
   const u64 first = offset / width_;
   for_each_part(first, (offset + length) / width_ - first, [](const BoxCopy& copy) {
-    // Later reads need the bytes in the gaps of a part that has some.
+    // A part with gaps is not released, because later reads need the bytes in them.
     u64 bytes = copy.run;
     for (const CopyAxis& axis : copy.axes) bytes *= axis.length;
     if (span_in_file(copy.axes, copy.run) == bytes) copy.file->release(copy.offset, bytes);

@@ -41,7 +41,7 @@ struct StoredTensor {
   u64 elements() const { return element_count(shape); }
   Location location() const { return {file->path(), name}; }
 
-  // As its file states them, which for blocks is not as bytes.
+  // The type and the shape as the file states them. For blocks, this shape counts values.
   std::string_view type_name() const { return blocks ? blocks->name : dtype_name(dtype); }
   Shape value_shape() const;
 
@@ -76,8 +76,8 @@ struct ModelKeys {
     std::optional<double> number;     ///< Whole or not.
     std::optional<std::string> text;  ///< Only of a chat template or a kind of rope scaling.
     std::optional<std::vector<i64>> integers;  ///< An array that is no longer than a shape.
-    u64 offset = 0;                            ///< Of its key, in the model's first file,
-    u64 bytes = 0;                             ///< and the size of both.
+    u64 offset = 0;                            ///< Of its key, in the model's first file.
+    u64 bytes = 0;                             ///< Of the key and the value together.
   };
 
   std::string architecture;  ///< Empty if it is not stated.
@@ -139,7 +139,7 @@ struct Container {
   /// names holds one.
   std::optional<std::string> (*find)(std::span<const std::string> names) = nullptr;
 
-  /// For one with an extension: a text that is the same for the names of all files of one model.
+  /// For a container with an extension: maps the names of all files of one model to the same text.
   std::string (*model_of)(const std::string& name) = nullptr;
 
   /// Opens the file at `path`, and the others of its model. It may report faults, or throw one.
@@ -161,11 +161,11 @@ std::string container_names();
 /// The container whose extension `name` has, in any case; or null.
 const Container* container_named(std::string_view name);
 
-/// The one as which a file is read. Its first bytes count for more than its extension, unless that
-/// is the one of safetensors.
+/// The container as which a file is read. Its first bytes count for more than its extension, unless
+/// it is named as safetensors.
 const Container& container_of(const Input& file);
 
-/// The same, but the name of one of a checkpoint's several files stands for them all.
+/// The same, except that a file which is named as a part of a training checkpoint is not read.
 const Container& container_of(const Store& store, const Path& path);
 
 /// Reports why a file could not be read, as an error under any policy.

@@ -39,7 +39,7 @@ class DcpReader {
 
   void run() {
     read_metadata();
-    // The pickle is gone by now, which matters with hundreds of ranks.
+    // The metadata's pickle, which is large with hundreds of ranks, has been freed by now.
     read_chunks();
     for (Tensor& tensor : tensors_) {
       // An empty tensor has no data to point to.

@@ -239,7 +239,7 @@ class GgufParser : HeaderChecker {
     return std::nullopt;
   }
 
-  /// Returns them if they are a few integers.
+  /// Returns the values if they are a few integers, and else skips them.
   std::optional<std::vector<i64>> parse_scalars(const std::string& key, ValueType type, u64 count) {
     const std::optional<DType> dtype = scalar_dtype(type);
     if (!dtype)
@@ -445,7 +445,7 @@ class GgufGathering {
   ModelFiles run(bool among_others) {
     GgufPart& given = parts_.emplace_back(GgufPart{1, store_.open(path_, Store::Content::weights)});
     given.contents = read_gguf_header(*given.file, findings_);
-    // Merging leaves a count of 0, and often the name of a part.
+    // A file that was merged from parts has a count of 0, and often still the name of a part.
     const ModelKeys::Value* stated = given.contents.keys.find("split.count");
     const i64 count = stated ? stated->integer.value_or(-1) : 0;
     if (count < 0) {
@@ -485,7 +485,7 @@ class GgufGathering {
   void open_other_parts() {
     if (name_->count == 1) return;
     find_other_parts();
-    // In order, whichever thread is first.
+    // Each part collects its own faults, so that their order does not depend on the threads.
     std::deque<Findings> faults;
     for (size_t i = 1; i < parts_.size(); ++i) faults.emplace_back(findings_.policy());
     const u64 readers = is_far(parts_.front().file->medium()) ? far_readers : 1;

@@ -148,7 +148,7 @@ class RankGathering {
  public:
   explicit RankGathering(const OpenOptions& options) : options_(options) {}
 
-  /// For any thread.
+  /// Any thread may call this.
   void add(const Input& file, u64 rank) {
     const TorchFile saved(file);
     Header own;

@@ -136,7 +136,7 @@ DictSearch::Found find_state_dict(PyValue root, const RankOf& rank_of,
 
 std::optional<size_t> rank_of_torch_tensor(PyValue value) {
   if (!is_torch_tensor(value)) return std::nullopt;
-  // One of an unknown kind may be a matrix, and must then be refused and not passed over.
+  // A tensor of an unknown kind counts as a matrix, so that it is refused and not passed over.
   const auto shape = torch_shape(value);
   return shape ? shape->size() : 2;
 }

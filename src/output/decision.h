@@ -31,7 +31,7 @@ struct Publication {
 };
 
 struct DestinationState {
-  /// Those that a loader starts from come first, which is the order in which to take them away.
+  /// Files that a loader starts from come first, which is the order in which to take them away.
   std::vector<ExistingFile> existing;
   FinishedFiles finished;  ///< In this plan's work folder.
   std::optional<Publication> publication;

@@ -11,8 +11,7 @@
 namespace unquant {
 namespace {
 
-// An undisturbed run takes about eight steps, and each further one follows a step by some other
-// run.
+// An undisturbed run takes about eight steps. Each further one follows a step of some other run.
 constexpr size_t most_steps_alone = 200;
 constexpr size_t most_steps_for_a_file = 4;
 
@@ -121,7 +120,7 @@ class Delivery {
     report_.already_done ? warn_of_other_work(true) : remove_other_work();
   }
 
-  /// Once, before the first byte is written.
+  /// Runs once, before the first byte is written.
   void take_stock() {
     if (std::exchange(took_stock_, true)) return;
     warn_of_other_work(false);
@@ -179,7 +178,7 @@ class Delivery {
     findings_.add(std::move(finding));
   }
 
-  /// As opposed to a source, which can go missing too.
+  /// Whether the error concerns a path in or above DEST, and not a source, which can vanish too.
   bool is_about_destination(const Error& error) const {
     const Path place = error.finding().location.file;
     // Unlike the plan's folder, this has no final slash. The folders above it are made with it.

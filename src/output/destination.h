@@ -10,8 +10,7 @@ namespace unquant {
 struct DeliveryJob {
   const Plan& plan;
   const DeliveryOptions& options;
-  const std::vector<size_t>
-      share;  ///< The positions in the plan of the shards that this run writes.
+  const std::vector<size_t> share;  ///< The shards that this run writes, by position in the plan.
   WorkFolder& work;
   Filler& filler;
   Findings& findings;
@@ -46,7 +45,7 @@ struct Outlook {
   bool is_waiting = false;   ///< The step waits for another run.
 };
 
-/// For a step of either decision table.
+/// `step` is a `Step` or a `MountStep`.
 template <class AnyStep>
 Outlook::Next next_of(AnyStep step) {
   if (step == AnyStep::finish) return Outlook::Next::finish;

@@ -1,5 +1,5 @@
-// Names for the bytes that a plan will produce, by which a run knows the work of another for its
-// own.
+// Hashes that stand for the bytes that a plan will produce, so that a run can tell whether it may
+// continue the work of another.
 //
 // They cover no path, device or inode, so every machine of a cluster gets the same.
 #pragma once

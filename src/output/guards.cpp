@@ -51,8 +51,7 @@ void refuse_if_seen_through_mount(const Path& path, const FileInfo& file, const 
   if (open_input(path, file)->read_text(0, length) != input.read_text(0, length)) return;
   fail(Code::dest_is_source, {path.string()},
        "it would be replaced, but it has the size, time and header of the input {}, and may be "
-       "that file seen "
-       "through a mount; choose another DEST, or delete it if it is only a copy",
+       "that file seen through a mount; choose another DEST, or delete it if it is only a copy",
        input.path());
 }
 
@@ -114,7 +113,7 @@ void refuse_irreplaceable(const Plan& plan, std::span<const ExistingFile> existi
   refuse_adapter_beside_output(plan);
 
   std::multimap<u64, const Shard*> shards_by_size;
-  // By each number that can show two files to be one.
+  // Each input is filed under its inode and its resolved path, since either can identify it.
   std::multimap<u64, std::pair<FileInfo, const Path*>> inputs;
   for (const Checkpoint* checkpoint : plan.inputs) {
     if (existing.empty()) break;

@@ -49,7 +49,8 @@ class MountDestination final : public Destination {
   Outcome perform() override {
     if (step_ > MountStep::probe && !now_.obstacles.empty()) {
       prepare_to_replace();
-      if (job_.findings.failed()) return Outcome::stop;  // Its warning, under --strict.
+      if (job_.findings.failed())
+        return Outcome::stop;  // Under --strict, that warning ends the run.
     }
     switch (step_) {
       case MountStep::give_way: give_way();
@@ -135,7 +136,7 @@ class MountDestination final : public Destination {
     memory_.hesitated = true;
   }
 
-  /// Until anything changes. If nothing does, the other run is taken for dead.
+  /// Waits until anything changes. If nothing does, the other run is taken for dead.
   void wait() {
     const auto end = std::chrono::steady_clock::now() + patience_;
     while (std::chrono::steady_clock::now() < end) {

@@ -70,7 +70,8 @@ void MountFolder::require_deleting(const Path& file) const {
 
 bool MountFolder::is_announced() const {
   const auto& announcement = memory_.announcement;
-  // An end is made before the announcement is deleted, and deleted after it.
+  // A round's end marker is made before its announcement is deleted, and is deleted after that.
+  // So the end is looked for first.
   return announcement && !name_exists(path_of({announcement->round, MarkerKind::abandoned})) &&
          !name_exists(path_of({announcement->round, MarkerKind::finished})) &&
          name_exists(path_of(*announcement));
@@ -308,7 +309,8 @@ void MountFolder::leave() {
       kept.insert(marker->text());
   }
   if (!kept.empty()) {
-    // If that is all there is, it must not make an old checkpoint look unfinished for ever.
+    // Markers that cannot be deleted would make an old checkpoint look unfinished for ever. So if
+    // the round has no others, it is ended.
     auto names = list_folder(work_.path());
     const Round last = last_round(names);
     std::erase_if(names, [&](const std::string& name) {

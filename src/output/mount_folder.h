@@ -74,7 +74,7 @@ class MountFolder final : public Workplace {
   std::string writer_;
   std::optional<Marker> probe_;
 
-  mutable std::mutex mutex_;         // For `memory_` and the two sets.
+  mutable std::mutex mutex_;         // Guards `memory_` and the two sets.
   mutable std::set<size_t> unused_;  // Claimed since the last look, and with nothing to show yet.
   mutable std::set<size_t> handed_out_;  // By `claim`, and neither committed nor abandoned.
   mutable std::atomic<bool> lost_a_file_ = false;

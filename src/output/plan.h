@@ -48,7 +48,7 @@ struct Stem {
   Path folder;
   std::string stem;
   std::string variant;
-  std::string own_name{};  ///< As `WeightSet` has it.
+  std::string own_name{};  ///< Copied from `WeightSet`.
 };
 
 struct TensorCount {
@@ -76,14 +76,15 @@ struct PlanSummary {
 
 struct Plan {
   Path folder;
-  std::string file_name;           ///< That of DEST, unless DEST is the folder.
+  std::string file_name;           ///< The name of DEST if that is a file; else empty.
   std::vector<PlannedFile> files;  ///< By role.
   std::vector<Stem> stems;
   /// By folder, the groups of side files that would override the plan's, were DEST to keep any.
   std::map<Path, std::set<SideGroup>> superseded;
   PlanSummary summary;
 
-  /// All that it is made from. None of their files is ever replaced, and none may change.
+  /// The checkpoints that it is made from. None of their files is ever replaced, and none may
+  /// change.
   std::vector<const Checkpoint*> inputs;
 
   /// Set for `quantize`, which takes no value that is not finite from a tensor that it casts.
@@ -97,17 +98,17 @@ struct Plan {
   /// The shards come first among `files`.
   size_t shard_count() const;
 
-  /// Those of `folder` that files go to, at any depth.
+  /// The subfolders of `folder` that files go to, at any depth.
   std::set<Path> subfolders() const;
 
   /// Whether a file of this name would contradict the output, or override a part of it.
   bool supersedes(const Path& name) const;
 };
 
-/// That of a set, less what describes its quantization.
+/// The metadata of a set, less what describes its quantization.
 Metadata dense_metadata(const WeightSet& weights);
 
-/// Makes another output of what `convert` would write.
+/// Lets a command change the tensors and configs that `convert` would write.
 class PlanEdit {
  public:
   PlanEdit() = default;

@@ -25,7 +25,7 @@ BatchLayout::BatchLayout(std::vector<Extent> wanted) {
   if (wanted.empty()) return;
   std::ranges::sort(wanted, {}, place_of);
 
-  // Reading through a gap saves a read. Together the gaps stay within a sixteenth.
+  // Reading through a gap saves a read. Together the gaps add about a sixteenth at most.
   u64 total = 0;
   for (const Extent& extent : wanted) total += extent.stripes.bytes();
   const u64 widest_gap = std::clamp(total / 16 / wanted.size(), narrowest_gap, large_overhead);

@@ -30,7 +30,8 @@ struct BatchLayout {
   /// Merges neighbours and overlaps.
   explicit BatchLayout(std::vector<Extent> wanted);
 
-  /// The most that a layout adds for each of a few large extents, and for each of many small ones.
+  /// The most bytes of gaps and padding that a layout adds for each extent, if there are a few
+  /// large ones, or many small ones.
   static constexpr u64 large_overhead = 16 * KiB;
   static constexpr u64 small_overhead = 768;
 

@@ -59,8 +59,7 @@ FileInfo from_stat(const struct stat& status) {
 
 bool is_on_mount(const Path& path) { return medium_of(path) == Medium::mount; }
 
-/// For a file that is no link. Asking costs a round trip on NFS, so its neighbours share the
-/// answer.
+/// `file` is no link. Asking costs a round trip on NFS, so the files of a folder share the answer.
 bool is_on_mount(const Path& file, u64 device) {
   static std::mutex mutex;
   static std::map<std::pair<std::string, u64>, bool> folders;

@@ -15,13 +15,11 @@
 
 namespace unquant {
 
-// Looking at, moving and removing files and folders. Failures throw `Error`.
-
 // The conventions of system calls: descriptors, interruptions and errno.
 
 using Path = std::filesystem::path;
 
-/// Of a new file, before the umask narrows them.
+/// The permissions of a new file, before the umask narrows them.
 inline constexpr u32 usual_permissions = 0666;
 
 /// Throws the `Error` for `errno`: "cannot <action>: <reason>".
@@ -80,6 +78,8 @@ inline Path tidy(const Path& path) {
   if (prefix.empty()) return path.lexically_normal();
   return prefix + Path(path.native().substr(prefix.size())).lexically_normal().native();
 }
+
+// Looking at, moving and removing files and folders. Failures throw `Error`.
 
 struct FileInfo {
   enum class Kind : u8 { file, folder, other };
@@ -147,7 +147,7 @@ bool sync_path(const Path& path);
 /// Bytes that can be written under `path`, which need not exist yet. Nothing if unknown.
 std::optional<u64> free_space(const Path& path);
 
-/// The first line of a file of the kernel's; empty if there is none.
+/// The first line of a small file, such as one in /proc; empty if it cannot be read.
 std::string first_line(const Path& path);
 
 /// Whether most of a file is known to be in the page cache, going by a few samples.
@@ -167,13 +167,13 @@ enum class Medium : u8 {
 /// Whether a read costs a round trip, so that many large ones must be under way at once.
 constexpr bool is_far(Medium medium) { return medium >= Medium::network; }
 
-/// The largest that direct I/O asks offsets, lengths and addresses to be multiples of.
+/// Direct I/O wants offsets, lengths and addresses to be multiples of this, or of a divisor of it.
 inline constexpr u64 sector_bytes = 4 * KiB;
 
 /// Smaller transfers go through the page cache, which merges them.
 inline constexpr u64 least_direct_bytes = 256 * KiB;
 
-/// That of the file system which holds `path`, or its nearest parent that exists.
+/// The medium of the file system which holds `path`, or its nearest parent that exists.
 Medium medium_of(const Path& path);
 
 }  // namespace unquant

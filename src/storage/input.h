@@ -40,7 +40,7 @@ class Mapping {
   u64 skip_;
   std::span<u8> pages_;
   std::atomic<bool> intact_ = true;
-  Mapping* next_;  // Of this thread's.
+  Mapping* next_;  // Each thread keeps its mappings in a list, for the signal handler.
 };
 
 /// `automatic` reads directly where that is faster: in bulk, from a disk, what is not cached.

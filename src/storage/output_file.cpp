@@ -107,7 +107,7 @@ void OutputFile::fail_late() const {
 
 namespace {
 
-/// For bytes that only a device will read. Ordinary stores would first fetch each line that they
+/// Copies bytes that only a device will read. Ordinary stores would first fetch each line that they
 /// overwrite, which takes longer than decoding it. Arm's processors avoid that by themselves.
 void copy_past_cache(u8* to, std::span<const u8> bytes) {
   u64 done = 0;
@@ -208,7 +208,7 @@ void GatheredFile::mark_full(u64 index) {
 
 void GatheredFile::flush() {
   Lock lock(pool_.mutex_);
-  // Not a wait that a signal ends: the file is whole but for these few writes.
+  // A signal does not end this wait, because the file is whole but for these few writes.
   pool_.changed_.wait(lock, [&] { return (begun_ == last_ && writing_ == 0) || failure_; });
   if (!failure_) {
     mark_full(last_);

@@ -79,7 +79,7 @@ Client::Client(Environment environment, Listeners listeners)
 
 Client::~Client() { disown_inherited_connections(); }
 
-/// After a fork the parent goes on using them, so the child may not even close them politely.
+/// After a fork the parent goes on using the connections, so the child must not even close them.
 void Client::disown_inherited_connections() {
   if (std::exchange(process_, getpid()) == getpid()) return;
   for (std::unique_ptr<Connection>& connection : idle_) std::ignore = connection.release();

@@ -81,7 +81,7 @@ class Client {
   std::condition_variable returned_;
   std::string token_ = environment_.token;
   std::vector<std::unique_ptr<Connection>> idle_;
-  int process_;  // That which opened them.
+  int process_;  // The id of the process that opened the connections.
   size_t lent_ = 0;
   std::chrono::steady_clock::time_point announced_until_;
 };

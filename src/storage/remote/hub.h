@@ -14,7 +14,7 @@ struct ListedFile {
   u64 size = 0;
   std::string content_id;  ///< A hash of the bytes.
   bool in_lfs = false;     ///< If so the hash is SHA-256; otherwise it is Git's blob hash.
-  std::string xet_id{};    ///< The hash by which the Hub's storage may know them.
+  std::string xet_id{};    ///< The hash by which the Hub's storage may know the file.
 
   bool operator==(const ListedFile&) const = default;
 };
