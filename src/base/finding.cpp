@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/codes.h"
 #include "base/text.h"
 
 namespace unquant {

@@ -4,7 +4,6 @@
 #include <simdjson.h>
 
 #include <string>
-#include <string_view>
 
 #include "base/finding.h"
 

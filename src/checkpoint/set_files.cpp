@@ -1,7 +1,6 @@
 #include "checkpoint/set_files.h"
 
 #include <algorithm>
-#include <climits>
 #include <map>
 #include <set>
 #include <tuple>

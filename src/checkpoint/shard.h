@@ -1,7 +1,6 @@
 // Opening shards, and checking that their downloads are whole.
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 

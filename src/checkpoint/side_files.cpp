@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/json.h"
 #include "base/json_document.h"
 #include "base/text.h"
 #include "base/threads.h"

@@ -39,7 +39,6 @@ class PyValue {
   PyValue() = default;
   static PyValue of_count(u64 count) { return {Kind::integer, static_cast<i64>(count)}; }
 
-  Kind kind() const { return kind_; }
   bool is(Kind kind) const { return kind_ == kind; }
 
   /// Of an integer or a boolean.

@@ -8,7 +8,6 @@
 #include "base/json.h"
 #include "base/json_document.h"
 #include "base/json_writer.h"
-#include "base/text.h"
 
 namespace unquant {
 

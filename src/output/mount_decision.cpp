@@ -4,7 +4,6 @@
 #include <array>
 
 #include "base/text.h"
-#include "output/work_folder.h"
 
 namespace unquant {
 namespace {

@@ -12,7 +12,6 @@
 
 #include "base/buffer.h"
 #include "base/finding.h"
-#include "storage/files.h"
 
 namespace unquant {
 namespace {

@@ -12,7 +12,6 @@
 #endif
 
 #include "base/finding.h"
-#include "base/threads.h"
 
 namespace unquant {
 namespace {

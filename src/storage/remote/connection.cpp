@@ -9,7 +9,6 @@
 
 #include "base/finding.h"
 #include "base/json.h"
-#include "base/text.h"
 #include "base/threads.h"
 
 namespace unquant::remote {

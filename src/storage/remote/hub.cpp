@@ -8,7 +8,6 @@
 #include "base/json.h"
 #include "base/json_document.h"
 #include "base/text.h"
-#include "storage/remote/client.h"
 
 namespace unquant::remote {
 namespace {

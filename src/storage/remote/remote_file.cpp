@@ -6,7 +6,6 @@
 
 #include "base/text.h"
 #include "base/threads.h"
-#include "storage/remote/client.h"
 
 namespace unquant::remote {
 namespace {

@@ -7,7 +7,6 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "storage/files.h"
-#include "storage/remote/client.h"
 #include "storage/remote/content_check.h"
 #include "storage/remote/hub.h"
 #include "storage/remote/remote_file.h"
