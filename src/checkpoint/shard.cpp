@@ -4,13 +4,12 @@
 
 #include "base/text.h"
 #include "base/threads.h"
+#include "container/training.h"
 
 namespace unquant {
 namespace {
 
-// Parsing a header takes several times its size in memory, and one shard is not worth a thread.
-constexpr u64 most_readers = 4;
-constexpr u64 least_shards_per_reader = 2;
+constexpr u64 least_shards_per_reader = 2;  // One shard is not worth a thread.
 
 Header read_shard_header(const Input& file, const OpenOptions& options, Findings& findings) {
   const Container& container = container_of(file);
@@ -32,16 +31,13 @@ Shard open_shard(const Store& store, const Path& path, Findings& findings,
 std::vector<ShardWithFaults> open_shards_apart(const Store& store, std::span<const Path> paths,
                                                const OpenOptions& options, const Policy& policy) {
   std::vector<ShardWithFaults> opened(paths.size());
-  bool any_far = false;
+  const u64 threads = std::min<u64>(options.threads, paths.size() / least_shards_per_reader);
+  u64 readers = 1;
   for (size_t i = 0; i < paths.size(); ++i) {
     check_interrupt();
     opened[i].shard.file = store.open(paths[i], Store::Content::weights);
-    any_far = any_far || is_far(opened[i].shard.file->medium());
+    if (readers < far_readers) readers = header_readers(*opened[i].shard.file, threads);
   }
-  const u64 readers =
-      any_far
-          ? far_readers
-          : std::min<u64>({options.threads, paths.size() / least_shards_per_reader, most_readers});
   for_each_in_parallel(paths.size(), readers, [&](u64 i) {
     check_interrupt();
     Findings faults(policy);

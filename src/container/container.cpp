@@ -88,7 +88,7 @@ const Input& open_needed(const Store& store, const Path& path, std::string_view 
 }
 
 u64 header_readers(const Input& file, u64 threads) {
-  constexpr u64 most_local_readers = 4;  // Parsing a header takes several times its size.
+  constexpr u64 most_local_readers = 4;  // A parsed header takes several times its size.
   return is_far(file.medium()) ? far_readers : std::min(threads, most_local_readers);
 }
 

@@ -260,10 +260,8 @@ class GgufParser : HeaderChecker {
     const std::string& architecture = result_.keys.architecture;
     const std::string of_model = architecture + ".";
     std::erase_if(result_.header.metadata, [&](const auto& entry) {
-      const auto is_under = [&](std::string_view start) { return entry.first.starts_with(start); };
-      return std::ranges::any_of(Words{"general.", "tokenizer.", "split.", "quantize."},
-                                 is_under) ||
-             (!architecture.empty() && is_under(of_model));
+      return starts_with_any(entry.first, {"general.", "tokenizer.", "split.", "quantize."}) ||
+             (!architecture.empty() && entry.first.starts_with(of_model));
     });
   }
 
@@ -500,12 +498,10 @@ class GgufGathering {
   }
 
   void find_other_parts() {
-    const std::string& whole = path_.native();
-    const std::string folder = whole.substr(0, whole.size() - path_.filename().native().size());
     for (u64 number = 1; number <= name_->count; ++number) {
       check_interrupt();
       if (number == name_->number) continue;
-      const Path path = folder + name_->of_part(number);
+      const Path path = Path(path_).replace_filename(name_->of_part(number));
       if (store_.is_file(path)) {
         parts_.push_back({number, store_.open(path, Store::Content::weights)});
         continue;

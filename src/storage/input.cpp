@@ -144,6 +144,11 @@ void gather(const u8* from, const Stripes& stripes, u8* out) {
     std::memcpy(out + i * stripes.length, from + i * stripes.stride, stripes.length);
 }
 
+ssize_t read_some(const Descriptor& file, u64 offset, std::span<u8> out) {
+  return retry(
+      [&] { return pread(file.number(), out.data(), out.size(), static_cast<off_t>(offset)); });
+}
+
 class LocalFile final : public Input {
  public:
   LocalFile(const Path& path, const FileInfo& info, IoMethod method)
@@ -236,10 +241,8 @@ class LocalFile final : public Input {
     if (method_ != IoMethod::direct && (method_ != IoMethod::automatic || medium() != Medium::disk))
       return 0;
     const SharedDescriptor file = descriptor(true);
-    const ssize_t got = !file ? -1 : retry([&] {
-      return pread(file->number(), out.data(), round_down(out.size(), sector_bytes),
-                   static_cast<off_t>(offset));
-    });
+    const std::span<u8> sectors = out.first(round_down(out.size(), sector_bytes));
+    const ssize_t got = file ? read_some(*file, offset, sectors) : -1;
     if (got >= 0) return static_cast<u64>(got);
     if (file && errno != EINVAL) fail_errno("read it", path());
     direct_refused_ = true;
@@ -248,10 +251,7 @@ class LocalFile final : public Input {
 
   void read_at_least(const Descriptor& file, u64 offset, std::span<u8> out, u64 needed) const {
     for (u64 done = 0; done < needed;) {
-      const ssize_t got = retry([&] {
-        return pread(file.number(), out.data() + done, out.size() - done,
-                     static_cast<off_t>(offset + done));
-      });
+      const ssize_t got = read_some(file, offset + done, out.subspan(done));
       if (got < 0) fail_errno("read it", path());
       if (got == 0) fail_read_ended();
       done += static_cast<u64>(got);
