@@ -44,8 +44,7 @@ u8* Buffer::reserve(u64 bytes) {
 
   void* memory = nullptr;
   if (posix_memalign(&memory, alignment, size) != 0) throw std::bad_alloc();
-  // Transposing kernels stride across a whole buffer, and with small pages each step misses the
-  // TLB.
+  // Transposing kernels stride across a whole buffer. With small pages, each step misses the TLB.
   prefer_huge_pages(memory, size);
   data_.reset(static_cast<u8*>(memory));
   capacity_ = size;

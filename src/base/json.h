@@ -22,6 +22,7 @@ namespace unquant {
 inline constexpr std::string_view json_space = " \t\r\n";
 inline constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
 
+/// `text` without the byte order mark that it may start with.
 constexpr std::string_view without_mark(std::string_view text) {
   return text.substr(text.starts_with(byte_order_mark) ? byte_order_mark.size() : 0);
 }

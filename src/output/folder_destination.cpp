@@ -78,7 +78,9 @@ class FolderDestination final : public Destination {
       case Step::commit: commit(); break;
       case Step::move_in: move_in(); break;
       case Step::discard: end_attempt(); break;
-      default: work_.remove_if_unused(); return Outcome::stop;  // The rest is left to other jobs.
+      default:  // The rest is left to other jobs.
+        work_.remove_if_unused();
+        return Outcome::stop;
     }
     return Outcome::look_again;
   }
@@ -155,8 +157,7 @@ class FolderDestination final : public Destination {
       Path evicted = work_.path_of(rival);
       // Without --overwrite we must give way if the rival gets a file into DEST. Evicting it just
       // after that would leave both runs refusing. So we first compete for the file that it moves
-      // first: either it is never moved, or our next look sees it in DEST and we leave the rival
-      // be.
+      // first: either it is never moved, or our next look sees it in DEST and we spare the rival.
       if (!job_.options.overwrite && rival.stage == Stage::publishing) {
         for (const std::string& name : list_folder(work_.path_of(rival))) {
           if (name == "0" || name.starts_with("0+")) evicted = work_.path_of(rival) / name;

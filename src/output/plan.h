@@ -83,8 +83,7 @@ struct Plan {
   std::map<Path, std::set<SideGroup>> superseded;
   PlanSummary summary;
 
-  /// The checkpoints that it is made from. None of their files is ever replaced, and none may
-  /// change.
+  /// The checkpoints that it reads. None of their files is ever replaced, and none may change.
   std::vector<const Checkpoint*> inputs;
 
   /// Set for `quantize`, which takes no value that is not finite from a tensor that it casts.
