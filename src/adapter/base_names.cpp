@@ -25,9 +25,8 @@ bool is_in_other_tower(std::string_view name, const BaseTensor& tensor) {
 /// An earlier transformers had in memory the names that today's renames as it loads them.
 const WantedTensor* wanted_as(const ModelSet& set, const std::string& name) {
   if (!set.schema) return nullptr;
-  if (const WantedTensor* wanted = set.schema->find(name)) return wanted;
-  const auto place = set.schema->place_of(name);
-  return place && !place->converter ? &set.schema->tensors[place->tensor] : nullptr;
+  const WantedTensor* wanted = set.schema->find(name);
+  return wanted ? wanted : set.schema->plain_target_of(name);
 }
 
 }  // namespace

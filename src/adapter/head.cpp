@@ -7,14 +7,9 @@
 namespace unquant {
 namespace {
 
-const WantedTensor* wanted_for(const Schema& schema, std::string_view name) {
-  const auto place = schema.place_of(name);
-  return place ? &schema.tensors[place->tensor] : nullptr;
-}
-
 /// The number of labels that a saved tensor has, if its length depends on that alone.
 std::optional<u64> label_count(const Schema& schema, const SavedTensor& saved) {
-  const WantedTensor* wanted = wanted_for(schema, saved.name);
+  const WantedTensor* wanted = schema.target_of(saved.name);
   if (!wanted || !wanted->shape || wanted->shape->empty() || saved.stored->rank() == 0)
     return std::nullopt;
   const auto settings = schema.settings(wanted->shape->front().causes);
@@ -85,8 +80,8 @@ bool fit_new_head(const Adapter& adapter, ModelSet& set, ModelLoader& loader, Si
   std::vector<const SavedTensor*> head;
   for (const SavedTensor& saved : adapter.saved) {
     const Shape& shape = saved.stored->shape;
-    const WantedTensor* wanted = wanted_for(*schema, saved.name);
-    if (has_shape(wanted, shape) && !has_shape(wanted_for(*set.schema, saved.name), shape) &&
+    const WantedTensor* wanted = schema->target_of(saved.name);
+    if (has_shape(wanted, shape) && !has_shape(set.schema->target_of(saved.name), shape) &&
         std::ranges::count(head, saved.name, &SavedTensor::name) == 0)
       head.push_back(&saved);
   }
@@ -95,10 +90,10 @@ bool fit_new_head(const Adapter& adapter, ModelSet& set, ModelLoader& loader, Si
   // The new head takes the type of the base's other tensors, and the old one is of no more use.
   const auto sibling = std::make_shared<const OutputTensor>(*dense);
   const auto is_old = [&](const OutputTensor& tensor) {
-    const WantedTensor* wanted = wanted_for(*schema, tensor.name);
-    if (!wanted) return wanted_for(*set.schema, tensor.name) && schema->is_complete;
+    const WantedTensor* wanted = schema->target_of(tensor.name);
+    if (!wanted) return set.schema->target_of(tensor.name) && schema->is_complete;
     return std::ranges::any_of(
-        head, [&](auto* saved) { return wanted_for(*schema, saved->name) == wanted; });
+        head, [&](auto* saved) { return schema->target_of(saved->name) == wanted; });
   };
   std::erase_if(set.tensors, is_old);
   std::erase_if(set.left_out, is_old);

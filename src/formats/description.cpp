@@ -132,8 +132,8 @@ const std::shared_ptr<const Schema>& Description::schema() const {
 
 bool Description::is_conv1d(std::string_view module) const {
   if (schema() && schema()->has_conv1d()) {
-    if (const auto place = schema()->place_of(std::string(module) + ".weight"))
-      return schema()->tensors[place->tensor].role == WantedTensor::Role::conv1d;
+    if (const WantedTensor* wanted = schema()->target_of(std::string(module) + ".weight"))
+      return wanted->role == WantedTensor::Role::conv1d;
   }
   return has(&Architecture::has_conv1d) && is_conv1d_name(module);
 }

@@ -34,10 +34,9 @@ void take_text_config(SideFiles& files, const Path& name, const Json& trained) {
     if (!is_of_run && value != whole["text_config"][key])
       files.set_member(name, key, value.on_one_line(), "text_config");
   }
-  const char* tie = "tie_word_embeddings";
-  const bool is_tied = trained[tie].boolean().value_or(is_tied_by_default(type_in(trained)));
-  if (whole[tie].boolean().value_or(is_tied_by_default(type_in(whole))) != is_tied)
-    files.set_member(name, tie, is_tied ? "true" : "false");
+  const bool is_tied = ties_head(trained);
+  if (ties_head(whole) != is_tied)
+    files.set_member(name, "tie_word_embeddings", is_tied ? "true" : "false");
 }
 
 std::vector<const OutputTensor*> all_tensors_of(const ModelSet& set) {
@@ -154,8 +153,8 @@ class Follower {
              .boolean()
              .value_or(is_tied_by_default(type_in(config.model))))
       return std::nullopt;
-    const auto place = schema_ ? schema_->place_of(inputs[0].name) : std::nullopt;
-    return place ? schema_->tensors[place->tensor].tie : SIZE_MAX;
+    const WantedTensor* embedding = schema_ ? schema_->target_of(inputs[0].name) : nullptr;
+    return embedding ? embedding->tie : SIZE_MAX;
   }
 
   bool are_equal(const OutputTensor& a, const OutputTensor& b) const {

@@ -285,10 +285,12 @@ class SchemaBuilder {
     const std::vector<size_t> sources = matching(tie.module, tie.source);
     const std::vector<size_t> targets = matching(tie.module, tie.target);
     for (size_t i = 0; i < targets.size(); ++i) {
-      // The source may lie in a part of the model that is unknown.
-      if (sources.empty()) schema_.tensors[targets[i]].is_required = false;
-      if (!sources.empty())
+      if (sources.empty()) {
+        // The source may lie in a part of the model that is unknown.
+        schema_.tensors[targets[i]].is_required = false;
+      } else {
         schema_.tensors[first_of_tie(targets[i])].tie = first_of_tie(sources[i % sources.size()]);
+      }
     }
   }
 
@@ -332,6 +334,16 @@ const WantedTensor* Schema::find(std::string_view name) const {
   return place ? &tensors[*place] : nullptr;
 }
 
+const WantedTensor* Schema::target_of(std::string_view stored_name) const {
+  const auto place = place_of(stored_name);
+  return place ? &tensors[place->tensor] : nullptr;
+}
+
+const WantedTensor* Schema::plain_target_of(std::string_view stored_name) const {
+  const auto place = place_of(stored_name);
+  return place && !place->converter ? &tensors[place->tensor] : nullptr;
+}
+
 std::vector<const WantedTensor*> Schema::targets_of(const Place& place) const {
   const WantedTensor& first = tensors[place.tensor];
   if (!place.converter) return {&first};
@@ -363,10 +375,10 @@ std::optional<Schema::Place> Schema::place_of(std::string_view stored_name) cons
 std::optional<Schema::Place> Schema::place_after_renaming(std::string name) const {
   Place place{};
   for (const RenamingRule& rule : converters_) {
-    const auto source = rule.apply(name);
-    if (!source) continue;
-    place = {0, &rule, *source};
-    break;
+    if (const auto source = rule.apply(name)) {
+      place = {0, &rule, *source};
+      break;
+    }
   }
   const std::string start = prefix + '.';
   auto found = name.starts_with(start) ? places_.find(std::string_view(name).substr(start.size()))

@@ -61,6 +61,12 @@ class Schema {
   };
   std::optional<Place> place_of(std::string_view stored_name) const;
 
+  /// The tensor that a stored one goes into, or the first of several. Null if it has no place.
+  const WantedTensor* target_of(std::string_view stored_name) const;
+
+  /// Like `target_of`, but also null if the loader stacks, cuts or otherwise rearranges it.
+  const WantedTensor* plain_target_of(std::string_view stored_name) const;
+
   /// The tensors that a stored one in this place goes into.
   std::vector<const WantedTensor*> targets_of(const Place& place) const;
 

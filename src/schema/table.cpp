@@ -45,6 +45,11 @@ bool is_tied_by_default(std::string_view model_type) {
   return !kinds_and_default.empty() && kinds_and_default.back().boolean() == true;
 }
 
+bool ties_head(const Json& config) {
+  return config["tie_word_embeddings"].boolean().value_or(
+      is_tied_by_default(config["model_type"].string()));
+}
+
 std::string_view model_class_for(std::string_view auto_class, std::string_view model_type) {
   return schema_row("type", model_type)["classes"][auto_class].string();
 }

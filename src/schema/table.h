@@ -20,6 +20,9 @@ std::string_view schema_version(std::string_view library);
 /// Whether a config of this type that does not say so ties the head to the embedding.
 bool is_tied_by_default(std::string_view model_type);
 
+/// Whether the top level of a config ties them, by what it says or else by its type's default.
+bool ties_head(const Json& config);
+
 /// The class that an auto class, such as AutoModelForCausalLM, builds for a type; else empty.
 std::string_view model_class_for(std::string_view auto_class, std::string_view model_type);
 

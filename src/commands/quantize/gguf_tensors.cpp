@@ -133,16 +133,11 @@ class GgufMatcher {
            model.shape[1] == dense.shape[1];
   }
 
-  /// With no config to say so, a head that is not there may as well have been lost.
-  bool is_tied() const {
-    const Json& config = weights_.config.model;
-    return config["tie_word_embeddings"].boolean().value_or(
-        config.has("model_type") && is_tied_by_default(config["model_type"].string()));
-  }
-
   void pair(const OutputTensor& model) {
     const OutputTensor* dense = find(model.name);
-    if (!dense && layout_ && model.name == head_name && is_tied()) dense = find(embedding_name);
+    // Unless a config ties it, a head that is not there may as well have been lost.
+    if (!dense && layout_ && model.name == head_name && ties_head(weights_.config.model))
+      dense = find(embedding_name);
     if (!dense) {
       note(Code::not_in_dense, model,
            "{} is in the reference but not in DENSE; --allow not-in-dense copies the reference's",

@@ -176,8 +176,7 @@ std::vector<StoredLayer> guess_dense_linear_layers(const ModelSet& set) {
 
 /// What the loader makes of a layer's weight, if it takes that as it is.
 const WantedTensor* wanted_for(const ModelSet& set, const StoredLayer& layer) {
-  const auto place = set.schema ? set.schema->place_of(layer.weight()) : std::nullopt;
-  return place && !place->converter ? &set.schema->tensors[place->tensor] : nullptr;
+  return set.schema ? set.schema->plain_target_of(layer.weight()) : nullptr;
 }
 
 /// Loaders build every linear layer quantized unless the config exempts it.

@@ -10,13 +10,11 @@ namespace {
 
 /// Tied heads are saved by some writers and left out by others.
 bool is_optional_head(const OutputTensor& tensor, const ModelSet* lacking) {
-  if (const Schema* schema = lacking && lacking->coverage ? lacking->schema.get() : nullptr) {
-    const auto place = schema->place_of(tensor.name);
-    if (place)
-      return std::ranges::count(schema->tensors, schema->tensors[place->tensor].tie,
-                                &WantedTensor::tie) > 1;
-  }
-  return lacking && is_head_name(tensor.name) &&
+  if (!lacking) return false;
+  if (const WantedTensor* wanted =
+          lacking->coverage ? lacking->schema->target_of(tensor.name) : nullptr)
+    return std::ranges::count(lacking->schema->tensors, wanted->tie, &WantedTensor::tie) > 1;
+  return is_head_name(tensor.name) &&
          lacking->weights->config.model_setting("tie_word_embeddings").boolean() != false;
 }
 

@@ -79,13 +79,6 @@ std::optional<std::string> text_model_config(const WeightSet& set) {
 
 namespace {
 
-/// Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
-bool must_be_untied(const WeightSet& set) {
-  const bool tied_by_default = is_tied_by_default(set.config.model["model_type"].string());
-  return set.find(gguf_head) &&
-         set.config.model["tie_word_embeddings"].boolean().value_or(tied_by_default);
-}
-
 void check_special_tokens(const WeightSet& set, const SideFiles& files, Findings& findings) {
   if (set.keys.token_ends.empty()) return;
   for (const AddedToken& token : added_tokens(files)) {
@@ -131,7 +124,8 @@ void fit_original_config(WeightSet& set, SideFiles& files) {
   };
   if (auto own = text_model_config(set)) files.set_text(name, std::move(*own));
   adopt();
-  if (!must_be_untied(set)) return;
+  // Some loaders go by the flag, and would pass over a head that the fine-tuning has trained.
+  if (!set.find(gguf_head) || !ties_head(set.config.model)) return;
   files.set_member(name, "tie_word_embeddings", "false");
   adopt();
 }
