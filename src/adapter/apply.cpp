@@ -8,6 +8,7 @@
 
 #include "adapter/head.h"
 #include "adapter/tokens.h"
+#include "architecture/names.h"
 #include "tensor/factors.h"
 
 namespace unquant {
@@ -175,20 +176,22 @@ class Application {
              : "was the adapter trained on this base?");
   }
 
-  /// A tensor that was saved with no copy made for training is the matrix that its tie shares.
+  /// Whether training changed a copy of the tensor's module, which is then tied to nothing.
+  bool is_trained_copy(const SavedTensor& saved) const {
+    return !saved.is_base_layer && adapter_.settings.trains_copy_of(without_leaf(saved.name));
+  }
+
+  /// Lets a saved tensor replace those that are tied to it too, unless it is a trained copy.
   void share_tied(const TokenTensors& tokens) {
     for (const TokenTensors::Tie& tie : tokens.ties()) {
       for (BaseTensor* from : tie) {
         const auto found = saved_.find(from);
         if (found == saved_.end()) continue;
         const SavedTensor* saved = found->second;
-        const std::string_view module =
-            std::string_view(saved->name).substr(0, saved->name.rfind('.'));
         for (BaseTensor* to : tie) {
           if (to->fate != BaseTensor::Fate::tied && from->fate != BaseTensor::Fate::tied) continue;
-          // A config need not admit to a copy of the embedding or the head.
-          if (saved->is_base_layer ||
-              (are_embeddings(*from, *to) && !adapter_.settings.trains_copy_of(module)))
+          // A saved embedding or head may be a copy even if `modules_to_save` does not list it.
+          if (saved->is_base_layer || (are_embeddings(*from, *to) && !is_trained_copy(*saved)))
             saved_.emplace(to, saved);
         }
       }
@@ -221,9 +224,7 @@ class Application {
     std::vector<BaseTensor*> targets{&target};
     const auto has_own = [&](BaseTensor* other) {
       const auto saved = saved_.find(other);
-      return (saved != saved_.end() && !saved->second->is_base_layer &&
-              adapter_.settings.trains_copy_of(
-                  saved->second->name.substr(0, saved->second->name.rfind('.')))) ||
+      return (saved != saved_.end() && is_trained_copy(*saved->second)) ||
              std::ranges::any_of(adapter_.token_rows, [&](const auto& entry) {
                return base_.find(entry.first + ".weight", rows) == other;
              });

@@ -133,7 +133,7 @@ std::optional<Rearranged> BaseNames::find_rearranged(const std::string& name) co
                     stored->second};
     const bool is_stack = made.converter->does(ConversionStep::Action::stack);
     std::ranges::stable_sort(made.sources, {}, [&](const BaseTensor* source) {
-      const u64 number = split_at_last_number(source->name).value_or(NumberedName{}).number;
+      const u64 number = last_number(source->name);
       return is_stack ? std::pair(number, u64{source->place->source})
                       : std::pair(u64{source->place->source}, number);
     });

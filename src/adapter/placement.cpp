@@ -281,10 +281,7 @@ class Placer {
     if (!expert || !expert->projection || base_.find(name + ".weight", pair.a)) return false;
     const Projection projection = *expert->projection;
     const bool is_half = projection == Projection::gate || projection == Projection::up;
-    const std::string parameter =
-        fmt::format("{}.experts.{}", expert->block,
-                    projection == Projection::down ? "down_proj" : "gate_up_proj");
-    BaseTensor* stack = base_.find(parameter, pair.a);
+    BaseTensor* stack = base_.find(expert->stack(), pair.a);
     if (!stack) return false;
     if (module.bias || module.magnitude)
       refuse_tensor(pair.a, "is for one expert of a stack, where only a plain LoRA can be merged");

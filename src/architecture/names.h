@@ -44,6 +44,16 @@ inline std::optional<NumberedName> split_at_last_number(std::string_view name) {
   return last;
 }
 
+/// The last number in `name`, which is an expert's if it has one; 0 if there is none.
+inline u64 last_number(std::string_view name) {
+  return split_at_last_number(name).value_or(NumberedName{}).number;
+}
+
+/// `name` up to its last dot: "a.b" for "a.b.weight".
+inline std::string_view without_leaf(std::string_view name) {
+  return name.substr(0, name.rfind('.'));
+}
+
 /// `name` without the components that one class of a model has and another lacks, such as `model`.
 std::string bare_name(std::string_view name);
 
@@ -66,6 +76,12 @@ struct ExpertName {
   u64 expert;
   std::optional<Projection> projection;  ///< Nothing for any other tensor of the expert.
   bool bias = false;
+
+  /// The stack that transformers keeps this projection in: B.experts.gate_up_proj or down_proj.
+  std::string stack() const {
+    return std::string(block) +
+           (projection == Projection::down ? ".experts.down_proj" : ".experts.gate_up_proj");
+  }
 };
 
 std::optional<ExpertName> parse_expert_name(std::string_view name);

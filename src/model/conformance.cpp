@@ -14,11 +14,6 @@ using Action = ConversionStep::Action;
 using Axes = std::vector<WantedTensor::Axis>;
 using Sources = std::vector<std::vector<const OutputTensor*>>;
 
-u64 last_number(const OutputTensor* tensor) {
-  const auto split = split_at_last_number(tensor->name);
-  return split ? split->number : 0;
-}
-
 /// Remembers the places of one layer's experts. They are nearly all of a large model's tensors, and
 /// the rules would give the same answer for each.
 class PlaceFinder {
@@ -389,7 +384,9 @@ class Conformance::Report {
     }
 
     last_faulty_block_ = block.tensor;
-    const u64 stored = last_number(std::ranges::max(fullest, {}, last_number)) + 1;
+    u64 stored = 0;
+    for (const OutputTensor* tensor : fullest)
+      stored = std::max(stored, last_number(tensor->name) + 1);
     const auto& sparsest = std::ranges::min(sources, {}, &Sources::value_type::size);
     if (sparsest.size() == stored) {
       if (!has_reported(Code::expert_count))
@@ -397,7 +394,7 @@ class Conformance::Report {
       return;
     }
     std::set<u64> numbers;
-    for (const OutputTensor* tensor : sparsest) numbers.insert(last_number(tensor));
+    for (const OutputTensor* tensor : sparsest) numbers.insert(last_number(tensor->name));
     u64 absent = 0;
     while (numbers.contains(absent)) ++absent;
     const auto member =

@@ -38,15 +38,14 @@ LoadedName::LoadedName(const Schema* schema, std::string_view name) : stored(nam
     is_converted = place->converter != nullptr;
     part = place->source;
     if (is_converted && place->converter->does(ConversionStep::Action::stack))
-      expert = split_at_last_number(name).value_or(NumberedName{}).number;
+      expert = last_number(name);
     return;
   }
   // Without a schema, experts are taken to be stacked as transformers usually does it.
   const std::string usual = with_usual_projection(name);
   const auto parsed = parse_expert_name(usual);
   if (!parsed || !parsed->projection || parsed->bias) return;
-  whole = fmt::format("{}.experts.{}", parsed->block,
-                      parsed->projection == Projection::down ? "down_proj" : "gate_up_proj");
+  whole = parsed->stack();
   is_converted = true;
   expert = parsed->expert;
   part = parsed->projection == Projection::up ? 1 : 0;

@@ -24,14 +24,12 @@ std::vector<const ModelSet*> own_sets(const Model& model, const Model& other) {
 std::optional<std::string> loaded_name(const TensorPair& pair) {
   if (!pair.lacking || (pair.a && pair.b)) return std::nullopt;
   const auto& schema = pair.holding->schema ? pair.holding->schema : pair.lacking->schema;
-  const auto place = schema ? schema->place_of((pair.a ? pair.a : pair.b)->name) : std::nullopt;
+  const std::string& stored = (pair.a ? pair.a : pair.b)->name;
+  const auto place = schema ? schema->place_of(stored) : std::nullopt;
   if (!place) return std::nullopt;
   std::string name = schema->tensors[place->tensor].name;
-  if (place->converter) {
-    // The loader makes one tensor of several, so only a part of the same kind and number is equal.
-    const auto split = split_at_last_number((pair.a ? pair.a : pair.b)->name);
-    name += fmt::format(".{}.{}", place->source, split ? split->number : 0);
-  }
+  // A converter makes one tensor of several, so only a part of the same kind and number is equal.
+  if (place->converter) name += fmt::format(".{}.{}", place->source, last_number(stored));
   const auto class_of = [&](const ModelSet* set) {
     return (set->schema ? set->schema : schema)->class_name;
   };

@@ -85,8 +85,6 @@ std::string_view experts_of(std::string_view name) {
   return at == std::string_view::npos ? "" : name.substr(0, at + word.size() - 1);
 }
 
-std::string_view without_leaf(std::string_view name) { return name.substr(0, name.rfind('.')); }
-
 /// From the list of layers on: "layers.3.mlp.gate".
 std::string_view tail_of(std::string_view module) {
   const auto layer = split_at_number(module);

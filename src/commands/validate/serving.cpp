@@ -80,7 +80,7 @@ namespace {
 
 /// P for P.weight, and X for fused experts X.
 std::string_view layer_of(std::string_view weight) {
-  return weight.ends_with(".weight") ? weight.substr(0, weight.rfind('.')) : weight;
+  return weight.ends_with(".weight") ? without_leaf(weight) : weight;
 }
 
 /// A matrix under the name that servers load it by, though it may since have been fused.
@@ -105,15 +105,15 @@ void for_each_layer(const ModelSet& set, const auto& visit) {
         continue;
       std::string_view name = layer_of(tensor.name);
       if (set.had_split_experts && (tensor.segments.size() > 1 || !codes.name.starts_with(name)))
-        name = std::string_view(codes.name).substr(0, codes.name.rfind('.'));
+        name = without_leaf(codes.name);
       visit(StoredLayer{name, &codes, quantized});
     }
   }
 }
 
 bool is_embedding(std::string_view layer) {
-  if (last_component(layer).starts_with("shard_")) layer = layer.substr(0, layer.rfind('.'));
-  if (is_digits(last_component(layer))) layer = layer.substr(0, layer.rfind('.'));
+  if (last_component(layer).starts_with("shard_")) layer = without_leaf(layer);
+  if (is_digits(last_component(layer))) layer = without_leaf(layer);
   const std::string_view last = last_component(layer);
   return contains(last, "embed") || is_one_of(last, {"wte", "wpe", "shared"});
 }

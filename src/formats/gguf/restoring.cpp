@@ -328,7 +328,7 @@ class GgufModel {
 
   /// The name of a tensor in the same module and with the same last component.
   static std::string beside(std::string_view name, std::string_view module) {
-    const std::string_view own = name.substr(0, name.rfind('.'));
+    const std::string_view own = without_leaf(name);
     return fmt::format("{}{}{}", module_of(own), module, name.substr(own.size()));
   }
 
