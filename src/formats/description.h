@@ -94,8 +94,9 @@ class Description {
 
   ActivationScales activation_scales = ActivationScales::unstated;
   bool quantizes_every_linear = false;  ///< Loaders assume so, unless the config exempts one.
-  bool quantizes_by_class =
-      false;  ///< They do so even for a head, and for a kind that is all dense.
+  /// Loaders quantize even a head, or a kind of layer that is dense throughout, unless it is
+  /// exempt.
+  bool quantizes_by_class = false;
 
   /// Every object and file that describes the quantization, whole.
   std::span<const Settings> documents() const { return documents_; }

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "base/threads.h"
 #include "kernels/floats.h"
+#include "tensor/grids.h"
 
 namespace unquant {
 namespace {
@@ -99,6 +100,19 @@ bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<c
     if (!test(piece)) return false;
   }
   return true;
+}
+
+std::optional<float> find_value(const StoredTensor& tensor, bool (*test)(float)) {
+  std::optional<float> first;
+  std::vector<float> values;
+  all_pieces(tensor, [&](std::span<const u8> piece) {
+    values.resize(piece.size() / dtype_width(tensor.dtype));
+    widen(tensor.dtype, piece.data(), values);
+    if (const auto found = std::ranges::find_if(values, test); found != values.end())
+      first = *found;
+    return !first;
+  });
+  return first;
 }
 
 bool all_zero(DType dtype, std::span<const u8> bytes) {

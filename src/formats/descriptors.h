@@ -35,6 +35,13 @@ inline constexpr u64 first_piece_bytes = u64{24} * 32;
 /// Whether `test` holds for every piece of a tensor's bytes. It reads little if it fails early.
 bool all_pieces(const StoredTensor& tensor, const std::function<bool(std::span<const u8>)>& test);
 
+/// The first value of a tensor of floats that `test` accepts. It reads no further.
+std::optional<float> find_value(const StoredTensor& tensor, bool (*test)(float));
+
+inline bool all_ones(const StoredTensor& tensor) {
+  return !find_value(tensor, [](float value) { return value != 1; });
+}
+
 /// Whether every element is zero, of either sign.
 bool all_zero(DType dtype, std::span<const u8> bytes);
 bool all_zero(const StoredTensor& tensor);

@@ -19,17 +19,15 @@
 namespace unquant {
 
 class Description;
+class SideFiles;
 class Weight;
 struct LayerSpec;
 struct OutputTensor;
+struct Recipe;
 struct Recognition;
 struct Scope;
 struct StoredTensor;
-
-struct Recipe;
-
 struct WeightSet;
-class SideFiles;
 
 /// A JSON file beside the model's config, in which a quantizer keeps its settings.
 struct SettingsFile {

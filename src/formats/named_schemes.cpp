@@ -8,8 +8,9 @@
 //   nvfp4        P.weight_packed, P.weight_scale E4M3 [N, K/16], P.weight_global_scale F32 [1]
 //   fp8-comfy    P.weight E4M3, P.weight_scale F32 [], P.comfy_quant        ComfyUI's
 //
-// gpt-oss has mxfp4 in a form of its own: P_blocks U8 [E, N, K/32, 16] and P_scales U8 [E, N,
-// K/32].
+// gpt-oss has mxfp4 in a form of its own:
+//
+//   P_blocks U8 [E, N, K/32, 16], P_scales U8 [E, N, K/32]
 #include "formats/named_schemes.h"
 
 #include "base/json_writer.h"
@@ -151,7 +152,7 @@ std::string config_of(const auto& write_members) {
   return json.take();
 }
 
-std::string block_fp8_config(const SchemeSettings& settings, bool /*has_stacks*/) {
+std::string block_fp8_config(const SchemeSettings& settings) {
   return config_of([&](JsonWriter& json) {
     json.field("quant_method", "fp8");
     json.field("fmt", "e4m3");
@@ -202,22 +203,22 @@ std::string tensors_config(const SchemeSettings& settings, const TensorsArgument
   });
 }
 
-std::string row_fp8_config(const SchemeSettings& settings, bool /*has_stacks*/) {
+std::string row_fp8_config(const SchemeSettings& settings) {
   return tensors_config(settings, {"float-quantized", 8, "float", "channel", 0, {}, "token"});
 }
 
 template <u32 bits>
-std::string integer_config(const SchemeSettings& settings, bool /*has_stacks*/) {
+std::string integer_config(const SchemeSettings& settings) {
   return tensors_config(settings, {"pack-quantized", bits, "int", "group", settings.group});
 }
 
-std::string mx_fp8_config(const SchemeSettings& settings, bool /*has_stacks*/) {
+std::string mx_fp8_config(const SchemeSettings& settings) {
   return tensors_config(settings,
                         {"mxfp8-quantized", 8, "float", "group", 32, "torch.uint8", "group"});
 }
 
-std::string mx_fp4_config(const SchemeSettings& settings, bool has_stacks) {
-  if (!has_stacks)
+std::string mx_fp4_config(const SchemeSettings& settings) {
+  if (!settings.has_stacks)
     return tensors_config(settings,
                           {"mxfp4-pack-quantized", 4, "float", "group", 32, "torch.uint8"});
   std::vector<std::string> modules{"model.layers.*.self_attn", "model.layers.*.mlp.router",
@@ -230,7 +231,7 @@ std::string mx_fp4_config(const SchemeSettings& settings, bool has_stacks) {
   });
 }
 
-std::string nv_fp4_config(const SchemeSettings& settings, bool /*has_stacks*/) {
+std::string nv_fp4_config(const SchemeSettings& settings) {
   return tensors_config(
       settings, {"nvfp4-pack-quantized", 4, "float", "tensor_group", 16, "torch.float8_e4m3fn"});
 }

@@ -11,8 +11,9 @@ namespace unquant {
 
 /// What the schemes of one output leave open.
 struct SchemeSettings {
-  u64 group = 128;       ///< Of integers.
-  bool searches = true;  ///< Where the scheme has a search.
+  u64 group = 128;          ///< Of integers.
+  bool searches = true;     ///< Where the scheme has a search.
+  bool has_stacks = false;  ///< The chosen weights are whole stacks of experts.
   std::vector<std::string> dense_modules{};
   /// Regular expressions for the same modules, under whatever prefix a loader gives them.
   std::vector<std::string> dense_patterns{};
@@ -48,7 +49,7 @@ struct NamedScheme {
   std::pair<Recipe, Scheme> (*lay_out)(const NewWeight& weight, const SchemeSettings& settings,
                                        std::deque<Constant>& parts);
   /// The text of `quantization_config`. Null for `Target::one_file`.
-  std::string (*config)(const SchemeSettings& settings, bool has_stacks);
+  std::string (*config)(const SchemeSettings& settings);
 };
 
 std::span<const NamedScheme> named_schemes();

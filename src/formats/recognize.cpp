@@ -13,8 +13,7 @@ namespace unquant {
 
 std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tensor) {
   const std::string_view name = tensor.name;
-  if (vocabulary().parts.contains(last_component(name)))
-    return std::string(module_of(name)) + "weight";
+  if (vocabulary().parts.contains(last_component(name))) return weight_beside(name);
   for (const std::string_view suffix : vocabulary().part_suffixes) {
     if (name.ends_with(suffix)) return strip_suffix(name, suffix);
   }
@@ -31,6 +30,9 @@ bool is_run_time_extra(const Scope& scope, const StoredTensor& tensor) {
          });
 }
 
+namespace {
+
+/// Whether a part whose weight does not use it can be dropped with no change to the model.
 bool is_idle_part(const Scope& scope, const StoredTensor& part, const std::string& owner) {
   if (std::ranges::any_of(vocabulary().input_scalings,
                           [&](auto ending) { return part.name.ends_with(ending); }))
@@ -43,6 +45,7 @@ bool is_idle_part(const Scope& scope, const StoredTensor& part, const std::strin
          });
 }
 
+/// Whether the codes of `weight` are in a shard that is known but not at hand.
 bool is_in_lost_shard(const Scope& scope, const std::string& weight) {
   const auto& lost = scope.weights.unavailable;
   const auto has_any = [&](std::string_view stem, const Names& endings) {
@@ -52,8 +55,6 @@ bool is_in_lost_shard(const Scope& scope, const std::string& weight) {
   return lost.contains(weight) || has_any(weight, vocabulary().code_suffixes) ||
          has_any(module_of(weight), vocabulary().codes);
 }
-
-namespace {
 
 /// What rules out decoding whatever the tensors are: a method or a layout that is not supported.
 std::optional<Finding> find_refusal(const Description& about) {
@@ -180,7 +181,7 @@ class Recognizer {
     list_for(codes).emplace_back(std::move(weight.name), std::move(weight.shape),
                                  std::move(weight.recipe));
     if (!weights_.owns(codes)) return;
-    if (decoders_.empty() || decoders_.back() != &family) decoders_.push_back(&family);
+    if (why_foreign_.empty() && family.why_foreign) why_foreign_ = family.why_foreign(about_);
     std::ranges::move(weight.findings, std::back_inserter(result_.findings));
   }
 
@@ -277,15 +278,11 @@ class Recognizer {
   }
 
   void check_foreign_names() {
-    std::string_view reason;
-    for (const Family* family : decoders_) {
-      if (reason.empty() && family->why_foreign) reason = family->why_foreign(about_);
-    }
-    if (reason.empty()) return;
+    if (why_foreign_.empty()) return;
     report(Code::foreign_names, about_.location(),
            "the result would not load as a {} model: {}; --allow foreign-names decodes it under "
            "the stored names, for you to rename",
-           quote(about_.model_type), reason);
+           quote(about_.model_type), why_foreign_);
   }
 
   const WeightSet& weights_;
@@ -294,7 +291,7 @@ class Recognizer {
   Recognition result_;
   bool has_codes_ = false;  // Whether any weight is quantized, decodable or not.
   bool last_pass_ = false;
-  std::vector<const Family*> decoders_;  // The families that have decoded a weight of the set.
+  std::string_view why_foreign_;  // Why the dense class would not load what was decoded, if so.
   decltype(Family::rearrange) rearrange_ = nullptr;
   std::unordered_set<std::string> refused_modules_;
 };

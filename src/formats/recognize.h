@@ -17,12 +17,6 @@ std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tens
 /// Whether `tensor` is used only to run the quantized model, so that dense weights do not need it.
 bool is_run_time_extra(const Scope& scope, const StoredTensor& tensor);
 
-/// Whether a part whose weight does not use it can be dropped with no change to the model.
-bool is_idle_part(const Scope& scope, const StoredTensor& part, const std::string& owner);
-
-/// Whether the codes of `weight` are in a shard that is known but not at hand.
-bool is_in_lost_shard(const Scope& scope, const std::string& weight);
-
 /// A weight that cannot be decoded.
 struct RefusedWeight {
   std::string name;

@@ -92,9 +92,13 @@ void Weight::repair(OutputTensor tensor) {
   repaired.push_back(std::move(tensor));
 }
 
-void Weight::expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& expected) const {
+void Weight::expect_type(const StoredTensor& part, bool (*accepts)(DType)) const {
   if (!accepts(part.dtype))
     refuse(Code::bad_layout, "{} has the wrong type, {}", quote(part.name), dtype_name(part.dtype));
+}
+
+void Weight::expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& expected) const {
+  expect_type(part, accepts);
   if (part.shape != expected) {
     refuse(contains(last_component(part.name), "scale") ? Code::scale_shape : Code::bad_layout,
            "{} has shape {}, but codes of {} need {}", quote(part.name), shape_text(part.shape),
@@ -170,6 +174,13 @@ void Weight::amend(std::string_view module) {
   for (const Family& family : families()) {
     if (family.amend) family.amend(*this, module);
   }
+}
+
+Shape block_grid(const Shape& weight, BlockSize block) {
+  const size_t rank = weight.size();
+  return with_last_axes(
+      weight, 2,
+      {ceil_div(weight[rank - 2], block.rows), ceil_div(weight[rank - 1], block.columns)});
 }
 
 Shape swizzled_shape(u64 rows, u64 columns) {

@@ -117,6 +117,7 @@ class Weight {
 
   /// Refuses the weight unless `part` has a type that `accepts` and this shape.
   void expect(const StoredTensor& part, bool (*accepts)(DType), const Shape& expected) const;
+  void expect_type(const StoredTensor& part, bool (*accepts)(DType)) const;
 
   /// The shape of codes that have `per_element` in each element of a matrix.
   Shape unpacked_shape(u64 per_element) const;
@@ -162,6 +163,9 @@ bool is_dtype(DType dtype) {
 /// E8M0, which most files label U8.
 inline bool is_exponent(DType dtype) { return dtype == DType::U8 || dtype == DType::F8_E8M0; }
 
+/// The shape of a grid that has a cell for each `block` of a weight with at least two axes.
+Shape block_grid(const Shape& weight, BlockSize block);
+
 /// The shape in which a grid of `rows` by `columns` is stored when it is swizzled.
 Shape swizzled_shape(u64 rows, u64 columns);
 
@@ -182,6 +186,11 @@ inline constexpr std::string_view other_release_advice =
 std::string assumption_flags(std::string_view key);
 
 // Conventions in naming a weight's parts that several formats share.
+
+/// P.weight, for a tensor P.NAME.
+inline std::string weight_beside(std::string_view name) {
+  return std::string(module_of(name)) + "weight";
+}
 
 /// The names that go with codes called STEM or STEM_packed. The other parts are STEM + "_scale"
 /// and so on.

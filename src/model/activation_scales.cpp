@@ -15,20 +15,8 @@ constexpr std::array<std::string_view, 6> activation_scale_names{
     "input_scale", "input_global_scale", "activation_scale",
     "scale_input", "qscale_act",         "input_amax"};
 
-/// The first scale that is not a positive normal float: kernels divide by it, and flush subnormals.
-std::optional<float> find_bad_scale(const StoredTensor& tensor) {
-  std::optional<float> bad;
-  std::vector<float> values;
-  all_pieces(tensor, [&](std::span<const u8> piece) {
-    values.resize(piece.size() / dtype_width(tensor.dtype));
-    widen(tensor.dtype, piece.data(), values);
-    const auto found = std::ranges::find_if(
-        values, [](float value) { return !(value >= FLT_MIN && value <= FLT_MAX); });
-    if (found != values.end()) bad = *found;
-    return !bad;
-  });
-  return bad;
-}
+/// A scale must be a positive normal float, since kernels divide by it and flush subnormals.
+bool is_bad_scale(float value) { return !(value >= FLT_MIN && value <= FLT_MAX); }
 
 }  // namespace
 
@@ -50,7 +38,7 @@ void check_activation_scales(const WeightSet& weights, std::span<const StoredTen
     if (!layer_of_activation_scale(tensor->name) ||
         !(is_dense_float(tensor->dtype) || is_fp8(tensor->dtype)))
       continue;
-    if (const auto bad = find_bad_scale(*tensor)) {
+    if (const auto bad = find_value(*tensor, is_bad_scale)) {
       findings.add(Code::bad_activation_scale, tensor->location(),
                    "{} holds {}, and servers divide by it; calibrate again with data that reaches "
                    "this layer",

@@ -56,14 +56,13 @@ class SchemeEdit final : public PlanEdit {
         text = Json::parse(std::move(text), name.string()).with("dtype", R"("bfloat16")");
     }
     std::string indented;
-    for (const char c :
-         scheme_.config(choice_.settings, choice_.chosen.front().stacked.has_value()))
+    for (const char c : scheme_.config(choice_.settings))
       indented += c == '\n' ? "\n  " : std::string(1, c);
     return Json::parse(std::move(text), name.string()).with("quantization_config", indented);
   }
 
  private:
-  bool loads_as_bf16() const { return scheme_.loads_as_bf16 && !choice_.chosen.front().stacked; }
+  bool loads_as_bf16() const { return scheme_.loads_as_bf16 && !choice_.settings.has_stacks; }
 
   void add_weight(const ChosenWeight& chosen, DType dtype, ViewList& views,
                   std::vector<u64>& bundles) {

@@ -144,6 +144,7 @@ class Chooser {
       if (!each.reason.empty()) choice_.dense.push_back({each.tensor->name, each.reason});
     }
     if (choice_.chosen.empty()) refuse_nothing_chosen();
+    choice_.settings.has_stacks = choice_.chosen.front().stacked.has_value();
     if (is_language_model) {
       check_share();
       if (schema_) check_converted();

@@ -72,8 +72,7 @@ void recognize(Weight& weight) {
 std::optional<std::string> owner_of(const Scope& scope, const StoredTensor& tensor) {
   const std::string_view name = tensor.name;
   if (last_component(name) != "scales") return std::nullopt;
-  if (tensor.rank() == 2 && scope.about.method == "awq")
-    return std::string(module_of(name)) + "weight";
+  if (tensor.rank() == 2 && scope.about.method == "awq") return weight_beside(name);
   // Activation scales that no weight has taken corrupt the model, whether dropped or copied.
   if (ends_with_any(name, {".act.scales", ".gelu_impl.scales"})) return tensor.name;
   return std::nullopt;

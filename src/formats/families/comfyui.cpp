@@ -118,7 +118,7 @@ const StoredTensor& begin_integers(Weight& weight, std::string_view module) {
   weight.begin(weight.codes().name);
   const bool older = weight.peek(module, ".scale_weight") && !weight.peek(module, ".weight_scale");
   const StoredTensor& scale = weight.require(module, older ? ".scale_weight" : ".weight_scale");
-  weight.expect(scale, is_dense_float, scale.shape);
+  weight.expect_type(scale, is_dense_float);
   return scale;
 }
 
@@ -337,12 +337,7 @@ bool is_placeholder(const Scope& scope, const StoredTensor& part) {
   const std::string_view name = last_component(part.name);
   const bool named =
       name == "scale_weight" || (name == "weight_scale" && scope.about.labels_layers);
-  if (!named || part.elements() != 1 || !is_dense_float(part.dtype)) return false;
-  return all_pieces(part, [&](std::span<const u8> bytes) {
-    float value = 0;
-    widen(part.dtype, bytes.data(), {&value, 1});
-    return value == 1;
-  });
+  return named && part.elements() == 1 && is_dense_float(part.dtype) && all_ones(part);
 }
 
 u64 last_bytes_inspected(const Description& about, const StoredTensor& tensor) {

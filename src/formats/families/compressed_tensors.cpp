@@ -46,14 +46,21 @@ const Schemes& all_schemes(const Description& about) { return about.derived<Dist
 
 u64 bits_of(const Json& scheme) { return stated_count(scheme["num_bits"], "num_bits").value_or(8); }
 
+bool is_of_floats(const Json& scheme) { return lowercase(scheme["type"].string()) == "float"; }
+
 /// The schemes for floats, or else for integers, of width `bits`; 0 stands for any width.
 Schemes schemes_for(const Description& about, bool floats, u64 bits = 0) {
   Schemes schemes = all_schemes(about);
   std::erase_if(schemes, [&](const Json* scheme) {
-    return (lowercase((*scheme)["type"].string()) == "float") != floats ||
-           (bits != 0 && bits_of(*scheme) != bits);
+    return is_of_floats(*scheme) != floats || (bits != 0 && bits_of(*scheme) != bits);
   });
   return schemes;
+}
+
+std::set<u64> integer_widths(const Description& about) {
+  std::set<u64> widths;
+  for (const Json* scheme : schemes_for(about, false)) widths.insert(bits_of(*scheme));
+  return widths;
 }
 
 /// Notes what loaders will expect of the set, for `validate`'s serving checks.
@@ -82,7 +89,7 @@ void describe(Description& about, Findings& /*findings*/) {
   }
   const Schemes& schemes = all_schemes(about);
   for (const Json* scheme : schemes) {
-    const bool floats = lowercase((*scheme)["type"].string()) == "float";
+    const bool floats = is_of_floats(*scheme);
     about.has_integer_weights |= !floats;
     if (floats && (*scheme)["num_bits"].count() == 4 && (*scheme)["group_size"].count())
       about.fp4_groups.insert(*(*scheme)["group_size"].count());
@@ -124,14 +131,13 @@ const Names formats{
 
 std::string refusal(const Description& about) {
   if (!is_its_method(about)) return sparsity_or_transform_refusal(about);
-  const auto known = [](std::string_view format) {
-    return format.empty() || is_among(format, formats);
-  };
-  if (!known(about.word("format")))
-    return "the compressed-tensors format " + quote(about.word("format"));
-  for (const auto& [name, group] : about.setting("config_groups").members()) {
-    if (!known(group["format"].string()))
-      return "the compressed-tensors format " + quote(group["format"].string());
+  const std::string format = about.word("format");
+  Names stated{format};
+  for (const auto& [name, group] : about.setting("config_groups").members())
+    stated.push_back(group["format"].string());
+  for (const std::string_view each : stated) {
+    if (!each.empty() && !is_among(each, formats))
+      return "the compressed-tensors format " + quote(each);
   }
   return sparsity_or_transform_refusal(about);
 }
@@ -145,12 +151,11 @@ void require_stated_parts(Weight& weight, std::string_view stem, const Schemes& 
   };
   need("_zero_point",
        [](const Json* s) { return stated_flag((*s)["symmetric"], "symmetric") == false; });
-  need("_g_idx",
-       [](const Json* s) {  // The library reads "dynamic" and true as old spellings of "group".
-         const Json& order = (*s)["actorder"];
-         return is_one_of(lowercase(order.string()), {"group", "dynamic"}) ||
-                order.boolean() == true;
-       });
+  // The library reads "dynamic" and true as old spellings of "group".
+  need("_g_idx", [](const Json* s) {
+    const Json& order = (*s)["actorder"];
+    return is_one_of(lowercase(order.string()), {"group", "dynamic"}) || order.boolean() == true;
+  });
 }
 
 void add_column_groups(Weight& weight, std::string_view stem) {
@@ -209,8 +214,7 @@ bool has_spare_bits(const StoredTensor& codes, const Coding& coding) {
 
 /// Every width and packing that gives `columns` codes the words that they have.
 std::vector<Coding> fitting_codings(const Weight& weight, u64 columns) {
-  std::set<u64> widths;
-  for (const Json* scheme : schemes_for(weight.about(), false)) widths.insert(bits_of(*scheme));
+  std::set<u64> widths = integer_widths(weight.about());
   if (all_schemes(weight.about()).empty()) widths = {1, 2, 3, 4, 5, 6, 7, 8};
   const u64 words = weight.codes().shape.back();
   std::vector<Coding> codings;
@@ -295,8 +299,7 @@ Shape stated_shape(const Weight& weight, const StoredTensor& stated) {
 
 /// The dense shape of stacked experts that have no shape tensor. Their rows must fill their words.
 Shape implied_shape(const Weight& weight, std::string_view module) {
-  std::set<u64> widths;
-  for (const Json* scheme : schemes_for(weight.about(), false)) widths.insert(bits_of(*scheme));
+  std::set<u64> widths = integer_widths(weight.about());
   if (widths.size() > 1) widths = weight.about().derived<GroupTargets>().widths_of(module);
   if (widths.size() != 1 || *widths.begin() > 8 || 32 % *widths.begin() != 0)
     weight.refuse(Code::ambiguous_layout,
@@ -315,12 +318,8 @@ void set_packed_rows(Weight& weight, const PartNames& names) {
 }
 
 BlockSize find_block(const Weight& weight, const StoredTensor& scales) {
-  const Recipe& recipe = weight.recipe;
   const auto fits = [&](BlockSize block) {
-    return block.rows > 0 && block.columns > 0 &&
-           scales.shape == with_last_axes(weight.shape, 2,
-                                          {ceil_div(recipe.rows, block.rows),
-                                           ceil_div(recipe.columns, block.columns)});
+    return block.rows > 0 && block.columns > 0 && scales.shape == block_grid(weight.shape, block);
   };
   if (scales.elements() == 1 || fits({whole_axis, whole_axis})) return {whole_axis, whole_axis};
   if (fits({1, whole_axis}) || scales.shape == with_last_axes(weight.shape, 1, {}))
@@ -372,7 +371,7 @@ void recognize_integers(Weight& weight) {
   begin_named(weight, names);
   const StoredTensor* zeros = weight.take(names.stem, "_zero_point");
   const StoredTensor& scales = weight.require(names.stem, "_scale");
-  weight.expect(scales, is_dense_float, scales.shape);
+  weight.expect_type(scales, is_dense_float);
   if (packed) {
     set_packed_rows(weight, names);
   } else {
@@ -413,8 +412,7 @@ u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
 }
 
 bool stores_integers_in_bytes(const Json& group) {
-  return lowercase(group["weights"]["type"].string()) != "float" &&
-         group["format"].string() != "pack-quantized";
+  return !is_of_floats(group["weights"]) && group["format"].string() != "pack-quantized";
 }
 
 struct ByteGroups : GroupTargets {
@@ -424,10 +422,8 @@ struct ByteGroups : GroupTargets {
 /// A signed byte holds integers of any width, and only the config says which.
 u32 stated_width(const Recipe& recipe, const Description& about) {
   const std::string& name = recipe.codes().name;
-  std::string_view module = module_of(name);
-  module.remove_suffix(1);
   const auto& groups = about.derived<ByteGroups>();
-  std::set<u64> widths = groups.widths_of(module);
+  std::set<u64> widths = groups.widths_of(without_leaf(name));
   if (widths.empty()) widths = groups.all_widths();
   if (widths.empty()) return 8;
   if (widths.size() == 1 && *widths.begin() <= 8) return static_cast<u32>(*widths.begin());

@@ -72,6 +72,10 @@ struct SetIsExl2 {
               })) {}
 };
 
+bool is_head_norm(const StoredTensor& tensor) {
+  return tensor.rank() == 2 && ends_with_any(tensor.name, {".q_norm.weight", ".k_norm.weight"});
+}
+
 /// The converter repeats the one row of q_norm and k_norm for each head. This keeps a single row.
 void repair_head_norm(Weight& weight) {
   const StoredTensor& norm = weight.codes();
@@ -92,7 +96,7 @@ void repair_head_norm(Weight& weight) {
 void repair_dense(Weight& weight) {
   const StoredTensor& tensor = weight.codes();
   if (tensor.rank() != 2) return;
-  const bool is_norm = ends_with_any(tensor.name, {".q_norm.weight", ".k_norm.weight"});
+  const bool is_norm = is_head_norm(tensor);
   const bool is_projector = tensor.name.ends_with(".mm_input_projection.weight");
   const Description& about = weight.about();
   if ((!is_norm && !is_projector) || !about.derived<SetIsExl2>().value) return;
@@ -151,7 +155,7 @@ void recognize(Weight& weight) {
 /// Only an I32 `q_scale` is EXL2's: attention layers may have a float one for activations.
 std::optional<std::string> owner_of(const Scope& /*scope*/, const StoredTensor& tensor) {
   if (tensor.dtype != DType::I32 || last_component(tensor.name) != "q_scale") return std::nullopt;
-  return std::string(module_of(tensor.name)) + "weight";
+  return weight_beside(tensor.name);
 }
 
 std::string_view why_foreign(const Description& about) {
@@ -159,8 +163,7 @@ std::string_view why_foreign(const Description& about) {
 }
 
 u64 bytes_inspected(const Description& /*about*/, const StoredTensor& tensor) {
-  const bool is_norm = ends_with_any(tensor.name, {".q_norm.weight", ".k_norm.weight"});
-  return is_norm && tensor.rank() == 2 ? 64 * KiB : 0;
+  return is_head_norm(tensor) ? 64 * KiB : 0;
 }
 
 }  // namespace

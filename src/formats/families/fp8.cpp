@@ -32,13 +32,6 @@ void describe(Description& about, Findings& /*findings*/) {
   about.quantizes_every_linear |= is_one_of(about.method, {"fp8", "mxfp8", "fbgemm_fp8"});
 }
 
-Shape grid_shape(const Shape& weight, BlockSize block) {
-  const size_t rank = weight.size();
-  return with_last_axes(
-      weight, 2,
-      {ceil_div(weight[rank - 2], block.rows), ceil_div(weight[rank - 1], block.columns)});
-}
-
 /// Whether the scale has one value for each index of the weight's first axes: the whole tensor,
 /// each expert, each row, or each output channel of a convolution.
 bool spans_leading_axes(const Shape& weight, Shape scale) {
@@ -80,7 +73,7 @@ class ScaleRules {
  private:
   bool has_mx_shape() const {
     return codes_.size() >= 2 && is_exponent(scale_.dtype) &&
-           shape_ == grid_shape(codes_, mx_block);
+           shape_ == block_grid(codes_, mx_block);
   }
 
   std::vector<BlockSize> stated_blocks() const {
@@ -145,7 +138,7 @@ class ScaleRules {
   bool try_stated_blocks() {
     if (codes_.size() < 2 || scale_.elements() == 1) return false;
     std::vector<BlockSize> fitting = stated_blocks();
-    std::erase_if(fitting, [&](BlockSize block) { return grid_shape(codes_, block) != shape_; });
+    std::erase_if(fitting, [&](BlockSize block) { return block_grid(codes_, block) != shape_; });
     if (fitting.size() > 1)
       weight_.refuse(
           Code::ambiguous_layout,
@@ -174,7 +167,7 @@ class ScaleRules {
   bool is_in_parts(const Shape& codes, const Shape& grid, BlockSize block) const {
     const RowParts& parts = spec_.row_parts;
     if (codes.size() != 2 || codes[0] == 0 || codes[0] % parts.count != 0) return false;
-    const Shape whole = grid_shape(codes, block);
+    const Shape whole = block_grid(codes, block);
     return grid == Shape{parts.count * ceil_div(codes[0] / parts.count, block.rows), whole[1]} &&
            (parts.even_if_one_grid_fits || grid != whole);
   }
@@ -266,7 +259,7 @@ class ScaleRules {
           fmt::format(": the config's {}, which is no block size", weight_.about().bad_block_size);
     } else if (codes_.size() >= 2) {
       detail = fmt::format(": blocks of {}x{} would need {}", blocks.front().rows,
-                           blocks.front().columns, shape_text(grid_shape(codes_, blocks.front())));
+                           blocks.front().columns, shape_text(block_grid(codes_, blocks.front())));
     }
     // Trying sizes until one fits gives wrong values, so --block-size is suggested only if no size
     // is stated.

@@ -12,9 +12,8 @@
 //   X_outer_scale_denominator   F32 [1]              W = (q * scale) * (amax / denominator)
 //
 // Defined by sgl-project/sglang, models/inkling.py, and transformers, core_model_loading.py.
-#include "formats/weight.h"
-
 #include "formats/schemes.h"
+#include "formats/weight.h"
 
 namespace unquant::inkling {
 namespace {
@@ -26,8 +25,7 @@ void begin(Weight& weight, std::string_view scale_ending, std::string_view forma
   weight.begin(codes.name);
   const StoredTensor& scales = weight.require(codes.name, scale_ending);
   const Shape shape = weight.unpacked_shape(2);
-  weight.expect(scales, is_dtype<DType::F8_E4M3>,
-                with_last_axes(shape, 1, {ceil_div(shape.back(), group)}));
+  weight.expect(scales, is_dtype<DType::F8_E4M3>, block_grid(shape, {1, group}));
   weight.set_rows({Element::e2m1, Packing::stream, 4}, shape);
   weight.set_scales(scales, {1, group});
   weight.recipe.format = format;

@@ -11,9 +11,8 @@
 // the dense X is the transpose, [E, K, R].
 //
 // Defined by openai/gpt-oss, gpt_oss/torch/weights.py, and transformers, integrations/mxfp4.py.
-#include "formats/weight.h"
-
 #include "formats/schemes.h"
+#include "formats/weight.h"
 
 namespace unquant::mxfp4 {
 namespace {
@@ -30,7 +29,7 @@ void describe(Description& about, Findings& /*findings*/) {
 
 Parameter& set_recipe(Weight& weight, Shape shape, const StoredTensor& scales,
                       bool (*scale_type)(DType) = is_exponent, u64 size = group) {
-  weight.expect(scales, scale_type, with_last_axes(shape, 1, {ceil_div(shape.back(), size)}));
+  weight.expect(scales, scale_type, block_grid(shape, {1, size}));
   weight.set_rows({Element::e2m1, Packing::stream, 4}, std::move(shape));
   weight.recipe.format = "mxfp4";
   return weight.set_scales(scales, {1, size});
@@ -63,8 +62,7 @@ bool may_have_float_scales(const Weight& weight, const StoredTensor& scales) {
   const Description& about = weight.about();
   const StoredTensor& codes = weight.codes();
   return about.says_mxfp4 && !(about.has_integer_weights && codes.dtype == DType::I8) &&
-         is_dense_float(scales.dtype) &&
-         scales.shape == with_last_axes(codes.shape, 1, {ceil_div(codes.shape.back(), group / 2)});
+         is_dense_float(scales.dtype) && scales.shape == block_grid(codes.shape, {1, group / 2});
 }
 
 const StoredTensor* find_scales(const Weight& weight, const PartNames& names) {
@@ -120,8 +118,7 @@ std::optional<std::string> owner_of(const Scope& /*scope*/, const StoredTensor& 
   const std::string& name = tensor.name;
   if (!is_exponent(tensor.dtype)) return std::nullopt;
   if (ends_with_any(name, {".scales", "_scales"})) return name.substr(0, name.size() - 7);
-  if (last_component(name) == "scale" && tensor.dtype == DType::F8_E8M0)
-    return std::string(module_of(name)) + "weight";
+  if (last_component(name) == "scale" && tensor.dtype == DType::F8_E8M0) return weight_beside(name);
   return std::nullopt;
 }
 

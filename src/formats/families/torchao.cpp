@@ -54,8 +54,8 @@ struct Catalogue {
   std::unordered_map<std::string, std::string> weight_of_part;
 
   explicit Catalogue(const Description& about) {
-    if (about.weights.container->is_self_contained)
-      return;  // Its keys may have been copied from the file it was made of.
+    // A self-contained file may have copied these keys from the file that it was made of.
+    if (about.weights.container->is_self_contained) return;
     for (const auto* shards : {&about.weights.shards, &about.weights.borrowed_shards}) {
       for (const Shard& shard : *shards) add(shard.header.metadata);
     }
@@ -157,8 +157,8 @@ class Subclass {
       weight_.refuse(Code::bad_layout, "a {} cannot have codes of {}", type_, codes.type_text());
     weight_.set_rows(coding, weight_.unpacked_shape(coding.bits == 4 ? 2 : 1));
     read_block();
-    const Recipe& recipe = weight_.recipe;
-    weight_.recipe.format = fmt::format("torchao {}, {}", words, block_text(block_, recipe));
+    weight_.recipe.format =
+        fmt::format("torchao {}, {}", words, block_text(block_, weight_.recipe));
   }
 
   void read_block() {
@@ -185,7 +185,7 @@ class Subclass {
 
   /// Checks the shape of a grid, allowing for releases that leave out axes of length 1.
   void expect_grid(const StoredTensor& part, bool (*accepts)(DType), const Shape& grid) const {
-    weight_.expect(part, accepts, part.shape);
+    weight_.expect_type(part, accepts);
     const auto squeezed = [](Shape shape) {
       std::erase(shape, 1);
       return shape;
@@ -221,7 +221,7 @@ class Subclass {
       recipe.rows *= std::exchange(recipe.matrices, 1);
       grid_matrices_ = 1;
     }
-    weight_.expect(scales, accepts, scales.shape);
+    weight_.expect_type(scales, accepts);
     const Shape tiled = swizzled_shape(recipe.matrices * recipe.rows, grid_.back());
     if (block_.rows != 1 || grid_matrices_ != recipe.matrices ||
         checked_product(tiled) != scales.elements())
@@ -299,7 +299,7 @@ class Subclass {
     const StoredTensor* global = use("per_tensor_scale");
     if (!global) return;
     const u64 count = global->elements() == 1 ? 1 : weight_.recipe.matrices;
-    weight_.expect(*global, is_dense_float, global->shape);
+    weight_.expect_type(*global, is_dense_float);
     if (global->elements() != count)
       weight_.refuse(Code::scale_shape, "its global scale {} is {}, not one value for each grid",
                      quote(global->name), global->type_text());

@@ -63,15 +63,6 @@ bool are_equal_settings(double stated, double value) {
   return stated == value || static_cast<float>(stated) == static_cast<float>(value);
 }
 
-bool has_only_ones(const StoredTensor& factors) {
-  return factors.dtype == DType::F32 && all_pieces(factors, [](std::span<const u8> piece) {
-           for (size_t at = 0; at < piece.size(); at += sizeof(float)) {
-             if (load_unaligned<float>(&piece[at]) != 1) return false;
-           }
-           return true;
-         });
-}
-
 }  // namespace
 
 std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) const {
@@ -234,7 +225,8 @@ void GgufSettings::compare_rope(std::vector<Finding>& found) const {
       number("rope.scaling.factor").value_or(1) > 1)
     found.push_back(mismatch(key, config_[key], "the rope is scaled by " + quote(*kind->text)));
   for (const char* name : {"rope_freqs.weight", "rope_factors_long.weight"}) {
-    if (const StoredTensor* factors = weights_.find(name); factors && !has_only_ones(*factors))
+    const StoredTensor* factors = weights_.find(name);
+    if (factors && (factors->dtype != DType::F32 || !all_ones(*factors)))
       found.push_back(mismatch(key, config_[key], fmt::format("{} scales the rope", quote(name))));
   }
 }
