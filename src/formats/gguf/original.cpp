@@ -21,64 +21,6 @@ std::string without_sections(const Json& rope) {
   return trimmed.on_one_line();
 }
 
-}  // namespace
-
-/// A vision tower is in a GGUF file of its own, so the result is the text model.
-std::optional<std::string> text_model_config(const WeightSet& set) {
-  const Json& whole = set.config.model;
-  const Architecture& outer = find_architecture(whole["model_type"].string());
-  const Json& inner =
-      outer.has_mrope ? whole["text_config"].otherwise(whole) : whole["text_config"];
-  const GgufLayout* layout = outer.gguf;
-  if (outer.text_type.empty() || layout != find_layout(set) || !inner.is_object())
-    return std::nullopt;
-  const Architecture& own = find_architecture(inner["model_type"].string());
-  const Architecture& architecture = own.gguf == layout && !own.text_type.empty() ? own : outer;
-
-  std::vector<std::string> last_lines;
-  const auto line = [](std::string_view key, std::string_view value) {
-    JsonWriter quoted;
-    quoted.value(key);
-    return fmt::format("  {}: {}", quoted.take(), value);
-  };
-  std::set<std::string_view> changed;
-  const auto change = [&](std::string_view key, std::string_view value) {
-    changed.insert(key);
-    last_lines.push_back(line(key, value));
-  };
-  const auto inherit = [&](std::string_view key) {
-    if (inner[key].is_null() && !whole[key].is_null()) change(key, whole[key].on_one_line());
-  };
-  for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"})
-    inherit(key);
-  if (inner["model_type"].is_null() || outer.has_mrope)
-    change("model_type", fmt::format(R"("{}")", architecture.text_type));
-  change("architectures", fmt::format(R"(["{}"])", architecture.text_class));
-  const StoredTensor* embedding = set.find(gguf_embedding);
-  if (!layout->trims_vocabulary) {
-    inherit("tie_word_embeddings");
-  } else if (embedding && embedding->rank() == 2) {
-    change("vocab_size", std::to_string(embedding->shape[0]));
-  }
-  if (outer.has_mrope) {
-    changed.insert("vision_config");
-    for (const char* key : {"rope_scaling", "rope_parameters"}) {
-      if (inner[key].is_object()) change(key, without_sections(inner[key]));
-    }
-    // The router of the class with towers always normalizes, and that of the other must be told to.
-    if (outer.experts) change("norm_topk_prob", "true");
-  }
-
-  std::string lines;
-  for (const Json::Member* member : inner.members_in_order()) {
-    if (!changed.contains(member->first))
-      lines += line(member->first, member->second.on_one_line()) + ",\n";
-  }
-  return fmt::format("{{\n{}{}\n}}\n", lines, join(last_lines, ",\n"));
-}
-
-namespace {
-
 void check_special_tokens(const WeightSet& set, const SideFiles& files, Findings& findings) {
   if (set.keys.token_ends.empty()) return;
   for (const AddedToken& token : added_tokens(files)) {
@@ -141,6 +83,60 @@ void fit_original_tokenizer(const WeightSet& set, SideFiles& files, Findings& fi
 }
 
 }  // namespace
+
+/// A vision tower is in a GGUF file of its own, so the result is the text model.
+std::optional<std::string> text_model_config(const WeightSet& set) {
+  const Json& whole = set.config.model;
+  const Architecture& outer = find_architecture(whole["model_type"].string());
+  const Json& inner =
+      outer.has_mrope ? whole["text_config"].otherwise(whole) : whole["text_config"];
+  const GgufLayout* layout = outer.gguf;
+  if (outer.text_type.empty() || layout != find_layout(set) || !inner.is_object())
+    return std::nullopt;
+  const Architecture& own = find_architecture(inner["model_type"].string());
+  const Architecture& architecture = own.gguf == layout && !own.text_type.empty() ? own : outer;
+
+  std::vector<std::string> last_lines;
+  const auto line = [](std::string_view key, std::string_view value) {
+    JsonWriter quoted;
+    quoted.value(key);
+    return fmt::format("  {}: {}", quoted.take(), value);
+  };
+  std::set<std::string_view> changed;
+  const auto change = [&](std::string_view key, std::string_view value) {
+    changed.insert(key);
+    last_lines.push_back(line(key, value));
+  };
+  const auto inherit = [&](std::string_view key) {
+    if (inner[key].is_null() && !whole[key].is_null()) change(key, whole[key].on_one_line());
+  };
+  for (const char* key : {"dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"})
+    inherit(key);
+  if (inner["model_type"].is_null() || outer.has_mrope)
+    change("model_type", fmt::format(R"("{}")", architecture.text_type));
+  change("architectures", fmt::format(R"(["{}"])", architecture.text_class));
+  const StoredTensor* embedding = set.find(gguf_embedding);
+  if (!layout->trims_vocabulary) {
+    inherit("tie_word_embeddings");
+  } else if (embedding && embedding->rank() == 2) {
+    change("vocab_size", std::to_string(embedding->shape[0]));
+  }
+  if (outer.has_mrope) {
+    changed.insert("vision_config");
+    for (const char* key : {"rope_scaling", "rope_parameters"}) {
+      if (inner[key].is_object()) change(key, without_sections(inner[key]));
+    }
+    // The router of the class with towers always normalizes, and that of the other must be told to.
+    if (outer.experts) change("norm_topk_prob", "true");
+  }
+
+  std::string lines;
+  for (const Json::Member* member : inner.members_in_order()) {
+    if (!changed.contains(member->first))
+      lines += line(member->first, member->second.on_one_line()) + ",\n";
+  }
+  return fmt::format("{{\n{}{}\n}}\n", lines, join(last_lines, ",\n"));
+}
 
 const GgufLayout* find_layout(const WeightSet& set) {
   // Several layouts may have one name, as those of Llama and Mixtral do.

@@ -17,12 +17,17 @@
 #include "tensor/output_tensor.h"
 
 namespace unquant::gguf {
+namespace {
 
-// The settings that a GGUF file and the config of its original (--like) both state.
-//
-// The output takes that config. A similar model's would fit the tensors, and still compute
-// something else, so every setting that both sides state must agree.
+/// GGUF keeps fractions in F32.
+bool are_equal_settings(double stated, double value) {
+  return stated == value || static_cast<float>(stated) == static_cast<float>(value);
+}
 
+/// The settings that a GGUF file and the config of its original (--like) both state.
+///
+/// The output takes that config. A similar model's would fit the tensors, and still compute
+/// something else, so every setting that both sides state must agree.
 class GgufSettings {
  public:
   GgufSettings(const WeightSet& weights, bool is_reference)
@@ -31,207 +36,186 @@ class GgufSettings {
         config_(weights.config.model),
         is_reference_(is_reference) {}
 
-  std::vector<Finding> find_mismatches(const GgufLayout& layout) const;
+  std::vector<Finding> find_mismatches(const GgufLayout& layout) {
+    if (is_reference_ && !config_.has("model_type")) return {};
+    if (has_same_architecture(layout)) {
+      compare_sizes(layout);
+      compare_activation(layout);
+      if (!is_reference_) compare_what_training_may_change();
+    }
+    return std::move(mismatches_);
+  }
 
-  HeadCounts heads() const;
+  HeadCounts heads() const {
+    // Where layers differ, the key is a list.
+    const auto either = [&](std::string_view ending, const Json& stated) {
+      const i64 own = keys_.integer(full(ending)).value_or(0);
+      return own > 0 ? static_cast<u64>(own) : stated.count().value_or(0);
+    };
+    const Json& all = config_["num_attention_heads"];
+    return {either("attention.head_count", all),
+            either(key_heads_key(), config_["num_key_value_heads"].otherwise(all)),
+            either("ssm.time_step_rank", config_["linear_num_value_heads"]),
+            either("ssm.group_count", config_["linear_num_key_heads"]),
+            either("ssm.state_size", config_["linear_key_head_dim"])};
+  }
 
   /// The number of the first block that predicts further tokens, or of all blocks.
-  std::optional<i64> main_layers() const;
+  std::optional<i64> main_layers() const {
+    const auto blocks = integer("block_count");
+    if (!blocks || *blocks < 0) return blocks;
+    return *blocks - std::clamp<i64>(integer("nextn_predict_layers").value_or(0), 0, *blocks);
+  }
 
  private:
-  std::string full(std::string_view ending) const;
-  const char* key_heads_key() const;
-  std::optional<i64> integer(std::string_view ending) const;
-  std::optional<double> number(std::string_view ending) const;
+  std::string full(std::string_view ending) const {
+    return fmt::format("{}.{}", keys_.architecture, ending);
+  }
 
-  Finding mismatch(std::string_view key, const Json& stated, const std::string& in_gguf) const;
+  /// Without a count of its own, each head has its own keys and values.
+  const char* key_heads_key() const {
+    const char* own = "attention.head_count_kv";
+    return keys_.find(full(own)) ? own : "attention.head_count";
+  }
+
+  std::optional<i64> integer(std::string_view ending) const {
+    const ModelKeys::Value* value = keys_.find(full(ending));
+    if (!value) return std::nullopt;
+    if (value->integer) return value->integer;
+    fail(Code::bad_gguf, {weights_.shards.front().file->path()}, "the key {} is not one number",
+         quote(full(ending)));
+  }
+
+  std::optional<double> number(std::string_view ending) const {
+    const ModelKeys::Value* value = keys_.find(full(ending));
+    return value ? value->number : std::nullopt;
+  }
+
+  void report(std::string_view key, const Json& stated, const std::string& in_gguf) {
+    mismatches_.push_back(make_finding(
+        Code::like_mismatch, {weights_.config.path}, "{} is {}, but in the GGUF {}; give --like {}",
+        key, stated.is_null() ? "absent" : stated.text(), in_gguf,
+        is_reference_ ? "a GGUF of this model's base" : "the model that it was made from"));
+  }
+
+  bool has_same_architecture(const GgufLayout& layout) {
+    const std::string_view type = config_["model_type"].string();
+    const Architecture& stated = find_architecture(type);
+    const std::string name = quote(keys_.architecture);
+    if (stated.gguf != &layout) {
+      report("model_type", config_["model_type"], "the architecture is " + name);
+    } else if (!is_one_of(stated.text_type, {"", type})) {
+      report("text_config", config_["text_config"],
+             fmt::format("there is a {} text model, which that object must describe", name));
+    } else {
+      return true;
+    }
+    mismatches_.back().firm = true;
+    return false;
+  }
+
+  /// No key states the activation, because llama.cpp has one for each architecture.
+  void compare_activation(const GgufLayout& layout) {
+    const char* key = layout.has_gelu ? "hidden_activation" : "hidden_act";
+    const std::string_view name = config_[key].string();
+    const bool is_same =
+        layout.has_gelu ? name.starts_with("gelu") : is_one_of(name, {"silu", "swish"});
+    if (name.empty() || is_same) return;
+    report(key, config_[key],
+           layout.has_gelu ? "the activation is GELU" : "the activation is SiLU");
+  }
+
+  void compare_what_training_may_change() {
+    if (const StoredTensor* embedding = weights_.find(gguf_embedding);
+        embedding && embedding->rank() > 0) {
+      compare("vocab_size", config_["vocab_size"], embedding->value_shape().front(),
+              "the embedding's number of rows");
+    }
+    compare_rope();
+    const Json& tied = config_["tie_word_embeddings"];
+    if (tied.boolean() == false && !weights_.find(gguf_head))
+      report("tie_word_embeddings", tied, "there is no 'output.weight' to become the lm_head");
+  }
+
   void compare(std::string_view key, const Json& stated, std::optional<double> value,
-               std::string_view what, std::vector<Finding>& found) const;
-  void compare_sizes(const GgufLayout& layout, std::vector<Finding>& found) const;
-  void compare_rope(std::vector<Finding>& found) const;
+               std::string_view what) {
+    if (!value || stated.is_null() || stated.is_array()) return;
+    const std::optional<double> own =
+        stated.count() ? static_cast<double>(*stated.count()) : stated.number();
+    if (!own || !are_equal_settings(*own, *value))
+      report(key, stated, fmt::format("{} is {}", what, static_cast<float>(*value)));
+  }
+
+  /// Compares a setting with the GGUF's key that has this ending.
+  void compare(std::string_view key, const Json& stated, std::string_view ending) {
+    compare(key, stated, number(ending), full(ending));
+  }
+
+  void compare_sizes(const GgufLayout& layout) {
+    compare("num_hidden_layers", config_["num_hidden_layers"], main_layers(), full("block_count"));
+    for (const auto& [key, ending] : {std::pair{"hidden_size", "embedding_length"},
+                                      {"num_attention_heads", "attention.head_count"},
+                                      {"num_key_value_heads", key_heads_key()},
+                                      {"intermediate_size", "feed_forward_length"},
+                                      {"moe_intermediate_size", "expert_feed_forward_length"},
+                                      {"num_experts_per_tok", "expert_used_count"},
+                                      {"head_dim", "attention.key_length"},
+                                      {"linear_num_value_heads", "ssm.time_step_rank"},
+                                      {"linear_num_key_heads", "ssm.group_count"},
+                                      {"linear_key_head_dim", "ssm.state_size"},
+                                      {"embedding_multiplier", "embedding_scale"},
+                                      {"residual_multiplier", "residual_scale"},
+                                      {"attention_multiplier", "attention.scale"},
+                                      {"logits_scaling", "logit_scale"},
+                                      {"attn_logit_softcapping", "attn_logit_softcapping"},
+                                      {"final_logit_softcapping", "final_logit_softcapping"},
+                                      {"routed_scaling_factor", "expert_weights_scale"},
+                                      {"n_group", "expert_group_count"},
+                                      {"topk_group", "expert_group_used_count"},
+                                      {"norm_eps", "attention.layer_norm_rms_epsilon"},
+                                      {"rms_norm_eps", "attention.layer_norm_rms_epsilon"}}) {
+      if (!is_among(key, layout.uncompared)) compare(key, config_[key], ending);
+    }
+    if (const auto normalizes = config_["norm_topk_prob"].boolean())
+      compare("norm_topk_prob", Json(*normalizes ? 1.0 : 0.0), "expert_weights_norm");
+
+    const Rope rope(config_);
+    compare("llama_4_scaling_beta", rope["llama_4_scaling_beta"], "attention.temperature_scale");
+    const auto share = rope["partial_rotary_factor"].number();
+    const u64 heads = config_["num_attention_heads"].count().value_or(1);
+    const u64 head_size =
+        config_["head_dim"].count().value_or(config_["hidden_size"].count().value_or(0) / heads);
+    if (share && head_size > 0 && !is_among("head_dim", layout.uncompared)) {
+      compare("the part of a head that partial_rotary_factor rotates",
+              Json(std::floor(*share * static_cast<double>(head_size))), "rope.dimension_count");
+    }
+  }
+
+  void compare_rope() {
+    const Rope rope(config_);
+    const char* key = rope.key;
+    compare("rope_theta", rope["rope_theta"], "rope.freq_base");
+
+    if (!is_one_of(rope.type(), {"", "default"})) {
+      return compare(fmt::format("the factor of {}", key), rope["factor"], "rope.scaling.factor");
+    }
+    const ModelKeys::Value* kind = keys_.find(full("rope.scaling.type"));
+    if (kind && kind->text.value_or("none") != "none" &&
+        number("rope.scaling.factor").value_or(1) > 1)
+      report(key, config_[key], "the rope is scaled by " + quote(*kind->text));
+    for (const char* name : {"rope_freqs.weight", "rope_factors_long.weight"}) {
+      const StoredTensor* factors = weights_.find(name);
+      if (factors && (factors->dtype != DType::F32 || !all_ones(*factors)))
+        report(key, config_[key], fmt::format("{} scales the rope", quote(name)));
+    }
+  }
 
   const WeightSet& weights_;
   const ModelKeys& keys_;
   const Json& config_;
   bool is_reference_;  // Of `quantize`, whose output takes its rope, head and vocabulary elsewhere.
+  std::vector<Finding> mismatches_;
 };
-
-namespace {
-
-/// GGUF keeps fractions in F32.
-bool are_equal_settings(double stated, double value) {
-  return stated == value || static_cast<float>(stated) == static_cast<float>(value);
-}
-
-}  // namespace
-
-std::vector<Finding> GgufSettings::find_mismatches(const GgufLayout& layout) const {
-  std::vector<Finding> found;
-  if (is_reference_ && !config_.has("model_type")) return found;
-  const std::string_view type = config_["model_type"].string();
-  const Architecture& stated = find_architecture(type);
-  if (stated.gguf != &layout || !is_one_of(stated.text_type, {"", type})) {
-    const std::string name = quote(keys_.architecture);
-    found.push_back(
-        stated.gguf == &layout
-            ? mismatch(
-                  "text_config", config_["text_config"],
-                  fmt::format("there is a {} text model, which that object must describe", name))
-            : mismatch("model_type", config_["model_type"], "the architecture is " + name));
-    found.back().firm = true;
-    return found;
-  }
-  compare_sizes(layout, found);
-  // No key states the activation, because llama.cpp has one for each architecture.
-  const char* key = layout.has_gelu ? "hidden_activation" : "hidden_act";
-  if (const std::string_view name = config_[key].string();
-      !name.empty() &&
-      !(layout.has_gelu ? name.starts_with("gelu") : is_one_of(name, {"silu", "swish"})))
-    found.push_back(mismatch(
-        key, config_[key], layout.has_gelu ? "the activation is GELU" : "the activation is SiLU"));
-  if (is_reference_) return found;
-  if (const StoredTensor* embedding = weights_.find(gguf_embedding);
-      embedding && embedding->rank() > 0) {
-    compare("vocab_size", config_["vocab_size"], embedding->value_shape().front(),
-            "the embedding's number of rows", found);
-  }
-  compare_rope(found);
-  if (const Json& tied = config_["tie_word_embeddings"];
-      tied.boolean() == false && !weights_.find(gguf_head))
-    found.push_back(
-        mismatch("tie_word_embeddings", tied, "there is no 'output.weight' to become the lm_head"));
-  return found;
-}
-
-HeadCounts GgufSettings::heads() const {
-  // Where layers differ, the key is a list.
-  const auto either = [&](std::string_view ending, const Json& stated) {
-    const i64 own = keys_.integer(full(ending)).value_or(0);
-    return own > 0 ? static_cast<u64>(own) : stated.count().value_or(0);
-  };
-  const Json& all = config_["num_attention_heads"];
-  return {either("attention.head_count", all),
-          either(key_heads_key(), config_["num_key_value_heads"].otherwise(all)),
-          either("ssm.time_step_rank", config_["linear_num_value_heads"]),
-          either("ssm.group_count", config_["linear_num_key_heads"]),
-          either("ssm.state_size", config_["linear_key_head_dim"])};
-}
-
-std::optional<i64> GgufSettings::main_layers() const {
-  const auto blocks = integer("block_count");
-  if (!blocks || *blocks < 0) return blocks;
-  return *blocks - std::clamp<i64>(integer("nextn_predict_layers").value_or(0), 0, *blocks);
-}
-
-std::string GgufSettings::full(std::string_view ending) const {
-  return fmt::format("{}.{}", keys_.architecture, ending);
-}
-
-/// Without a count of its own, each head has its own keys and values.
-const char* GgufSettings::key_heads_key() const {
-  const char* own = "attention.head_count_kv";
-  return keys_.find(full(own)) ? own : "attention.head_count";
-}
-
-std::optional<i64> GgufSettings::integer(std::string_view ending) const {
-  const ModelKeys::Value* value = keys_.find(full(ending));
-  if (!value) return std::nullopt;
-  if (value->integer) return value->integer;
-  fail(Code::bad_gguf, {weights_.shards.front().file->path()}, "the key {} is not one number",
-       quote(full(ending)));
-}
-
-std::optional<double> GgufSettings::number(std::string_view ending) const {
-  const ModelKeys::Value* value = keys_.find(full(ending));
-  return value ? value->number : std::nullopt;
-}
-
-Finding GgufSettings::mismatch(std::string_view key, const Json& stated,
-                               const std::string& in_gguf) const {
-  return make_finding(
-      Code::like_mismatch, {weights_.config.path}, "{} is {}, but in the GGUF {}; give --like {}",
-      key, stated.is_null() ? "absent" : stated.text(), in_gguf,
-      is_reference_ ? "a GGUF of this model's base" : "the model that it was made from");
-}
-
-void GgufSettings::compare(std::string_view key, const Json& stated, std::optional<double> value,
-                           std::string_view what, std::vector<Finding>& found) const {
-  if (!value || stated.is_null() || stated.is_array()) return;
-  const std::optional<double> own =
-      stated.count() ? static_cast<double>(*stated.count()) : stated.number();
-  if (!own || !are_equal_settings(*own, *value))
-    found.push_back(
-        mismatch(key, stated, fmt::format("{} is {}", what, static_cast<float>(*value))));
-}
-
-void GgufSettings::compare_sizes(const GgufLayout& layout, std::vector<Finding>& found) const {
-  compare("num_hidden_layers", config_["num_hidden_layers"], main_layers(), full("block_count"),
-          found);
-  for (const auto& [key, ending] : {std::pair{"hidden_size", "embedding_length"},
-                                    {"num_attention_heads", "attention.head_count"},
-                                    {"num_key_value_heads", key_heads_key()},
-                                    {"intermediate_size", "feed_forward_length"},
-                                    {"moe_intermediate_size", "expert_feed_forward_length"},
-                                    {"num_experts_per_tok", "expert_used_count"},
-                                    {"head_dim", "attention.key_length"},
-                                    {"linear_num_value_heads", "ssm.time_step_rank"},
-                                    {"linear_num_key_heads", "ssm.group_count"},
-                                    {"linear_key_head_dim", "ssm.state_size"},
-                                    {"embedding_multiplier", "embedding_scale"},
-                                    {"residual_multiplier", "residual_scale"},
-                                    {"attention_multiplier", "attention.scale"},
-                                    {"logits_scaling", "logit_scale"},
-                                    {"attn_logit_softcapping", "attn_logit_softcapping"},
-                                    {"final_logit_softcapping", "final_logit_softcapping"},
-                                    {"routed_scaling_factor", "expert_weights_scale"},
-                                    {"n_group", "expert_group_count"},
-                                    {"topk_group", "expert_group_used_count"},
-                                    {"norm_eps", "attention.layer_norm_rms_epsilon"},
-                                    {"rms_norm_eps", "attention.layer_norm_rms_epsilon"}}) {
-    if (std::ranges::count(layout.uncompared, key) == 0)
-      compare(key, config_[key], number(ending), full(ending), found);
-  }
-  if (const auto normalizes = config_["norm_topk_prob"].boolean()) {
-    compare("norm_topk_prob", Json(*normalizes ? 1.0 : 0.0), number("expert_weights_norm"),
-            full("expert_weights_norm"), found);
-  }
-
-  const Rope rope(config_);
-  compare("llama_4_scaling_beta", rope["llama_4_scaling_beta"],
-          number("attention.temperature_scale"), full("attention.temperature_scale"), found);
-  const auto share = rope["partial_rotary_factor"].number();
-  const u64 heads = config_["num_attention_heads"].count().value_or(1);
-  const u64 head_size =
-      config_["head_dim"].count().value_or(config_["hidden_size"].count().value_or(0) / heads);
-  if (share && head_size > 0 && std::ranges::count(layout.uncompared, "head_dim") == 0) {
-    compare("the part of a head that partial_rotary_factor rotates",
-            Json(std::floor(*share * static_cast<double>(head_size))),
-            number("rope.dimension_count"), full("rope.dimension_count"), found);
-  }
-}
-
-void GgufSettings::compare_rope(std::vector<Finding>& found) const {
-  const Rope rope(config_);
-  const char* key = rope.key;
-  compare("rope_theta", rope["rope_theta"], number("rope.freq_base"), full("rope.freq_base"),
-          found);
-
-  if (!is_one_of(rope.type(), {"", "default"})) {
-    return compare(fmt::format("the factor of {}", key), rope["factor"],
-                   number("rope.scaling.factor"), full("rope.scaling.factor"), found);
-  }
-  const ModelKeys::Value* kind = keys_.find(full("rope.scaling.type"));
-  if (kind && kind->text.value_or("none") != "none" &&
-      number("rope.scaling.factor").value_or(1) > 1)
-    found.push_back(mismatch(key, config_[key], "the rope is scaled by " + quote(*kind->text)));
-  for (const char* name : {"rope_freqs.weight", "rope_factors_long.weight"}) {
-    const StoredTensor* factors = weights_.find(name);
-    if (factors && (factors->dtype != DType::F32 || !all_ones(*factors)))
-      found.push_back(mismatch(key, config_[key], fmt::format("{} scales the rope", quote(name))));
-  }
-}
-
-namespace {
 
 /// Tensors that the converter writes either as one or apart, and a part of each.
 constexpr std::pair<std::string_view, std::string_view> fused_forms[]{
