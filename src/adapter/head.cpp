@@ -100,9 +100,7 @@ bool fit_new_head(const Adapter& adapter, ModelSet& set, ModelLoader& loader, Si
   for (const SavedTensor* saved : head) {
     OutputTensor tensor(saved->name, saved->stored->shape, plain_recipe(*saved->stored));
     tensor.replaced = sibling;
-    const bool selected = loader.selects(*set.weights, tensor.name);
-    (selected ? set.tensors : set.left_out).push_back(std::move(tensor));
-    if (!selected) ++set.unselected;
+    loader.add_tensor(set, std::move(tensor));
   }
   if (files.has(name)) files.set_text(name, std::string(config.source()));
   set.schema = std::move(schema);

@@ -195,14 +195,13 @@ void TokenTensors::resize_logits_bias() {
 }
 
 void TokenTensors::finish(ModelLoader& loader) {
+  using enum BaseTensor::Fate;
   if (new_size_ > 0) resize_logits_bias();
-  for (const Tie& tie : was_untied_ ? std::span(ties_) : std::span<Tie>()) {
+  if (!was_untied_) return;
+  for (const Tie& tie : ties_) {
     for (BaseTensor* copy : tie) {
-      if (copy->fate != BaseTensor::Fate::tied) continue;
-      const bool selected = loader.selects(*set.weights, copy->name);
-      copy->fate = selected ? BaseTensor::Fate::written : BaseTensor::Fate::unselected;
-      (selected ? set.tensors : set.left_out).push_back(*copy->tensor);
-      if (!selected) ++set.unselected;
+      if (copy->fate == tied)
+        copy->fate = loader.add_tensor(set, *copy->tensor) ? written : unselected;
     }
   }
 }

@@ -107,9 +107,11 @@ Conformance::Conformance(const Schema& schema, std::span<const OutputTensor> ten
     : schema_(schema), fillings_(schema.tensors.size()), is_present_(schema.tensors.size()) {
   PlaceFinder places(schema);
   for (const OutputTensor& tensor : tensors) {
-    const auto place = places.of(tensor.name);
-    if (place) add(tensor, *place);
-    if (!place) unplaced_.push_back(&tensor);
+    if (const auto place = places.of(tensor.name)) {
+      add(tensor, *place);
+    } else {
+      unplaced_.push_back(&tensor);
+    }
   }
 }
 
@@ -118,10 +120,9 @@ void Conformance::add(const OutputTensor& tensor, const Schema::Place& place) {
   if (filling.sources.empty()) {
     filling = {place.converter, Sources(place.converter ? place.converter->source_count() : 1)};
     is_present_[place.tensor] = true;
-    for (const std::string& name :
-         place.converter ? place.converter->targets_beside(schema_.tensors[place.tensor].name)
-                         : std::vector<std::string>()) {
-      if (const auto target = schema_.position(name)) is_present_[*target] = true;
+    if (place.converter) {
+      for (const WantedTensor* target : schema_.targets_of(place))
+        is_present_[*schema_.position(target->name)] = true;
     }
   }
   if (filling.converter == place.converter) filling.sources[place.source].push_back(&tensor);
@@ -227,8 +228,11 @@ class Conformance::Report {
     }
     for (const auto& [list, numbers] : absent_layers) report_layers(list, numbers);
     for (const auto& [list, absent] : lacking) {
-      if (list) report_incomplete(*list, absent);
-      if (!list) report_outer(absent);
+      if (list) {
+        report_incomplete(*list, absent);
+      } else {
+        report_outer(absent);
+      }
     }
   }
 
@@ -236,11 +240,7 @@ class Conformance::Report {
   /// predict further tokens, which the config mentions or which have tensors of their own.
   void check_surplus(const Json& config) {
     if (model_.unplaced_.empty()) return;
-    const bool predicts_ahead = !Dimensions(config)
-                                     .counts_anywhere([](auto key) {
-                                       return contains_any(key, {"nextn", "mtp"});
-                                     })
-                                     .empty();
+    const bool predicts_ahead = Dimensions(config).predicts_ahead();
     std::map<std::string_view, const WantedList*> lists;
     for (const WantedList& list : schema_.lists) lists.emplace(list.name, &list);
 
@@ -267,8 +267,8 @@ class Conformance::Report {
       }
     }
     for (const auto& [list, surplus] : found) {
-      if (!surplus.is_usual) continue;
-      findings.push_back(mild_if(!is_of_experts(*list), count_finding(*list, surplus.length)));
+      if (surplus.is_usual)
+        findings.push_back(mild_if(!is_of_experts(*list), count_finding(*list, surplus.length)));
     }
   }
 
@@ -309,8 +309,8 @@ class Conformance::Report {
     const auto alike = std::ranges::find_if(mismatches_, [&](const Mismatch& earlier) {
       return earlier.causes == *causes || (earlier.causes & *causes).any();
     });
-    if (alike != mismatches_.end()) ++alike->others;
-    if (alike == mismatches_.end()) mismatches_.push_back({&tensor, *wanted, *causes});
+    if (alike == mismatches_.end()) return mismatches_.push_back({&tensor, *wanted, *causes});
+    ++alike->others;
   }
 
   void report(const Mismatch& mismatch) {
@@ -469,11 +469,11 @@ class Conformance::Report {
       return tensor->role == WantedTensor::Role::linear && schema_.token_axis(*tensor) == 0;
     });
     if (head != absent.end()) {
-      findings.push_back(make_finding(Code::missing_lm_head, {},
-                                      "tie_word_embeddings is false, but there is no {}, so "
-                                      "loaders fill it at random; save the "
-                                      "head, or tie the embeddings",
-                                      quote((*head)->name)));
+      findings.push_back(
+          make_finding(Code::missing_lm_head, {},
+                       "tie_word_embeddings is false, but there is no {}, so "
+                       "loaders fill it at random; save the head, or tie the embeddings",
+                       quote((*head)->name)));
       absent.erase(head);
     }
     if (absent.empty()) return;

@@ -115,11 +115,7 @@ class LayerChecker {
   /// Multi-token prediction layers follow the others, and the config's count leaves them out.
   bool fits(const Stack& stack, u64 count) const {
     if (stack.length() <= count) return stack.length() == count;
-    if (!dimensions_.counts_anywhere([](auto key) {
-                      return contains_any(key, {"nextn", "mtp"});
-                    })
-             .empty())
-      return true;
+    if (dimensions_.predicts_ahead()) return true;
     std::set<u32> usual;
     for (const auto& [number, places] : *stack.layers) {
       if (number < count) usual.insert(places.begin(), places.end());
@@ -329,22 +325,18 @@ std::optional<Finding> find_missing_head(std::span<const std::string_view> names
                                          const Config& config, bool is_component) {
   if (config.model_setting("tie_word_embeddings").boolean() != false) return std::nullopt;
   const auto architectures = config.model["architectures"].items();
-  const auto has_class = [&](Words endings) {
-    return std::ranges::any_of(
-        architectures, [&](const Json& name) { return ends_with_any(name.string(), endings); });
+  const auto has_class = [&](const auto& test) {
+    return std::ranges::any_of(architectures, test, &Json::string);
   };
   // Encoders and classifiers have the setting too, but no head.
-  if (!architectures.empty() &&
-      !has_class({"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"}))
-    return std::nullopt;
+  if (!architectures.empty() && !has_class(generates_text)) return std::nullopt;
 
   const auto is_head = [](std::string_view name) {
     const std::string dotted = fmt::format(".{}", name);
-    const auto has_any = [&](Words parts) { return contains_any(dotted, parts); };
-    return has_any({"lm_head"}) || dotted.starts_with(".output.") ||
-           (has_any({".embed_out.", ".output_layer.", ".output_projection.", ".log_softmax.",
-                     ".proj_out.", ".head."}) &&
-            !has_any({"vision", "visual", "audio"}));
+    return contains(dotted, "lm_head") || dotted.starts_with(".output.") ||
+           (contains_any(dotted, {".embed_out.", ".output_layer.", ".output_projection.",
+                                  ".log_softmax.", ".proj_out.", ".head."}) &&
+            !contains_any(dotted, {"vision", "visual", "audio"}));
   };
   // Writers put the head first or last.
   if (names.empty() || is_head(names.back()) || std::ranges::any_of(names, is_head))
@@ -353,7 +345,8 @@ std::optional<Finding> find_missing_head(std::span<const std::string_view> names
   // Embedding models and the text encoders of pipelines keep the class of the model that they came
   // from.
   const bool is_certain =
-      has_class({"ForCausalLM"}) && !is_component && !config.model["auto_map"].is_set() &&
+      has_class([](std::string_view name) { return name.ends_with("ForCausalLM"); }) &&
+      !is_component && !config.model["auto_map"].is_set() &&
       std::ranges::any_of(names, [](std::string_view name) { return name.starts_with("model."); });
   return mild_if(
       !is_certain,

@@ -23,40 +23,6 @@ std::string without_wrappers(std::string_view name) {
   return rest;
 }
 
-}  // namespace
-
-LoadedName::LoadedName(const Schema* schema, std::string_view name) : stored(name), whole(name) {
-  for (std::string_view rest = name; schema && !place;) {
-    place = schema->place_of(rest);
-    if (place) stored = rest;
-    const size_t dot = rest.find('.');
-    if (dot == std::string_view::npos || !is_wrapping(rest.substr(0, dot))) break;
-    rest.remove_prefix(dot + 1);
-  }
-  if (place) {
-    whole = schema->tensors[place->tensor].name;
-    is_converted = place->converter != nullptr;
-    part = place->source;
-    if (is_converted && place->converter->does(ConversionStep::Action::stack))
-      expert = last_number(name);
-    return;
-  }
-  // Without a schema, experts are taken to be stacked as transformers usually does it.
-  const std::string usual = with_usual_projection(name);
-  const auto parsed = parse_expert_name(usual);
-  if (!parsed || !parsed->projection || parsed->bias) return;
-  whole = parsed->stack();
-  is_converted = true;
-  expert = parsed->expert;
-  part = parsed->projection == Projection::up ? 1 : 0;
-}
-
-std::string LoadedName::role() const {
-  return fmt::format("{}{}.{}", is_converted ? '#' : '=', expert.value_or(0), part);
-}
-
-namespace {
-
 struct Unpaired {
   const OutputTensor* tensor;
   LoadedName name;
@@ -331,6 +297,36 @@ class Pairer {
 };
 
 }  // namespace
+
+LoadedName::LoadedName(const Schema* schema, std::string_view name) : stored(name), whole(name) {
+  for (std::string_view rest = name; schema && !place;) {
+    place = schema->place_of(rest);
+    if (place) stored = rest;
+    const size_t dot = rest.find('.');
+    if (dot == std::string_view::npos || !is_wrapping(rest.substr(0, dot))) break;
+    rest.remove_prefix(dot + 1);
+  }
+  if (place) {
+    whole = schema->tensors[place->tensor].name;
+    is_converted = place->converter != nullptr;
+    part = place->source;
+    if (is_converted && place->converter->does(ConversionStep::Action::stack))
+      expert = last_number(name);
+    return;
+  }
+  // Without a schema, experts are taken to be stacked as transformers usually does it.
+  const std::string usual = with_usual_projection(name);
+  const auto parsed = parse_expert_name(usual);
+  if (!parsed || !parsed->projection || parsed->bias) return;
+  whole = parsed->stack();
+  is_converted = true;
+  expert = parsed->expert;
+  part = parsed->projection == Projection::up ? 1 : 0;
+}
+
+std::string LoadedName::role() const {
+  return fmt::format("{}{}.{}", is_converted ? '#' : '=', expert.value_or(0), part);
+}
 
 Counterparts find_counterparts(std::span<const OutputTensor> tuned,
                                std::span<const OutputTensor* const> base, const Schema* schema) {

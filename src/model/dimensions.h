@@ -9,8 +9,7 @@
 
 namespace unquant {
 
-// What a model's config says of its sizes, in the words that most architectures share.
-
+/// What a model's config says of its sizes, in the words that most architectures share.
 class Dimensions {
  public:
   /// A positive integer, and the key that holds it.
@@ -37,6 +36,9 @@ class Dimensions {
   bool flag(std::string_view key) const { return top[key].otherwise(text[key]).boolean() == true; }
   Counts widths() const;
 
+  /// Whether layers that predict further tokens follow those that the config counts.
+  bool predicts_ahead() const;
+
   /// Empty if layers differ in their experts, so that no one number holds.
   Counts expert_counts() const;
 
@@ -49,18 +51,19 @@ class Dimensions {
   std::vector<const Json::Member*> members_;
 };
 
-bool is_width_key(std::string_view key);
 bool counts_experts(std::string_view key);
 bool has_value(const Dimensions::Counts& counts, u64 value);
 
 /// Formats counts for a message: "num_layers is 3 and n_layer is 4".
 std::string counts_text(const Dimensions::Counts& counts);
 
+/// Whether a model of this class generates text, and so has a head.
+bool generates_text(std::string_view class_name);
+
 /// Whether a name belongs to a tower or a draft head, which has sizes of its own.
 bool is_side_name(std::string_view name);
 
-// The tensors whose rows are a model's vocabulary.
-
+/// The tensors whose rows are a model's vocabulary.
 struct Embeddings {
   std::vector<OutputTensor> inputs;
   std::vector<OutputTensor> heads;

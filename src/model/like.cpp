@@ -191,12 +191,12 @@ class Follower {
     for (const OutputTensor* tensor : found_.only_in_base) {
       if (const auto tie = tie_of(tensor->name)) wanted.insert(*tie);
     }
-    std::vector<const OutputTensor*> parted;
+    bool are_parted = false;
     std::erase_if(found_.only_in_tuned, [&](const OutputTensor* tensor) {
       const auto tie = tie_of(tensor->name);
       if (!tie || !(values.contains(*tie) || wanted.contains(*tie))) return false;
       if (are_equal(values.try_emplace(*tie, *tensor).first->second, *tensor)) return true;
-      parted.push_back(tensor);
+      are_parted = true;
       return false;
     });
     std::erase_if(found_.only_in_base, [&](const OutputTensor* model) {
@@ -207,13 +207,13 @@ class Follower {
       add_match(std::move(copy), *model);
       return true;
     });
-    if (!parted.empty()) set_in_config("tie_word_embeddings", "false", true);
+    if (are_parted) set_in_config("tie_word_embeddings", "false", true);
   }
 
   void add_surplus() {
+    if (found_.only_in_tuned.empty()) return;
     std::set<ViewKey> views;
-    for (const OutputTensor& tensor :
-         found_.only_in_tuned.empty() ? std::span<OutputTensor>() : output_) {
+    for (const OutputTensor& tensor : output_) {
       if (auto key = view_key(tensor)) views.insert(std::move(*key));
     }
     for (const OutputTensor* tensor : found_.only_in_tuned) {
@@ -222,14 +222,12 @@ class Follower {
       const bool is_needed = loaded.place && schema_->tensors[loaded.place->tensor].is_required;
       if (const auto key = view_key(*tensor); key && views.contains(*key) && !is_needed) continue;
       output_.emplace_back(*tensor).name = loaded.stored;
+      std::string text = "is not in the base";
+      if (schema_ && !loaded.place)
+        text += fmt::format(", and a {} does not load it, so it may need another --config",
+                            schema_->class_name);
       report(Code::not_in_reference, output_.back(),
-             fmt::format(
-                 "is not in the base{}; --allow not-in-reference keeps it, and --exclude leaves it "
-                 "out",
-                 schema_ && !loaded.place
-                     ? fmt::format(", and a {} does not load it, so it may need another --config",
-                                   schema_->class_name)
-                     : ""));
+             text + "; --allow not-in-reference keeps it, and --exclude leaves it out");
     }
   }
 
@@ -247,14 +245,14 @@ class Follower {
 
 const ModelSet* base_set_for(const WeightSet& weights, const Checkpoint& source,
                              const Model& base) {
-  const auto is_main = [](const WeightSet& set) { return !set.stray && !set.accessory; };
   std::vector<const ModelSet*> mains;
   for (const ModelSet& set : base.sets) {
     if (weights.stray || set.weights->stray) continue;
     if (set.weights->label() == weights.label()) return &set;
-    if (is_main(*set.weights)) mains.push_back(&set);
+    if (is_main_set(*set.weights)) mains.push_back(&set);
   }
-  const bool is_alone = is_main(weights) && std::ranges::count_if(source.sets, is_main) == 1;
+  const bool is_alone =
+      is_main_set(weights) && std::ranges::count_if(source.sets, is_main_set) == 1;
   return is_alone && mains.size() == 1 ? mains.front() : nullptr;
 }
 

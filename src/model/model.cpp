@@ -126,13 +126,15 @@ std::vector<Finding> check_against_config(const Recognition& found, ModelSet& se
 
 /// `validate` fails on every contradiction. A conversion stops only if its output would be wrong:
 /// custom code may build the model in any way, and a selection is not meant to be whole.
-void pass_on_contradiction(Finding finding, const WeightSet& weights, bool is_selection,
-                           Findings& findings) {
+void pass_on_contradictions(std::vector<Finding> contradictions, const WeightSet& weights,
+                            bool is_selection, Findings& findings) {
   const Policy& policy = findings.policy();
-  finding.mild = !policy.validating() &&
-                 (finding.mild || is_selection || policy.purpose == Policy::Purpose::compare ||
-                  weights.config.model["auto_map"].is_set());
-  findings.add(std::move(finding));
+  const bool are_mild = is_selection || policy.purpose == Policy::Purpose::compare ||
+                        weights.config.model["auto_map"].is_set();
+  for (Finding& finding : contradictions) {
+    finding.mild = !policy.validating() && (finding.mild || are_mild);
+    findings.add(std::move(finding));
+  }
 }
 
 void pass_on(Finding finding, const WeightSet& weights, Findings& findings) {
@@ -170,7 +172,7 @@ void pass_on_difference(Finding finding, Findings& findings) {
   findings.add(std::move(finding), is_accepted ? Severity::warning : Severity::error);
 }
 
-/// The one that most of the set's values have.
+/// The float type that most of the set's values have.
 DType main_float_type(const ModelSet& set) {
   std::map<DType, u64> counts{{DType::BF16, 0}, {DType::F16, 0}, {DType::F32, 0}};
   for (const OutputTensor& tensor : set.tensors) {
@@ -337,6 +339,7 @@ void ModelLoader::check_head(const Checkpoint& checkpoint, const ModelSet& set,
 ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& role,
                                Findings& findings) {
   Checkpoint& checkpoint = model.checkpoint;
+  const Policy& policy = findings.policy();
   ModelSet set;
   set.weights = &weights;
   set.description = std::make_unique<const Description>(weights, findings);
@@ -349,7 +352,7 @@ ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& rol
   note_used_pairs(weights);
 
   for (const Family& family : families()) {
-    if (family.restore) family.restore(*set.description, found, findings.policy());
+    if (family.restore) family.restore(*set.description, found, policy);
   }
   set.prefers_f16 = found.prefers_f16;
   const bool had_config = weights.config.model.is_object();
@@ -357,7 +360,7 @@ ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& rol
   if (set.base) {
     take_base_config(weights, *set.base->weights, checkpoint.side_files);
     describe_again(set, found.tensors.size());
-  } else if (model.base && !refused && !weights.stray && !weights.accessory) {
+  } else if (model.base && !refused && is_main_set(weights)) {
     fail(Code::like_mismatch, {options_.source.like->string()},
          "none of its {} is plainly the base of these weights; give --like the folder of one",
          count_of(model.base->sets.size(), "model"));
@@ -365,7 +368,6 @@ ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& rol
 
   rename_all(found, role.renamer);
   std::vector<RenameRule> rules = role.renamer.rules();
-  const Policy& policy = findings.policy();
   if (role.may_unwrap && (set.base || !policy.validating()) &&
       !policy.allowed.contains(Code::wrapper_prefix))
     std::ranges::move(unwrap(found, weights, findings), std::back_inserter(rules));
@@ -375,29 +377,26 @@ ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& rol
                           (had_config || !set.description->expert_layout()->alternating);
   std::vector<Finding> unfused;
   if (set.had_split_experts)
-    unfused = settle_experts(found, *set.description, options_.formats, findings.policy());
+    unfused = settle_experts(found, *set.description, options_.formats, policy);
   if (set.base) follow_base(found, set, weights, checkpoint.side_files, findings);
   const ModelSet* namesake =
       role.namesake ? base_set_for(weights, checkpoint, *role.namesake) : nullptr;
   if (namesake && namesake->refused.empty() &&
-      has_type_of(weights.config, namesake->weights->config)) {
-    for (Finding& finding : follow_names(found.tensors, *namesake))
-      found.findings.push_back(std::move(finding));
-  }
+      has_type_of(weights.config, namesake->weights->config))
+    std::ranges::move(follow_names(found.tensors, *namesake), std::back_inserter(found.findings));
   set.embeddings = guess_embeddings(found.tensors, Dimensions(weights.config.model));
   if (unfused.empty() || !set.quantized) {
-    for (Finding& finding :
-         check_against_config(found, set, Renamer(rules), is_component(checkpoint, weights)))
-      pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);
+    pass_on_contradictions(
+        check_against_config(found, set, Renamer(rules), is_component(checkpoint, weights)),
+        weights, selection_.is_partial(), findings);
   }
 
   // Converting a quantized model rewrites its `dtype`.
   const bool keeps_settings = set.coverage && (policy.validating() || !set.quantized);
   if (is_whole_model(weights) && !is_of_diffusers(weights) &&
-      (keeps_settings || policy.purpose == Policy::Purpose::validate_release)) {
-    for (Finding& finding : find_bad_settings(weights.config))
-      pass_on_contradiction(std::move(finding), weights, selection_.is_partial(), findings);
-  }
+      (keeps_settings || policy.purpose == Policy::Purpose::validate_release))
+    pass_on_contradictions(find_bad_settings(weights.config), weights, selection_.is_partial(),
+                           findings);
 
   set.tensors = std::move(found.tensors);
   set.refused = std::move(found.refused);
@@ -435,6 +434,13 @@ void ModelLoader::note_used_pairs(const WeightSet& weights) {
 
 bool ModelLoader::selects(const WeightSet& weights, const std::string& name) {
   return selection_.selects(name, weights.qualified(name));
+}
+
+bool ModelLoader::add_tensor(ModelSet& set, OutputTensor tensor) {
+  const bool selected = selects(*set.weights, tensor.name);
+  (selected ? set.tensors : set.left_out).push_back(std::move(tensor));
+  if (!selected) ++set.unselected;
+  return selected;
 }
 
 void ModelLoader::finish(Findings& findings) const {

@@ -25,6 +25,9 @@ struct ModelOptions {
 /// Every KEY=VALUE that --assume takes.
 const Names& known_assumptions();
 
+/// Whether a set is a model of the checkpoint, and neither an accessory nor a stray file.
+inline bool is_main_set(const WeightSet& set) { return !set.stray && !set.accessory; }
+
 /// One weight set: recognised, renamed, unwrapped, fused, laid out like its base, checked and
 /// selected, in that order.
 struct ModelSet {
@@ -73,6 +76,9 @@ class ModelLoader {
   std::unique_ptr<Model> load_reference(const Path& source, Findings& findings);
 
   bool selects(const WeightSet& weights, const std::string& name);
+
+  /// Adds a tensor to the set, or to what it leaves out. Returns whether it is selected.
+  bool add_tensor(ModelSet& set, OutputTensor tensor);
 
   /// Call it after the last `load`: reports the globs, rules and pairs that never matched.
   void finish(Findings& findings) const;

@@ -7,30 +7,6 @@
 #include "base/text.h"
 
 namespace unquant {
-
-void Renamer::rename(std::string& name) {
-  for (size_t i = 0; i < rules_.size(); ++i) {
-    if (auto result = rules_[i].apply(name)) {
-      name = std::move(*result);
-      used_[i] = true;
-    }
-  }
-}
-
-std::string Renamer::renamed(std::string name) const {
-  for (const RenameRule& rule : rules_) name = rule.apply(name).value_or(name);
-  return name;
-}
-
-void Renamer::report_unused(Findings& findings) const {
-  for (size_t i = 0; i < rules_.size(); ++i) {
-    if (used_[i]) continue;
-    findings.add(Code::no_match, {},
-                 "--rename {} matches no whole name; 'unquant inspect --modules' lists them",
-                 quote(rules_[i].from));
-  }
-}
-
 namespace {
 
 /// Some saves of Qwen3.5 repeat this component.
@@ -54,6 +30,29 @@ size_t count_nested_towers(std::string_view name) {
 }
 
 }  // namespace
+
+void Renamer::rename(std::string& name) {
+  for (size_t i = 0; i < rules_.size(); ++i) {
+    if (auto result = rules_[i].apply(name)) {
+      name = std::move(*result);
+      used_[i] = true;
+    }
+  }
+}
+
+std::string Renamer::renamed(std::string name) const {
+  for (const RenameRule& rule : rules_) name = rule.apply(name).value_or(name);
+  return name;
+}
+
+void Renamer::report_unused(Findings& findings) const {
+  for (size_t i = 0; i < rules_.size(); ++i) {
+    if (used_[i]) continue;
+    findings.add(Code::no_match, {},
+                 "--rename {} matches no whole name; 'unquant inspect --modules' lists them",
+                 quote(rules_[i].from));
+  }
+}
 
 bool is_wrapper_name(std::string_view component) {
   return is_one_of(component, {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module",

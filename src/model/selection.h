@@ -46,9 +46,7 @@ class Renamer {
   std::vector<bool> used_;
 };
 
-// What torch.compile, DDP, FSDP and their like put into the names of a model that is saved through
-// them.
-
+/// What torch.compile, DDP, FSDP and their like put into the names of a model saved through them.
 struct Wrapping {
   std::vector<RenameRule> rules;  ///< Rules that remove the wrappers, if there are any.
   Location example;

@@ -311,14 +311,11 @@ class Matcher {
 }  // namespace
 
 const ModelSet& main_set_of(const Model& model) {
-  const auto is_main = [](const ModelSet& set) {
-    return !set.weights->accessory && !set.weights->stray;
-  };
+  const auto is_main = [](const ModelSet& set) { return is_main_set(*set.weights); };
   if (std::ranges::count_if(model.sets, is_main) != 1) {
     fail(Code::unsupported, {model.checkpoint.root.string()},
          "it holds several models or variants, and this output is for one; give that one's folder "
-         "or "
-         "index as the source");
+         "or index as the source");
   }
   return *std::ranges::find_if(model.sets, is_main);
 }

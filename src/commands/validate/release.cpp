@@ -55,20 +55,6 @@ void check_tied_values(const ModelSet& set, Findings& findings) {
                quote(head.name), quote(input.name));
 }
 
-}  // namespace
-
-void check_release_weights(const ModelSet& set, Findings& findings) {
-  check_tied_values(set, findings);
-  if (set.quantized || !set.refused.empty() || !set.had_split_experts) return;
-  findings.add(
-      Code::foreign_names, set.description->location(),
-      "the experts are stored under names that a {} model does not load, so it gets random "
-      "ones; 'unquant convert' writes the right names",
-      quote(set.description->model_type));
-}
-
-namespace {
-
 class FolderChecker {
  public:
   FolderChecker(const Model& model, Findings& findings)
@@ -96,7 +82,7 @@ class FolderChecker {
     check_modules(document("modules.json"));
 
     const auto main = std::ranges::find_if(model_.sets, [](const ModelSet& set) {
-      return set.weights->folder.empty() && !set.weights->stray && !set.weights->accessory;
+      return set.weights->folder.empty() && is_main_set(*set.weights);
     });
     if (main == model_.sets.end()) return;
     check_tokenizer(*main, model_.checkpoint, findings_);
@@ -258,6 +244,16 @@ class FolderChecker {
 };
 
 }  // namespace
+
+void check_release_weights(const ModelSet& set, Findings& findings) {
+  check_tied_values(set, findings);
+  if (set.quantized || !set.refused.empty() || !set.had_split_experts) return;
+  findings.add(
+      Code::foreign_names, set.description->location(),
+      "the experts are stored under names that a {} model does not load, so it gets random "
+      "ones; 'unquant convert' writes the right names",
+      quote(set.description->model_type));
+}
 
 void check_release_files(const Model& model, Findings& findings) {
   FolderChecker(model, findings).run();

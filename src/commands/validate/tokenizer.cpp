@@ -154,8 +154,7 @@ class TokenizerChecker {
   bool generates() const {
     const auto classes = dimensions_.top["architectures"].items();
     return !classes.empty() && !files_.has("modules.json") &&
-           ends_with_any(classes.front().string(),
-                         {"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"});
+           generates_text(classes.front().string());
   }
 
   void check_stop(std::string_view end, u64 id) {
