@@ -112,12 +112,12 @@ class TrainedFiles {
       const std::vector<std::string> names = store_.list(full(subfolder));
       // peft saves a model's other adapters in subfolders, and users put their merges there.
       if (std::ranges::count(names, adapter_config_name) > 0 || is_whole_model(subfolder)) continue;
-      const bool comes = modules.contains(subfolder) || subfolder == templates_folder;
-      if (comes) take_folder(subfolder);
-      if (comes && std::ranges::any_of(names, may_be_trained_weights))
-        replaced_.emplace_back(subfolder);
-      for (size_t i = 0; !comes && i < names.size(); ++i)
-        refuse_if_trained(Path(subfolder) / names[i]);
+      if (modules.contains(subfolder) || subfolder == templates_folder) {
+        take_folder(subfolder);
+        if (std::ranges::any_of(names, may_be_trained_weights)) replaced_.emplace_back(subfolder);
+      } else {
+        for (const std::string& name : names) refuse_if_trained(Path(subfolder) / name);
+      }
     }
   }
 
@@ -186,11 +186,6 @@ class TrainedFiles {
   std::vector<Path> replaced_;
 };
 
-struct LoraSuffix {
-  std::string_view text;
-  const StoredTensor* LoraModule::*place;
-};
-
 constexpr std::array<LoraSuffix, 7> lora_suffixes{{
     {".lora_A.weight", &LoraModule::a},
     {".lora_B.weight", &LoraModule::b},
@@ -214,14 +209,9 @@ void sort_tensor(const StoredTensor& tensor, Adapter& adapter) {
   std::erase_if(components, is_wrapper_name);
   const std::string unwrapped = fmt::format("{}", fmt::join(components, "."));
   adapter.used.push_back(&tensor);
-  for (const auto& [suffix, place] : lora_suffixes) {
-    const auto module = strip_suffix(unwrapped, suffix);
-    if (!module) continue;
-    if (const StoredTensor* other = std::exchange(adapter.modules[*module].*place, &tensor)) {
-      fail(Code::bad_adapter, tensor.location(), "{} and {} are two names for one tensor",
-           quote(other->name), quote(tensor.name));
-    }
-    return;
+  for (const LoraSuffix& suffix : lora_suffixes) {
+    if (const auto module = strip_suffix(unwrapped, suffix.text))
+      return suffix.fill(adapter.modules[*module], tensor);
   }
   if (const auto module = strip_suffix(unwrapped, ".token_adapter.trainable_tokens_delta")) {
     adapter.token_rows[*module] = &tensor;
@@ -326,6 +316,13 @@ std::optional<Adapter> read_adapter(const AdapterChoice& choice, Checkpoint& bas
 }
 
 }  // namespace
+
+void LoraSuffix::fill(LoraModule& module, const StoredTensor& tensor) const {
+  if (const StoredTensor* other = std::exchange(module.*place, &tensor)) {
+    fail(Code::bad_adapter, tensor.location(), "{} and {} are two names for one tensor",
+         quote(other->name), quote(tensor.name));
+  }
+}
 
 std::optional<Adapter> open_adapter(const AdapterChoice& choice, Checkpoint& base,
                                     Findings& findings) {

@@ -17,19 +17,27 @@
 #include <vector>
 
 #include "adapter/settings.h"
+#include "base/text.h"
 #include "checkpoint/checkpoint.h"
 
 namespace unquant {
 
-// An adapter's folder may hold other trained files, such as a tokenizer. Each of them either
-// reaches the output or stops the run.
-
+/// An adapter's folder may hold other trained files, such as a tokenizer. Each of them either
+/// reaches the output or stops the run.
 struct TrainedChanges {
   std::vector<Path> replaced_folders;    ///< Modules of the base that have been trained whole.
   std::optional<u64> grown_token_count;  ///< The new tokenizer's size, if it has grown.
 };
 
 inline constexpr std::string_view peft_prefix = "base_model.model.";
+
+/// Throws `Error` with a message that starts with the name of an adapter's tensor.
+template <class... Args>
+[[noreturn]] void refuse_tensor(const StoredTensor& tensor, fmt::format_string<Args...> reason,
+                                Args&&... args) {
+  fail(Code::bad_adapter, tensor.location(), "{} {}", quote(tensor.name),
+       fmt::format(reason, std::forward<Args>(args)...));
+}
 
 /// The adapter's tensors for one module of the base. Any of them may be null.
 struct LoraModule {
@@ -43,6 +51,15 @@ struct LoraModule {
   // Only in a file of image_lora.h, which states each module's rank and scale itself.
   const StoredTensor* alpha = nullptr;
   std::optional<AdapterSettings::Layer> layer;
+};
+
+/// The ending by which a tensor's name tells which of a module's tensors it is.
+struct LoraSuffix {
+  std::string_view text;
+  const StoredTensor* LoraModule::*place;
+
+  /// Puts `tensor` in its place. Throws `Error` if the module has one there already.
+  void fill(LoraModule& module, const StoredTensor& tensor) const;
 };
 
 struct SavedTensor {
@@ -71,8 +88,8 @@ struct Adapter {
   double strength = 1;
 };
 
-/// The adapter's files become inputs of `base`, and those that were
-/// trained take the place of the base's. Reports any faults, and then returns nothing.
+/// The adapter's files become inputs of `base`, and those that were trained take the place of the
+/// base's. Reports any faults, and then returns nothing.
 std::optional<Adapter> open_adapter(const AdapterChoice& choice, Checkpoint& base,
                                     Findings& findings);
 

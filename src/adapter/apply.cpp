@@ -2,13 +2,11 @@
 
 #include <algorithm>
 
-#include "adapter/placement.h"
-
-#include "base/hash.h"
-
 #include "adapter/head.h"
+#include "adapter/placement.h"
 #include "adapter/tokens.h"
 #include "architecture/names.h"
+#include "base/hash.h"
 #include "tensor/factors.h"
 
 namespace unquant {
@@ -36,15 +34,14 @@ OutputTensor with_token_rows(const OutputTensor& matrix, const StoredTensor& tra
                              std::span<const Json> tokens) {
   if (matrix.shape.size() != 2 || trained.shape != Shape{tokens.size(), matrix.shape[1]} ||
       trained.elements() == 0 || !is_dense_float(trained.dtype) || !holds_floats(matrix)) {
-    fail(Code::bad_adapter, trained.location(),
-         "{} is {} {}, but trainable_token_indices has {} for {}, which is {}", quote(trained.name),
-         dtype_name(trained.dtype), shape_text(trained.shape), count_of(tokens.size(), "token"),
-         quote(matrix.name), shape_text(matrix.shape));
+    refuse_tensor(trained, "is {} {}, but trainable_token_indices has {} for {}, which is {}",
+                  dtype_name(trained.dtype), shape_text(trained.shape),
+                  count_of(tokens.size(), "token"), quote(matrix.name), shape_text(matrix.shape));
   }
   if (matrix.segments.size() > 1 || !matrix.updates.empty()) {
-    fail(Code::bad_adapter, trained.location(),
-         "{} is for {}, which an earlier adapter has changed; merge them one after the other",
-         quote(trained.name), quote(matrix.name));
+    refuse_tensor(trained,
+                  "is for {}, which an earlier adapter has changed; merge them one after the other",
+                  quote(matrix.name));
   }
   std::map<u64, u64> rows;
   for (size_t i = 0; i < tokens.size(); ++i) {
@@ -64,10 +61,10 @@ OutputTensor with_token_rows(const OutputTensor& matrix, const StoredTensor& tra
   };
   for (const auto& [token, row] : rows) {
     if (token > std::max(done, matrix.shape[0])) {
-      fail(Code::bad_adapter, trained.location(),
-           "{} is for token {}, but {} has {}; the adapter must save the resized embedding, as "
-           "peft does with save_embedding_layers=True",
-           quote(trained.name), token, quote(matrix.name), count_of(matrix.shape[0], "row"));
+      refuse_tensor(trained,
+                    "is for token {}, but {} has {}; the adapter must save the resized embedding, "
+                    "as peft does with save_embedding_layers=True",
+                    token, quote(matrix.name), count_of(matrix.shape[0], "row"));
     }
     keep_until(token);
     pieces.push_back(slice_of(OutputTensor(trained), row * width, {1, width}));
@@ -157,9 +154,8 @@ class Application {
     const OutputTensor& tensor = *target.tensor;
     if (holds_floats(tensor) ? !is_dense_float(stored.dtype)
                              : stored.dtype != tensor.stored_dtype()) {
-      fail(Code::bad_adapter, stored.location(), "{} is {}, but {} needs {}", quote(stored.name),
-           dtype_name(stored.dtype), quote(target.name),
-           holds_floats(tensor) ? "a dense float" : dtype_name(tensor.stored_dtype()));
+      refuse_tensor(stored, "is {}, but {} needs {}", dtype_name(stored.dtype), quote(target.name),
+                    holds_floats(tensor) ? "a dense float" : dtype_name(tensor.stored_dtype()));
     }
     if (stored.shape == tensor.shape) return;
     TokenTensors& tokens = tokens_of(target);
@@ -169,11 +165,11 @@ class Application {
     if (only_rows_differ &&
         (stored.shape[0] > tensor.shape[0] || tokens.tokenizer_fits(stored.shape[0])))
       return tokens.resize(stored);
-    fail(Code::bad_adapter, stored.location(), "{} is {}, but {} is {}; {}", quote(stored.name),
-         shape_text(stored.shape), quote(target.name), shape_text(tensor.shape),
-         only_rows_differ
-             ? "a vocabulary can shrink only by rows that its tokenizer.json does not use"
-             : "was the adapter trained on this base?");
+    refuse_tensor(stored, "is {}, but {} is {}; {}", shape_text(stored.shape), quote(target.name),
+                  shape_text(tensor.shape),
+                  only_rows_differ
+                      ? "a vocabulary can shrink only by rows that its tokenizer.json does not use"
+                      : "was the adapter trained on this base?");
   }
 
   /// Whether training changed a copy of the tensor's module, which is then tied to nothing.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "adapter/adapter.h"
 #include "architecture/names.h"
 
 namespace unquant {
@@ -90,17 +91,15 @@ BaseTensor* BaseNames::find(const std::string& name, const StoredTensor& wanted_
   for (const BaseTensor* tensor : fitting)
     names.push_back(quote(tensor->set->weights->qualified(tensor->name)));
   std::ranges::sort(names);
-  fail(Code::bad_adapter, wanted_by.location(), "{} could be for any of {}; {}",
-       quote(wanted_by.name), first_few(names),
-       fitting[0]->set == fitting[1]->set
-           ? "was the adapter trained on a part of this model?"
-           : "give only the set of weights that it was trained on as SOURCE");
+  refuse_tensor(wanted_by, "could be for any of {}; {}", first_few(names),
+                fitting[0]->set == fitting[1]->set
+                    ? "was the adapter trained on a part of this model?"
+                    : "give only the set of weights that it was trained on as SOURCE");
 }
 
 BaseTensor& BaseNames::require(const std::string& name, const StoredTensor& wanted_by) {
   if (BaseTensor* found = find(name, wanted_by)) return *found;
-  fail(Code::bad_adapter, wanted_by.location(), "{} has no place, since {}", quote(wanted_by.name),
-       reason_for_absence(name));
+  refuse_tensor(wanted_by, "has no place, since {}", reason_for_absence(name));
 }
 
 std::string BaseNames::reason_for_absence(const std::string& name) const {

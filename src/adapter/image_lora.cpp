@@ -66,12 +66,7 @@ std::string layer_key(std::string_view part, std::string_view module) {
                      joined.substr(joined.starts_with(wrapper) ? wrapper.size() : 0));
 }
 
-struct ImageSuffix {
-  std::string_view text;
-  const StoredTensor* LoraModule::*place;
-};
-
-constexpr ImageSuffix image_suffixes[]{
+constexpr LoraSuffix image_suffixes[]{
     {".lora_down.weight", &LoraModule::a},
     {".lora_up.weight", &LoraModule::b},
     {".lora_A.weight", &LoraModule::a},
@@ -94,9 +89,10 @@ constexpr ImageSuffix image_suffixes[]{
   const bool is_lycoris = contains_any(tensor.name, {".hada_", ".lokr_", ".oft_", ".lora_mid",
                                                      ".on_input", ".w_norm"}) ||
                           ends_with_any(tensor.name, {".diff", ".diff_b", ".dora_scale"});
-  fail(Code::bad_adapter, tensor.location(), "{} {}", quote(tensor.name),
-       is_lycoris ? "is of LyCORIS or of its DoRA, and only plain LoRA can be merged"
-                  : "is no part of a LoRA; if peft saved it, put adapter_config.json beside it");
+  refuse_tensor(tensor, "{}",
+                is_lycoris
+                    ? "is of LyCORIS or of its DoRA, and only plain LoRA can be merged"
+                    : "is no part of a LoRA; if peft saved it, put adapter_config.json beside it");
 }
 
 double read_alpha(const StoredTensor& tensor) {
@@ -107,8 +103,7 @@ double read_alpha(const StoredTensor& tensor) {
     if (is_integer(tensor.dtype)) alpha = static_cast<float>(integer_at(tensor.dtype, bytes, 0));
     if (is_dense_float(tensor.dtype)) widen(tensor.dtype, bytes, {&alpha, 1});
   }
-  if (!std::isfinite(alpha))
-    fail(Code::bad_adapter, tensor.location(), "{} is not one finite number", quote(tensor.name));
+  if (!std::isfinite(alpha)) refuse_tensor(tensor, "is not one finite number");
   return alpha;
 }
 
@@ -164,7 +159,7 @@ Adapter read_image_lora(const Path& path, Shard weights) {
   StoredConfigs configs(adapter.weights);
   for (const StoredTensor& tensor : adapter.weights.header.tensors) {
     const auto* suffix = std::ranges::find_if(
-        image_suffixes, [&](const ImageSuffix& each) { return tensor.name.ends_with(each.text); });
+        image_suffixes, [&](const LoraSuffix& each) { return tensor.name.ends_with(each.text); });
     if (suffix == std::end(image_suffixes)) refuse_other_method(tensor);
     std::string_view name = tensor.name;
     name.remove_suffix(suffix->text.size());
@@ -173,21 +168,18 @@ Adapter read_image_lora(const Path& path, Shard weights) {
 
     LoraModule& module =
         adapter.modules[layer_key(prefix.part.empty() ? denoiser : prefix.part, name)];
-    if (const StoredTensor* other = std::exchange(module.*suffix->place, &tensor)) {
-      fail(Code::bad_adapter, tensor.location(), "{} and {} are two names for one tensor",
-           quote(other->name), quote(tensor.name));
-    }
+    suffix->fill(module, tensor);
     adapter.used.push_back(&tensor);
     if (const AdapterSettings* settings = configs.of(prefix.text))
       module.layer = settings->layer(name);
   }
 
-  std::vector<std::pair<const std::string, LoraModule>*> modules;
+  std::vector<LoraModule*> modules;
   modules.reserve(adapter.modules.size());
-  for (auto& entry : adapter.modules) modules.push_back(&entry);
+  for (auto& [name, module] : adapter.modules) modules.push_back(&module);
   const u64 readers = is_far(adapter.weights.file->medium()) ? far_readers : 1;
   for_each_in_parallel(modules.size(), readers, [&](u64 i) {
-    LoraModule& module = modules[i]->second;
+    LoraModule& module = *modules[i];
     const u64 rank = module.a && module.a->rank() > 0 ? std::max<u64>(module.a->shape[0], 1) : 1;
     if (module.alpha) module.layer = {rank, read_alpha(*module.alpha) / static_cast<double>(rank)};
     if (!module.layer) module.layer = {rank, 1};
@@ -226,22 +218,21 @@ BaseTensor& ImageLayers::require(const std::string& module, std::string_view lea
     const auto name_of = [](const BaseTensor* tensor) {
       return quote(tensor->set->weights->qualified(tensor->name));
     };
-    fail(Code::bad_adapter, wanted_by.location(),
-         "{} could be for {} or {}; give only the weights that it was trained on as SOURCE",
-         quote(wanted_by.name), name_of(first->second), name_of(std::next(first)->second));
+    refuse_tensor(wanted_by,
+                  "could be for {} or {}; give only the weights that it was trained on as SOURCE",
+                  name_of(first->second), name_of(std::next(first)->second));
   }
   const std::string part = module.substr(0, module.find('/') + 1);
   const auto nearest = tensors_.lower_bound(part);
   if (nearest == tensors_.end() || !nearest->first.starts_with(part)) {
-    fail(Code::bad_adapter, wanted_by.location(),
-         "{} is for a {}, and SOURCE has none; give the whole pipeline as SOURCE",
-         quote(wanted_by.name), part.substr(0, part.size() - 1));
+    refuse_tensor(wanted_by, "is for a {}, and SOURCE has none; give the whole pipeline as SOURCE",
+                  part.substr(0, part.size() - 1));
   }
-  fail(Code::bad_adapter, wanted_by.location(),
-       "{} has no place among the base's layers, such as {}; the file is for another layout of the "
-       "model, or for another model: the original checkpoint and diffusers' folder name their "
-       "layers differently, so give the one that it was trained on as SOURCE",
-       quote(wanted_by.name), quote(nearest->second->name));
+  refuse_tensor(wanted_by,
+                "has no place among the base's layers, such as {}; the file is for another layout "
+                "of the model, or for another model: the original checkpoint and diffusers' folder "
+                "name their layers differently, so give the one that it was trained on as SOURCE",
+                quote(nearest->second->name));
 }
 
 }  // namespace unquant

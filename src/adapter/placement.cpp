@@ -9,13 +9,6 @@
 namespace unquant {
 namespace {
 
-template <class... Args>
-[[noreturn]] void refuse_tensor(const StoredTensor& tensor, fmt::format_string<Args...> reason,
-                                Args&&... args) {
-  fail(Code::bad_adapter, tensor.location(), "{} {}", quote(tensor.name),
-       fmt::format(reason, std::forward<Args>(args)...));
-}
-
 struct FactorPair {
   const StoredTensor& a;
   const StoredTensor& b;
@@ -176,6 +169,12 @@ class Placer {
                                                         : settings_.fan_in_fan_out;
   }
 
+  void claim(const BaseTensor& target, const FactorPair& pair) {
+    if (const auto [other, is_new] = taken_.emplace(&target, &pair.a); !is_new)
+      refuse_tensor(pair.a, "and {} are both for {}", quote(other->second->name),
+                    quote(target.name));
+  }
+
   void place_layer(const std::string& name, const LoraModule& module, const FactorPair& pair) {
     const std::string weight = name + ".weight";
     BaseTensor* found = base_.find(weight, pair.a);
@@ -197,9 +196,7 @@ class Placer {
 
   void place_pair(const std::string& name, const LoraModule& module, const FactorPair& pair,
                   BaseTensor& target, AdapterSettings::Layer layer) {
-    if (const auto [first, is_new] = taken_.emplace(&target, &pair.a); !is_new)
-      refuse_tensor(pair.a, "and {} are both for {}", quote(first->second->name),
-                    quote(target.name));
+    claim(target, pair);
     const auto [rank, scale] = layer;
     check_rank(pair, rank, 1);
 
@@ -388,9 +385,7 @@ class Placer {
     const bool is_fused = stack.parts.empty();
     if (is_fused) stack.parts = {&base_.require(parameter, pair.a)};
     const BaseTensor& first = *stack.parts.front();
-    if (const auto [other, is_new] = taken_.emplace(&first, &pair.a); !is_new)
-      refuse_tensor(pair.a, "and {} are both for {}", quote(other->second->name),
-                    quote(first.name));
+    claim(first, pair);
     if (std::ranges::none_of(stack.parts, &BaseTensor::tensor)) return;
 
     for (const BaseTensor* part : stack.parts) {

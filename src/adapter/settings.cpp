@@ -5,7 +5,6 @@
 
 #include "base/finding.h"
 #include "base/text.h"
-
 #include "formats/config_keys.h"
 
 namespace unquant {
@@ -142,6 +141,15 @@ bool is_plain_name(std::string_view pattern) {
 
 }  // namespace
 
+bool has_ending_in(std::string_view name, const NameEndings& endings) {
+  while (!endings.contains(name)) {
+    const size_t dot = name.find('.');
+    if (dot == std::string_view::npos) return false;
+    name.remove_prefix(dot + 1);
+  }
+  return true;
+}
+
 LayerSetting::LayerSetting(const Json& config, const Kind& kind, std::string file)
     : file_(std::move(file)), patterns_key_(kind.patterns_key) {
   const auto checked = [&](std::string_view key, const Json& value) {
@@ -218,15 +226,6 @@ AdapterSettings::AdapterSettings(const Json& config, const std::string& file)
 AdapterSettings::Layer AdapterSettings::layer(std::string_view name) const {
   const double rank = rank_.of(name);
   return {static_cast<u64>(rank), alpha_.of(name) / (use_rslora_ ? std::sqrt(rank) : rank)};
-}
-
-bool AdapterSettings::targets(std::string_view parameter) const {
-  while (!target_parameters_.contains(parameter)) {
-    const size_t dot = parameter.find('.');
-    if (dot == std::string_view::npos) return false;
-    parameter.remove_prefix(dot + 1);
-  }
-  return true;
 }
 
 bool AdapterSettings::trains_copy_of(std::string_view module) const {

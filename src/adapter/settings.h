@@ -11,6 +11,11 @@
 
 namespace unquant {
 
+using NameEndings = std::set<std::string, std::less<>>;
+
+/// Whether `name`, or the rest of it after some dot, is one of `endings`. peft lists targets so.
+bool has_ending_in(std::string_view name, const NameEndings& endings);
+
 /// A numeric setting, such as the rank, that name patterns may override for some layers.
 class LayerSetting {
  public:
@@ -57,7 +62,9 @@ class AdapterSettings {
   Layer layer(std::string_view name) const;
 
   /// Whether `target_parameters` names this parameter.
-  bool targets(std::string_view parameter) const;
+  bool targets(std::string_view parameter) const {
+    return has_ending_in(parameter, target_parameters_);
+  }
 
   /// Whether each expert's columns of B lie together, as some versions of Unsloth trained them, and
   /// not as peft has them. Nothing if Unsloth saved the adapter and did not say.
@@ -80,7 +87,7 @@ class AdapterSettings {
   bool use_rslora_;
   LayerSetting rank_;
   LayerSetting alpha_;
-  std::set<std::string, std::less<>> target_parameters_;
+  NameEndings target_parameters_;
   std::map<std::string, bool, std::less<>> grouped_;  // By a parameter's last component.
   bool saved_by_unsloth_;
   Json saved_modules_;

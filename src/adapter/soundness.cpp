@@ -31,7 +31,7 @@ class Targets {
  public:
   explicit Targets(const Json& config) {
     const Json& targets = config["target_modules"];
-    for (const Json& target : targets.items()) endings_.insert(target.string());
+    for (const Json& target : targets.items()) endings_.emplace(target.string());
     if (!targets.string().empty()) expression_.emplace(fmt::format("(?:{})$", targets.string()));
     // peft then chooses by the model, or also adapts what is tied to a target.
     takes_any_ = !targets.is_set() || targets.string() == "all-linear" ||
@@ -41,15 +41,11 @@ class Targets {
   bool take(std::string_view module) const {
     if (takes_any_) return true;
     if (expression_) return expression_->matches_start(module).value_or(true);
-    for (size_t dot = 0; dot != std::string_view::npos; module.remove_prefix(dot + 1)) {
-      if (endings_.contains(module)) return true;
-      dot = module.find('.');
-    }
-    return false;
+    return has_ending_in(module, endings_);
   }
 
  private:
-  std::set<std::string_view> endings_;
+  NameEndings endings_;
   std::optional<Regex> expression_;
   bool takes_any_;
 };

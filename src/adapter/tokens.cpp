@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "adapter/adapter.h"
 #include "architecture/names.h"
 #include "checkpoint/tokens.h"
 
@@ -152,10 +153,11 @@ bool TokenTensors::can_be_untied() const {
 
 void TokenTensors::untie(const StoredTensor& cause) {
   if (!can_be_untied()) {
-    fail(Code::bad_adapter, cause.location(),
-         "{} parts the embedding from the tensors that are tied to it, and a {} is not known to "
-         "load them apart; serve the adapter beside its base, or train it with ensure_weight_tying",
-         quote(cause.name), quote(class_of(set)));
+    refuse_tensor(
+        cause,
+        "parts the embedding from the tensors that are tied to it, and a {} is not known to load "
+        "them apart; serve the adapter beside its base, or train it with ensure_weight_tying",
+        quote(class_of(set)));
   }
   was_untied_ = true;
 }
@@ -167,11 +169,10 @@ void TokenTensors::check_lengths() {
   const BaseTensor* longest = *std::ranges::max_element(members_, {}, length);
   const BaseTensor* shortest = *std::ranges::min_element(members_, {}, length);
   if (length(longest) != length(shortest)) {
-    fail(Code::bad_adapter, cause->location(),
-         "{} resizes the vocabulary, so that {} would have {} rows but {} would have {}; the "
-         "adapter must save both, as peft does with save_embedding_layers=True",
-         quote(cause->name), quote(longest->name), length(longest), quote(shortest->name),
-         length(shortest));
+    refuse_tensor(*cause,
+                  "resizes the vocabulary, so that {} would have {} rows but {} would have {}; the "
+                  "adapter must save both, as peft does with save_embedding_layers=True",
+                  quote(longest->name), length(longest), quote(shortest->name), length(shortest));
   }
   new_size_ = length(longest);
 }
