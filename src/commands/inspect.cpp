@@ -81,6 +81,13 @@ std::vector<Entry> fold_last_number(std::vector<Entry> entries, std::string_view
   return folded;
 }
 
+void count(Totals& totals, const auto& tensor, u64 parameters, u64 dense_bytes) {
+  ++totals.tensors;
+  totals.parameters += parameters;
+  totals.stored_bytes += tensor.stored_bytes();
+  totals.dense_bytes += dense_bytes;
+}
+
 }  // namespace
 
 std::vector<Fold> fold_names(std::span<const Foldable> items) {
@@ -102,17 +109,6 @@ std::vector<Fold> fold_names(std::span<const Foldable> items) {
   }
   return folds;
 }
-
-namespace {
-
-void count(Totals& totals, const auto& tensor, u64 parameters, u64 dense_bytes) {
-  ++totals.tensors;
-  totals.parameters += parameters;
-  totals.stored_bytes += tensor.stored_bytes();
-  totals.dense_bytes += dense_bytes;
-}
-
-}  // namespace
 
 InspectReport inspect(const InspectOptions& options, Findings& findings) {
   ModelLoader loader(options.model);

@@ -78,8 +78,8 @@ class FolderChecker {
       check_mark(weights.index_path);
       check_code(weights.config.model["auto_map"], weights.folder / "config.json");
     }
-    check_pipeline(document("model_index.json"));
-    check_modules(document("modules.json"));
+    check_pipeline(documents_["model_index.json"]);
+    check_modules(documents_["modules.json"]);
 
     const auto main = std::ranges::find_if(model_.sets, [](const ModelSet& set) {
       return set.weights->folder.empty() && is_main_set(*set.weights);
@@ -91,9 +91,6 @@ class FolderChecker {
 
  private:
   Path full(const Path& name) const { return tidy(model_.checkpoint.root / name); }
-
-  /// A file of the root. Null if it is absent or does not parse.
-  const Json& document(const std::string& name) { return documents_[name]; }
 
   /// A pipeline's root may hold single-file copies of the whole pipeline, which need no config.
   bool is_diffusion_pipeline() const {
@@ -239,8 +236,8 @@ class FolderChecker {
   const Model& model_;
   const Store& store_;
   Findings& findings_;
-  std::map<std::string, Json> documents_;
-  std::set<Path> reported_;  // Variants of one model share their config and code.
+  std::map<std::string, Json> documents_;  // Of the root. One that is absent or broken is null.
+  std::set<Path> reported_;                // Variants of one model share their config and code.
 };
 
 }  // namespace

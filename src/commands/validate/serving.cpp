@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "architecture/names.h"
+#include "base/patterns.h"
 #include "model/activation_scales.h"
 
 namespace unquant {
@@ -28,55 +29,77 @@ std::string fused_name(std::string_view module) {
   return is_one_of(last, {"gate_proj", "up_proj"}) ? parent + "gate_up_proj" : std::string(module);
 }
 
-}  // namespace
+/// Regular expressions, and substrings or globs, with an index over all of them.
+class ModulePatterns {
+ public:
+  void add(std::string_view text, bool is_expression) {
+    using enum PatternIndex::Syntax;
+    if (text.empty() && !is_expression) return;
+    const std::optional<Regex>& expression =
+        expressions_.emplace_back(is_expression ? std::optional(Regex(text)) : std::nullopt);
+    // An expression that cannot be read here may well match in Python, so it is tried on every
+    // name.
+    const bool unreadable = expression && !expression->matches_start("");
+    patterns_.push_back({unreadable ? "" : text, is_expression ? regex : glob});
+  }
 
-Exemptions::Exemptions(const Description& about) {
-  for (const auto& [settings, file] : about.settings()) {
-    for (const char* key :
-         {"ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"}) {
-      const Json& list = (*settings)[key];
-      for (const Json& entry : list.is_array() ? list.items() : std::span(&list, 1)) {
-        std::string_view text = entry.string();
-        const bool is_expression = text.starts_with("re:");
-        if (is_expression) text.remove_prefix(text.starts_with("re:^") ? 4 : 3);
-        as_written_.add(text, is_expression);
-        // In the expression "model.*head", the dot is not the wrapper's.
-        const std::string_view rest = unwrapped(text);
-        const bool cuts_a_repeat = is_expression && rest.find_first_of("*+?{") == 0;
-        unwrapped_.add(cuts_a_repeat ? text : rest, is_expression);
+  /// Call it after the last `add`.
+  void finish() { index_ = PatternIndex(patterns_); }
+
+  bool match(const std::string& module, bool strictly = false) const {
+    return std::ranges::any_of(index_.candidates(module), [&](size_t i) {
+      if (expressions_[i]) return expressions_[i]->matches_start(module).value_or(!strictly);
+      const std::string text(patterns_[i].text);
+      return (!strictly && contains(module, text)) || matches_glob(module, text);
+    });
+  }
+
+ private:
+  std::vector<PatternIndex::Pattern> patterns_;
+  std::vector<std::optional<Regex>> expressions_;  // Parallel to `patterns_`.
+  PatternIndex index_;
+};
+
+/// The modules that a config tells loaders to leave unquantized. Loaders match its entries in
+/// different ways, and a module counts as exempt if any of those ways would.
+class Exemptions {
+ public:
+  explicit Exemptions(const Description& about) {
+    for (const auto& [settings, file] : about.settings()) {
+      for (const char* key :
+           {"ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"}) {
+        const Json& list = (*settings)[key];
+        for (const Json& entry : list.is_array() ? list.items() : std::span(&list, 1)) {
+          std::string_view text = entry.string();
+          const bool is_expression = text.starts_with("re:");
+          if (is_expression) text.remove_prefix(text.starts_with("re:^") ? 4 : 3);
+          as_written_.add(text, is_expression);
+          // In the expression "model.*head", the dot is not the wrapper's.
+          const std::string_view rest = unwrapped(text);
+          const bool cuts_a_repeat = is_expression && rest.find_first_of("*+?{") == 0;
+          unwrapped_.add(cuts_a_repeat ? text : rest, is_expression);
+        }
       }
     }
+    as_written_.finish();
+    unwrapped_.finish();
   }
-  as_written_.finish();
-  unwrapped_.finish();
-}
 
-bool Exemptions::covers(std::string_view module) const {
-  const auto is_listed = [&](const std::string& name) {
-    return as_written_.match(name) || unwrapped_.match(std::string(unwrapped(name)));
-  };
-  return is_listed(std::string(module)) || is_listed(fused_name(module));
-}
+  bool covers(std::string_view module) const {
+    const auto is_listed = [&](const std::string& name) {
+      return as_written_.match(name) || unwrapped_.match(std::string(unwrapped(name)));
+    };
+    return is_listed(std::string(module)) || is_listed(fused_name(module));
+  }
 
-void Exemptions::Patterns::add(std::string_view text, bool is_expression) {
-  using enum PatternIndex::Syntax;
-  if (text.empty() && !is_expression) return;
-  const std::optional<Regex>& expression =
-      expressions_.emplace_back(is_expression ? std::optional(Regex(text)) : std::nullopt);
-  // An expression that cannot be read here may well match in Python, so it is tried on every name.
-  const bool unreadable = expression && !expression->matches_start("");
-  patterns_.push_back({unreadable ? "" : text, is_expression ? regex : glob});
-}
+  /// Whether every loader takes the module to be exempt: its whole name, or an expression, is
+  /// listed.
+  bool surely_covers(const std::string& module) const { return as_written_.match(module, true); }
 
-bool Exemptions::Patterns::match(const std::string& module, bool strictly) const {
-  return std::ranges::any_of(index_.candidates(module), [&](size_t i) {
-    if (expressions_[i]) return expressions_[i]->matches_start(module).value_or(!strictly);
-    const std::string text(patterns_[i].text);
-    return (!strictly && contains(module, text)) || matches_glob(module, text);
-  });
-}
-
-namespace {
+ private:
+  ModulePatterns as_written_;
+  ModulePatterns unwrapped_;
+};
 
 /// P for P.weight, and X for fused experts X.
 std::string_view layer_of(std::string_view weight) {
@@ -131,8 +154,7 @@ void check_activation_scales_exist(const ModelSet& set, Findings& findings) {
   if (rule == ActivationScales::all_or_none && scaled.empty()) return;
 
   for_each_layer(set, [&](const StoredLayer& layer) {
-    if (!layer.quantized || scaled.contains(layer.name)) return;
-    if (is_embedding(layer.name)) return;
+    if (!layer.quantized || scaled.contains(layer.name) || is_embedding(layer.name)) return;
     findings.add(Code::missing_activation_scale, layer.location(),
                  "{} has no activation scale, though the config says that those are static, so "
                  "servers fail or use an unset one; calibrate again with data that reaches it",
@@ -227,10 +249,10 @@ void check_quantized_layers_are_not_listed(const ModelSet& set, const Exemptions
   u64 count = 0;
   std::string name;
   for_each_layer(set, [&](const StoredLayer& layer) {
+    if (!layer.quantized) return;
     // Only one expert of a block is tried, since those are nearly all of a large model's layers.
-    const auto expert = layer.quantized ? layer.name.find(".experts.") : std::string_view::npos;
-    if (!layer.quantized ||
-        (expert != std::string_view::npos && !layer.name.substr(expert).starts_with(".experts.0.")))
+    const size_t experts = layer.name.find(".experts.");
+    if (experts != std::string_view::npos && !layer.name.substr(experts).starts_with(".experts.0."))
       return;
     name = layer.name;
     if (exemptions.surely_covers(name) && count++ == 0) first = layer;

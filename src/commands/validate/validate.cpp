@@ -29,8 +29,7 @@ bool is_adapter(const Model& model) {
   });
 }
 
-}  // namespace
-
+/// Opens the reference of --against, and reports only the faults that would stop it converting.
 std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Findings& findings) {
   Findings own({.purpose = Policy::Purpose::compare, .allowed = findings.policy().allowed});
   auto reference = loader.load_reference(path, own);
@@ -40,6 +39,7 @@ std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Fin
   return reference;
 }
 
+/// Reports the dense names and shapes in which `model` differs from `reference`.
 void check_against(const Model& model, const Model& reference, Findings& findings) {
   for (const auto& [name, ours, theirs, own_set, lacking] : pair_tensors(model, reference)) {
     if (ours && theirs) {
@@ -58,8 +58,6 @@ void check_against(const Model& model, const Model& reference, Findings& finding
     }
   }
 }
-
-namespace {
 
 void check_model(const Model& model, const Path& source, const ValidateOptions& options,
                  Findings& findings) {

@@ -3,18 +3,10 @@
 
 #include <optional>
 
-#include "base/patterns.h"
 #include "engine/engine.h"
-#include "formats/description.h"
 #include "model/model.h"
 
 namespace unquant {
-
-/// Opens the reference of --against, and reports only the faults that would stop it converting.
-std::unique_ptr<Model> open_reference(const Path& path, ModelLoader& loader, Findings& findings);
-
-/// Reports the dense names and shapes in which `model` differs from `reference`.
-void check_against(const Model& model, const Model& reference, Findings& findings);
 
 struct ValidateOptions {
   std::vector<Path> sources;
@@ -54,38 +46,6 @@ EngineReport scan_data(const Model& model, const ValidateOptions& options, Findi
 
 // The serving checks find what would go wrong when a quantized checkpoint is loaded as it is. None
 // of that affects the dense weights, so only `validate` runs them.
-
-/// The modules that a config tells loaders to leave unquantized. Loaders match its entries in
-/// different ways, and a module counts as exempt if any of those ways would.
-class Exemptions {
- public:
-  explicit Exemptions(const Description& about);
-
-  bool covers(std::string_view module) const;
-
-  /// Whether every loader takes the module to be exempt: its whole name, or an expression, is
-  /// listed.
-  bool surely_covers(const std::string& module) const { return as_written_.match(module, true); }
-
- private:
-  class Patterns {
-   public:
-    void add(std::string_view text, bool is_expression);
-
-    /// Call it after the last `add`.
-    void finish() { index_ = PatternIndex(patterns_); }
-
-    bool match(const std::string& module, bool strictly = false) const;
-
-   private:
-    std::vector<PatternIndex::Pattern> patterns_;    // Expressions, and substrings or globs.
-    std::vector<std::optional<Regex>> expressions_;  // Parallel to `patterns_`.
-    PatternIndex index_;
-  };
-
-  Patterns as_written_;
-  Patterns unwrapped_;
-};
 
 /// Checks the config and the index against the tensors, without reading tensor data.
 void check_serving(const ModelSet& set, Findings& findings);
