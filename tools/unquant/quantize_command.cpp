@@ -44,13 +44,13 @@ class QuantizeRun final : public WritingRun {
   const ConvertReport& delivery() const override { return report_; }
 
   void write_tensors(JsonWriter& json) const override {
-    json.key("encoded").objects(report_.encoded, [&](const auto& entry) {
+    json.key("encoded").objects(report_.contents.encoded, [&](const auto& entry) {
       json.field("format", entry.first);
       json.field("tensors", entry.second.tensors);
       json.field("bytes", entry.second.bytes);
     });
-    json.field("dense", report_.dense.tensors);
-    json.field("copied", report_.copied.tensors);
+    json.field("dense", report_.contents.dense.tensors);
+    json.field("copied", report_.contents.copied.tensors);
     if (!report_.merge.adapters.empty()) write_merge(json);
     json.field("weights_total", report_.weights_total);
     if (settings_.scheme) {
@@ -72,10 +72,11 @@ class QuantizeRun final : public WritingRun {
 
   std::string tensors_text() const override {
     Table table("lrrl");
-    for (const auto& [format, tally] : report_.encoded) add_row(table, "encoded", tally, format);
-    add_row(table, "dense", report_.dense,
+    for (const auto& [format, tally] : report_.contents.encoded)
+      add_row(table, "encoded", tally, format);
+    add_row(table, "dense", report_.contents.dense,
             settings_.scheme ? "as convert writes them" : "as in the reference");
-    add_row(table, "copied", report_.copied, "from the reference");
+    add_row(table, "copied", report_.contents.copied, "from the reference");
     return finish_table(std::move(table)) + merge_text() + reasons_text() + reference_text() +
            weights_text();
   }

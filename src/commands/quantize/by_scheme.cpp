@@ -37,8 +37,7 @@ class SchemeEdit final : public PlanEdit {
         view.verbatim = false;
       views.push_back(view);
       bundles.push_back(view.bytes());
-      ++contents_.summary.dense.tensors;
-      contents_.summary.dense.bytes += view.bytes();
+      count_tensor(contents_.summary.dense, view.bytes());
     }
     for (auto& [family, members] : contents_.siblings) {
       for (Encoding* member : members) member->siblings = members;
@@ -106,9 +105,7 @@ class SchemeEdit final : public PlanEdit {
       bytes += part->bytes;
     }
     bundles[first] = bytes;
-    TensorCount& tally = contents_.summary.encoded[segment.recipe.format];
-    ++tally.tensors;
-    tally.bytes += bytes;
+    count_tensor(contents_.summary.encoded[segment.recipe.format], bytes);
   }
 
   const ModelSet& set_;

@@ -140,8 +140,11 @@ class Chooser {
     }
     for (Candidate& each : candidates_) {
       if (each.reason.empty() && dense_units.contains(each.unit)) each.reason = fused_with_dense;
-      if (each.reason.empty()) accept(each);
-      if (!each.reason.empty()) choice_.dense.push_back({each.tensor->name, each.reason});
+      if (each.reason.empty()) {
+        accept(each);
+      } else {
+        choice_.dense.push_back({each.tensor->name, each.reason});
+      }
     }
     if (choice_.chosen.empty()) refuse_nothing_chosen();
     choice_.settings.has_stacks = choice_.chosen.front().stacked.has_value();

@@ -16,7 +16,7 @@ struct ChosenWeight {
   std::string module;
   u64 rows;
   u64 columns;
-  /// Weights that servers fuse, and so need one global scale for, have the same.
+  /// The same for all weights that a server fuses, since those need one global scale.
   std::string family{};
 
   // Where its values lie in `dense`, if that is a stack of experts.

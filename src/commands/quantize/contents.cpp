@@ -54,14 +54,12 @@ class Matcher {
   }
 
  private:
-  /// A mismatch that --allow can accept.
   template <class... Args>
   void note(Code code, const OutputTensor& tensor, fmt::format_string<Args...> message,
             Args&&... args) {
     // In a source that has errors, a tensor may only seem to be missing.
-    if (!sources_are_sound_) return;
-    findings_.add(make_finding(code, tensor.location(), message, std::forward<Args>(args)...),
-                  findings_.policy().allowed.contains(code) ? Severity::warning : Severity::error);
+    if (sources_are_sound_)
+      note_mismatch(findings_, code, tensor, message, std::forward<Args>(args)...);
   }
 
   void add_pair(const OutputTensor& model) {
@@ -121,7 +119,7 @@ class Matcher {
     }
   }
 
-  /// DENSE's tensor, with no regard to REF's values.
+  /// Writes DENSE's tensor in place of REF's, without looking at REF's values.
   void add_replacement(const OutputTensor& model, const OutputTensor& dense) {
     // An adapter that brings new tokens has said that they are meant.
     if (dense.shape != model.shape && !dense.replaced) {
@@ -184,8 +182,7 @@ class Matcher {
       }
     }
     if (first < set_.bundles.size()) set_.bundles[first] = parts.bytes;
-    ++tally.tensors;
-    tally.bytes += parts.bytes;
+    count_tensor(tally, parts.bytes);
     return first;
   }
 
@@ -197,8 +194,7 @@ class Matcher {
     names_.insert(view.tensor->name);
     set_.views.push_back(view);
     set_.bundles.push_back(view.bytes());
-    ++tally.tensors;
-    tally.bytes += view.bytes();
+    count_tensor(tally, view.bytes());
   }
 
   /// Refuses what shows only once all tensors have been seen.
@@ -249,7 +245,7 @@ class Matcher {
     return extras;
   }
 
-  /// What converting REF drops comes back from it.
+  /// Copies from REF the tensors that a conversion of it would drop, such as scales of activations.
   void add_extras() {
     std::vector<const StoredTensor*> calibrated;
     for (const StoredTensor* tensor : selected_extras()) {

@@ -39,9 +39,22 @@ struct Contents {
   ContentsSummary summary;
 
   std::vector<const OutputTensor*> copied_weights;  ///< Those of REF that DENSE lacks.
-  const StoredTensor* calibrated =
-      nullptr;  ///< One of the scales of activations that are copied, if any is.
+  /// One of the scales of activations that are copied, if any is.
+  const StoredTensor* calibrated = nullptr;
 };
+
+inline void count_tensor(TensorCount& tally, u64 bytes) {
+  ++tally.tensors;
+  tally.bytes += bytes;
+}
+
+/// Reports a mismatch between DENSE and REF, which is only a warning if --allow names it.
+template <class... Args>
+void note_mismatch(Findings& findings, Code code, const OutputTensor& tensor,
+                   fmt::format_string<Args...> message, Args&&... args) {
+  findings.add(make_finding(code, tensor.location(), message, std::forward<Args>(args)...),
+               findings.policy().allowed.contains(code) ? Severity::warning : Severity::error);
+}
 
 /// The set that is no accessory. Throws `Error` unless there is just one.
 const ModelSet& main_set_of(const Model& model);
@@ -53,7 +66,7 @@ DType reading_type(const OutputTensor& tensor, DType stored);
 /// Whether encoding the weight writes this one of its stored tensors.
 bool gets_new_bytes(const Encoding& weight, const StoredTensor& part);
 
-/// With no views yet.
+/// Pairs the sets of the two models, and gives them no views yet.
 std::vector<SetContents> pair_sets(const Model& dense, const Model& reference);
 
 /// Pairs the tensors by dense name. What is refused is reported, and left out. `untied` says that

@@ -116,11 +116,12 @@ class GgufMatcher {
     return !findings_.failed();
   }
 
-  template <class... Args>
-  void note(Code code, const OutputTensor& tensor, fmt::format_string<Args...> message,
-            Args&&... args) {
-    findings_.add(make_finding(code, tensor.location(), message, std::forward<Args>(args)...),
-                  findings_.policy().allowed.contains(code) ? Severity::warning : Severity::error);
+  /// Reports a mismatch that --allow cannot accept.
+  void refuse(const OutputTensor& dense, std::string message) {
+    findings_.add({.code = Code::like_mismatch,
+                   .location = dense.location(),
+                   .message = std::move(message),
+                   .firm = true});
   }
 
   bool fits(const OutputTensor& model, const OutputTensor& dense) const {
@@ -139,18 +140,16 @@ class GgufMatcher {
     if (!dense && layout_ && model.name == head_name && ties_head(weights_.config.model))
       dense = find(embedding_name);
     if (!dense) {
-      note(Code::not_in_dense, model,
-           "{} is in the reference but not in DENSE; --allow not-in-dense copies the reference's",
-           quote(model.name));
+      note_mismatch(
+          findings_, Code::not_in_dense, model,
+          "{} is in the reference but not in DENSE; --allow not-in-dense copies the reference's",
+          quote(model.name));
     } else if (!fits(model, *dense)) {
-      Finding finding = make_finding(Code::like_mismatch, dense->location(),
-                                     "{} is {} {}, but {} {} in the reference; give --like a GGUF "
-                                     "of a model with the same sizes and vocabulary",
-                                     quote(dense->name), dtype_name(dense->stored_dtype()),
-                                     shape_text(dense->shape), model.first_codes().type_name(),
-                                     shape_text(model.shape));
-      finding.firm = true;
-      findings_.add(std::move(finding));
+      refuse(*dense, fmt::format("{} is {} {}, but {} {} in the reference; give --like a GGUF "
+                                 "of a model with the same sizes and vocabulary",
+                                 quote(dense->name), dtype_name(dense->stored_dtype()),
+                                 shape_text(dense->shape), model.first_codes().type_name(),
+                                 shape_text(model.shape)));
     } else {
       used_.insert(dense);
       contents_.summary.input_bytes += dense->stored_bytes();
@@ -175,9 +174,8 @@ class GgufMatcher {
                     quote(stored.name));
       return;
     }
-    if (!holds_floats(*pairs.front().model)) {
+    if (!holds_floats(*pairs.front().model))
       return add_view(view_of(*pairs.front().dense, stored.dtype), stored, contents_.summary.dense);
-    }
 
     const Encoding::Edit edit = edit_of(pairs.front().model->main_recipe());
     const BlockType* type = stored.blocks;
@@ -252,8 +250,7 @@ class GgufMatcher {
 
   void add_view(const View& view, const StoredTensor& entry, TensorCount& tally) {
     views_.push_back({&entry, view});
-    ++tally.tensors;
-    tally.bytes += entry.bytes;
+    count_tensor(tally, entry.bytes);
   }
 
   /// The converter computes these in F32, so its last bits differ from ours.
@@ -287,12 +284,10 @@ class GgufMatcher {
       type = find_block_type(
           static_cast<u32>(type->values == 256 ? BlockKind::Q6_K : BlockKind::Q8_0));
     if (layout_->is_always_tied || head->shape != embedding->shape || !holds_floats(*head)) {
-      Finding finding = make_finding(Code::like_mismatch, head->location(),
-                                     "{} differs from the embedding, and llama.cpp cannot load it "
-                                     "as the head of this {} model",
-                                     quote(head->name), quote(weights_.keys.architecture));
-      finding.firm = true;
-      return findings_.add(std::move(finding));
+      return refuse(*head,
+                    fmt::format("{} differs from the embedding, and llama.cpp cannot load it "
+                                "as the head of this {} model",
+                                quote(head->name), quote(weights_.keys.architecture)));
     }
     const OutputTensor& raw = *raw_.at(like);
     contents_.summary.input_bytes += head->stored_bytes();
@@ -319,10 +314,11 @@ class GgufMatcher {
       if (used_.contains(&tensor)) continue;
       contents_.left_out.push_back(tensor.name);
       if (is_dispensable(tensor.name)) continue;
-      note(Code::not_in_reference, tensor,
-           "{} is in DENSE but has no place in the reference; --allow not-in-reference leaves it "
-           "out",
-           quote(tensor.name));
+      note_mismatch(
+          findings_, Code::not_in_reference, tensor,
+          "{} is in DENSE but has no place in the reference; --allow not-in-reference leaves it "
+          "out",
+          quote(tensor.name));
     }
   }
 

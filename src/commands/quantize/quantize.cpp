@@ -2,11 +2,9 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
-
 #include "commands/quantize/by_scheme.h"
 #include "commands/quantize/preflight.h"
 #include "commands/quantize/self_contained.h"
-
 #include "output/guards.h"
 
 namespace unquant {
@@ -172,9 +170,7 @@ void report_weights(const encode::Contents& contents, QuantizeReport& report) {
 
 void write_encoded(Plan& plan, const encode::Contents& contents, const QuantizeOptions& options,
                    Findings& findings, Progress& progress, QuantizeReport& report) {
-  report.encoded = contents.summary.encoded;
-  report.dense = contents.summary.dense;
-  report.copied = contents.summary.copied;
+  report.contents = contents.summary;
   try {
     deliver(plan, options.delivery(), findings, progress, report);
   } catch (const Error&) {
@@ -210,8 +206,8 @@ void quantize_like(const QuantizeOptions& options, Findings& findings, Progress&
   if (!builder.single_file() && !findings.failed()) side_files.add_to(builder, findings);
   Plan plan = builder.finish();
   plan.summary.input_bytes = contents.summary.input_bytes;
-
   plan.encodes = true;
+
   if (plan.single_file()) {
     const Config& own = dense->sets.front().weights->config;
     refuse_unfitting_config(own.path.empty() ? reference->sets.front().weights->config : own,

@@ -3,6 +3,7 @@
 
 #include "commands/convert.h"
 #include "commands/quantize/choice.h"
+#include "commands/quantize/contents.h"
 #include "kernels/encode/kernels.h"
 #include "tensor/encoding.h"
 
@@ -22,9 +23,7 @@ struct QuantizeReport : ConvertReport {
     encode::Tally tally;
   };
 
-  std::map<std::string, TensorCount> encoded;  ///< By format.
-  TensorCount dense;
-  TensorCount copied;                               ///< From the reference.
+  encode::ContentsSummary contents;
   std::vector<encode::DenseMatrix> dense_matrices;  ///< Those that a scheme has not chosen.
   std::vector<std::string> left_out;  ///< Tensors of the source that the output has no place for.
   bool compares = true;  ///< Whether the tallies compare the output with the reference's values.

@@ -2,7 +2,6 @@
 // that file with new values: its keys, and its tensors' order, types and shapes.
 #pragma once
 
-#include "commands/quantize/contents.h"
 #include "commands/quantize/quantize.h"
 
 namespace unquant::encode {
