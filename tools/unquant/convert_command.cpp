@@ -15,11 +15,7 @@ class ConvertRun final : public WritingRun {
 
   void write_tensors(JsonWriter& json) const override {
     const PlanSummary& summary = report_.summary;
-    json.key("decoded").objects(summary.decoded, [&](const auto& entry) {
-      json.field("format", entry.first);
-      json.field("tensors", entry.second.tensors);
-      json.field("bytes", entry.second.bytes);
-    });
+    write_counts(json, "decoded", summary.decoded);
     json.field("cast", summary.cast.tensors);
     json.field("adapted", summary.adapted.tensors);
     json.field("kept", summary.kept.tensors);

@@ -72,7 +72,8 @@ void check_idle_device(const Settings& settings, Findings& findings) {
     const Engine engine(settings.options.resources, {}, findings);
 }
 
-/// Or a shard could be opened as descriptor 2, and the log be written into it.
+/// Opens any standard stream that is closed. Otherwise a shard could get descriptor 2, and the log
+/// would be written into it.
 void occupy_closed_streams() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDONLY);

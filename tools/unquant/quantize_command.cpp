@@ -11,8 +11,11 @@ void write_tally(JsonWriter& json, const encode::Tally& tally, bool has_referenc
   for (const auto& [key, count] : {std::pair("codes_changed", tally.codes_changed),
                                    {"groups_refitted", tally.groups_refitted},
                                    {"clipped", tally.clipped}}) {
-    if (has_reference) json.field(key, count);
-    if (!has_reference) json.field(key, double{NAN});  // It is written as null.
+    if (has_reference) {
+      json.field(key, count);
+    } else {
+      json.field(key, double{NAN});  // It is written as null.
+    }
   }
   json.field("relative_error", tally.relative_error());
   json.field("update_kept", tally.update_kept());
@@ -44,11 +47,7 @@ class QuantizeRun final : public WritingRun {
   const ConvertReport& delivery() const override { return report_; }
 
   void write_tensors(JsonWriter& json) const override {
-    json.key("encoded").objects(report_.contents.encoded, [&](const auto& entry) {
-      json.field("format", entry.first);
-      json.field("tensors", entry.second.tensors);
-      json.field("bytes", entry.second.bytes);
-    });
+    write_counts(json, "encoded", report_.contents.encoded);
     json.field("dense", report_.contents.dense.tensors);
     json.field("copied", report_.contents.copied.tensors);
     if (!report_.merge.adapters.empty()) write_merge(json);
@@ -84,9 +83,9 @@ class QuantizeRun final : public WritingRun {
   std::string reference_text() const {
     std::string text;
     if (!report_.left_out.empty()) {
-      text += fmt::format("\n{} left out, having no place in the reference:\n  {}\n",
-                          count_of(report_.left_out.size(), "tensor"),
-                          printable(first_few(report_.left_out, settings_.verbose ? SIZE_MAX : 4)));
+      text +=
+          fmt::format("\n{} left out, having no place in the reference:\n  {}\n",
+                      count_of(report_.left_out.size(), "tensor"), some_of(report_.left_out, 4));
     }
     if (report_.had_importance_matrix)
       text +=
@@ -101,7 +100,7 @@ class QuantizeRun final : public WritingRun {
     std::string text;
     for (const auto& [reason, names] : by_reason) {
       text += fmt::format("\n{} left dense: {}\n  {}\n", count_of(names.size(), "weight"), reason,
-                          printable(first_few(names, settings_.verbose ? SIZE_MAX : 4)));
+                          some_of(names, 4));
     }
     return text;
   }

@@ -23,6 +23,17 @@ std::optional<std::pair<u64, u64>> two_counts(std::string_view text, char separa
   return std::pair(*first, *second);
 }
 
+template <class Value>
+Value read_choice(std::string_view text,
+                  std::initializer_list<std::pair<std::string_view, Value>> choices) {
+  Names names;
+  for (const auto& [name, value] : choices) {
+    if (lowercase(text) == name) return value;
+    names.push_back(name);
+  }
+  refuse(text, fmt::format("one of {}", fmt::join(names, ", ")));
+}
+
 }  // namespace
 
 u64 read_count(std::string_view text) {
@@ -63,27 +74,19 @@ std::optional<DType> read_dtype(std::string_view text) {
 }
 
 IoMethod read_io_method(std::string_view text) {
-  const std::string name = lowercase(text);
-  if (name == "mmap") return IoMethod::mmap;
-  if (name == "direct") return IoMethod::direct;
-  if (!is_one_of(name, {"auto", "read"})) refuse(text, "one of auto, read, mmap, direct");
-  return name == "read" ? IoMethod::read : IoMethod::automatic;
+  using enum IoMethod;
+  return read_choice<IoMethod>(
+      text, {{"auto", automatic}, {"read", read}, {"mmap", mmap}, {"direct", direct}});
 }
 
 OnOverflow read_on_overflow(std::string_view text) {
-  const std::string name = lowercase(text);
-  if (name == "saturate") return OnOverflow::saturate;
-  if (name == "inf") return OnOverflow::inf;
-  if (name != "error") refuse(text, "one of error, saturate, inf");
-  return OnOverflow::error;
+  using enum OnOverflow;
+  return read_choice<OnOverflow>(text, {{"error", error}, {"saturate", saturate}, {"inf", inf}});
 }
 
 ScaleMode read_scale_mode(std::string_view text) {
-  const std::string name = lowercase(text);
-  if (name == "keep") return ScaleMode::keep;
-  if (name == "fresh") return ScaleMode::fresh;
-  if (name != "auto") refuse(text, "one of auto, keep, fresh");
-  return ScaleMode::automatic;
+  using enum ScaleMode;
+  return read_choice<ScaleMode>(text, {{"auto", automatic}, {"keep", keep}, {"fresh", fresh}});
 }
 
 Code read_code(std::string_view text) {

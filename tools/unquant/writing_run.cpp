@@ -70,14 +70,25 @@ void WritingRun::add_row(Table& table, const char* action, const TensorCount& ta
              tally.bytes > 0 ? human_bytes(tally.bytes) : "", detail});
 }
 
+void WritingRun::write_counts(JsonWriter& json, std::string_view key,
+                              const std::map<std::string, TensorCount>& by_format) {
+  json.key(key).objects(by_format, [&](const auto& entry) {
+    json.field("format", entry.first);
+    json.field("tensors", entry.second.tensors);
+    json.field("bytes", entry.second.bytes);
+  });
+}
+
+std::string WritingRun::some_of(std::span<const std::string> names, size_t most) const {
+  return printable(first_few(names, settings_.verbose ? SIZE_MAX : most));
+}
+
 std::string WritingRun::finish_table(Table table) const {
   add_row(table, "left out", {delivery().summary.unselected, 0}, "by --include or --exclude");
   const PlanSummary& summary = delivery().summary;
   std::string text = table.text();
   const auto add_list = [&](std::string_view title, std::span<const std::string> names) {
-    if (names.empty()) return;
-    text += fmt::format("{}  {}\n", title,
-                        printable(first_few(names, settings_.verbose ? SIZE_MAX : 8)));
+    if (!names.empty()) text += fmt::format("{}  {}\n", title, some_of(names, 8));
   };
   if (!summary.state_dict.empty()) add_list("state dict", {&summary.state_dict, 1});
   add_list("copied from the base", summary.from_base);

@@ -22,6 +22,13 @@ class WritingRun : public CommandRun {
   static void add_row(Table& table, const char* action, const TensorCount& tally,
                       const std::string& detail);
 
+  /// The tensors and bytes of each format.
+  static void write_counts(JsonWriter& json, std::string_view key,
+                           const std::map<std::string, TensorCount>& by_format);
+
+  /// The first `most` of the names, or all of them under -v.
+  std::string some_of(std::span<const std::string> names, size_t most) const;
+
   /// The table, with what was left out and skipped.
   std::string finish_table(Table table) const;
 
