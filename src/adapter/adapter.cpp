@@ -8,8 +8,6 @@
 #include "adapter/image_lora.h"
 #include "base/hash.h"
 #include "base/json.h"
-#include "base/text.h"
-#include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
 #include "checkpoint/shard.h"
 #include "checkpoint/tokens.h"

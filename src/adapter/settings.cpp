@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/finding.h"
 #include "base/text.h"
 #include "formats/config_keys.h"
 

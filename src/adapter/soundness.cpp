@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "adapter/adapter.h"
-#include "architecture/names.h"
 #include "model/selection.h"
 
 namespace unquant {

@@ -1,10 +1,8 @@
 #include "architecture/rearranging.h"
 
 #include <algorithm>
-#include <cstring>
 #include <unordered_map>
 
-#include "architecture/names.h"
 #include "tensor/constant.h"
 
 namespace unquant {

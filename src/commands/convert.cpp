@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/hash.h"
-#include "base/threads.h"
 #include "engine/engine.h"
 #include "engine/view.h"
 #include "kernels/cpu/cpu_decoder.h"

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/threads.h"
 #include "engine/view.h"
 #include "kernels/cpu/cpu_decoder.h"
 #include "model/pairing.h"

@@ -1,12 +1,10 @@
 #include "model/activation_scales.h"
 
-#include <algorithm>
 #include <array>
 #include <cfloat>
 
 #include "base/text.h"
 #include "formats/descriptors.h"
-#include "tensor/grids.h"
 
 namespace unquant {
 namespace {

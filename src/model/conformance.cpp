@@ -5,7 +5,6 @@
 #include <set>
 
 #include "architecture/names.h"
-#include "model/dimensions.h"
 
 namespace unquant {
 namespace {

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <unordered_map>
 
 #include "architecture/architecture.h"
 #include "architecture/names.h"
 #include "architecture/rearranging.h"
-#include "formats/recognize.h"
 #include "model/dimensions.h"
 #include "tensor/output_tensor.h"
 

@@ -1,13 +1,13 @@
 #include "model/model.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "architecture/names.h"
 #include "architecture/rearranging.h"
 #include "model/contradictions.h"
 #include "model/experts.h"
 #include "model/like.h"
-#include "model/selection.h"
 #include "model/settings.h"
 
 namespace unquant {

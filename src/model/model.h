@@ -1,7 +1,6 @@
 // A checkpoint seen as dense tensors, and the type that each of them gets.
 #pragma once
 
-#include <deque>
 #include <optional>
 #include <vector>
 

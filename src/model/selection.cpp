@@ -4,8 +4,6 @@
 #include <map>
 #include <set>
 
-#include "base/text.h"
-
 namespace unquant {
 namespace {
 

@@ -1,8 +1,7 @@
 #include "schema/renaming.h"
 
 #include <algorithm>
-
-#include "base/text.h"
+#include <array>
 
 namespace unquant {
 namespace {

@@ -1,7 +1,6 @@
 #include "command_line.h"
 
 #include <CLI/CLI.hpp>
-#include <deque>
 
 #include "base/build_id.h"
 #include "definitions.h"

@@ -2,7 +2,6 @@
 // come from here.
 #pragma once
 
-#include <functional>
 #include <span>
 
 #include "settings.h"

@@ -1,6 +1,5 @@
 #include "commands.h"
 #include "commands/inspect.h"
-#include "findings_report.h"
 #include "terminal.h"
 
 #include "storage/files.h"

@@ -1,5 +1,6 @@
 #include "commands/quantize/contents.h"
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include "checkpoint/file_names.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <deque>
-#include <unordered_map>
+#include <map>
 
 #include "output/builder.h"
 #include "tensor/encoding.h"

@@ -1,5 +1,6 @@
 #include "commands/quantize/gguf_tensors.h"
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include "architecture/names.h"

@@ -25,7 +25,6 @@
 #include "formats/config_keys.h"
 #include "formats/descriptors.h"
 #include "formats/weight.h"
-#include "tensor/grids.h"
 
 namespace unquant::comfyui {
 namespace {

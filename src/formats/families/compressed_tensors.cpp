@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <set>
 
+#include "architecture/names.h"
 #include "formats/descriptors.h"
 #include "formats/group_targets.h"
 #include "formats/weight.h"

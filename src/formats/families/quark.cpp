@@ -9,7 +9,6 @@
 //   [fp4, then fp8_e4m3]         NVFP4, with the low nibble first and plain scales
 //
 // Defined by amd/Quark, quark/torch/export/.
-#include <algorithm>
 
 #include "formats/weight.h"
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #include "architecture/architecture.h"
@@ -12,7 +11,6 @@
 #include "checkpoint/weight_set.h"
 #include "formats/descriptors.h"
 #include "formats/gguf/original.h"
-#include "kernels/floats.h"
 #include "tensor/constant.h"
 #include "tensor/output_tensor.h"
 
