@@ -125,7 +125,7 @@ struct Architecture {
   // As transformers has it.
   bool has_conv1d = false;  ///< Its linear layers are GPT-2's, whose weights are [in, out].
   const ExpertLayout* experts = nullptr;
-  /// Those of its text model on its own, which does not read the names that the whole publishes.
+  /// The experts of its text model alone, which does not read the names that the whole publishes.
   const ExpertLayout* text_experts = nullptr;
   /// The type and the class of its text model, which is all that a converter keeps of it.
   std::string_view text_type{};

@@ -8,8 +8,8 @@
 namespace unquant {
 namespace {
 
-/// Each expert or head takes a copy of a recipe, which is more memory than a file needs to claim
-/// one.
+/// A header can claim any number of experts or heads in a few bytes, and each would cost a copy of
+/// a recipe, so their number is bounded.
 constexpr u64 most_pieces = 1'000'000;
 constexpr u64 most_linear_heads = 4096;
 
@@ -20,7 +20,7 @@ template <class... Args>
        tensor.first_codes().type_text(), fmt::format(reason, std::forward<Args>(args)...));
 }
 
-/// What every edit needs: values that the kernels can write, in the shape that is stored.
+/// Refuses a tensor unless it has this rank as stored, and values that the kernels can write.
 void require_rank(const OutputTensor& tensor, size_t rank) {
   const DType type = tensor.stored_dtype();
   const StoredTensor& codes = tensor.first_codes();

@@ -83,7 +83,7 @@ class Rearranger {
   explicit Rearranger(HeadCounts heads = {}) : heads_(heads) {}
 
   void add(const OutputTensor& tensor, const RuleMatch& match);
-  /// After the last `add`.
+  /// Call it after the last `add`. It reports the halves that still lack their other half.
   void finish();
 
   std::vector<OutputTensor> tensors;  ///< Each where its last part came.

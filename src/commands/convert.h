@@ -34,8 +34,8 @@ std::vector<Adapter> merge_adapters(const ConvertOptions& options, Model& model,
 const OutputTensor* find_unequal(const ViewList& first, const ViewList& second, Resources resources,
                                  Findings& findings);
 
-/// For an output that gets no config which the merge has edited. Loaders would then use `config`,
-/// and under that may pass over a new head in silence.
+/// Reports each setting that the merge has changed, for an output that is written with no config.
+/// Loaders would use the old `config`, and under that may pass over a new head in silence.
 void refuse_unfitting_config(const Config& config, const MergeReport& merge, Findings& findings);
 
 /// Fills `report` as far as it gets, even if it then throws `Error`.

@@ -229,7 +229,7 @@ class Pairer {
   }
 
   void link_wholes(const Members& ours, const Members& theirs) {
-    // What is left of two sides that are stored alike are different parts.
+    // Had both sides stored the whole alike, equal parts would have paired already.
     const LoadedName& our_last = ours.back()->name;
     const LoadedName& their_last = theirs.back()->name;
     if (our_last.is_converted == their_last.is_converted) return;

@@ -30,7 +30,7 @@ Following follow_layout(std::vector<OutputTensor>& tensors, WeightSet& weights,
                         const ModelSet& base, const Schema* schema, SideFiles& files,
                         const Policy& policy);
 
-/// The same only for the tensors that both have. The others stay as they are.
+/// Like `follow_layout`, but only for the tensors that both have. The others stay as they are.
 std::vector<Finding> follow_names(std::vector<OutputTensor>& tensors, const ModelSet& base);
 
 }  // namespace unquant

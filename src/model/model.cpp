@@ -182,7 +182,7 @@ DType main_float_type(const ModelSet& set) {
       ->first;
 }
 
-/// For a set whose config has changed since its tensors were recognised.
+/// Renews a set's description and schema, for a config that has changed since recognition.
 void describe_again(ModelSet& set, size_t tensor_count) {
   Findings repeated;
   set.description = std::make_unique<const Description>(*set.weights, repeated);
@@ -246,7 +246,7 @@ std::unique_ptr<Model> ModelLoader::load_as(const Role& role, const Path& source
   return model;
 }
 
-/// Null if it has faults. Whether it would load is beside the point, since the output is judged.
+/// Null if the base has faults. It need not be loadable itself, since only the output is judged.
 std::unique_ptr<const Model> ModelLoader::load_base(Findings& findings) const {
   const SourceOptions& source = options_.source;
   ModelOptions options;
@@ -283,7 +283,7 @@ void ModelLoader::follow_base(Recognition& found, ModelSet& set, WeightSet& weig
   set.from_base = std::move(following.from_base);
 }
 
-/// The base's side files, and its sets of weights that the source lacks, such as a codec.
+/// Adds the base's side files, and its sets of weights that the source lacks, such as a codec.
 void ModelLoader::add_rest_of_base(Model& model, Findings& findings) {
   SideFiles files = model.base->checkpoint.side_files;
   for (const ModelSet& theirs : model.base->sets) {

@@ -16,12 +16,12 @@ struct RowScope {
   const Json* row = nullptr;
   ConfigObject* config = nullptr;
   std::map<u64, Value> shared{};   ///< The row's shared formulas that have been evaluated.
-  std::map<u64, Value> indexes{};  ///< Of the loops that are running.
+  std::map<u64, Value> indexes{};  ///< The variables of the loops that are running.
 };
 
 /// A config as its class has built it, with defaults, old keys and derived values settled.
 struct ConfigObject {
-  RowScope scope;  ///< That of its class's row.
+  RowScope scope;  ///< The scope of its class's row.
   Value file;
   std::map<std::string, Value, std::less<>> changes{};  ///< What a model has set on its copy.
   std::map<std::string_view, Value> computed{};

@@ -24,7 +24,7 @@ struct OpenModule {
 struct Circumstances {
   bool are_certain = true;
   Causes causes{};
-  std::optional<Causes> loop{};  ///< Those of the count, if a loop of this module is running.
+  std::optional<Causes> loop{};  ///< The causes of the count, while this module runs a loop.
 };
 
 std::string_view kinds_text(std::string_view kinds) {

@@ -23,7 +23,7 @@ struct WantedTensor {
   Role role = Role::other;
   std::optional<std::vector<Axis>> shape{};
   bool is_required = false;       ///< False if the loader does without it, or if that is unknown.
-  Causes causes{};                ///< Of its being there.
+  Causes causes{};                ///< The settings that make the model have it.
   size_t tie = 0;                 ///< Tied tensors have the same number, which is the place of one.
   std::optional<size_t> layer{};  ///< The innermost of `Schema::layers` that it is in.
 };

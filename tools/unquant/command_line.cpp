@@ -45,7 +45,7 @@ std::string formats_text() {
   return text;
 }
 
-// CLI11 would read "[a]" as a list that holds "a". No argument can have this character.
+// CLI11 would read "[a]" as a list, so such a word gets this character, which no argument has.
 constexpr char shield = '\0';
 
 /// In the reverse order that CLI11 wants.
@@ -73,7 +73,7 @@ void add_flag(CLI::App& app, const FlagGroup& group, const Flag& flag, Settings&
                    names, [apply] { apply({""}); }, help)
                 ->disable_flag_override()
           : app.add_option(names, apply, help)->type_name(std::string(flag.value))->take_all();
-  // One such flag may be about the one before it, so they are applied in the order given.
+  // --strength is about the --adapter before it, so repeatable flags apply in the order given.
   if (flag.repeatable) option->trigger_on_parse();
   option->group(std::string(group.title));
 }

@@ -10,7 +10,7 @@
 namespace unquant::cli {
 namespace {
 
-/// Never freed. Being pointed at, it is no leak to a sanitizer.
+/// The last model is never freed, which saves time. This pointer hides that leak from sanitizers.
 const Model* volatile left_to_exit = nullptr;
 
 class ValidateRun final : public CommandRun {
@@ -73,7 +73,7 @@ class ValidateRun final : public CommandRun {
   }
 
  private:
-  /// The gate says how far its verdict goes, also where it knows no class.
+  /// How much of the model a schema has judged. --release also says so if none has.
   std::string coverage_lines() const {
     if (settings_.quiet || report_.verdicts.size() != 1 || report_.files == 0) return {};
     const std::vector<Coverage>& sets = report_.verdicts.front().coverage;

@@ -104,7 +104,7 @@ std::string as_pattern(std::string_view text) {
 struct Candidate {
   const OutputTensor* tensor;
   std::string module;
-  std::string unit;  ///< Those that have the same are all quantized, or none is.
+  std::string unit;  ///< The candidates of one unit are all quantized, or none is.
   std::string_view reason{};
   std::vector<ChosenWeight> weights{};
   bool has_foreign_names = false;
@@ -329,7 +329,7 @@ class Chooser {
                            shape_text(example->tensor->shape), example->reason));
   }
 
-  /// A model of which the rules know so little may well differ in other ways too.
+  /// Doubts a choice that leaves most weights dense, since the rules then hardly know the model.
   void check_share() const {
     u64 passed = 0;
     u64 failed = 0;

@@ -254,7 +254,7 @@ class GgufMatcher {
     count_tensor(tally, entry.bytes);
   }
 
-  /// The converter computes these in F32, so its last bits differ from ours.
+  /// Copies the reference's rope factors if they are near ours: its converter computes them in F32.
   void add_rope(const StoredTensor& stored, const std::vector<float>& factors) {
     std::string bytes;
     for (const float factor : factors) bytes += bytes_of_number(factor);

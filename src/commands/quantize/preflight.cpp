@@ -122,7 +122,7 @@ UpdateSample sample_model(const Contents& contents, const Resources& resources,
 void judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
                   Findings& findings) {
   const UpdateSample sample = sample_model(contents, resources, findings);
-  // Who chooses another mode has said which scales to use, whatever comes of it.
+  // A user who has chosen the scales with --scales is only warned of what comes of them.
   const bool is_chosen = mode != ScaleMode::automatic;
   if (sample.update_products < least_update_kept * sample.update_squares &&
       sample.error_squares < least_even_error * sample.even_error_squares) {

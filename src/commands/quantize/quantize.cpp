@@ -111,7 +111,7 @@ class QuantizedSideFiles {
   }
 
  private:
-  /// Those beside a set, and the one that describes it; by their names in the output.
+  /// Adds the configs beside a set, and the one that describes it, under their output names.
   static void find_configs(const Checkpoint& source, const WeightSet& set, const Path& folder,
                            std::map<Path, Path>& configs) {
     const Config& config = set.config;

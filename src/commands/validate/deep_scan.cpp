@@ -29,7 +29,7 @@ void check_tail(const Shard& shard, Findings& findings) {
 }
 
 void check_sums(const Shard& shard, u64 threads, Findings& findings) {
-  // Views of one storage each bring its checksum.
+  // Tensors that share a storage each list its checksum, which is checked only once.
   std::vector<SummedBytes> all = shard.header.summed;
   const auto place = [](const SummedBytes& bytes) {
     return std::tie(bytes.file->path(), bytes.offset);
