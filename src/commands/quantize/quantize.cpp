@@ -69,6 +69,21 @@ void refuse_dense_reference(const Model& reference, const Path& path, Findings& 
        "swapped?");
 }
 
+/// Once an adapter has untied the head, the config says so, and the model needs a head of its own.
+/// With --include the output is not meant to be whole.
+void check_untied_head_is_written(const Model& dense, const QuantizeOptions& options,
+                                  const MergeReport& merge, Findings& findings) {
+  if (!merge.untied || !options.model.include.empty()) return;
+  for (const ModelSet& set : dense.sets) {
+    const auto head = std::ranges::find_if(set.left_out, is_head_name, &OutputTensor::name);
+    if (head == set.left_out.end()) continue;
+    findings.add(Code::missing_lm_head, {set.weights->config.path, head->name},
+                 "the adapter has untied {} from the embedding, but --exclude leaves it out, so "
+                 "loaders would fill it at random",
+                 quote(head->name));
+  }
+}
+
 /// The files beside the weights: DENSE's, but for what it lacks and what describes the
 /// quantization.
 class QuantizedSideFiles {
@@ -191,6 +206,7 @@ void quantize_like(const QuantizeOptions& options, Findings& findings, Progress&
     side_files.complete_dense();
   const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
   loader.finish(findings);
+  check_untied_head_is_written(*dense, options, report.merge, findings);
   refuse_member_of_source(options.destination, *dense);
   refuse_member_of_source(options.destination, *reference);
   if (dense->sets.empty() || reference->sets.empty()) return;
@@ -264,6 +280,7 @@ void quantize_by_scheme(const QuantizeOptions& options, Findings& findings, Prog
   const auto model = load_dense(loader, options.source, nullptr, findings);
   const auto adapters = merge_adapters(options, *model, loader, findings, report.merge);
   loader.finish(findings);
+  check_untied_head_is_written(*model, options, report.merge, findings);
   refuse_member_of_source(options.destination, *model);
   if (findings.failed()) return;
 

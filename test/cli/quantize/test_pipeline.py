@@ -203,6 +203,12 @@ class Merging(AdapterTest, QuantizeTest):
             self.dense, self.reference, "not-in-reference", *flags, naming="adapter has untied"
         )
 
+    def test_an_untied_head_cannot_be_excluded(self):
+        adapter = self.adapter(self.embedding_pair(EMBEDDING, 7, 4))
+        flags = ("--adapter", adapter, "--exclude=lm_head.*")
+        self.refuse_to_quantize(self.dense, self.reference, "missing-lm-head", *flags)
+        self.quantize(self.dense, self.reference, *flags, "--allow=missing-lm-head")
+
     def test_work_for_another_adapter_is_not_used(self):
         dest = self.vacant()
         for tensors, status in ((self.tensors, 0), (self.pair(LAYER, 16, 64), 2)):

@@ -188,6 +188,15 @@ class Values(SchemeTest):
         in_one_pass, _ = self.quantize(source, "nvfp4", "--adapter", adapter)
         self.assertEqual(load(in_one_pass), load(self.quantize(merged, "nvfp4")[0]))
 
+    def test_a_head_that_an_adapter_has_untied_cannot_be_excluded(self):
+        source = self.model(weights(DOWN, "model.embed_tokens"), tie_word_embeddings=True)
+        saved = weights("base_model.model.lm_head", values=noise(128, 128, seed=1))
+        config = {"peft_type": "LORA", "r": 2, "lora_alpha": 9}
+        adapter = self.folder({"adapter_model.safetensors": saved, "adapter_config.json": config})
+        flags = ("fp8", "--adapter", adapter)
+        self.assertIn("lm_head.weight", load(self.quantize(source, *flags)[0]))
+        self.quantize(source, *flags, "--exclude=lm_head.*", status=1, error="missing-lm-head")
+
     def test_parts_add_up_to_the_whole(self):
         source = self.model(weights(*(f"{LAYER}self_attn.{x}_proj" for x in "qkvo")))
         flags = ("--scheme=nvfp4", "--max-shard-size=10KB")
