@@ -115,7 +115,11 @@ class QuantizeRun final : public WritingRun {
             : fmt::format("this run's {} of {}", with_commas(report_.weights.size()), weights);
     Table table("lrrrrr");
     const auto add = [&](std::vector<std::string> row) {
-      if (!report_.compares) row = {row[0], row[4]};  // The other columns compare with a reference.
+      if (!report_.compares) {
+        row = {row[0], row[4]};  // The other columns compare with a reference.
+      } else if (report_.update_is_rounding) {
+        row.pop_back();
+      }
       table.add(std::move(row));
     };
     add({"", "codes changed", "refitted", "clipped", "error", "update kept"});

@@ -119,13 +119,14 @@ UpdateSample sample_model(const Contents& contents, const Resources& resources,
 
 }  // namespace
 
-void judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
+bool judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
                   Findings& findings) {
   const UpdateSample sample = sample_model(contents, resources, findings);
   // A user who has chosen the scales with --scales is only warned of what comes of them.
   const bool is_chosen = mode != ScaleMode::automatic;
-  if (sample.update_products < least_update_kept * sample.update_squares &&
-      sample.error_squares < least_even_error * sample.even_error_squares) {
+  const bool is_undone = sample.update_products < least_update_kept * sample.update_squares;
+  const bool lies_near_codes = sample.error_squares < least_even_error * sample.even_error_squares;
+  if (is_undone && lies_near_codes) {
     findings.add(mild_if(
         is_chosen,
         make_finding(
@@ -145,6 +146,7 @@ void judge_update(const Contents& contents, ScaleMode mode, const Resources& res
         "activations, such as {}, cannot fit them; use a reference with dynamic activations",
         quote(contents.calibrated->name));
   }
+  return is_undone && !lies_near_codes;
 }
 
 void check_copied_weights(const Contents& contents, const Resources& resources,

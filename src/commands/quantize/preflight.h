@@ -9,7 +9,9 @@ namespace unquant::encode {
 /// Reports a fine-tuning that rounding would undo, and activation scales that cannot fit the new
 /// weights. It goes by a fixed sample, so every run and every `--part` job comes to the same
 /// verdict.
-void judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
+///
+/// Returns whether DENSE differs from REF mostly by REF's own rounding, as its original does.
+bool judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
                   Findings& findings);
 
 /// Decodes the weights that are copied from REF, which nothing else would look into.

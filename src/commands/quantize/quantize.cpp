@@ -231,7 +231,8 @@ void quantize_like(const QuantizeOptions& options, Findings& findings, Progress&
   }
   if (!findings.failed()) encode::check_copied_weights(contents, options.resources, findings);
   if (!findings.failed())
-    encode::judge_update(contents, options.scales, options.resources, findings);
+    report.update_is_rounding =
+        encode::judge_update(contents, options.scales, options.resources, findings);
 
   write_encoded(plan, contents, options, findings, progress, report);
 }
@@ -268,7 +269,8 @@ void quantize_self_contained(const QuantizeOptions& options, Findings& findings,
   report.had_importance_matrix = contents.had_importance_matrix;
   if (!plan) return;
   if (!findings.failed())
-    encode::judge_update(contents, options.scales, options.resources, findings);
+    report.update_is_rounding =
+        encode::judge_update(contents, options.scales, options.resources, findings);
   write_encoded(*plan, contents, options, findings, progress, report);
 }
 

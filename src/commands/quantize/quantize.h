@@ -27,6 +27,9 @@ struct QuantizeReport : ConvertReport {
   std::vector<encode::DenseMatrix> dense_matrices;  ///< Those that a scheme has not chosen.
   std::vector<std::string> left_out;  ///< Tensors of the source that the output has no place for.
   bool compares = true;  ///< Whether the tallies compare the output with the reference's values.
+  /// The source differs from the reference mostly by that one's rounding, which is no update to
+  /// keep.
+  bool update_is_rounding = false;
   bool had_importance_matrix = false;  ///< The reference was quantized with one.
 
   /// Those of the quantized weights that this run has encoded, and their sum.

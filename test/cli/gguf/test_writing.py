@@ -85,6 +85,20 @@ class Tensors(WritingTest):
         self.assertEqual((self.report["groups_refitted"], self.report["relative_error"]), (1, 0))
         self.assertAlmostEqual(self.report["update_kept"], 1)
 
+    def test_the_rounding_of_the_reference_is_not_called_an_update(self):
+        chance = random.Random(0)
+        base, tuned = (
+            self.loose({"w": tensor("F32", [8, 256], [chance.gauss(0, 1) for _ in range(2048)])})
+            for _ in range(2)
+        )
+        reference = self.vacant("base.gguf")
+        layout = self.reference({"w": stored("Q8_0", [8, 256])}, {})
+        self.unquant("quantize", base, reference, "--like", layout, "--scales=fresh")
+        for source, is_updated in ((base, False), (tuned, True)):
+            text = self.plain("quantize", source, self.vacant("a.gguf"), "--like", reference).stdout
+            self.assertIn("codes changed", text)
+            self.assertEqual("update kept" in text, is_updated)
+
     def test_rows_are_paired_however_the_work_is_cut(self):
         rows = Stored(8, [64, 1024], b"", whole_numbers(64 * 1024))
         reference = self.reference(TENSORS | {"blk.0.attn_q.weight": stored("Q8_0", [64, 1024])})
