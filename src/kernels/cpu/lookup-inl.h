@@ -117,13 +117,7 @@ class LookupStep {
     hn::StoreInterleaved2(low, high, bytes, reinterpret_cast<u8*>(out));
   }
 
-  static HWY_INLINE void decode_nibbles(const u8* from, bool is_high_first,
-                                        const LookupTable& table, u16* out) {
-    constexpr hn::Repartition<u16, hn::CappedTag<u8, most>> pairs;
-    const auto packed = hn::PromoteTo(pairs, hn::LoadU(hn::Rebind<u8, decltype(pairs)>(), from));
-    const auto spread = is_high_first ? hn::Or(hn::ShiftRight<4>(packed), hn::ShiftLeft<8>(packed))
-                                      : hn::Or(packed, hn::ShiftLeft<4>(packed));
-    const Bytes codes = hn::BitCast(bytes, hn::And(spread, hn::Set(pairs, 0x0F0F)));
+  static HWY_INLINE void store_results(Bytes codes, const LookupTable& table, u16* out) {
     store(look_up(table.low, codes), look_up(table.high, codes), out);
   }
 };
@@ -145,13 +139,12 @@ class GroupLookup : public LookupStep<32> {
     table_.split(results);
   }
   HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
-    decode_nibbles(row + column / 2, is_high_first_, table_, out);
+    store_results(load_nibbles(bytes, row + column / 2, is_high_first_), table_, out);
   }
   /// For codes that each take the low or the high half of a byte of their own.
   HWY_INLINE void decode_halves(const u8* from, bool are_high, u16* out) const {
     const Bytes both = hn::LoadU(bytes, from);
-    const Bytes codes = are_high ? hn::ShiftRight<4>(both) : hn::And(both, hn::Set(bytes, 15));
-    store(look_up(table_.low, codes), look_up(table_.high, codes), out);
+    store_results(are_high ? hn::ShiftRight<4>(both) : hn::And(both, hn::Set(bytes, 15)), table_, out);
   }
   HWY_INLINE bool succeeded() const { return computing_.succeeded(); }
 
@@ -189,7 +182,7 @@ template <class Out, u64 most>
 struct E2m1Lookup : CachedLookup<E2m1Builder<Out>, most> {
   HWY_INLINE explicit E2m1Lookup(const Slice&) {}
   HWY_INLINE void decode(const u8* row, u64 column, u16* out) const {
-    this->decode_nibbles(row + column / 2, false, *this->tables_, out);
+    this->store_results(load_nibbles(this->bytes, row + column / 2, false), *this->tables_, out);
   }
   HWY_INLINE bool succeeded() const { return this->usable_; }
 };

@@ -28,31 +28,6 @@ namespace unquant::HWY_NAMESPACE {
 constexpr u64 tile_rows = 64;
 constexpr u64 tile_columns = 128;
 
-/// Transposes as many columns as fit in 16 bytes, and as many rows as the widest vector has lanes.
-/// Interleaving row i with row i + n/2, log2(n) times over, transposes each n-by-n square.
-template <class T>
-HWY_INLINE void transpose_block(const T* tile, u64 tile_pitch, T* out, u64 pitch) {
-  constexpr hn::ScalableTag<T> full;
-  constexpr u64 n = 16 / sizeof(T);
-
-  hn::Vec<decltype(full)> rows[n];
-  HWY_UNROLL(16)
-  for (u64 i = 0; i < n; ++i) rows[i] = load_pieces(full, tile + i * tile_pitch, n * tile_pitch);
-  HWY_UNROLL(4)
-  for (u64 round = 1; round < n; round *= 2) {
-    hn::Vec<decltype(full)> mixed[n];
-    HWY_UNROLL(8)
-    for (u64 i = 0; i < n / 2; ++i) {
-      mixed[2 * i] = hn::InterleaveLower(full, rows[i], rows[i + n / 2]);
-      mixed[2 * i + 1] = hn::InterleaveUpper(full, rows[i], rows[i + n / 2]);
-    }
-    HWY_UNROLL(16)
-    for (u64 i = 0; i < n; ++i) rows[i] = mixed[i];
-  }
-  HWY_UNROLL(16)
-  for (u64 i = 0; i < n; ++i) hn::StoreU(rows[i], full, out + i * pitch);
-}
-
 template <class T>
 void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
   constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<T>());
@@ -72,9 +47,9 @@ void transpose_tile(const T* tile, u64 rows, u64 columns, T* out, u64 pitch) {
     for (u64 r = 0; r < whole_rows; r += block_rows) {
       const T* block = tile + r * tile_columns + c;
       if (staged) {
-        transpose_block(block, tile_columns, lines + r, tile_rows);
+        transpose_block<T>(block, tile_columns * sizeof(T), lines + r, tile_rows * sizeof(T));
       } else {
-        transpose_block(block, tile_columns, out + c * pitch + r, pitch);
+        transpose_block<T>(block, tile_columns * sizeof(T), out + c * pitch + r, pitch * sizeof(T));
       }
     }
     for (u64 i = 0; staged && i < block_columns; ++i)
@@ -158,8 +133,7 @@ const u8* turn(const Slice& slice, const Rect& rect) {
     }
     for (u64 at = 0; at < columns; at += block_columns) {
       for (u64 i = 0; i < rows; i += block_rows)
-        transpose_block(tile + i * from_pitch + at, from_pitch, turned + at * to_pitch + top + i,
-                        to_pitch);
+        transpose_block<T>(tile + i * from_pitch + at, tile_columns, turned + at * to_pitch + top + i, turned_pitch);
     }
   }
   return scratch.data();

@@ -66,6 +66,48 @@ HWY_INLINE hn::Vec<Tag> load_pieces(Tag tag, const T* from, u64 pitch) {
   }
 }
 
+/// Transposes as many columns as fit in 16 bytes, and as many rows as the widest vector has lanes.
+/// The pitches are in bytes. Interleaving row i with row i + n/2, log2(n) times over, transposes
+/// each n-by-n square.
+template <class T>
+HWY_INLINE void transpose_block(const void* from, u64 from_pitch, void* to, u64 to_pitch) {
+  constexpr hn::ScalableTag<T> full;
+  constexpr hn::ScalableTag<u8> bytes;
+  constexpr u64 n = 16 / sizeof(T);
+
+  // Not `std::array`, whose constructor would be built for no instruction set.
+  hn::Vec<decltype(full)> rows[n];
+  HWY_UNROLL(16)
+  for (u64 i = 0; i < n; ++i) {
+    const u8* row = static_cast<const u8*>(from) + i * from_pitch;
+    rows[i] = hn::BitCast(full, load_pieces(bytes, row, n * from_pitch));
+  }
+  HWY_UNROLL(4)
+  for (u64 round = 1; round < n; round *= 2) {
+    hn::Vec<decltype(full)> mixed[n];
+    HWY_UNROLL(8)
+    for (u64 i = 0; i < n / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveLower(full, rows[i], rows[i + n / 2]);
+      mixed[2 * i + 1] = hn::InterleaveUpper(full, rows[i], rows[i + n / 2]);
+    }
+    HWY_UNROLL(16)
+    for (u64 i = 0; i < n; ++i) rows[i] = mixed[i];
+  }
+  HWY_UNROLL(16)
+  for (u64 i = 0; i < n; ++i)
+    hn::StoreU(hn::BitCast(bytes, rows[i]), bytes, static_cast<u8*>(to) + i * to_pitch);
+}
+
+/// Fills a vector of bytes with codes that are stored two to a byte.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_nibbles(Tag bytes, const u8* from, bool is_high_first) {
+  constexpr hn::Repartition<u16, Tag> pairs;
+  const auto packed = hn::PromoteTo(pairs, hn::LoadU(hn::Rebind<u8, decltype(pairs)>(), from));
+  const auto spread = is_high_first ? hn::Or(hn::ShiftRight<4>(packed), hn::ShiftLeft<8>(packed))
+                                    : hn::Or(packed, hn::ShiftLeft<4>(packed));
+  return hn::BitCast(bytes, hn::And(spread, hn::Set(pairs, 0x0F0F)));
+}
+
 HWY_INLINE Pair widen_f16(Shorts bits) {
   return {hn::PromoteTo(floats, hn::BitCast(halves, hn::LowerHalf(narrow_shorts, bits))),
           hn::PromoteTo(floats, hn::BitCast(halves, hn::UpperHalf(narrow_shorts, bits)))};

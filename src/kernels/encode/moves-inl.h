@@ -34,11 +34,7 @@ inline u64 vector_columns(const Coding& coding, u64 columns) {
 using StepCodes = hn::Vec<decltype(unpacked_pairs)>;
 
 HWY_INLINE StepCodes unpack_step(const u8* from, Packing packing) {
-  const auto both = hn::PromoteTo(pairs, hn::LoadU(packed_pairs, from));
-  const auto spread = packing == Packing::high_first
-                          ? hn::Or(hn::ShiftRight<4>(both), hn::ShiftLeft<8>(both))
-                          : hn::Or(both, hn::ShiftLeft<4>(both));
-  return hn::BitCast(unpacked_pairs, hn::And(spread, hn::Set(pairs, 0x0F0F)));
+  return unquant::HWY_NAMESPACE::load_nibbles(unpacked_pairs, from, packing == Packing::high_first);
 }
 
 HWY_INLINE void pack_step(StepCodes codes, u8* to, Packing packing) {
@@ -73,34 +69,10 @@ inline void pack(const Coding& coding, Rows<const u8> from, u64 rows, u64 column
                       {to.data + done / 2, to.pitch});
 }
 
-template <class Word>
-constexpr u64 block_rows = hn::MaxLanes(hn::ScalableTag<Word>());
-
-/// As many squares with sides of 128 bits, one below the other, as fill a vector. Each round is a
-/// perfect shuffle of their rows.
-template <class Word>
-HWY_INLINE void transpose_block(Rows<const u8> from, Rows<u8> to) {
-  constexpr hn::ScalableTag<Word> line;
-  constexpr hn::ScalableTag<u8> bytes;
-  constexpr u64 side = 16 / sizeof(Word);
-  // Not `std::array`, whose constructor would be built for no instruction set.
-  hn::Vec<decltype(line)> lines[side], before[side];
-  for (u64 i = 0; i < side; ++i)
-    lines[i] =
-        hn::BitCast(line, unquant::HWY_NAMESPACE::load_pieces(bytes, from[i], side * from.pitch));
-  for (u64 round = 1; round < side; round *= 2) {
-    for (u64 i = 0; i < side; ++i) before[i] = lines[i];
-    for (u64 i = 0; i < side / 2; ++i) {
-      lines[2 * i] = hn::InterleaveLower(line, before[i], before[i + side / 2]);
-      lines[2 * i + 1] = hn::InterleaveUpper(line, before[i], before[i + side / 2]);
-    }
-  }
-  for (u64 i = 0; i < side; ++i) hn::StoreU(hn::BitCast(bytes, lines[i]), bytes, to[i]);
-}
-
 inline void transpose(u64 width, Rows<const u8> from, u64 rows, u64 columns, Rows<u8> to) {
+  using unquant::HWY_NAMESPACE::transpose_block;
   const u64 side = 16 / width;
-  const u64 height = width == 2 ? block_rows<u16> : block_rows<u32>;
+  const u64 height = hn::MaxLanes(hn::ScalableTag<u8>()) / width;
   const u64 done_rows = width <= 4 ? round_down(rows, height) : 0;
   const u64 done_columns = round_down(columns, side);
   for (u64 r = 0; r < done_rows; r += height) {
@@ -108,9 +80,9 @@ inline void transpose(u64 width, Rows<const u8> from, u64 rows, u64 columns, Row
       for (u64 at = 0; at < columns * width; at += 64) hwy::Prefetch(from[next] + at);
     }
     for (u64 c = 0; c < done_columns; c += side) {
-      const Rows<const u8> block{from[r] + c * width, from.pitch};
-      const Rows<u8> place{to[c] + r * width, to.pitch};
-      width == 2 ? transpose_block<u16>(block, place) : transpose_block<u32>(block, place);
+      const u8* block = from[r] + c * width;
+      u8* place = to[c] + r * width;
+      width == 2 ? transpose_block<u16>(block, from.pitch, place, to.pitch) : transpose_block<u32>(block, from.pitch, place, to.pitch);
     }
   }
   const auto rest = plain::kernels.transpose;
