@@ -63,24 +63,6 @@ HWY_INLINE Floats load_values(const u8* values, u64 column) {
   }
 }
 
-/// Two vectors of values, as neighbours that share a lane.
-struct Neighbours {
-  Floats even;
-  Floats odd;
-};
-
-template <class Type>
-HWY_INLINE Neighbours load_neighbours(const u8* values, u64 column) {
-  if constexpr (std::is_same_v<Type, Bf16>) {
-    const Ints both = unquant::HWY_NAMESPACE::load_bytes(ints, values + 2 * column);
-    return {as_floats(hn::ShiftLeft<16>(both)), as_floats(hn::And(both, splat(0xFFFF'0000)))};
-  } else {
-    const Floats low = load_values<Type>(values, column);
-    const Floats high = load_values<Type>(values, column + lanes);
-    return {hn::ConcatEven(floats, high, low), hn::ConcatOdd(floats, high, low)};
-  }
-}
-
 /// The values may be a file's own pages, at whose edges the processor stops looking ahead.
 HWY_INLINE void prefetch_values(const u8* values, u64 bytes) {
   for (u64 at = 0; at < bytes; at += 64) __builtin_prefetch(values + at + 4 * KiB, 0, 2);
@@ -165,12 +147,15 @@ struct Nearest {
 
 // Each of these classes has `value`, `is_outside` and `nearest`; `finite_value`, which may be
 // faster and is right for finite codes; and `reach`, which is less than that of `high` only inside
-// the range.
+// the range. `nearest` is also offered in two halves, so that the second can run on twice as many
+// lanes: `round` leaves a part of the code in the low 16 bits of each word, and `complete` makes
+// codes of such parts, given the top 16 bits of each number.
 
 class IntegerCodes {
  public:
   static constexpr bool looks_up = false;
   static constexpr bool has_special_codes = false;
+  static constexpr bool rounds_magnitudes = false;
 
   HWY_INLINE explicit IntegerCodes(const Alphabet& alphabet)
       : flip_(splat(alphabet.flip)),
@@ -178,7 +163,9 @@ class IntegerCodes {
         low_(hn::Set(floats, alphabet.low)),
         high_(hn::Set(floats, alphabet.high)),
         least_(hn::Set(floats, alphabet.least)),
-        most_(hn::Set(floats, alphabet.most)) {}
+        most_(hn::Set(floats, alphabet.most)),
+        narrow_offset_(hn::Set(value_bits, static_cast<i16>(alphabet.offset))),
+        narrow_flip_(hn::Set(value_bits, static_cast<i16>(alphabet.flip))) {}
 
   HWY_INLINE Floats value(Ints codes) const {
     return hn::ConvertTo(floats, hn::Sub(hn::Xor(codes, flip_), offset_));
@@ -198,11 +185,19 @@ class IntegerCodes {
 
   /// Near 1.5 * 2^23 an F32 steps by one, so adding that rounds, and leaves the integer in its
   /// bits.
-  HWY_INLINE Nearest nearest(Floats numbers) const {
+  HWY_INLINE Nearest round(Floats numbers) const {
     const Floats rounder = hn::Set(floats, 0x1.8p23F);
     const Floats sum = hn::Add(hn::Min(hn::Max(numbers, least_), most_), rounder);
-    const Ints whole = hn::Sub(as_ints(sum), as_ints(rounder));
-    return {hn::Xor(hn::Add(whole, offset_), flip_), hn::Sub(sum, rounder)};
+    return {as_ints(sum), hn::Sub(sum, rounder)};
+  }
+
+  HWY_INLINE ValueBits complete(ValueBits parts, ValueBits /*tops*/) const {
+    return hn::Xor(hn::Add(parts, narrow_offset_), narrow_flip_);
+  }
+
+  HWY_INLINE Nearest nearest(Floats numbers) const {
+    const auto [sum, value] = round(numbers);
+    return {hn::Xor(hn::Add(hn::Sub(sum, splat(bits_of(0x1.8p23F))), offset_), flip_), value};
   }
 
   /// The value of the nearest code, or of either one at a tie.
@@ -214,6 +209,7 @@ class IntegerCodes {
  private:
   Ints flip_, offset_;
   Floats low_, high_, least_, most_;
+  ValueBits narrow_offset_, narrow_flip_;
 };
 
 template <bool has_negative_zero>
@@ -221,6 +217,7 @@ class FloatCodes {
  public:
   static constexpr bool looks_up = false;
   static constexpr bool has_special_codes = true;
+  static constexpr bool rounds_magnitudes = true;
 
   HWY_INLINE explicit FloatCodes(const Alphabet& alphabet)
       : sign_(splat(1U << alphabet.sign_position)),
@@ -229,14 +226,16 @@ class FloatCodes {
         rebias_(splat((127 - alphabet.bias) << 23)),
         largest_code_(splat(alphabet.largest_code)),
         smallest_normal_(splat(alphabet.smallest_normal_bits())),
-        to_rounder_(splat(((23 - alphabet.mantissa_bits) << 23) +
-                          (-((128 - alphabet.bias) << alphabet.mantissa_bits) & 0xFF))),
+        to_rounder_(
+            as_floats(splat(((150 - alphabet.mantissa_bits) << 23) +
+                            (-((128 - alphabet.bias) << alphabet.mantissa_bits) & 0xFFFF)))),
         high_(hn::Set(floats, alphabet.high)),
         most_(hn::Set(floats, alphabet.most)),
         from_half_(hn::Set(floats, float_of((127 + 15 - alphabet.bias) << 23))),
         half_place_(hn::Set(narrow_ints, static_cast<i16>(1 << (10 - alphabet.mantissa_bits)))),
-        half_mask_(hn::Set(narrow_ints,
-                           static_cast<i16>(0x8000 | 0x7F << (10 - alphabet.mantissa_bits)))) {}
+        half_mask_(
+            hn::Set(narrow_ints, static_cast<i16>(0x8000 | 0x7F << (10 - alphabet.mantissa_bits)))),
+        narrow_sign_(hn::Set(value_bits, static_cast<i16>(1 << alphabet.sign_position))) {}
 
   /// An E4M3 or E5M2 code, moved into place, is an F16 of its value times a power of two.
   HWY_INLINE Floats finite_value(const u8* codes, u64 column) const {
@@ -267,37 +266,41 @@ class FloatCodes {
   /// Adds a number so large that an F32 near it steps as the codes do around the magnitude. That
   /// rounds, and the sum's low bits count the steps. The rounder's own low bits, with the exponent,
   /// make the rest of the code.
+  HWY_INLINE Nearest round(Floats magnitudes) const {
+    const Floats clamped = hn::Min(magnitudes, most_);
+    const Ints exponent =
+        hn::Max(hn::And(as_ints(clamped), splat(infinity_bits)), smallest_normal_);
+    const Floats sum = hn::MulAdd(as_floats(exponent), to_rounder_, clamped);
+    return {hn::Add(as_ints(sum), logical_shift(exponent, shift_)),
+            hn::NegMulAdd(as_floats(exponent), to_rounder_, sum)};
+  }
+
+  HWY_INLINE ValueBits complete(ValueBits parts, ValueBits tops) const requires has_negative_zero {
+    return hn::OrAnd(parts, hn::BroadcastSignBit(tops), narrow_sign_);
+  }
+
   HWY_INLINE Nearest nearest(Floats numbers) const {
-    const Floats magnitude = hn::Min(hn::Abs(numbers), most_);
-    const Ints exponent = exponent_of(magnitude);
-    const Floats rounder = as_floats(hn::Add(exponent, to_rounder_));
-    const Floats sum = hn::Add(magnitude, rounder);
-    const Floats rounded = hn::Sub(sum, rounder);
-    const Ints code = hn::And(hn::Add(as_ints(sum), logical_shift(exponent, shift_)), splat(0xFF));
-    Ints sign = logical_shift(as_ints(numbers), sign_shift_);
+    const auto [part, rounded] = round(hn::Abs(numbers));
+    Ints sign = hn::BroadcastSignBit(as_ints(numbers));
     if (!has_negative_zero) sign = hn::IfThenZeroElse(for_ints(is_zero(rounded)), sign);
-    return {hn::OrAnd(code, sign, sign_), hn::CopySignToAbs(rounded, numbers)};
+    return {hn::OrAnd(hn::And(part, splat(0xFF)), sign, sign_),
+            hn::CopySignToAbs(rounded, numbers)};
   }
 
   /// The value of the nearest code, or of either one at a tie. Neither factor is negative.
   HWY_INLINE Floats nearest_to_product(Floats a, Floats b) const {
-    const Floats magnitude = hn::Min(hn::Mul(a, b), most_);
-    const Floats rounder = as_floats(hn::Add(exponent_of(magnitude), to_rounder_));
-    return hn::Sub(hn::Add(magnitude, rounder), rounder);
+    return round(hn::Mul(a, b)).value;
   }
 
  private:
-  HWY_INLINE Ints exponent_of(Floats magnitude) const {
-    return hn::Max(hn::And(as_ints(magnitude), splat(infinity_bits)), smallest_normal_);
-  }
-
   static HWY_INLINE Ints logical_shift(Ints bits, Ints by) {
     return hn::BitCast(ints, hn::BitCast(words, bits) >> hn::BitCast(words, by));
   }
 
-  Ints sign_, sign_shift_, shift_, rebias_, largest_code_, smallest_normal_, to_rounder_;
-  Floats high_, most_, from_half_;
+  Ints sign_, sign_shift_, shift_, rebias_, largest_code_, smallest_normal_;
+  Floats to_rounder_, high_, most_, from_half_;
   hn::Vec<decltype(narrow_ints)> half_place_, half_mask_;
+  ValueBits narrow_sign_;
 };
 
 /// E2M1. Where one vector holds all sixteen values, decoding is one lookup.

@@ -253,13 +253,50 @@ HWY_FLATTEN bool try_scales_as(const Tile tile, const NewScales target) {
   return true;
 }
 
-/// Neighbouring values share a lane, so their codes are packed by one shift. The tile's rows are
-/// pairs of vectors. Its groups are whole vectors, whose length is a power of two unless they span
-/// its rows.
+/// Two vectors of values, as neighbours that share a word.
+struct Neighbours {
+  Floats even;
+  Floats odd;
+};
+
+template <class Type, bool drops_signs>
+HWY_INLINE Neighbours load_neighbours(const u8* values, u64 column) {
+  if constexpr (std::is_same_v<Type, Bf16>) {
+    const Ints both = drops_signs ? hn::BitCast(ints, narrow_magnitudes(values, column))
+                                  : unquant::HWY_NAMESPACE::load_bytes(ints, values + 2 * column);
+    return {as_floats(hn::ShiftLeft<16>(both)), as_floats(hn::And(both, splat(0xFFFF'0000)))};
+  } else {
+    const Floats low = load_values<Type>(values, column);
+    const Floats high = load_values<Type>(values, column + lanes);
+    const Neighbours x{hn::ConcatEven(floats, high, low), hn::ConcatOdd(floats, high, low)};
+    return drops_signs ? Neighbours{hn::Abs(x.even), hn::Abs(x.odd)} : x;
+  }
+}
+
+/// The top 16 bits of each value, which hold its sign.
+template <class Type>
+HWY_INLINE ValueBits load_tops(const u8* values, u64 column) {
+  using unquant::HWY_NAMESPACE::load_bytes;
+  if constexpr (!std::is_same_v<Type, F32>) return load_bytes(value_bits, values + 2 * column);
+  return hn::ConcatOdd(value_bits, load_bytes(value_bits, values + 4 * (column + lanes)),
+                       load_bytes(value_bits, values + 4 * column));
+}
+
+template <int bits>
+HWY_INLINE void store_narrow_codes(ValueBits codes, u8* row, u64 column) {
+  if constexpr (bits == 8) {
+    constexpr hn::Rebind<u8, decltype(value_bits)> bytes;
+    hn::StoreU(hn::DemoteTo(bytes, codes), bytes, row + column);
+  } else {
+    const Ints both = hn::BitCast(ints, codes);
+    store_codes(hn::Or(both, hn::ShiftRight<12>(both)), row + column / 2);
+  }
+}
+
+/// The tile's rows are pairs of vectors. Its groups begin at multiples of 16 columns, and their
+/// length is a power of two unless they span its rows.
 template <class Type, class Codes, int bits>
 HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
-  using Packed = std::conditional_t<bits == 4, u8, u16>;
-  constexpr hn::Rebind<Packed, FloatTag> packed;
   const Codes alphabet(tile.alphabet);
   const int shift = static_cast<int>(std::bit_width(tile.block_columns - 1));
   Tally tally{tile.rows * tile.columns};
@@ -270,8 +307,8 @@ HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
     const auto scale_at = [&](u64 column) HWY_ATTR {
       return hn::Set(floats, scales[(column + tile.column_phase) >> shift]);
     };
-    const auto code_of = [&](Floats x, Floats scale, Floats& squares, Floats& errors) HWY_ATTR {
-      const Nearest nearest = alphabet.nearest(hn::Div(x, scale));
+    const auto part_of = [&](Floats x, Floats scale, Floats& squares, Floats& errors) HWY_ATTR {
+      const Nearest nearest = alphabet.round(hn::Div(x, scale));
       const Floats off = hn::MulSub(nearest.value, scale, x);
       squares = hn::MulAdd(x, x, squares);
       errors = hn::MulAdd(off, off, errors);
@@ -281,13 +318,16 @@ HWY_FLATTEN Tally round_as(const Tile tile, const Rows<u8> codes) {
     const Floats zero = hn::Zero(floats);
     Floats squares[]{zero, zero};
     Floats errors[]{zero, zero};
-    for (u64 column = 0; column < tile.columns; column += 2 * lanes) {
-      const Floats scale = hn::ConcatUpperLower(floats, scale_at(column + lanes), scale_at(column));
-      const auto [even, odd] = load_neighbours<Type>(values, column);
-      const Ints both = hn::Or(code_of(even, scale, squares[0], errors[0]),
-                               hn::ShiftLeft<bits>(code_of(odd, scale, squares[1], errors[1])));
-      hn::StoreU(hn::TruncateTo(packed, hn::BitCast(words, both)), packed,
-                 reinterpret_cast<Packed*>(out) + column / 2);
+    for (u64 column = 0; column < tile.columns; column += narrow_lanes) {
+      Floats scale = scale_at(column);
+      if (narrow_lanes > 16) scale = hn::ConcatUpperLower(floats, scale_at(column + lanes), scale);
+      const auto [even, odd] = load_neighbours<Type, Codes::rounds_magnitudes>(values, column);
+      const Ints low = part_of(even, scale, squares[0], errors[0]);
+      const Ints high = hn::ShiftLeft<16>(part_of(odd, scale, squares[1], errors[1]));
+      const ValueBits parts =
+          hn::OddEven(hn::BitCast(value_bits, high), hn::BitCast(value_bits, low));
+      store_narrow_codes<bits>(alphabet.complete(parts, load_tops<Type>(values, column)), out,
+                               column);
     }
     tally.value_squares += hn::GetLane(hn::SumOfLanes(floats, hn::Add(squares[0], squares[1])));
     tally.error_squares += hn::GetLane(hn::SumOfLanes(floats, hn::Add(errors[0], errors[1])));

@@ -326,7 +326,7 @@ bool try_scales(const Tile& tile, const NewScales& target) {
 }
 
 Outcome round(const Tile& tile, float overflow, u32 bits, Rows<u8> codes) {
-  if (tile.columns % (2 * lanes) != 0 || tile.column_phase % lanes != 0)
+  if (tile.columns % narrow_lanes != 0 || tile.column_phase % 16 != 0)
     return plain::kernels.round(tile, overflow, bits, codes);
   const Tally tally =
       with_new_types(tile, [&]<class Type, class Codes>(Type, std::type_identity<Codes>) {

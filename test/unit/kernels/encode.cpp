@@ -401,6 +401,32 @@ TEST_CASE("every build searches for scales and rounds as the plain one does") {
   }
 }
 
+TEST_CASE("every build rounds each BF16 value as the plain one does") {
+  // Larger values would overflow the sums, and a build would then leave the tile to the plain one.
+  std::vector<u16> values;
+  for (u32 bits = 0; bits < Bf16::round(0x1p20F); ++bits)
+    values.insert(values.end(), {static_cast<u16>(bits), static_cast<u16>(bits | 0x8000)});
+  for (const auto& [alphabet, bits] :
+       {std::pair(float_alphabet(Element::e4m3), 8U), std::pair(float_alphabet(Element::e2m1), 4U),
+        std::pair(integer_alphabet({Element::integer, Packing::stream, 8, 128}, 8), 8U)}) {
+    for (const float scale : {0.25F, 0.0123F, 3.0F}) {
+      const Tile tile{
+          alphabet, DType::BF16, 1, values.size(), {reinterpret_cast<const u8*>(values.data()), 0},
+          {},       &scale};
+      std::vector<u8> expected(values.size());
+      const Tally tally = plain::kernels.round(tile, INFINITY, bits, {expected.data(), 0}).tally;
+      for (const SimdTarget& target : simd_targets()) {
+        CAPTURE(target.name, scale);
+        std::vector<u8> codes(values.size());
+        const Outcome outcome =
+            kernels_for(target.name).round(tile, INFINITY, bits, {codes.data(), 0});
+        CHECK(codes == expected);
+        CHECK(std::abs(outcome.tally.error_squares / tally.error_squares - 1) < 1e-4);
+      }
+    }
+  }
+}
+
 TEST_CASE("every build gives a short group the scale of its largest magnitude") {
   std::mt19937 random(6);
   const Scheme scheme{integer_alphabet({Element::integer, Packing::stream, 4, 8}, 4), Fit::ratio};
