@@ -32,18 +32,23 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace unquant {
 
+/// The compiler is asked what the processor has. To ask Highway would link its shared library,
+/// which in version 1.0 spends 3 ms of every start on calibrating a timer.
 std::span<const SimdTarget> simd_targets() {
   static const std::vector<SimdTarget> targets = [] {
     std::vector<SimdTarget> found;
-    [[maybe_unused]] const i64 supported = hwy::SupportedTargets();
 #if HWY_TARGETS & HWY_AVX3
-    if (supported & HWY_AVX3) found.push_back({"avx512", N_AVX3::decode});
+    if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw"))
+      found.push_back({"avx512", N_AVX3::decode});
 #endif
 #if HWY_TARGETS & HWY_AVX2
-    if (supported & HWY_AVX2) found.push_back({"avx2", N_AVX2::decode});
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("bmi2"))
+      found.push_back({"avx2", N_AVX2::decode});
 #endif
 #if (HWY_TARGETS & HWY_NEON) && HWY_ARCH_ARM_A64
-    if (supported & HWY_NEON) found.push_back({"neon", N_NEON::decode});
+    found.push_back({"neon", N_NEON::decode});
 #endif
     return found;
   }();
