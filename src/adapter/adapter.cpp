@@ -324,13 +324,7 @@ void LoraSuffix::fill(LoraModule& module, const StoredTensor& tensor) const {
 
 std::optional<Adapter> open_adapter(const AdapterChoice& choice, Checkpoint& base,
                                     Findings& findings) {
-  try {
-    return read_adapter(choice, base, findings);
-  } catch (const Error& error) {
-    rethrow_if_fatal(error);
-    findings.add(error.finding());
-    return std::nullopt;
-  }
+  return reporting_errors(findings, [&] { return read_adapter(choice, base, findings); });
 }
 
 }  // namespace unquant

@@ -24,7 +24,7 @@ template <class... Args>
 void require_rank(const OutputTensor& tensor, size_t rank) {
   const DType type = tensor.stored_dtype();
   const StoredTensor& codes = tensor.first_codes();
-  if (!tensor.quantized() && (!is_dense_float(type) || type == DType::F64))
+  if (!tensor.quantized() && !is_output_type(type))
     refuse_stored(Code::bad_layout, tensor,
                   "the architecture needs F32, F16, BF16 or quantized values here");
   const bool is_reshaped = (codes.blocks || !tensor.quantized()) &&

@@ -41,9 +41,12 @@ constexpr bool is_fp8(DType dtype) {
          dtype == DType::F8_E5M2FNUZ;
 }
 
-constexpr bool is_dense_float(DType dtype) {
-  return dtype == DType::F16 || dtype == DType::BF16 || dtype == DType::F32 || dtype == DType::F64;
+/// The types that kernels write.
+constexpr bool is_output_type(DType dtype) {
+  return dtype == DType::F16 || dtype == DType::BF16 || dtype == DType::F32;
 }
+
+constexpr bool is_dense_float(DType dtype) { return is_output_type(dtype) || dtype == DType::F64; }
 
 constexpr bool is_signed_integer(DType dtype) {
   return dtype == DType::I8 || dtype == DType::I16 || dtype == DType::I32 || dtype == DType::I64;

@@ -477,7 +477,7 @@ class Opener {
     std::vector<Path> configs;
     for (const auto& [name, file] : checkpoint_.side_files.all()) {
       const auto is_converted = [&, &config = name](const WeightSet& set) {
-        return set.folder == config.parent_path() && set.stem == "adapter_model" && !set.stray;
+        return set.folder == config.parent_path() && set.is_adapter() && !set.stray;
       };
       if (name.filename() == adapter_config_name &&
           std::ranges::none_of(checkpoint_.sets, is_converted))

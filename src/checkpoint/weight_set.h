@@ -54,6 +54,7 @@ struct WeightSet {
 
   const StoredTensor* find(std::string_view name) const;
 
+  bool is_adapter() const { return stem == "adapter_model"; }
   bool owns(const StoredTensor& tensor) const { return is_among_first(own_count, tensor); }
   bool is_of_model(const StoredTensor& tensor) const { return is_among_first(model_count, tensor); }
 

@@ -14,10 +14,7 @@ DType precision_of(const OutputTensor& tensor) {
   return tensor.quantized() ? DType::F32 : tensor.stored_dtype();
 }
 
-View view_of(const OutputTensor& tensor) {
-  const DType type = precision_of(tensor);
-  return {&tensor, {type}, tensor.can_be_copied_as(type)};
-}
+View view_of(const OutputTensor& tensor) { return view_as(tensor, precision_of(tensor)); }
 
 std::string type_text(const OutputTensor& tensor) {
   return fmt::format("{} {}", tensor.quantized() ? "decoded" : dtype_name(tensor.stored_dtype()),

@@ -124,7 +124,7 @@ void OpenModel::with_reader(const std::function<void(Reader&)>& use) const {
 void OpenModel::read(const OutputTensor& tensor, DType dtype, std::span<const AxisRange> axes,
                      u8* out) const {
   if (tensor.units() == 0 || std::ranges::count(axes, 0, &AxisRange::count) > 0) return;
-  const ViewList views{{&tensor, {dtype}, tensor.can_be_copied_as(dtype)}};
+  const ViewList views{view_as(tensor, dtype)};
   const View& view = views.front();
   const u64 width = dtype_width(dtype);
   const Runs runs(tensor.shape, axes);

@@ -259,8 +259,7 @@ void add_encoding(Workload& workload, const Encoding& encoding) {
     const OutputTensor& dense = *source.dense;
     workload.source = std::max(workload.source, dense.first_codes().file->medium());
     // A tensor that is fused from many weights is counted once.
-    if (source.segment->offset == 0)
-      add_input(workload, 0, {&dense, {encoding.dtype}, dense.can_be_copied_as(encoding.dtype)});
+    if (source.segment->offset == 0) add_input(workload, 0, view_as(dense, encoding.dtype));
   }
 }
 

@@ -30,6 +30,11 @@ struct View {
   View unmerged() const;
 };
 
+/// The tensor's values as `dtype`, which are its stored bytes where that is possible.
+inline View view_as(const OutputTensor& tensor, DType dtype) {
+  return {&tensor, {dtype}, tensor.can_be_copied_as(dtype)};
+}
+
 /// Tensors that belong together, such as those of one output file.
 using ViewList = std::vector<View>;
 

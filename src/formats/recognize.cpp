@@ -120,7 +120,7 @@ class Recognizer {
   }
 
   static OutputTensor as_stored(const StoredTensor& tensor) {
-    const bool has_kernel = is_dense_float(tensor.dtype) && tensor.dtype != DType::F64;
+    const bool has_kernel = is_output_type(tensor.dtype);
     return tensor.transposed && has_kernel ? transpose(OutputTensor(*tensor.transposed))
                                            : OutputTensor(tensor);
   }

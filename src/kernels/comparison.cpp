@@ -59,8 +59,6 @@ Distance compare_singly(const Side& a, const Side& b, u64 count, const Tolerance
   return sum;
 }
 
-bool suits_vectors(DType dtype) { return is_dense_float(dtype) && dtype != DType::F64; }
-
 }  // namespace
 
 Distance& Distance::operator+=(const Distance& other) {
@@ -96,7 +94,7 @@ Distance compare(const Side& a, const Side& b, u64 count, const Tolerance& toler
     return sum;
   }
   const VectorComparison quickly =
-      suits_vectors(a.dtype) && suits_vectors(b.dtype) ? vector_comparison(isa) : nullptr;
+      is_output_type(a.dtype) && is_output_type(b.dtype) ? vector_comparison(isa) : nullptr;
   for (u64 done = 0, size = 0; done < count; done += size) {
     const Side x{a.values + done * width, a.dtype};
     const Side y{b.values + done * dtype_width(b.dtype), b.dtype};

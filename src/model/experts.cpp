@@ -191,7 +191,7 @@ class BlockFinder {
       return;
     }
     const DType type = part.stored_dtype();
-    if (!is_dense_float(type) || type == DType::F64)
+    if (!is_output_type(type))
       fail(Code::bad_layout, part.location(), "{} is {}, and only F16, BF16 and F32 can be stacked",
            quote(part.name), dtype_name(type));
   }

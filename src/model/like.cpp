@@ -262,7 +262,7 @@ bool has_type_of(const Config& own, const Config& base) {
 
 void take_base_config(WeightSet& weights, const WeightSet& base, SideFiles& files) {
   const Location source{weights.shards.front().file->path()};
-  if (weights.stem == "adapter_model" && base.stem != weights.stem)
+  if (weights.is_adapter() && base.stem != weights.stem)
     fail(Code::like_mismatch, source,
          "it is an adapter; to merge it, run: unquant convert BASE DEST --adapter ADAPTER");
   if (weights.extent != WeightSet::Extent::whole)

@@ -33,7 +33,7 @@ void rename_all(Recognition& found, Renamer& renamer) {
 std::vector<RenameRule> unwrap(Recognition& found, const WeightSet& weights, Findings& findings) {
   const Json& config = weights.config.model;
   // An adapter's names are wrapped by design, and a model with no config may have any names.
-  if (weights.stem == "adapter_model" || weights.config.is_borrowed ||
+  if (weights.is_adapter() || weights.config.is_borrowed ||
       !(config.has("model_type") || config.has("_class_name")))
     return {};
 
@@ -86,7 +86,7 @@ bool is_component(const Checkpoint& checkpoint, const WeightSet& weights) {
 std::vector<Finding> check_against_config(const Recognition& found, ModelSet& set,
                                           const Renamer& renamer, bool is_component) {
   const WeightSet& weights = *set.weights;
-  if (weights.stem == "adapter_model") return find_empty_weights(found.tensors);
+  if (weights.is_adapter()) return find_empty_weights(found.tensors);
   const bool understood =
       found.refused.empty() && std::ranges::none_of(found.findings, [](const Finding& finding) {
         return finding.code == Code::unsupported || finding.code == Code::foreign_names ||
@@ -343,7 +343,7 @@ ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& rol
   ModelSet set;
   set.weights = &weights;
   set.description = std::make_unique<const Description>(weights, findings);
-  if (weights.stem != "adapter_model") set.schema = set.description->schema();
+  if (!weights.is_adapter()) set.schema = set.description->schema();
   Recognition found = recognize(*set.description, options_.formats);
   set.quantized = found.quantized;
   set.self_describing = found.self_describing;
@@ -471,8 +471,7 @@ std::vector<DType> OutputTypes::of(const ModelSet& set) {
   if (set.base) {
     const std::vector<DType> types = of(*set.base);
     for (size_t i = 0; i < types.size(); ++i) {
-      if (is_dense_float(types[i]) && types[i] != DType::F64)
-        in_base[set.base->tensors[i].name] = types[i];
+      if (is_output_type(types[i])) in_base[set.base->tensors[i].name] = types[i];
     }
   }
   std::vector<DType> types;

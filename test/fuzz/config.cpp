@@ -42,8 +42,7 @@ void check_config(const std::string& text) {
   } catch (const Error&) {
     return;
   }
-  const std::string_view body =
-      std::string_view(text).substr(text.starts_with(byte_order_mark) ? 3 : 0);
+  const std::string_view body = without_mark(text);
   require(find_json_fault(body, [](std::string_view) { return true; }) == body.size(),
           "valid JSON has no fault");
   require(before.source() == body, "the tree remembers its text");

@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "storage/files.h"
-#include "storage/remote/connection.h"
 #include "storage/remote/remote_store.h"
 #include "storage/remote/url.h"
 
@@ -12,7 +11,7 @@ namespace {
 /// Mends a URL that came with white space around it, or through Python's pathlib, which leaves one
 /// slash of the two. Taken for a path, it would be printed with its secrets.
 std::string mended(const std::string& argument) {
-  std::string text(remote::trimmed(argument));
+  std::string text(trimmed(argument));
   if (!is_url(argument) && name_exists(argument)) return argument;
   for (const std::string_view start : {"http:/", "https:/", "hf:/"}) {
     if (lowercase(text).starts_with(start) && !is_url(text)) text.insert(start.size(), 1, '/');

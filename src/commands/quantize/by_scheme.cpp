@@ -33,8 +33,7 @@ class SchemeEdit final : public PlanEdit {
       if (views.size() > first) continue;
       // A cast finds NaN and infinity, so floats go through one even to their own type.
       const DType dtype = view.output.dtype;
-      if (is_dense_float(dtype) && dtype != DType::F64 && !is_clipping_bound(*view.tensor))
-        view.verbatim = false;
+      if (is_output_type(dtype) && !is_clipping_bound(*view.tensor)) view.verbatim = false;
       views.push_back(view);
       bundles.push_back(view.bytes());
       count_tensor(contents_.summary.dense, view.bytes());

@@ -287,7 +287,7 @@ class Matcher {
                       "dense, and --exclude leaves it out");
       }
       const DType type = tensor.quantized() ? decoded : tensor.stored_dtype();
-      add_view({&tensor, {type}, tensor.can_be_copied_as(type)}, contents_.summary.dense);
+      add_view(view_as(tensor, type), contents_.summary.dense);
       contents_.summary.input_bytes += tensor.stored_bytes();
     }
   }

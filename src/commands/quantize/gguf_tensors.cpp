@@ -94,10 +94,6 @@ class GgufMatcher {
     return type == DType::BF16 || type == DType::F16 ? type : DType::F32;
   }
 
-  static View view_of(const OutputTensor& tensor, DType type) {
-    return {&tensor, {type}, tensor.can_be_copied_as(type)};
-  }
-
   bool restore_reference() {
     Recognition found;
     found.tensors = reference_.tensors;
@@ -176,7 +172,7 @@ class GgufMatcher {
       return;
     }
     if (!holds_floats(*pairs.front().model))
-      return add_view(view_of(*pairs.front().dense, stored.dtype), stored, contents_.summary.dense);
+      return add_view(view_as(*pairs.front().dense, stored.dtype), stored, contents_.summary.dense);
 
     const Encoding::Edit edit = edit_of(pairs.front().model->main_recipe());
     const BlockType* type = stored.blocks;
@@ -276,7 +272,7 @@ class GgufMatcher {
     const StoredTensor* like = weights_.find(gguf::gguf_embedding);
     if (!head || !embedding || !like || !used_.insert(head).second) return;
     if (head->shape == embedding->shape && holds_floats(*head) &&
-        !find_unequal({view_of(*head, DType::F32)}, {view_of(*embedding, DType::F32)},
+        !find_unequal({view_as(*head, DType::F32)}, {view_as(*embedding, DType::F32)},
                       options_.resources, findings_))
       return;
     const BlockType* type = like->blocks;
@@ -331,8 +327,8 @@ class GgufMatcher {
     for (const auto& [model, dense] : unencodable_) {
       if (options_.scales == ScaleMode::fresh || model->units() != dense->units()) changed = model;
       if (changed) break;
-      old_values.push_back(view_of(*model, type_of(*dense)));
-      new_values.push_back(view_of(*dense, type_of(*dense)));
+      old_values.push_back(view_as(*model, type_of(*dense)));
+      new_values.push_back(view_as(*dense, type_of(*dense)));
     }
     if (!changed) changed = find_unequal(old_values, new_values, options_.resources, findings_);
     if (!changed) return;

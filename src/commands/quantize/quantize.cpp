@@ -257,7 +257,7 @@ void quantize_self_contained(const QuantizeOptions& options, Findings& findings,
   const auto adapters = merge_adapters(options, *dense, loader, findings, report.merge);
   loader.finish(findings);
   if (findings.failed()) return;
-  if (encode::main_set_of(*dense).weights->stem == "adapter_model") {
+  if (encode::main_set_of(*dense).weights->is_adapter()) {
     fail(Code::usage, {options.source.string()},
          "it is an adapter; give its base as DENSE, and this after --adapter");
   }

@@ -136,7 +136,7 @@ class FolderChecker {
   void check_adapters(const SideFiles& files) {
     for (const ModelSet& set : model_.sets) {
       const Path name = set.weights->folder / adapter_config_name;
-      if (set.weights->stem == "adapter_model" && files.json(name).is_object())
+      if (set.weights->is_adapter() && files.json(name).is_object())
         check_adapter(set.tensors, files.json(name), full(name).string(), findings_);
     }
     if (!store_.is_file(full(adapter_config_name)) ||
@@ -149,9 +149,9 @@ class FolderChecker {
   }
 
   void check_config(const WeightSet& weights) {
-    const std::string_view name = weights.stem == "consolidated"    ? "params.json"
-                                  : weights.stem == "adapter_model" ? "adapter_config.json"
-                                                                    : "config.json";
+    const std::string_view name = weights.stem == "consolidated" ? "params.json"
+                                  : weights.is_adapter()         ? "adapter_config.json"
+                                                                 : "config.json";
     const Path path = full(weights.folder / name);
     if (store_.is_file(path) || !reported_.insert(path).second) return;
     findings_.add(Code::missing_config, {path.string()},

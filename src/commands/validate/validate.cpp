@@ -24,7 +24,7 @@ bool is_adapter(const Model& model) {
            tensor.name.ends_with(".alpha");
   };
   return std::ranges::all_of(model.sets, [&](const ModelSet& set) {
-    return set.weights->stem == "adapter_model" ||
+    return set.weights->is_adapter() ||
            (!set.tensors.empty() && std::ranges::all_of(set.tensors, is_factor));
   });
 }

@@ -76,7 +76,7 @@ void for_each_span(const Encoding& weight, const Area& area, const auto& visit) 
     const Dealing dealing(*segment);
     const u64 last_unit = std::min(dealing.unit_from(last), segment_end);
     if (last_unit <= std::max(dealing.unit_from(first), segment->first)) continue;
-    Span span{{dense, {weight.dtype}, dense->can_be_copied_as(weight.dtype)}, segment, {}, 0, 0};
+    Span span{view_as(*dense, weight.dtype), segment, {}, 0, 0};
     span.dense_end = span.position_of(last_unit - segment->first - 1) + 1;
     for (u64 row = first, done = 0; row < last; row += std::max(length, pitch), done += length) {
       const u64 end = std::min(dealing.unit_from(row + length), segment_end);

@@ -51,8 +51,6 @@ struct ContentRange {
 /// Nothing unless the range lies inside a known total.
 std::optional<ContentRange> parse_content_range(std::string_view text);
 
-using unquant::trimmed;
-
 // The settings that the environment holds, read as huggingface_hub reads them.
 
 using Seconds = std::chrono::duration<double>;
