@@ -153,9 +153,8 @@ class Divider {
     const u64 lane = lane_bytes(share);
     const bool whole = matrices() < lane - lane / 16 * (workload_.sides - 1);
     for (u64 side = 0; side < workload_.sides; ++side) {
-      const u64 bytes = whole
-                            ? workload_.largest_matrix[side] + (lane - matrices()) / workload_.sides
-                            : lane / workload_.sides;
+      const u64 bytes = whole ? workload_.largest_matrix[side] + part_for(side, lane - matrices())
+                              : part_for(side, lane);
       // Batches round up to sectors, so even a tiny job needs some room.
       fetch.lane_bytes[side] = std::min(bytes, 4 * workload_.stored_bytes + MiB);
     }
@@ -178,6 +177,13 @@ class Divider {
   u64 lane_bytes(const Allotment& share) const {
     const u64 taken = std::min(memory_, write_bytes() + readers() * share.bytes);
     return (memory_ - taken + extra_) / budget_.fetch.lanes;
+  }
+
+  /// New values are larger than their reference, and a far source would have to send them twice if
+  /// they could not stay between a survey and the encoding.
+  u64 part_for(u64 side, u64 bytes) const {
+    if (!encodes() || !is_far(workload_.source)) return bytes / workload_.sides;
+    return bytes / 4 * (side == 0 ? 3 : 1);
   }
 
   /// More blocks than lanes, since each lane may hold one that is only partly filled.

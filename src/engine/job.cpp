@@ -42,7 +42,7 @@ bool is_scattered(const Band& band) {
 Extent extent_of(const ByteRange& range, bool in_order) {
   Stripes stripes = range.stripes;
   if (stripes.count > 1 && stripes.stride - stripes.length <= stripes.length / (in_order ? 1 : 32))
-    stripes = {stripes.offset, stripes.span(), stripes.span(), 1};
+    stripes = stripes.with_gaps();
   const bool at_right_edge =
       stripes.count <= 1 ||
       (stripes.offset - range.tensor->offset + stripes.length) % stripes.stride == 0;

@@ -38,12 +38,14 @@ BatchPlan plan_large(const JobList& list, size_t side, Position begin, u64 end, 
   }
 }
 
-/// One batch for the whole of a job and of its followers.
+/// One batch for the whole of a job and of its followers. It takes the gaps between stripes too,
+/// since only runs merge with each other, and one job's gaps may be another's stripes.
 BatchPlan plan_with_followers(const JobList& list, size_t side, size_t first) {
   const size_t end = first + list[first]->followers + 1;
   std::vector<Extent> extents;
   for (size_t item = first; item < end; ++item)
     list[item]->add_extents(side, {0, list[item]->units()}, extents);
+  for (Extent& extent : extents) extent.stripes = extent.stripes.with_gaps();
   return {BatchLayout(std::move(extents)), {end, 0}};
 }
 

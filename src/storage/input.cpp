@@ -165,8 +165,7 @@ class LocalFile final : public Input {
   void read_cached(const Stripes& wanted, u8* out) const override {
     const u64 total = wanted.bytes();
     if (total == 0) return;
-    const Stripes stripes =
-        wanted.span() == total ? Stripes{wanted.offset, total, total, 1} : wanted;
+    const Stripes stripes = wanted.span() == total ? wanted.with_gaps() : wanted;
     const SharedDescriptor file = descriptor(method_ == IoMethod::direct);
     if (!file) fail(Code::io_error, {path()}, "its file system has no direct I/O; use --io read");
 

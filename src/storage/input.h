@@ -57,6 +57,9 @@ struct Stripes {
 
   /// From the first byte to the last, gaps included.
   u64 span() const { return count == 0 ? 0 : (count - 1) * stride + length; }
+
+  /// The whole span, as one run.
+  Stripes with_gaps() const { return {offset, span(), span(), 1}; }
 };
 
 /// For a file where a gap costs less to fetch than a round trip to skip it. Reads `stripes` back to

@@ -15,6 +15,7 @@ namespace {
 /// The plain kernel takes a few milliseconds for these, and they put each ratio within about 1%.
 constexpr u64 sampled_units = 256 * KiB;
 constexpr u64 first_sampled_weights = 256;
+constexpr u64 first_permuted_weights = 16;
 
 /// Of a weight that is stored transposed, each stored column costs a read of DENSE.
 constexpr u64 sampled_transposed_rows = 64;
@@ -45,14 +46,18 @@ std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most) 
   return chosen;
 }
 
+/// Whether a sample needs a little of every stored row, and so costs as much as the whole weight.
+bool is_permuted(const Encoding& weight) {
+  return weight.sources.front().dense->main_recipe().has(Role::row_order);
+}
+
 /// About `units` from the middle of the weight, scaled up to stand for all of it.
 UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& policy) {
   const Recipe& recipe = weight.recipe();
   // Where one side is stored transposed, a row of the sample is a column there, which costs a read
   // of each stored row. So the sample is a block, and else it is as few rows as will do.
   u64 rows = recipe.transposed ? sampled_transposed_rows : 0;
-  const bool is_permuted = weight.sources.front().dense->main_recipe().has(Role::row_order);
-  const bool is_block = !recipe.transposed && has_scattered_values(weight) && !is_permuted;
+  const bool is_block = !recipe.transposed && has_scattered_values(weight) && !is_permuted(weight);
   if (is_block) rows = static_cast<u64>(std::sqrt(units));
   const Tiling tiling(weight, MiB * Tiling::bytes_per_value(weight), rows, units);
 
@@ -110,7 +115,9 @@ UpdateSample sample_weights(std::span<const Encoding* const> weights, const Reso
 /// So the sample widens until it meets a change.
 UpdateSample sample_model(const Contents& contents, const Resources& resources,
                           Findings& findings) {
-  for (u64 count = first_sampled_weights;; count *= 16) {
+  const u64 at_first = std::ranges::any_of(contents.weights, is_permuted) ? first_permuted_weights
+                                                                          : first_sampled_weights;
+  for (u64 count = at_first;; count *= 16) {
     const std::vector<const Encoding*> weights = choose_weights(contents, count);
     const UpdateSample sample = sample_weights(weights, resources, findings.policy());
     if (sample.update_squares > 0 || weights.size() < count) return sample;

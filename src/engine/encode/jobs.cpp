@@ -23,6 +23,14 @@ Chunk chunk_of(const ViewRange& output, u64 offset, std::span<const u8> bytes) {
 
 bool is_cached(const Input* file) { return file->medium() == Medium::memory; }
 
+/// Whether two weights take turns in the rows of one tensor, as fused gate and up projections may.
+bool share_rows(const Encoding& a, const Encoding& b) {
+  const Segment& first = *a.sources.front().segment;
+  const Segment& second = *b.sources.front().segment;
+  return a.sources.front().dense == b.sources.front().dense && first.run < first.stride &&
+         first.offset / first.stride == second.offset / first.stride;
+}
+
 }  // namespace
 
 class StripJob;
@@ -41,7 +49,7 @@ struct Work {
 
   // For making the jobs.
   const JobList* first_list = nullptr;  ///< The latest list with a pass over it,
-  size_t first_item = 0;                ///< and the first pass there over it or a sibling.
+  size_t first_item = 0;  ///< and the first pass there that reads its bytes, or a sibling's.
   StripJob* last_pass = nullptr;
   const JobList* surveying_list = nullptr;  ///< The latest with a job that surveys it.
   const JobList* open_list = nullptr;       ///< The latest with one that encodes it,
@@ -401,6 +409,12 @@ JobMaker::~JobMaker() = default;
 void JobMaker::add(const ViewRange& output, JobList& list) {
   const Encoding& weight = *output.view.encoding;
   Work& work = work_on(weight);
+  const Work* before = std::exchange(latest_, &work);
+  if (before && before->first_list == &list && work.first_list != &list &&
+      share_rows(before->weight, weight)) {
+    work.first_list = &list;
+    work.first_item = before->first_item;
+  }
   add_surveys(work, list);
 
   const StoredTensor* part = &output.view.tensor->first_codes();
@@ -436,7 +450,7 @@ void JobMaker::add_surveys(Work& work, JobList& list) {
   for (const Encoding* sibling : work.weight.siblings) group->push_back(&work_on(*sibling));
   if (group->empty()) group->push_back(&work);
 
-  const size_t first_item = list.size();
+  const size_t first_item = work.first_list == &list ? work.first_item : list.size();
   for (Work* member : *group) {
     member->siblings = group;
     member->surveying_list = &list;

@@ -35,6 +35,7 @@ class JobMaker {
   const Budget& budget_;
   bool in_order_;
   std::unordered_map<const Encoding*, std::unique_ptr<Work>> works_;
+  const Work* latest_ = nullptr;
 };
 
 }  // namespace unquant::encode

@@ -47,6 +47,28 @@ def small_gpt_oss():
     return tensors | {name: filled("U8", tensors[name].shape, 125)}, config
 
 
+def llama4_experts():
+    tensors = {}
+    for expert in range(2):
+        for name, shape in (("gate", [2048, 512]), ("up", [2048, 512]), ("down", [512, 2048])):
+            weight = f"model.layers.0.feed_forward.experts.{expert}.{name}_proj.weight"
+            tensors[weight] = noise("F8_E4M3", shape, 0xF7)
+            tensors[f"{weight}_scale"] = filled("F32", [shape[0], 1], 0.5)
+    return checkpoint(tensors, {"model_type": "llama4"} | quantized_by("fp8"))
+
+
+def exl2(names):
+    parts = {
+        "q_weight": noise("I32", [64, 256]),
+        "q_groups": tensor("I16", [2], [8, 0]),
+        "q_scale": noise("I32", [1, 32]),
+        "q_scale_max": filled("F16", [1]),
+        "q_invperm": tensor("I32", [256], reversed(range(256))),
+    }
+    tensors = {f"{name}.{part}": value for name in names for part, value in parts.items()}
+    return tensors, {"quant_method": "exl2"}
+
+
 ONE_VISIT = ((awq, fp8_blocks), (gptq, fp8_blocks), (small_gpt_oss, small_gpt_oss))
 SURVEYED = ((awq, nvfp4), (fp8_blocks, fp8_under_one_scale))
 
@@ -68,19 +90,44 @@ class Reading(StorageTest, QuantizeTest):
                 _, size = self.reads_of("quantize", dense, self.vacant(), *flags)
                 self.assertLess(size, 1.25 * size_of(dense, reference))
 
+    def download(self, dense, *flags):
+        """Quantizes from the Hub. Returns DEST, and how many times over the source was sent."""
+        dest = self.vacant()
+        with Hub() as hub:
+            hub.publish("owner/dense", dense)
+            env = hub.environment(self.folder())
+            self.unquant("quantize", "hf://owner/dense", dest, *flags, env=env)
+            return dest, sum(r.span[1] + 1 - r.span[0] for r in hub.asked("read")) / size_of(dense)
+
     def test_a_source_on_the_hub_is_downloaded_about_once(self):
-        """Small weights stay in memory between their survey and their encoding."""
+        """Weights stay in memory between their survey and their encoding."""
         for title, dense, reference in self.pairs(ONE_VISIT + SURVEYED):
-            with self.subTest(title), Hub() as hub:
-                hub.publish("owner/dense", dense)
-                env = hub.environment(self.folder())
-                dest, _ = self.quantize("hf://owner/dense", reference, FRESH, env=env)
-                sent = sum(r.span[1] + 1 - r.span[0] for r in hub.asked("read"))
-                self.assertLess(sent, 1.35 * size_of(dense))
+            with self.subTest(title):
+                dest, times = self.download(dense, "--like", reference, FRESH)
+                self.assertLess(times, 1.35)
                 two_steps, _ = self.quantize(
                     self.convert(dense, "--dtype=fp32", "--no-sync"), reference, FRESH
                 )
                 self.assertTrue(load(dest) == load(two_steps))
+
+    def test_gate_and_up_come_from_one_download_of_the_rows_that_they_share(self):
+        reference = self.folder(llama4_experts())
+        dense = self.convert(reference, "--no-sync")
+        _, sampled = self.download(dense, "--like", reference, "--dry-run")
+        dest, times = self.download(dense, "--like", reference)
+        self.assertLess(times - sampled, 1.1)
+        self.assertTrue(load(dest) == load(reference))
+
+    @counts_reads
+    def test_few_permuted_weights_are_sampled(self):
+        names = [f"w{i}" for i in range(96)]
+        dense = self.source(lambda: exl2(names))
+        codes = {f"{name}.weight": noise("F8_E4M3", [256, 256], 0x77) for name in names}
+        scales = {f"{name}_scale": filled("F32", []) for name in codes}
+        reference = self.folder(checkpoint(codes | scales, quantized_by("fp8")))
+        flags = ("--like", reference, FRESH, "-q", "--dry-run")
+        _, size = self.reads_of("quantize", dense, self.vacant(), *flags)
+        self.assertLess(size, 0.75 * size_of(dense))
 
     def test_bytes_do_not_depend_on_how_they_travel(self):
         for title, dense, reference in self.pairs(ONE_VISIT[::2] + SURVEYED):
