@@ -261,6 +261,7 @@ struct ArchitectureTable {
       {.model_type = "ernie4_5_vl_moe",
        .experts = &ernie_vl_experts,
        .unsloth_groups_experts = true},
+      {.model_type = "falcon", .has_own_linear = true},
       {.model_type = "gemma", .mlx = &unchanged},
       {.model_type = "gemma2", .gguf = &gemma2_gguf, .mlx = &unchanged},
       {.model_type = "gemma3",

@@ -124,6 +124,8 @@ struct Architecture {
 
   // As transformers has it.
   bool has_conv1d = false;  ///< Its linear layers are GPT-2's, whose weights are [in, out].
+  /// Its linear layers are of a class of its own, which transformers does not replace for FP8.
+  bool has_own_linear = false;
   const ExpertLayout* experts = nullptr;
   /// The experts of its text model alone, which does not read the names that the whole publishes.
   const ExpertLayout* text_experts = nullptr;

@@ -4,6 +4,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
+#include "formats/schemes.h"
 
 namespace unquant::encode {
 namespace {
@@ -15,6 +16,20 @@ bool has_power_scales(const OutputTensor& tensor, const Description& about) {
                       segment.recipe.scale_rule == ScaleRule::power_of_two);
   };
   return !tensor.adapted() && std::ranges::all_of(tensor.segments, is_so);
+}
+
+/// Whether values that `before` decodes to lie on, or very near, codes of `after`.
+bool have_same_grid(const Recipe& before, const Recipe& after, const Scheme& scheme) {
+  const Parameter* scales = before.find(Role::scale);
+  if (!scales || before.coding.element != after.coding.element ||
+      before.coding.bits != after.coding.bits)
+    return false;
+  if (scales->dtype == DType::F8_E8M0 && scheme.searches) return true;
+  const auto block_of = [](const Recipe& recipe) {
+    return std::pair(std::min(recipe.block_rows, recipe.rows),
+                     std::min(recipe.block_columns, recipe.columns));
+  };
+  return block_of(before) == block_of(after);
 }
 
 class SchemeEdit final : public PlanEdit {
@@ -30,7 +45,10 @@ class SchemeEdit final : public PlanEdit {
       const size_t first = views.size();
       for (; next != choice_.chosen.end() && next->dense == view.tensor; ++next)
         add_weight(*next, view.output.dtype, views, bundles);
-      if (views.size() > first) continue;
+      if (views.size() > first) {
+        if (view.tensor->adapted()) note_requantized(*view.tensor, contents_.weights.back());
+        continue;
+      }
       // A cast finds NaN and infinity, so floats go through one even to their own type.
       const DType dtype = view.output.dtype;
       if (is_output_type(dtype) && !is_clipping_bound(*view.tensor)) view.verbatim = false;
@@ -61,6 +79,24 @@ class SchemeEdit final : public PlanEdit {
 
  private:
   bool loads_as_bf16() const { return scheme_.loads_as_bf16 && !choice_.settings.has_stacks; }
+
+  void note_requantized(const OutputTensor& dense, const Encoding& like) {
+    for (const Segment& segment : dense.segments) {
+      const Recipe& recipe = segment.recipe;
+      if (segment.count != recipe.units() || !have_same_grid(recipe, like.recipe(), like.scheme))
+        continue;
+      try {
+        contents_.requantized.weights.push_back(
+            Encoding{dense.name,
+                     {{&segment, &dense}},
+                     DType::F32,
+                     ScaleMode::automatic,
+                     scheme_of(dense.name, recipe, *set_.description)});
+      } catch (const Error&) {
+        return;  // The encoder cannot sample a layout that it cannot write.
+      }
+    }
+  }
 
   void add_weight(const ChosenWeight& chosen, DType dtype, ViewList& views,
                   std::vector<u64>& bundles) {
@@ -127,6 +163,49 @@ void refuse_clashes(const Plan& plan) {
   }
 }
 
+/// The other modules of a sentence-transformers model lie in subfolders, and stay dense.
+const ModelSet& language_model_of(const Model& model) {
+  const auto is_at_top = [](const ModelSet& set) {
+    return is_main_set(*set.weights) && set.weights->folder.empty();
+  };
+  if (model.checkpoint.side_files.has("modules.json") &&
+      std::ranges::count_if(model.sets, is_at_top) == 1)
+    return *std::ranges::find_if(model.sets, is_at_top);
+  return main_set_of(model);
+}
+
+void check_side_files(const Checkpoint& source, const WeightSet& weights, Findings& findings) {
+  if (!source.side_files.has(weights.folder / "config.json")) {
+    fail(Code::bad_config, {source.root.string()}, "{}",
+         weights.is_adapter()
+             ? "it is an adapter; give its base as the source, and this as --adapter"
+             : "loaders learn of the scheme from config.json, and none comes with these weights; "
+               "give the folder that has both, or first convert them with --like BASE");
+  }
+  if (source.side_files.has(adapter_config_name)) {
+    findings.add(
+        Code::unmerged_weights, {(source.root / adapter_config_name).string()},
+        "an adapter lies beside the weights, and transformers cannot apply it once they are "
+        "quantized; to merge it, pass --adapter {}",
+        shell_path(source.root.string()));
+  }
+}
+
+/// Other quantizers take a list of layers to exclude, and mean by that what --keep does here.
+void check_excluded_weights(const ModelSet& set, Findings& findings) {
+  const auto lost = std::ranges::find_if(set.left_out, [&](const OutputTensor& tensor) {
+    const WantedTensor* wanted = set.schema ? set.schema->target_of(tensor.name) : nullptr;
+    return wanted && wanted->is_required && &set.schema->tensors[wanted->tie] == wanted;
+  });
+  if (lost == set.left_out.end()) return;
+  findings.add(
+      make_finding(Code::missing_weight, lost->location(),
+                   "{} is left out of the model, so loaders fill it at random; to leave a layer "
+                   "unquantized, use --keep",
+                   quote(lost->name)),
+      Severity::warning);
+}
+
 }  // namespace
 
 void check_destination_for(const NamedScheme& scheme, const Path& destination) {
@@ -140,12 +219,9 @@ void check_destination_for(const NamedScheme& scheme, const Path& destination) {
 Plan plan_by_scheme(const Model& model, const NamedScheme& scheme, bool searches,
                     const std::vector<std::string>& kept, const OutputOptions& options,
                     SchemeContents& contents, Findings& findings) {
-  const ModelSet& set = main_set_of(model);
-  if (scheme.config && !model.checkpoint.side_files.has(set.weights->folder / "config.json")) {
-    fail(Code::bad_config, {model.checkpoint.root.string()},
-         "no config.json lies beside these weights, and loaders learn of the scheme from that; put "
-         "it in their folder, or first convert them with --like BASE");
-  }
+  const ModelSet& set = scheme.config ? language_model_of(model) : main_set_of(model);
+  if (scheme.config) check_side_files(model.checkpoint, *set.weights, findings);
+  check_excluded_weights(set, findings);
   Globs globs(kept);
   LayerChoice choice = choose_layers(set, scheme, globs, findings);
   globs.report_unused("--keep", Code::unused_glob, findings);
@@ -155,6 +231,12 @@ Plan plan_by_scheme(const Model& model, const NamedScheme& scheme, bool searches
                  "the experts are written as vLLM reads them, but in {} transformers {}; for "
                  "transformers, use fp8 or an integer scheme, or convert the result back",
                  scheme.name, scheme.expert_fault);
+  }
+  if (scheme.name == "fp8" && set.description->has(&Architecture::has_own_linear)) {
+    findings.add(Code::loader_fault, {},
+                 "on a GPU, transformers silently drops the FP8 scales of a {} model, unless it is "
+                 "loaded with dequantize=True; for transformers, use an integer scheme",
+                 quote(set.description->model_type));
   }
 
   SchemeEdit edit(set, scheme, choice, contents);

@@ -333,16 +333,20 @@ class Chooser {
   void check_share() const {
     u64 passed = 0;
     u64 failed = 0;
+    u64 misshapen = 0;
     for (const Candidate& each : candidates_) {
       if (is_one_of(each.reason, {outside_trunk, not_of_experts}) || contains(each.module, "embed"))
         continue;
       const bool passes = is_one_of(each.reason, {"", kept_by_user, fused_with_dense});
       (passes ? passed : failed) += each.tensor->units();
+      if (each.reason == odd_shape) misshapen += each.tensor->units();
     }
-    if (passed < failed)
-      doubt(
-          "most of its layers' weights would stay dense, as --dry-run with --allow "
-          "unknown-architecture shows");
+    if (passed >= failed) return;
+    doubt(fmt::format("most of its layers' weights would stay dense, {}",
+                      2 * misshapen > failed
+                          ? fmt::format("since {} needs rows and columns that are multiples of {}",
+                                        scheme_.name, scheme_.multiple)
+                          : "as --dry-run with --allow unknown-architecture shows"));
   }
 
   /// transformers expects scales with every weight that it joins or splits while loading. It cannot

@@ -30,6 +30,10 @@ constexpr double least_update_kept = 0.5;
 /// REF's values lie close to one. Their squared error is under this share of that of the others.
 constexpr double least_even_error = 0.75;
 
+/// NVFP4's groups are so short that their scales fit some of their values closely. The original's
+/// own error is then only 0.7 to 0.8 of an even one, and 0.55 if the scales were searched.
+constexpr double even_share_in_two_levels = 2.0 / 3;
+
 /// Rounding to four bits and heavy tuning together move weights by a third of their norm.
 /// Smoothing, which moves a factor from each activation into the weights, moves them by more than
 /// all of it.
@@ -91,6 +95,7 @@ UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& poli
   UpdateSample whole;
   whole.add(encoder.sample(visit, encoder.spare),
             static_cast<double>(recipe.units()) / static_cast<double>(rect.size()));
+  if (weight.scheme.fit == Fit::two_level) whole.even_error_squares *= even_share_in_two_levels;
   return whole;
 }
 

@@ -5,9 +5,10 @@ import math
 import random
 
 from cli.layouts import fp8_value
+from cli.llama import llama
 from cli.quantize.rules import DIVIDED, E4M3, FP4, block_scale, integers, powers, ratio, rounded
 from cli.training.saved import gathered
-from support.folders import contents
+from support.folders import contents, write_files
 from support.program import ProgramTest
 from support.tensors import Tensor, f32, filled, load, tensor
 
@@ -27,6 +28,15 @@ NOISE = noise(128, 128)
 
 def weights(*names, values=NOISE):
     return {f"{name}.weight": values for name in names}
+
+
+def lora(alpha):
+    factors = {
+        f"base_model.model.{DOWN}.lora_{x}.weight": noise(*shape)
+        for x, shape in (("A", (2, 128)), ("B", (128, 2)))
+    }
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": alpha}
+    return {"adapter_model.safetensors": factors, "adapter_config.json": config}
 
 
 def nearest_under(alphabet, values, scale):
@@ -176,13 +186,47 @@ class Values(SchemeTest):
         )
         self.assertFalse((dest / "model.safetensors").exists())
 
+    def test_an_update_that_falls_back_to_the_sources_codes_is_refused(self):
+        light, heavy = self.folder(lora(0.1)), self.folder(lora(60))
+        dense = self.model(weights(DOWN))
+        for before, after in [(scheme, scheme) for scheme in SCHEMES] + [("mxfp4", "nvfp4")]:
+            with self.subTest(before, after=after):
+                base, _ = self.quantize(dense, before)
+                self.quantize(base, after, "--adapter", light, status=1, error="update-lost")
+                self.quantize(base, after, "--adapter", heavy)
+        self.quantize(base, "int4", "--adapter", light)
+
+    def test_an_output_is_a_reference_for_its_own_source(self):
+        dense = self.model(weights(DOWN))
+        for scheme in SCHEMES:
+            with self.subTest(scheme):
+                reference, _ = self.quantize(dense, scheme)
+                self.unquant("quantize", dense, self.vacant(), "--like", reference)
+
+    def test_an_adapter_beside_the_weights_must_be_merged(self):
+        source = write_files(self.model(weights(DOWN)), lora(9))
+        self.quantize(source, "int4", status=1, error="unmerged-weights")
+        dest, _ = self.quantize(source, "int4", "--adapter", source)
+        self.assertEqual(contents(dest).keys(), {"config.json", "model.safetensors"})
+
+    def test_the_other_modules_of_an_embedding_model_stay_dense(self):
+        module = {"2_Dense/model.safetensors": weights("linear"), "2_Dense/config.json": {}}
+        modules = {"modules.json": [{"path": ""}, {"path": "2_Dense"}]}
+        dest, _ = self.quantize(write_files(self.model(weights(DOWN)), module | modules), "int8")
+        self.assertIn(f"{DOWN}.weight_packed", load(dest))
+        self.assertEqual(load(dest / "2_Dense"), weights("linear"))
+
+    def test_excluding_a_layer_is_not_keeping_it_dense(self):
+        source = self.folder(llama(weights(DOWN, "lm_head"), hidden_size=128, vocab_size=128))
+        outcome = self.quantize(source, "int8", "--exclude=lm_head.*")[1]
+        self.assertIn("use --keep", outcome.finding("missing-weight"))
+
+    def test_a_class_whose_layers_transformers_does_not_replace(self):
+        source = self.model(weights("transformer.h.0.mlp.dense_h_to_4h"), model_type="falcon")
+        self.quantize(source, "fp8", warning="loader-fault")
+
     def test_an_adapter_is_merged_before_rounding(self):
-        factors = {
-            f"base_model.model.{DOWN}.lora_{x}.weight": noise(*shape)
-            for x, shape in (("A", (2, 128)), ("B", (128, 2)))
-        }
-        config = {"peft_type": "LORA", "r": 2, "lora_alpha": 9}
-        adapter = self.folder({"adapter_model.safetensors": factors, "adapter_config.json": config})
+        adapter = self.folder(lora(9))
         source = self.model(weights(DOWN))
         merged = self.convert(source, "--adapter", adapter, "--dtype=fp32")
         in_one_pass, _ = self.quantize(source, "nvfp4", "--adapter", adapter)
