@@ -180,14 +180,31 @@ bool is_training_record(std::string_view given, bool is_folder) {
   const std::string name = lowercase(given);
   if (is_folder) {
     return is_one_of(name, {"wandb", "mlruns", "runs", "logs", "lightning_logs", "swanlog",
-                            "tensorboard", "__pycache__"}) ||
+                            "tensorboard", "completions", "venv", "__pycache__"}) ||
            starts_with_any(name,
                            {"global_step", "checkpoint-", "optimizer_", "pytorch_model_fsdp_"});
   }
-  return is_one_of(name, {"trainer_state.json", "trainer_log.jsonl", "log.txt", "fsdp_config.json",
-                          "latest", "recipe.yaml"}) ||
-         contains(name, ".log.") || ends_with_any(name, {".log", ".out", ".err"}) ||
-         starts_with_any(name, {"random_states", "events.out.tfevents", "wandb-", "zero_to_"});
+  // PBS and Grid Engine name a job's output NAME.o1234, and its errors NAME.e1234.
+  const std::string_view ending = last_component(name);
+  const bool is_job_log =
+      ending != name && starts_with_any(ending, {"o", "e"}) && is_digits(ending.substr(1));
+  return is_one_of(name, {"trainer_state.json", "log.txt", "fsdp_config.json", "latest",
+                          "recipe.yaml"}) ||
+         contains(name, ".log.") ||
+         ends_with_any(name,
+                       {".log", "_log.txt", ".out", ".err", ".jsonl", ".parquet", ".arrow"}) ||
+         starts_with_any(name, {"random_states", "events.out.tfevents", "wandb-", "zero_to_",
+                                "training_args."}) ||
+         is_job_log;
+}
+
+bool may_hold_secret(std::string_view given) {
+  const std::string name = lowercase(given);
+  if (name.ends_with(".py")) return false;
+  return ends_with_any(name, {".env", ".pem", ".key", ".p12"}) ||
+         is_one_of(name.substr(0, name.find('.')),
+                   {"token", "hf_token", "hf-token", "access_token", "api_key", "secret", "secrets",
+                    "credentials", "id_rsa", "id_ecdsa", "id_ed25519"});
 }
 
 std::optional<std::string_view> unfinished_download_of(std::string_view name) {

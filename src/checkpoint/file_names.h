@@ -88,8 +88,11 @@ bool is_foreign_weights(std::string_view name);
 /// Tensors that are no part of a model, such as an optimizer's or calibration data.
 bool is_training_state(std::string_view name);
 
-/// Logs and snapshots of a run. They can be large, keep changing, and hold secrets.
+/// Logs, data and snapshots of a run. They can be large, keep changing, and hold secrets.
 bool is_training_record(std::string_view name, bool is_folder);
+
+/// Whether a file is named as keys and access tokens are. No loader reads one.
+bool may_hold_secret(std::string_view name);
 
 /// "a.json" for "a.json.part" and the like.
 std::optional<std::string_view> unfinished_download_of(std::string_view name);

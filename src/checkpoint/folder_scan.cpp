@@ -149,7 +149,7 @@ class Scanner {
   bool stays_behind(const std::string& name, const FileInfo& file) const {
     return is_other_weights(name, file) || is_foreign_index(name) ||
            is_among(name, quantizer_files_) || is_training_record(name, false) ||
-           unfinished_download_of(name) || is_own_output(file);
+           may_hold_secret(name) || unfinished_download_of(name) || is_own_output(file);
   }
 
   void check_download(const Path& relative) {

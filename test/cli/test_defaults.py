@@ -254,6 +254,15 @@ class WhatTravels(ProgramTest):
         )
         self.assertEqual(self.names_in(dest), {"README.md"})
 
+    def test_keys_and_data_stay_behind(self):
+        private = ["hf_token.txt", "token", "prod.env", "id_rsa", "key.PEM", "credentials.json"]
+        private += ["train.jsonl", "running_log.txt", "training_args.yaml", "job.o1234"]
+        public = ["tokens.txt", "secrets.py", "all_results.json"]
+        source = self.folder(self.MODEL | dict.fromkeys(private + public, "{}"))
+        dest = self.vacant()
+        self.assertCountEqual(self.unquant("convert", source, dest).report["skipped"], private)
+        self.assertEqual(self.names_in(dest), set(public))
+
     def test_a_copy_is_no_more_open_than_its_origin(self):
         source = self.folder(self.MODEL | {"key.txt": "x", "closed/notes.txt": "x"})
         for name, mode in (("key.txt", 0o600), ("closed", 0o700), ("model.safetensors", 0o600)):
