@@ -54,7 +54,9 @@ class TrainedFiles {
     const bool may_change_end = found_.has(SideGroup::tokenizer_settings) || forgets_end;
     const std::string old_end =
         may_change_end && !forgets_end ? special_token(files, "eos_token") : "";
-    const auto old_count = found_.has("tokenizer.json") ? token_count(files) : std::nullopt;
+    const bool has_vocabulary =
+        found_.has(SideGroup::vocabulary) || found_.has(SideGroup::vocabulary_source);
+    const auto old_count = has_vocabulary ? token_count(files) : std::nullopt;
     for (const Path& module : replaced_) files.remove_folder(module);
     files.overlay(found_);
     take_config();

@@ -86,6 +86,7 @@ class Application {
         findings_(findings) {}
 
   void run() {
+    if (adapter_.saved.empty()) check_no_module_was_trained();
     for (const SavedTensor& saved : adapter_.saved)
       reporting_faults(findings_, [&] { place_saved(saved); });
     for (const TokenTensors& tokens : tokens_) share_tied(tokens);
@@ -135,6 +136,18 @@ class Application {
                               [](const TokenTensors& one) { return &one.set; });
   }
 
+  /// peft lists classifiers in `modules_to_save` that a base need not have, so the base decides.
+  void check_no_module_was_trained() const {
+    const auto lost = std::ranges::find_if(base_.all(), [&](const BaseTensor& tensor) {
+      return adapter_.settings.trains_copy_of(without_leaf(tensor.name));
+    });
+    if (lost == base_.all().end()) return;
+    findings_.add(Code::bad_adapter, {adapter_.path.string()},
+                  "modules_to_save says that {} was trained, but the adapter lacks it; save the "
+                  "adapter again, or take the module off that list",
+                  quote(lost->name));
+  }
+
   void place_saved(const SavedTensor& saved) {
     const StoredTensor& stored = *saved.stored;
     BaseTensor& target = base_.require(saved.name, stored);
@@ -168,7 +181,7 @@ class Application {
     refuse_tensor(stored, "is {}, but {} is {}; {}", shape_text(stored.shape), quote(target.name),
                   shape_text(tensor.shape),
                   only_rows_differ
-                      ? "a vocabulary can shrink only by rows that its tokenizer.json does not use"
+                      ? "a vocabulary can shrink only by rows that its tokenizer does not use"
                       : "was the adapter trained on this base?");
   }
 

@@ -37,6 +37,9 @@ class TemplateScanner {
           opening == "{#" ? take_comment() : take_tag(opening == "{%" ? "%}" : "}}");
       if (!inside) return fmt::format("the {} on line {} is never closed", opening, line_of(start));
       if (auto fault = opening == "{%" ? enter(*inside, start) : std::nullopt) return fault;
+      if (opening == "{{" && is_of_go(*inside))
+        return fmt::format("line {} is in Go's syntax, as Ollama has it, and not in Jinja's",
+                           line_of(start));
     }
     if (open_.empty()) return std::nullopt;
     const auto& [name, start] = open_.back();
@@ -84,9 +87,18 @@ class TemplateScanner {
     return std::nullopt;
   }
 
+  /// What a tag holds after the spaces, and the signs that control them.
+  static std::string_view body_of(std::string_view tag) {
+    return tag.substr(std::min(tag.find_first_not_of("-+ \t\r\n"), tag.size()));
+  }
+
   static std::string_view first_word(std::string_view tag) {
-    tag.remove_prefix(std::min(tag.find_first_not_of("-+ \t\r\n"), tag.size()));
+    tag = body_of(tag);
     return tag.substr(0, tag.find_first_not_of("abcdefghijklmnopqrstuvwxyz_"));
+  }
+
+  static bool is_of_go(std::string_view expression) {
+    return starts_with_any(body_of(expression), {".", "$", "if .", "range .", "range $"});
   }
 
   std::optional<std::string> enter(std::string_view tag, size_t start) {
@@ -100,6 +112,8 @@ class TemplateScanner {
       if (word == "raw") skip_to_endraw();
       return std::nullopt;
     }
+    if (is_one_of(word, {"elseif", "elsif"}) || body_of(tag).starts_with("else if"))
+      return fmt::format("line {} misspells elif", line_of(start));
     const bool fits = word == "elif"   ? innermost == "if"
                       : word == "else" ? is_one_of(innermost, {"if", "for"})
                                        : !word.starts_with("end") ||
@@ -136,21 +150,26 @@ bool is_error_page(std::string_view start) {
 }
 
 /// The model is a list of fields, each a tag, a length and that many bytes. The pieces have the tag
-/// 10 and come first, and the trainer's settings follow them.
-bool is_cut_piece_model(std::string_view bytes) {
+/// 10 and come first, and the trainer's settings follow them. A piece's first field is its text.
+std::optional<PieceModel> parse_piece_model(std::string_view bytes) {
   constexpr u64 tag_of_piece = 10;
-  if (bytes.size() < 3 || bytes[0] != tag_of_piece || bytes[2] != tag_of_piece) return false;
+  if (bytes.size() < 3 || bytes[0] != tag_of_piece || bytes[2] != tag_of_piece) return std::nullopt;
+  PieceModel model;
   bool has_settings = false;
   while (!bytes.empty()) {
     const auto tag = take_varint(bytes);
     const auto length = take_varint(bytes);
-    if (!tag || !length) return true;
-    if (*tag % 8 != 2) return false;
-    if (*length > bytes.size()) return true;
+    if (tag && length && *tag % 8 != 2) return std::nullopt;
+    if (!tag || !length || *length > bytes.size()) return model;
+    std::string_view field = bytes.substr(0, *length);
     bytes.remove_prefix(*length);
     has_settings = has_settings || tag != tag_of_piece;
+    if (tag != tag_of_piece) continue;
+    const u64 text_bytes = take_varint(field) == tag_of_piece ? take_varint(field).value_or(0) : 0;
+    model.pieces.push_back(field.substr(0, text_bytes));
   }
-  return !has_settings;
+  model.is_whole = has_settings;
+  return model;
 }
 
 std::optional<std::string> find_template_fault(std::string_view text) {

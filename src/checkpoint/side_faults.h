@@ -4,16 +4,23 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace unquant {
 
 /// Whether a file that starts so is what a server sent in place of it.
 bool is_error_page(std::string_view start);
 
-/// Whether a SentencePiece model ends before it is whole. False for a file of another kind.
-bool is_cut_piece_model(std::string_view bytes);
+/// A SentencePiece model, as far as its file goes.
+struct PieceModel {
+  std::vector<std::string_view> pieces;  ///< By id.
+  bool is_whole = false;
+};
 
-/// Says which of a Jinja template's tags or blocks is not closed as it should be, if any.
+/// Nothing for a file of another kind.
+std::optional<PieceModel> parse_piece_model(std::string_view bytes);
+
+/// Says which of a Jinja template's tags is not Jinja's, or not closed as it should be, if any.
 std::optional<std::string> find_template_fault(std::string_view text);
 
 }  // namespace unquant

@@ -49,7 +49,8 @@ void check_vocabulary_source(const Path& name, const Input& file, u64 most_parse
   const std::string_view last_line = std::string_view(text).substr(text.rfind('\n') + 1);
   const bool ends_in_half_a_pair =
       contains(text, "\n") && !last_line.empty() && last_line.find(' ') >= last_line.size() - 1;
-  if (has_merges ? ends_in_half_a_pair : is_cut_piece_model(text))
+  const auto model = parse_piece_model(text);
+  if (has_merges ? ends_in_half_a_pair : model && !model->is_whole)
     fail(Code::bad_side_file, {file.path()}, "it is cut off; download it again");
 }
 
@@ -275,6 +276,12 @@ void SideFiles::take_trained_settings(const Path& name, const Json& trained,
     if (!trained[key].is_null() && trained[key] != before[key])
       set_member(name, key, trained[key].on_one_line(), inside);
   }
+  // transformers 5 keeps theta among the rope's parameters, and then ignores the older key.
+  const Json& rope = before["rope_parameters"];
+  const Json& theta = trained["rope_theta"];
+  if (theta.number() && !trained.has("rope_parameters") && rope.has("rope_theta") &&
+      rope["rope_theta"] != theta)
+    set_member(name, "rope_parameters", rope.with("rope_theta", theta.source()), inside);
 }
 
 void SideFiles::overlay(const SideFiles& later) {
@@ -297,8 +304,10 @@ void SideFiles::overlay(const SideFiles& later) {
 void SideFiles::complete_from(const SideFiles& earlier) {
   using enum SideGroup;
   std::set<SideGroup> wanted;
-  if (!has(vocabulary) && !has(vocabulary_source) && !has(tokenizer_settings))
-    wanted = {vocabulary, vocabulary_source, tokenizer_settings, chat_template};
+  if (!has(vocabulary) && !has(vocabulary_source)) {
+    wanted = {vocabulary, vocabulary_source};
+    if (!has(tokenizer_settings)) wanted.insert({tokenizer_settings, chat_template});
+  }
   if (!has(processor)) wanted.insert(processor);
   if (has(chat_template)) wanted.erase(chat_template);
   for (const auto& [name, file] : earlier.files_) {

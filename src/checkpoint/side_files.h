@@ -94,6 +94,7 @@ class SideFiles {
   void overlay(const SideFiles& later);
 
   /// Takes the tokenizer and the processor of an earlier input, where these files have none at all.
+  /// A tokenizer's settings alone do not load, so they get the earlier vocabulary.
   void complete_from(const SideFiles& earlier);
 
   /// Reports files that are not what their names say, such as Git LFS pointers. Of JSON that is

@@ -1,11 +1,14 @@
 #include "checkpoint/tokens.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <unordered_set>
 
 #include "base/json.h"
 #include "base/json_document.h"
 #include "base/text.h"
+#include "checkpoint/side_faults.h"
 
 namespace unquant {
 namespace {
@@ -13,15 +16,49 @@ namespace {
 using simdjson::SUCCESS;
 using simdjson::dom::element;
 
-/// A tokenizer.json can have a million entries, which are too many for a `Json` tree.
-void with_tokenizer(const SideFiles& files, const std::function<void(element)>& use) {
-  if (!files.has("tokenizer.json")) return;
+constexpr const char* tokenizer_name = "tokenizer.json";
+
+/// A vocabulary can have a million entries, which are too many for a `Json` tree.
+void with_document(const SideFiles& files, const Path& name,
+                   const std::function<void(element)>& use) {
+  if (!files.has(name)) return;
   try {
-    use(JsonDocument(files.text("tokenizer.json"), JsonSyntax::python, {}, Code::bad_side_file)
-            .root());
+    use(JsonDocument(files.text(name), JsonSyntax::python, {}, Code::bad_side_file).root());
   } catch (const Error& error) {
     rethrow_if_fatal(error);  // `SideFiles::check` reports any other.
   }
+}
+
+/// Visits the members of an object that gives each token's id.
+void for_each_mapped_token(const auto& map, const TokenVisitor& visit) {
+  simdjson::dom::object ids;
+  if (map.get(ids) != SUCCESS) return;
+  for (const auto entry : ids) {
+    if (u64 id = 0; entry.value.get(id) == SUCCESS) visit({id, entry.key});
+  }
+}
+
+/// Visits the tokens of the files from which a tokenizer is built that has no tokenizer.json.
+void for_each_source_token(const SideFiles& files, const TokenVisitor& visit) {
+  // A tokenizer with code of its own may number the tokens in any way.
+  if (files.json("tokenizer_config.json")["auto_map"].is_set()) return;
+  bool is_known = false;
+  const auto note = [&](const Token& token) {
+    is_known = true;
+    visit(token);
+  };
+  with_document(files, "vocab.json", [&](element map) { for_each_mapped_token(map, note); });
+  if (!is_known && files.has("tokenizer.model")) {
+    const std::string bytes = files.text("tokenizer.model");
+    const PieceModel model = parse_piece_model(bytes).value_or(PieceModel());
+    for (u64 id = 0; model.is_whole && id < model.pieces.size(); ++id) note({id, model.pieces[id]});
+  }
+  if (!is_known) return;
+  const std::vector<AddedToken> added = added_tokens(files);
+  for (const AddedToken& token : added) visit({token.id, token.text, token.special});
+  if (!added.empty()) return;
+  with_document(files, "added_tokens.json",
+                [&](element map) { for_each_mapped_token(map, visit); });
 }
 
 void for_each_added_token(element tokenizer, const auto& visit) {
@@ -46,30 +83,18 @@ std::optional<std::pair<std::string_view, std::string_view>> tokens_of_merge(ele
   return {{left.substr(0, left.find(' ')), left.substr(left.find(' ') + 1)}};
 }
 
-/// The ids in a setting that holds one id or a list of them, each as JSON text.
-std::vector<std::string> ids_in(const Json& setting) {
-  std::vector<std::string> ids;
-  for (const Json& id : setting.is_array() ? setting.items() : std::span(&setting, 1)) {
-    if (id.number() >= 0) ids.push_back(fmt::format("{:.0f}", *id.number()));
-  }
-  return ids;
-}
-
-std::string list_of(std::span<const std::string> ids) {
-  return ids.size() == 1 ? ids.front() : fmt::format("[{}]", join(ids));
+std::string list_of(std::span<const u64> ids) {
+  return ids.size() == 1 ? std::to_string(ids.front()) : fmt::format("[{}]", fmt::join(ids, ", "));
 }
 
 }  // namespace
 
 void for_each_token(const SideFiles& files, const TokenVisitor& visit) {
-  with_tokenizer(files, [&](element tokenizer) {
+  if (!files.has(tokenizer_name)) return for_each_source_token(files, visit);
+  with_document(files, tokenizer_name, [&](element tokenizer) {
+    for_each_mapped_token(tokenizer["model"]["vocab"], visit);
     u64 id = 0;
     std::string_view text;
-    if (simdjson::dom::object ids; tokenizer["model"]["vocab"].get(ids) == SUCCESS) {
-      for (const auto entry : ids) {
-        if (entry.value.get(id) == SUCCESS) visit({id, entry.key});
-      }
-    }
     // A Unigram model lists [token, score] in the order of the ids.
     if (simdjson::dom::array pieces; tokenizer["model"]["vocab"].get(pieces) == SUCCESS) {
       for (const element piece : pieces)
@@ -88,7 +113,7 @@ std::vector<AddedToken> added_tokens(const SideFiles& files) {
           {*number, std::string(token["content"].string()), token["special"].is_set()});
   }
   if (!tokens.empty()) return tokens;
-  with_tokenizer(files, [&](element tokenizer) {
+  with_document(files, tokenizer_name, [&](element tokenizer) {
     for_each_added_token(tokenizer, [&](const Token& token) {
       tokens.push_back({token.id, std::string(token.text), token.special});
     });
@@ -98,7 +123,7 @@ std::vector<AddedToken> added_tokens(const SideFiles& files) {
 
 std::optional<std::string> find_unknown_merged_token(const SideFiles& files) {
   std::optional<std::string> unknown;
-  with_tokenizer(files, [&](element tokenizer) {
+  with_document(files, tokenizer_name, [&](element tokenizer) {
     const auto model = tokenizer["model"];
     simdjson::dom::object ids;
     simdjson::dom::array merges;
@@ -149,21 +174,51 @@ std::optional<u64> token_id(const SideFiles& files, std::string_view text) {
   return found;
 }
 
+std::optional<bool> adds_special_token(const SideFiles& files, std::string_view kind) {
+  std::optional<bool> adds =
+      files.json("tokenizer_config.json")[fmt::format("add_{}_token", kind)].boolean();
+  const std::string token = special_token(files, fmt::format("{}_token", kind));
+  if (adds || token.empty()) return adds;
+  const auto look_at = [&](const auto& processor) {
+    simdjson::dom::array parts;
+    if (processor["single"].get(parts) != SUCCESS || parts.size() < 2) return;
+    std::string_view text;
+    const auto outermost = parts.at(kind == "bos" ? 0 : parts.size() - 1);
+    if (outermost["SpecialToken"]["id"].get(text) == SUCCESS && text == token) adds = true;
+  };
+  with_document(files, tokenizer_name, [&](element tokenizer) {
+    look_at(tokenizer["post_processor"]);
+    if (simdjson::dom::array steps;
+        tokenizer["post_processor"]["processors"].get(steps) == SUCCESS) {
+      for (const element step : steps) look_at(step);
+    }
+  });
+  return adds;
+}
+
+std::vector<u64> token_ids_in(const Json& setting) {
+  std::vector<u64> ids;
+  for (const Json& id : setting.is_array() ? setting.items() : std::span(&setting, 1)) {
+    if (id.number() >= 0) ids.push_back(static_cast<u64>(std::min(*id.number(), 0x1p62)));
+  }
+  return ids;
+}
+
 void add_end_token(SideFiles& files, u64 id) {
   const Path name = "generation_config.json";
   const Json config = files.json("config.json");
   const auto of_model = [&](std::string_view key) {
-    return ids_in(config[key].otherwise(config["text_config"][key]));
+    return token_ids_in(config[key].otherwise(config["text_config"][key]));
   };
   const Json settings = files.json(name);
   if (files.has(name) && !settings.is_object()) return;
 
-  std::vector<std::string> ids = ids_in(settings["eos_token_id"]);
+  std::vector<u64> ids = token_ids_in(settings["eos_token_id"]);
   const bool is_inherited = ids.empty();
   if (is_inherited) ids = of_model("eos_token_id");
-  const bool is_known = std::ranges::count(ids, std::to_string(id)) > 0;
+  const bool is_known = std::ranges::count(ids, id) > 0;
   if (is_known && !(is_inherited && files.has(name))) return;
-  if (!is_known) ids.push_back(std::to_string(id));
+  if (!is_known) ids.push_back(id);
 
   if (!files.has(name)) {
     files.set_text(name, "{}\n");

@@ -26,19 +26,27 @@ struct Token {
 
 using TokenVisitor = std::function<void(const Token&)>;
 
-/// Visits every token of tokenizer.json: those of its vocabulary, and then the added ones.
+/// Visits every token of tokenizer.json, or else of vocab.json or tokenizer.model: those of the
+/// vocabulary, and then the added ones.
 void for_each_token(const SideFiles& files, const TokenVisitor& visit);
 
 /// A token that a merge of tokenizer.json takes or makes, but which its vocabulary lacks.
 std::optional<std::string> find_unknown_merged_token(const SideFiles& files);
 
-/// One more than the highest id, if there is a tokenizer.json to tell.
+/// One more than the highest id, if one of those files tells.
 std::optional<u64> token_count(const SideFiles& files);
 
 /// The text of one of the tokenizer's special tokens, such as `eos_token`; empty if it states none.
 std::string special_token(const SideFiles& files, std::string_view key);
 
 std::optional<u64> token_id(const SideFiles& files, std::string_view text);
+
+/// Whether the tokenizer puts its "bos" token before each text, or its "eos" token after it.
+/// Nothing if its files do not say.
+std::optional<bool> adds_special_token(const SideFiles& files, std::string_view kind);
+
+/// The ids in a setting that holds one id or a list of them.
+std::vector<u64> token_ids_in(const Json& setting);
 
 /// Makes generation stop at this token too. A model that was trained to end with it, and does not
 /// stop there, runs on until its limit.

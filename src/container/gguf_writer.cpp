@@ -39,6 +39,9 @@ void GgufKeys::remove_if(const std::function<bool(std::string_view)>& is_unwante
   std::erase_if(entries_, [&](const Entry& entry) { return is_unwanted(entry.key); });
 }
 
+void GgufKeys::set_flag(std::string_view key, bool value) {
+  set_bytes(key, GgufValueType::boolean, bytes_of_number(value));
+}
 void GgufKeys::set(std::string_view key, u16 value) {
   set_bytes(key, GgufValueType::uint16, bytes_of_number(value));
 }

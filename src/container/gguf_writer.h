@@ -18,6 +18,7 @@ class GgufKeys {
   void remove_if(const std::function<bool(std::string_view key)>& is_unwanted);
 
   // A key that is there already keeps its place.
+  void set_flag(std::string_view key, bool value);
   void set(std::string_view key, u16 value);
   void set(std::string_view key, u32 value);
   void set(std::string_view key, i32 value);

@@ -292,8 +292,8 @@ void take_base_config(WeightSet& weights, const WeightSet& base, SideFiles& file
 }
 
 void take_base_files(SideFiles& files, const SideFiles& base) {
-  const bool has_own_end =
-      files.has(SideGroup::tokenizer_settings) && !files.has(SideGroup::generation);
+  const bool has_own_generation = files.has(SideGroup::generation);
+  const bool has_own_end = files.has(SideGroup::tokenizer_settings);
   files.complete_from(base);
   // A tokenizer or a processor travels whole, so none is added to a folder that has one by now.
   std::set<Path> served{{}};
@@ -308,10 +308,13 @@ void take_base_files(SideFiles& files, const SideFiles& base) {
     if (comes && !is_adapter && !files.has(name)) files.add(name, file.origin);
   }
   // The base's generation settings would not stop at an end token that training has brought.
-  if (has_own_end && !files.json("generation_config.json")["eos_token_id"].is_null()) {
-    if (const auto id = token_id(files, special_token(files, "eos_token")))
-      add_end_token(files, *id);
-  }
+  if (has_own_generation || files.json("generation_config.json")["eos_token_id"].is_null()) return;
+  if (const auto id =
+          has_own_end ? token_id(files, special_token(files, "eos_token")) : std::nullopt)
+    add_end_token(files, *id);
+  const Json config = files.json("config.json");
+  if (config["eos_token_id"] == base.json("config.json")["eos_token_id"]) return;
+  for (const u64 id : token_ids_in(config["eos_token_id"])) add_end_token(files, id);
 }
 
 Following follow_layout(std::vector<OutputTensor>& tensors, WeightSet& weights,

@@ -22,6 +22,7 @@ class SettingChecker {
       report(
           "there is no model_type, so the auto classes of transformers cannot build the model; "
           "restore it");
+    if (!is_custom_) check_class(top);
     check_level(top, "");
     return std::move(findings_);
   }
@@ -31,6 +32,23 @@ class SettingChecker {
   void report(fmt::format_string<Args...> message, Args&&... args) {
     findings_.push_back(
         make_finding(Code::bad_setting, {config_.path}, message, std::forward<Args>(args)...));
+  }
+
+  /// transformers builds the class of the `model_type`, and servers that of `architectures`.
+  void check_class(const Json& top) {
+    const auto classes = top["architectures"].items();
+    const std::string_view name = classes.empty() ? "" : classes.front().string();
+    const std::string_view type = top["model_type"].string();
+    const std::string_view wanted = schema_row("model", name)["config"].string();
+    const std::string_view own_type = schema_row("config", wanted)["type"].string();
+    const std::string_view built = schema_row("type", type)["config"].string();
+    if (!name.ends_with("ForCausalLM") || own_type.empty() || type == own_type) return;
+    // A later transformers may know more types.
+    if (built.empty() ? lowercase(type) == own_type : built != wanted && !top.has("text_config"))
+      report(
+          "model_type is {}, but that of a {} is {}, so transformers does not build that class; "
+          "correct one of the two",
+          quote(type), name, quote(own_type));
   }
 
   void check_level(const Json& level, const std::string& path) {

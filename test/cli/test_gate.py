@@ -5,8 +5,9 @@ import json
 from cli.adapter.lora import AdapterTest
 from cli.llama import CONFIG, TENSORS, TOKENS, WIDTH, llama
 from cli.samples import fp8, quantized_by
+from cli.training.saved import saved, state_dict
 from support.program import ProgramTest
-from support.tensors import filled
+from support.tensors import encode, filled
 
 QUERY = "model.layers.0.self_attn.q_proj"
 
@@ -36,6 +37,8 @@ class Models(GateTest):
         self.assert_passes(llama(dtype="bfloat16", rope_scaling={"type": "yarn", "factor": 2.0}))
         for cause, settings in (
             ("model_type", {"model_type": ...}),
+            ("LlamaForCausalLM is 'llama'", {"model_type": "qwen3"}),
+            ("LlamaForCausalLM is 'llama'", {"model_type": "Llama"}),
             ("bf16", {"dtype": "bf16"}),
             ("fp16", {"torch_dtype": "fp16"}),
             ("low_freq_factor", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}),
@@ -59,6 +62,9 @@ class Models(GateTest):
             ("temperature", "0.7"),
             ("repetition_penalty", -1.0),
             ("top_p", "0.9"),
+            ("top_k", -1),
+            ("top_k", 20.0),
+            ("bos_token_id", [1, None]),
             ("pad_token_id", ["2"]),
             ("max_new_tokens", "64"),
         ):
@@ -81,6 +87,41 @@ class Models(GateTest):
         self.assert_fails(llama(bos_token_id=TOKENS), "token-range", "bos_token_id")
         generation = {"generation_config.json": {"eos_token_id": [2, TOKENS]}}
         self.assert_fails(llama() | generation, "token-range", "eos_token_id")
+
+    def test_tokens_past_the_embedding_in_any_file_of_a_tokenizer(self):
+        def built_from(files):
+            return {k: v for k, v in llama().items() if not k.startswith("tokenizer")} | files
+
+        def pieces(count):
+            return b"".join(piece(b"%d" % i) for i in range(count)) + bytes([18, 0])
+
+        vocabulary = {"vocab.json": {"a": 0, "b": TOKENS - 1}}
+        self.assert_passes(built_from({"tokenizer.model": pieces(TOKENS)}))
+        self.assert_passes(built_from(vocabulary | {"tokenizer_config.json": {"pad_token": "a"}}))
+        for token, files in (
+            (TOKENS, {"tokenizer.model": pieces(TOKENS + 1)}),
+            ("c", {"vocab.json": {"c": TOKENS}}),
+            ("c", vocabulary | {"added_tokens.json": {"c": TOKENS}}),
+            ("[PAD]", vocabulary | {"tokenizer_config.json": {"pad_token": "[PAD]"}}),
+        ):
+            self.assert_fails(built_from(files), "token-range", f"'{token}'")
+
+    def test_settings_of_the_tokenizer(self):
+        for key, value in (("eos_token", ["</s>"]), ("pad_token", 0), ("model_max_length", "9")):
+            self.assert_fails(llama() | {"tokenizer_config.json": {key: value}}, "bad-setting", key)
+
+    def test_weights_must_be_where_loaders_look(self):
+        files = llama()
+        weights = state_dict(files["model.safetensors"])
+        stored = encode(files.pop("model.safetensors"))
+        self.assert_passes(files | {"pytorch_model.bin": saved(weights)})
+        for name, content, cause in (
+            ("pytorch_model.bin", saved({"model": weights}), "under 'model'"),
+            ("pytorch_model_fsdp.bin", saved(weights), "rename"),
+            ("model.bin", saved(weights), "rename"),
+            ("model.sft", stored, "rename"),
+        ):
+            self.assert_fails(files | {name: content}, "missing-index", cause)
 
     def test_the_end_token(self):
         def ending(token, stops):
@@ -128,6 +169,8 @@ class Models(GateTest):
             ("{% for a in b %}{% if a %}{% endfor %}", "does not fit the if"),
             ("{% endif %}", "belongs to no block"),
             ("{{ a }", "never closed"),
+            ("{% if a %}{% else if b %}{% endif %}", "misspells elif"),
+            ("{{- if .System }}{{ .System }}{{ end }}", "Ollama"),
         ):
             self.assert_fails(llama() | {"chat_template.jinja": broken}, "bad-side-file", cause)
             named = {"chat_template": [{"name": "tools", "template": broken}]}

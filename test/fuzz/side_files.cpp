@@ -12,15 +12,11 @@ namespace {
 
 /// Each line is one file. An empty line leaves its file out.
 void check_side_files(std::string_view input) {
-  constexpr std::array names{"base/config.json",
-                             "base/generation_config.json",
-                             "base/tokenizer_config.json",
-                             "base/chat_template.jinja",
-                             "base/processor_config.json",
-                             "later/tokenizer_config.json",
-                             "later/tokenizer.json",
-                             "later/special_tokens_map.json",
-                             "later/preprocessor_config.json"};
+  constexpr std::array names{
+      "base/config.json",         "base/generation_config.json",   "base/tokenizer_config.json",
+      "base/chat_template.jinja", "base/processor_config.json",    "later/tokenizer_config.json",
+      "later/tokenizer.json",     "later/special_tokens_map.json", "later/preprocessor_config.json",
+      "later/vocab.json",         "later/added_tokens.json"};
   std::map<Path, std::string> texts;
   size_t position = 0;
   for (const std::string_view line : split(input, '\n')) {
@@ -50,7 +46,7 @@ void check_side_files(std::string_view input) {
 
 void check_scanners(std::string_view input) {
   is_error_page(input);
-  is_cut_piece_model(input);
+  parse_piece_model(input);
   if (!find_template_fault(input)) {
     require(find_template_fault(std::string(input) + " {% endif %}").has_value(),
             "a sound template leaves no block open");

@@ -55,6 +55,14 @@ void check_tied_values(const ModelSet& set, Findings& findings) {
                quote(head.name), quote(input.name));
 }
 
+/// Loaders look for a lone file of weights under a few exact names.
+bool is_found_by_loaders(std::string_view file) {
+  const auto name = parse_any_weights_name(file);
+  if (!name || name->count > 0 || !is_standard_stem(name->stem)) return false;
+  return file.ends_with(shard_extension) ||
+         (file.ends_with(".bin") && !starts_with_any(file, {"model.", "pytorch_model_fsdp"}));
+}
+
 class FolderChecker {
  public:
   FolderChecker(const Model& model, Findings& findings)
@@ -160,17 +168,24 @@ class FolderChecker {
   }
 
   void check_index(const WeightSet& weights) {
-    if (!weights.index_path.empty() || weights.shards.empty()) return;
+    if (weights.shards.empty()) return;
     const Path first = weights.shards.front().file->path();
+    if (const std::string& dict = weights.shards.front().header.state_dict;
+        !is_one_of(dict, {"", "."})) {
+      findings_.add(Code::missing_index, {first.string()},
+                    "its weights lie under {}, where loaders do not look; publish what 'unquant "
+                    "convert' makes of it",
+                    quote(dict));
+      return;
+    }
+    if (!weights.index_path.empty()) return;
     if (weights.container->open) {
       findings_.add(Code::missing_index, {first.string()},
                     "loaders do not read {}; publish what 'unquant convert' makes of it",
                     weights.container->name);
       return;
     }
-    const auto name = parse_any_weights_name(first.filename().string());
-    if (weights.shards.size() == 1 && name && name->count == 0 && is_standard_stem(name->stem))
-      return;
+    if (weights.shards.size() == 1 && is_found_by_loaders(first.filename().string())) return;
     findings_.add(Code::missing_index, {first.string()},
                   "loaders look for an index or for one file of a standard name, such as "
                   "model.safetensors, and there is neither; {}",

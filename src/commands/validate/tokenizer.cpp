@@ -40,6 +40,7 @@ class TokenizerChecker {
   void run() {
     check_templates();
     check_merges();
+    check_settings();
     check_generation_numbers();
     if (set_.embeddings.inputs.empty()) return;
     check_presence();
@@ -76,6 +77,20 @@ class TokenizerChecker {
     }
   }
 
+  void check_settings() {
+    const auto report = [&](std::string_view key, std::string_view kind) {
+      findings_.add(Code::bad_setting, location("tokenizer_config.json"),
+                    "{} is {}, so the tokenizer fails; it must be {}", key, settings_[key].text(),
+                    kind);
+    };
+    for (const char* key : {"bos_token", "eos_token", "pad_token", "unk_token"}) {
+      if (settings_[key].is_array() || settings_[key].number())
+        report(key, "the text of one token");
+    }
+    if (!settings_["model_max_length"].string().empty())
+      report("model_max_length", "a number, without quotes");
+  }
+
   /// transformers loads any value, and fails on a wrong one only when it generates.
   void check_generation_numbers() {
     const bool samples = generation_["do_sample"].is_set();
@@ -85,15 +100,17 @@ class TokenizerChecker {
           is_factor || ends_with_any(key, {"_token_id", "_length", "_new_tokens"}) ||
           key == "num_beams" || (samples && is_one_of(key, {"top_k", "top_p", "min_p"}));
       const auto is_wrong = [&](const Json& item) {
-        if (!is_factor || item.number() == 1) return !item.string().empty();
+        if (key == "top_k") return !is_digits(item.source());
+        if (!is_factor || item.number() == 1) return !item.string().empty() || item.is_null();
         // Python reads 2 as an int, and these must be floats.
         return !(item.number() > 0) || is_digits(item.source());
       };
       if (!is_number || std::ranges::none_of(ids_of(value), is_wrong)) continue;
-      findings_.add(
-          Code::bad_setting, location("generation_config.json"),
-          "{} is {}, so generation fails; it must be {}", printable(key), value.text(),
-          is_factor ? "a number above 0, with a decimal point" : "a number, without quotes");
+      findings_.add(Code::bad_setting, location("generation_config.json"),
+                    "{} is {}, so generation fails; it must be {}", printable(key), value.text(),
+                    is_factor        ? "a number above 0, with a decimal point"
+                    : key == "top_k" ? "a whole number, 0 or more"
+                                     : "a number, without quotes");
     }
   }
 
@@ -107,16 +124,24 @@ class TokenizerChecker {
   void check_vocabulary() {
     const std::string end = special_token(files_, "eos_token");
     std::optional<u64> end_id;
-    bool has_tokens = false;
+    u64 count = 0;
     std::map<std::string, u64> past;
+    std::set<std::string, std::less<>> absent{special_token(files_, "bos_token"),
+                                              special_token(files_, "pad_token")};
     for_each_token(files_, [&](const Token& token) {
-      has_tokens = true;
+      count = std::max(count, token.id + 1);
+      if (const auto named = absent.find(token.text); named != absent.end()) absent.erase(named);
       if (token.text == end) end_id = token.id;
       if (token.id < rows_) return;
       past[std::string(token.text)] = token.id;
       // Ordinary text never gives a special token, and published models list some that they lack.
       if (token.special && !is_inserted(token.text)) past.erase(std::string(token.text));
     });
+    const bool has_tokens = count > 0;
+    // Loaders append a special token that the vocabulary lacks.
+    for (const std::string& text : absent) {
+      if (has_tokens && !text.empty() && text != end && count++ >= rows_) past[text] = count - 1;
+    }
     report_tokens_past(past);
     // A file that does not parse has been reported already.
     if (const Json empty = has_tokens ? Json() : files_.json("tokenizer.json");
@@ -131,7 +156,7 @@ class TokenizerChecker {
     if (end_id) return check_stop(end, *end_id);
     if (!has_tokens) return;
     findings_.add(Code::end_token, location("tokenizer_config.json"),
-                  "eos_token is {}, which tokenizer.json lacks, so loaders give it an id that the "
+                  "eos_token is {}, which the vocabulary lacks, so loaders give it an id that the "
                   "model never learned; name a token of the vocabulary",
                   quote(end));
   }
@@ -144,7 +169,8 @@ class TokenizerChecker {
     tokens.reserve(by_id.size());
     for (const auto& [id, text] : by_id) tokens.push_back(quote(text));
     findings_.add(
-        Code::token_range, location("tokenizer.json"),
+        Code::token_range,
+        location(files_.has("tokenizer.json") ? "tokenizer.json" : "tokenizer_config.json"),
         "the embedding has {}, and the ids of {} lie past them, so such input crashes the "
         "model; resize the embedding, or use the model's own tokenizer",
         count_of(rows_, "row"), first_few(tokens));

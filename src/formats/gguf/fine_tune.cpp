@@ -41,10 +41,24 @@ std::optional<u64> id_in(const ModelKeys& keys, std::string_view text) {
   return std::nullopt;
 }
 
+/// transformers stops at the ids of the generation settings, even if the tokenizer's `end` is not
+/// among them. llama.cpp stops at the token that ends a turn as well.
+void follow_other_end(GgufKeys& keys, const SideFiles& files, u64 end, u64 count) {
+  constexpr std::string_view key = "tokenizer.ggml.eot_token_id";
+  const std::vector<u64> stops = token_ids_in(files.json("generation_config.json")["eos_token_id"]);
+  if (!stops.empty() && std::ranges::count(stops, end) == 0 && stops.front() < count &&
+      !keys.has(key))
+    keys.set(key, as_key_value(stops.front()));
+}
+
 void follow_special_tokens(GgufKeys& keys, const WeightSet& reference, const SideFiles& files,
                            Findings& findings) {
   const u64 count = reference.keys.token_ends.size();
   if (count == 0) return;
+  for (const char* kind : {"bos", "eos"}) {
+    if (const auto adds = adds_special_token(files, kind))
+      keys.set_flag(fmt::format("tokenizer.ggml.add_{}_token", kind), *adds);
+  }
   for (const auto& [kind, word] : {std::pair("bos", "bos"), {"eos", "eos"}, {"pad", "padding"}}) {
     const std::string text = special_token(files, fmt::format("{}_token", kind));
     std::optional<u64> id;
@@ -55,6 +69,7 @@ void follow_special_tokens(GgufKeys& keys, const WeightSet& reference, const Sid
       id = static_cast<u64>(std::min(*stated, 0x1p62));
     if (id && *id < count) {
       keys.set(fmt::format("tokenizer.ggml.{}_token_id", word), as_key_value(*id));
+      if (word == std::string_view("eos")) follow_other_end(keys, files, *id, count);
     } else if (id && word == std::string_view("eos")) {
       findings.add(Code::like_mismatch, {reference.config.path},
                    "its end token is {}, but the GGUF has only {}", *id, count_of(count, "token"));

@@ -64,8 +64,18 @@ class TrainedFiles(AdapterTest):
     def test_new_tokens_need_their_rows(self):
         tensors = {WEIGHT: self.noise(2, 2), "model.embed_tokens.weight": self.noise(8, 2)}
         base = self.base(tensors, {"tokenizer.json": TOKENIZER})
-        longer = {"tokenizer.json": {"model": {"vocab": {"<new>": 8}}}}
-        self.assert_refused(base, self.adapter(self.pair(LAYER, 2, 2), longer), code="token-range")
+        for longer in (
+            {"tokenizer.json": {"model": {"vocab": {"<new>": 8}}}},
+            {"vocab.json": {"a": 0}, "added_tokens.json": {"<new>": 8}},
+        ):
+            adapter = self.adapter(self.pair(LAYER, 2, 2), longer)
+            self.assert_refused(base, adapter, code="token-range")
+
+    def test_a_module_that_was_trained_whole_must_be_there(self):
+        base = self.base({WEIGHT: self.noise(2, 2), "lm_head.weight": self.noise(8, 2)})
+        factors = self.pair(LAYER, 2, 2)
+        self.convert(base, "--adapter", self.adapter(factors, modules_to_save=["score"]))
+        self.assert_refused(base, self.adapter(factors, modules_to_save=["lm_head"]), "lm_head")
 
     def test_one_part_of_a_processor(self):
         old = {"processor_config.json": {"patch_size": 14, "image_processor": {"size": 1}}}
@@ -102,6 +112,12 @@ class TrainedFiles(AdapterTest):
         trained = {"config.json": {"rope_theta": 1e6, "use_cache": False}}
         dest = self.convert(base, "--adapter", self.adapter(self.pair(LAYER, 2, 2), trained))
         self.assertEqual(config_of(dest), {"rope_theta": 1e6, "use_cache": True})
+
+    def test_a_trained_theta_goes_where_the_base_has_its_own(self):
+        base = self.base({WEIGHT: self.noise(2, 2)}, rope_parameters={"rope_theta": 1e4})
+        trained = {"config.json": {"rope_theta": 1e6}}
+        dest = self.convert(base, "--adapter", self.adapter(self.pair(LAYER, 2, 2), trained))
+        self.assertEqual(config_of(dest)["rope_parameters"], {"rope_theta": 1e6})
 
     def test_weights_that_have_no_place(self):
         base = self.base({WEIGHT: self.noise(2, 2)})

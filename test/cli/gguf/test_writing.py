@@ -286,6 +286,24 @@ class Keys(WritingTest):
         )
         self.assertEqual(self.keys(pad_token_id=0)["tokenizer.ggml.padding_token_id"], 0)
 
+    def test_generation_stops_where_its_settings_say(self):
+        key = "tokenizer.ggml.eot_token_id"
+        for stops, expected in ((3, 3), ([2, 3], None)):
+            files = {"generation_config.json": {"eos_token_id": stops}}
+            self.assertEqual(self.keys(files=files, eos_token_id=2).get(key), expected)
+
+    def test_the_tokens_that_are_added_to_every_text(self):
+        def added(files):
+            keys = self.keys(files=files)
+            return [keys.get(f"tokenizer.ggml.add_{kind}_token") for kind in ("bos", "eos")]
+
+        parts = [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "<end>"}}]
+        settings = {"tokenizer_config.json": {"bos_token": "a", "eos_token": "<end>"}}
+        for processor in ({"single": parts}, {"processors": [{}, {"single": parts}]}):
+            tokenizer = {"model": {}, "post_processor": processor}
+            self.assertEqual(added(settings | {"tokenizer.json": tokenizer}), [None, True])
+        self.assertEqual(added({"tokenizer_config.json": {"add_bos_token": False}}), [False, None])
+
     def test_the_vocabulary_must_be_the_same(self):
         vocabulary = {"model": {"vocab": {"a": 0, "b\u2581b": 1, "c": 2, "old": 3}}}
         end = {"id": 3, "content": "<end>", "special": True}
@@ -293,6 +311,11 @@ class Keys(WritingTest):
         for added in ([], [end, {"id": 4, "content": "<new>"}]):
             source = self.source(files={"tokenizer.json": vocabulary | {"added_tokens": added}})
             self.assert_refused(source, self.reference(), "like-mismatch", naming="1 token")
+
+    def test_so_must_a_vocabulary_without_a_tokenizer_json(self):
+        self.keys(files={"vocab.json": {"a": 0, "c": 2}})
+        source = self.source(files={"vocab.json": {"a": 2, "c": 0}})
+        self.assert_refused(source, self.reference(), "like-mismatch", naming="2 tokens")
 
     def test_damaged_files_of_the_tokenizer(self):
         pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"

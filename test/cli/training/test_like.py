@@ -151,6 +151,19 @@ class Differences(LikeTest):
             stops = json.loads((dest / "generation_config.json").read_text())["eos_token_id"]
             self.assertEqual(stops, [2, 3])
 
+    def test_the_end_token_of_the_sources_config_stops_generation(self):
+        own = {k: v for k, v in llama(TUNED, eos_token_id=3).items() if "tokenizer" not in k}
+        base = llama(BASE) | {"generation_config.json": {"eos_token_id": 2}}
+        dest = self.convert(self.folder(own), self.like(base))
+        stops = json.loads((dest / "generation_config.json").read_text())["eos_token_id"]
+        self.assertEqual(stops, [2, 3])
+
+    def test_a_tokenizers_settings_alone_get_the_vocabulary_of_the_base(self):
+        own = less(llama(TUNED), "tokenizer.json") | {"tokenizer_config.json": {"own": True}}
+        files = contents(self.convert(self.folder(own), self.like(llama(BASE))))
+        self.assertIn("tokenizer.json", files)
+        self.assertEqual(json.loads(files["tokenizer_config.json"]), {"own": True})
+
     def test_a_steps_inner_folder_has_the_steps_files(self):
         chunks = {(name,): (t, [([0] * len(t.shape), t.shape)]) for name, t in TUNED.items()}
         files = {f"pytorch_model_fsdp_0/{name}": data for name, data in distributed(chunks).items()}
