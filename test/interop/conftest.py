@@ -1,5 +1,6 @@
 """Real models from the Hub, as folders."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -53,3 +54,10 @@ def llama():
 @pytest.fixture(params=["llama", "gpt2"])
 def either_model(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """The quantizers collect garbage after every layer, and would walk all that is imported."""
+    gc.collect()
+    gc.freeze()
