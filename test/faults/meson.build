@@ -34,6 +34,10 @@ with_faults = on_program + {
 # tests in cli see those, and here it would add a third to thousands of runs of one conversion.
 unscribbled = with_faults + {'env': with_faults['env'] + {'MALLOC_PERTURB_': '0'}}
 
+# The tests that repeat a tiny conversion for each of its system calls would mostly wait for the
+# disk's journal, which has no bearing on them.
+in_memory = unscribbled + {'env': unscribbled['env'] + {'TMPDIR': '/dev/shm'}}
+
 foreach case : [
   'test_continuing',
   'test_faults.Crashes',
@@ -62,6 +66,6 @@ foreach case : [
     python,
     args: [unittest, 'faults.' + case],
     suite: ['faults'] + further_suites.get(case, []),
-    kwargs: unscribbled,
+    kwargs: further_suites.get(case, '') == 'exhaustive' ? in_memory : unscribbled,
   )
 endforeach

@@ -20,12 +20,13 @@ needed_libraries=(
   libxxhash:libxxhash-dev zlib:zlib1g-dev catch2:catch2
 )
 
-# One build with Clang serves the fuzzers, and the tests under ASan and UBSan.
+# One build with Clang serves the fuzzers, and the tests under ASan and UBSan. Relocating the
+# sanitizers' tables would take a tenth of each short run, hence -no-pie.
 # shellcheck disable=SC2034
 asan_options=(
   -Dtests=enabled -Dfuzzers=true -Dcuda=disabled -Doptimization=1 -Db_ndebug=false -Db_lundef=false
   '-Db_sanitize=address,undefined'
-  '-Dcpp_args=-gline-tables-only -fno-sanitize-recover=all'
+  '-Dcpp_args=-gline-tables-only -fno-sanitize-recover=all' -Dcpp_link_args=-no-pie
 )
 
 # Prints the apt packages that would supply what the system lacks.
