@@ -144,7 +144,8 @@ class GroupLookup : public LookupStep<32> {
   /// For codes that each take the low or the high half of a byte of their own.
   HWY_INLINE void decode_halves(const u8* from, bool are_high, u16* out) const {
     const Bytes both = hn::LoadU(bytes, from);
-    store_results(are_high ? hn::ShiftRight<4>(both) : hn::And(both, hn::Set(bytes, 15)), table_, out);
+    store_results(are_high ? hn::ShiftRight<4>(both) : hn::And(both, hn::Set(bytes, 15)), table_,
+                  out);
   }
   HWY_INLINE bool succeeded() const { return computing_.succeeded(); }
 

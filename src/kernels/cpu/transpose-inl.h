@@ -133,7 +133,8 @@ const u8* turn(const Slice& slice, const Rect& rect) {
     }
     for (u64 at = 0; at < columns; at += block_columns) {
       for (u64 i = 0; i < rows; i += block_rows)
-        transpose_block<T>(tile + i * from_pitch + at, tile_columns, turned + at * to_pitch + top + i, turned_pitch);
+        transpose_block<T>(tile + i * from_pitch + at, tile_columns,
+                           turned + at * to_pitch + top + i, turned_pitch);
     }
   }
   return scratch.data();

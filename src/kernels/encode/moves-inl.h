@@ -82,7 +82,8 @@ inline void transpose(u64 width, Rows<const u8> from, u64 rows, u64 columns, Row
     for (u64 c = 0; c < done_columns; c += side) {
       const u8* block = from[r] + c * width;
       u8* place = to[c] + r * width;
-      width == 2 ? transpose_block<u16>(block, from.pitch, place, to.pitch) : transpose_block<u32>(block, from.pitch, place, to.pitch);
+      width == 2 ? transpose_block<u16>(block, from.pitch, place, to.pitch)
+                 : transpose_block<u32>(block, from.pitch, place, to.pitch);
     }
   }
   const auto rest = plain::kernels.transpose;
