@@ -6,6 +6,7 @@
 #include "checkpoint/file_names.h"
 #include "formats/schemes.h"
 #include "model/activation_scales.h"
+#include "schema/table.h"
 
 namespace unquant::encode {
 namespace {
@@ -68,8 +69,9 @@ class Matcher {
       unpaired_.erase(model.name);
       return;
     }
-    const auto found = unpaired_.find(model.name);
-    if (found == unpaired_.end()) {
+    const auto own = unpaired_.extract(model.name);
+    const OutputTensor* found = own ? own.mapped() : tied_embedding_for(model);
+    if (!found) {
       note(Code::not_in_dense, model,
            "{} is in the reference but not in DENSE; --allow not-in-dense copies the reference's, "
            "and --exclude leaves it out",
@@ -78,8 +80,7 @@ class Matcher {
       if (model.quantized()) contents_.copied_weights.push_back(&model);
       return;
     }
-    const OutputTensor& dense = *found->second;
-    unpaired_.erase(found);
+    const OutputTensor& dense = *found;
     contents_.summary.input_bytes += dense.stored_bytes() + model.stored_bytes();
 
     const bool is_plain = !model.quantized() && model.segments.size() == 1 &&
@@ -100,6 +101,17 @@ class Matcher {
     } else {
       for (const Segment& segment : model.segments) add_source(model, {&segment, &dense});
     }
+  }
+
+  /// Some releases store a head although it is tied, and a trainer then saves none.
+  const OutputTensor* tied_embedding_for(const OutputTensor& model) const {
+    const ModelSet* dense = set_.dense;
+    if (!dense || !is_head_name(model.name) || dense->embeddings.inputs.size() != 1 ||
+        !dense->embeddings.heads.empty() || !ties_head(dense->weights->config.model))
+      return nullptr;
+    const auto found =
+        std::ranges::find(dense->tensors, dense->embeddings.inputs[0].name, &OutputTensor::name);
+    return found == dense->tensors.end() ? nullptr : &*found;
   }
 
   /// Reports the first of a tensor's layouts that cannot be written, if there is one.

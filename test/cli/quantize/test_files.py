@@ -39,6 +39,17 @@ class Files(QuantizeTest):
         model = self.folder({"m.gguf": gguf({"blk.0.attn_q.weight": stored("Q8_0", [2, 32])})})
         self.refuse_to_quantize(model, self.reference, "foreign-names", naming="unquant convert")
 
+    def test_a_tied_head_that_only_the_reference_stores_is_the_new_embedding(self):
+        old, new = filled("F32", [4, 2], 1), filled("F32", [4, 2], 2)
+        embedding, head = "model.embed_tokens.weight", "lm_head.weight"
+        reference = self.folder(checkpoint(STORED | {embedding: old, head: old}, FP8))
+        tied, untied = (
+            self.folder(checkpoint(DENSE | {embedding: new}, {"tie_word_embeddings": flag}))
+            for flag in (True, False)
+        )
+        self.assertEqual(load(self.quantize(tied, reference)[0])[head], new)
+        self.refuse_to_quantize(untied, reference, "not-in-dense")
+
     def test_neither_input_is_replaced(self):
         linked = self.folder()
         (linked / "model.safetensors").hardlink_to(self.reference / "model.safetensors")
