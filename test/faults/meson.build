@@ -35,7 +35,7 @@ with_faults = on_program + {
 unscribbled = with_faults + {'env': with_faults['env'] + {'MALLOC_PERTURB_': '0'}}
 
 # The tests that repeat a tiny conversion for each of its system calls would mostly wait for the
-# disk's journal, which has no bearing on them.
+# disk's journal, which has no bearing on them. Runs that race freely keep a disk's timing.
 in_memory = unscribbled + {'env': unscribbled['env'] + {'TMPDIR': '/dev/shm'}}
 
 foreach case : [
@@ -61,11 +61,12 @@ foreach case : [
   'test_sources',
   'test_threads',
 ]
+  sweeps = further_suites.get(case, '') == 'exhaustive' and case != 'test_mount_races'
   test(
     case.replace('test_', ''),
     python,
     args: [unittest, 'faults.' + case],
     suite: ['faults'] + further_suites.get(case, []),
-    kwargs: further_suites.get(case, '') == 'exhaustive' ? in_memory : unscribbled,
+    kwargs: sweeps ? in_memory : unscribbled,
   )
 endforeach
