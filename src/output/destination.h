@@ -10,7 +10,7 @@ namespace unquant {
 struct DeliveryJob {
   const Plan& plan;
   const DeliveryOptions& options;
-  const std::vector<size_t> share;  ///< The shards that this run writes, by position in the plan.
+  std::vector<size_t> share;  ///< The shards that this run writes, by position in the plan.
   WorkFolder& work;
   Filler& filler;
   Findings& findings;

@@ -204,6 +204,7 @@ MountAssessment assess(const Plan& plan, std::span<const size_t> share,
     finished.insert(state.staged.begin(), state.staged.end());
   const Work work = assess_work(plan, share, finished);
 
+  const bool part = options.share && !memory.may_have_deleted_new_file;
   const auto is_taken = [&](size_t file) {
     return state.under_way.contains(file) &&
            turns_of(state.turns, file) > turns_of(memory.known_turns, file);
@@ -221,7 +222,7 @@ MountAssessment assess(const Plan& plan, std::span<const size_t> share,
     next = unfinished(files_from(plan, 0), work == Work::done ? state.placed : finished);
     const bool begun = state.claimed.lower_bound(plan.shard_count()) != state.claimed.end();
     taken = std::ranges::any_of(next, is_taken) ||
-            (options.share && work == Work::shards_done && begun && !memory.began_side_files);
+            (part && work == Work::shards_done && begun && !memory.began_side_files);
   }
 
   Announcement announcement = Announcement::none;
@@ -238,7 +239,7 @@ MountAssessment assess(const Plan& plan, std::span<const size_t> share,
       .rivals = !state.rivals.empty(),
       .hesitated = memory.hesitated,
       .overwrite = options.overwrite,
-      .part = options.share.has_value(),
+      .part = part,
   };
   return {situation, std::move(finished), std::move(next), std::move(obstacles)};
 }

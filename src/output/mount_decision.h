@@ -153,6 +153,9 @@ struct MountMemory {
   /// The turns that this run took itself or found when it came. A later one is a live run's.
   Turns known_turns;
   bool began_side_files = false;
+
+  /// The other jobs may have left by now, so even a `--part` job must see the whole plan through.
+  bool may_have_deleted_new_file = false;
 };
 
 struct MountAssessment {

@@ -32,6 +32,7 @@ class MountDestination final : public Destination {
     state_ = std::move(*seen);
     if (!std::exchange(has_looked_, true)) memory_.known_turns = state_.turns;
     memory_.verdict = job_.verdict;
+    if (memory_.may_have_deleted_new_file) job_.share = share_of(plan_, {});
     now_ = assess(plan_, job_.share, job_.options, state_, memory_);
     step_ = decide(now_.situation);
 

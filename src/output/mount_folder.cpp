@@ -30,7 +30,8 @@ bool create_marker(const Path& path, bool sync) {
     if (errno == EEXIST) return false;
     fail_errno("create it", path);
   }
-  if ((!sync || retry([&] { return fsync(file.number()); }) == 0) && file.close()) return true;
+  if ((!sync || retry([&] { return fsync(file.number()); }) == 0) && file.close_unwritten())
+    return true;
   const int error = errno;
   file.close();
   try_delete(path);
@@ -86,12 +87,29 @@ bool MountFolder::was_overtaken() {
   return lost_a_file_.exchange(false) || (was_announced && !is_announced());
 }
 
+/// No call deletes a file only if it is still the one that was seen. A run that stalls just before
+/// this may so delete what another has put there meanwhile, and can only find that out afterwards:
+/// the other has made `rival_claim` first, and that claim goes only once the round has ended.
+bool MountFolder::delete_final(const Path& path, const std::optional<Marker>& rival_claim) const {
+  if (!try_delete(path)) return false;
+  if ((rival_claim && name_exists(path_of(*rival_claim))) || !is_announced()) {
+    const std::lock_guard lock(mutex_);
+    memory_.may_have_deleted_new_file = true;
+  }
+  return true;
+}
+
 void MountFolder::clear(std::span<const ExistingFile> old) const {
+  std::map<Path, Marker> claims;
+  for (size_t file = 0; file < plan_.files.size(); ++file)
+    claims.emplace(plan_.files[file].name, claim_of(file));
   for (const auto& [name, info] : old) {
     const Path path = plan_.folder / name;
+    const auto claim = claims.find(name);
     require_announced();
     if (find_file(path) != info) fail_overtaken(path);
-    if (!try_delete(path)) fail_to_delete(path);
+    if (!delete_final(path, claim == claims.end() ? std::nullopt : std::optional(claim->second)))
+      fail_to_delete(path);
   }
   work_.sync_folders();
 }
@@ -99,6 +117,12 @@ void MountFolder::clear(std::span<const ExistingFile> old) const {
 Marker MountFolder::claim_of(size_t file) const {
   return {state_.round, MarkerKind::claim,    file, turns_of(state_.turns, file),
           {},           work_.side_tags(file)};
+}
+
+Marker MountFolder::claim_after_ours(size_t file) const {
+  Marker later = claim_of(file);
+  ++later.turn;
+  return later;
 }
 
 /// Claims the next turn at each file, and deletes what earlier turns have left of it. Their writer
@@ -136,7 +160,7 @@ void MountFolder::take(std::span<const size_t> files) const {
       continue;
     }
     const Path path = final_path(*file);
-    if (name_exists(path) && !try_delete(path)) fail_to_delete(path);
+    if (name_exists(path) && !delete_final(path, claim_after_ours(*file))) fail_to_delete(path);
   }
 }
 
@@ -218,11 +242,10 @@ void MountFolder::abandon(const Path& path, size_t file) const {
     // winner.
     const auto found = find_file(path);
     const bool stray = found && found->size == 0 && plan_.files[file].role != FileRole::side_file;
-    Marker later = claim_of(file);
-    ++later.turn;
+    const Marker later = claim_after_ours(file);
     if (name_exists(path_of(later))) {
       lost_a_file_ = true;
-    } else if ((stray || is_announced()) && try_delete(path)) {
+    } else if (stray ? try_delete(path) : is_announced() && delete_final(path, later)) {
       const std::lock_guard lock(mutex_);
       handed_out_.erase(file);
       return;

@@ -59,9 +59,11 @@ class MountFolder final : public Workplace {
   Path path_of(const Marker& marker) const { return work_.path() / marker.text(); }
   Path final_path(size_t file) const { return plan_.folder / plan_.files[file].name; }
   Marker claim_of(size_t file) const;
+  Marker claim_after_ours(size_t file) const;
 
   bool is_announced() const;
   void require_announced() const;
+  bool delete_final(const Path& path, const std::optional<Marker>& rival_claim) const;
   void take(std::span<const size_t> files) const;
   void hold(size_t file) const;
   void keep_claim(size_t file) const;

@@ -36,6 +36,11 @@ Descriptor Descriptor::open(const Path& path, int flags, u32 permissions) {
 
 bool Descriptor::close() { return !valid() || ::close(std::exchange(number_, -1)) == 0; }
 
+bool Descriptor::close_unwritten() {
+  Descriptor second(fcntl(number_, F_DUPFD_CLOEXEC, 0));
+  return second.valid() && second.close() && close();
+}
+
 namespace {
 
 bool leads_nowhere(int error) {

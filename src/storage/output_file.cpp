@@ -50,10 +50,10 @@ void OutputFile::write(u64 offset, std::span<const u8> bytes) {
     return write_all(offset + whole, bytes.subspan(whole));
   }
   write_all(offset, bytes);
+  const u64 before = written_.fetch_add(bytes.size(), std::memory_order_relaxed);
   // An object store may take a flush for the end of the file.
   if (medium_ == Medium::mount) return;
   const u64 window = durable_ ? durable_window : lazy_window;
-  const u64 before = written_.fetch_add(bytes.size(), std::memory_order_relaxed);
   if (before / window != (before + bytes.size()) / window) write_behind();
 }
 
@@ -93,7 +93,8 @@ void OutputFile::finish() {
     if (retry([&] { return fsync(file_.number()); }) != 0) fail_late();
     posix_fadvise(file_.number(), 0, 0, POSIX_FADV_DONTNEED);
   }
-  if (!file_.close()) fail_late();
+  const bool unwritten = medium_ == Medium::mount && written_ == 0;
+  if (!(unwritten ? file_.close_unwritten() : file_.close())) fail_late();
 }
 
 void OutputFile::fail_late() const {

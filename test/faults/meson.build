@@ -35,7 +35,7 @@ with_faults = on_program + {
 unscribbled = with_faults + {'env': with_faults['env'] + {'MALLOC_PERTURB_': '0'}}
 
 # The tests that repeat a tiny conversion for each of its system calls would mostly wait for the
-# disk's journal, which has no bearing on them. Runs that race freely keep a disk's timing.
+# disk's journal, which has no bearing on them.
 in_memory = unscribbled + {'env': unscribbled['env'] + {'TMPDIR': '/dev/shm'}}
 
 foreach case : [
@@ -61,7 +61,7 @@ foreach case : [
   'test_sources',
   'test_threads',
 ]
-  sweeps = further_suites.get(case, '') == 'exhaustive' and case != 'test_mount_races'
+  sweeps = further_suites.get(case, '') == 'exhaustive'
   test(
     case.replace('test_', ''),
     python,

@@ -2,7 +2,7 @@
 
 import os
 
-from faults.job import model, stands_still, visible
+from faults.job import SHARDS, model, stands_still, visible
 from faults.mounted_job import IN_PLACE, NO_DELETE, RENAMING, MountedJobTest
 from support.folders import contents
 from support.program import Outcome
@@ -50,6 +50,32 @@ class OnePlan(MountedJobTest):
                     slow = self.pause(operation)
                     self.assert_succeeds_unless_busy(self.start())
                     self.assert_loads_whole_or_not()
+                    self.assert_succeeds(self.resume(slow))
+                    self.assert_complete()
+
+        self.each(RENAMING, IN_PLACE, check=check, overwrite=True)
+
+    def test_a_part_stands_still_before_deleting_an_old_file_while_another_run_publishes(self):
+        """It goes on to delete the new file of that name, and so has to write it again."""
+
+        def other_parts():
+            self.reset()
+            for part in range(SHARDS - 1):
+                self.assert_succeeds(self.start("--part", f"{part}/{SHARDS}"))
+
+        def check():
+            last_part = ("--part", f"{SHARDS - 1}/{SHARDS}")
+            other_parts()
+            self.assert_succeeds(self.start(*last_part))
+            deletions = [
+                op for op in self.logged() if op.name == "unlink" and ".unquant-" not in op.path
+            ]
+            self.assertTrue(deletions)
+            for deletion in deletions:
+                with self.subTest(at=deletion):
+                    other_parts()
+                    slow = self.pause(deletion, *last_part)
+                    self.assert_succeeds(self.start())
                     self.assert_succeeds(self.resume(slow))
                     self.assert_complete()
 

@@ -1,6 +1,7 @@
 """A real FUSE mount: rclone, with no cache, over a local folder."""
 
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -22,7 +23,8 @@ class Rclone(JobTest):
         self.assertTrue(shutil.which("rclone"), "install rclone and fuse3")
 
         places = ["--config", self.vacant(), "--cache-dir", self.folder()]
-        command = ["rclone", "mount", self.bucket, self.target, "--vfs-cache-mode", "off", *places]
+        flags = ["--vfs-cache-mode", "off", "-vv", *places]
+        command = ["rclone", "mount", self.bucket, self.target, *flags]
         self.messages = self.scratch / "rclone.log"
         with self.messages.open("w") as messages:
             rclone = subprocess.Popen(command, stderr=messages)
@@ -55,6 +57,14 @@ class Rclone(JobTest):
         self.assertTrue(self.assert_succeeds(self.start()).report["already_done"])
         self.unquant("validate", "--deep", self.dest)
         self.unquant("diff", self.source, self.dest)
+
+    def test_every_file_is_stored_by_the_time_that_it_is_closed(self):
+        """One that is stored later, in the background, comes back after it has been deleted."""
+        write_files(self.source, {"__init__.py": ""})
+        self.assert_succeeds(self.start())
+        self.assertEqual((self.bucket / "dense/__init__.py").read_bytes(), b"")
+        releases = re.findall(r"WriteFileHandle.Release (.*)", self.messages.read_text())
+        self.assertEqual(set(releases), {"nothing to do"})
 
     def test_continuing(self):
         self.assert_succeeds(self.start())
