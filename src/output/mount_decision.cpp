@@ -178,8 +178,8 @@ std::vector<ExistingFile> obstacles_to(const Plan& plan, std::span<const size_t>
 MountStep decide(const MountSituation& now) {
   if (now.unclaimed == Existing::same_bytes) return MountStep::finish;
   // A run that was already replacing these files has compared them before.
-  const bool replacing =
-      now.overwrite && now.work != Work::empty && now.announcement != Announcement::voided;
+  const bool replacing = now.overwrite && now.work != Work::empty && !now.replaced &&
+                         now.announcement != Announcement::voided;
   if (now.unclaimed == Existing::same_sizes && !replacing) return MountStep::compare;
   if (now.unclaimed != Existing::none && !now.overwrite) return MountStep::refuse;
   if (now.unclaimed == Existing::none && now.all_placed) return MountStep::seal;
@@ -234,6 +234,7 @@ MountAssessment assess(const Plan& plan, std::span<const size_t> share,
       .placing = memory.placing,
       .announcement = announcement,
       .all_placed = state.placed.size() == plan.files.size(),
+      .replaced = state.unclaimed != memory.first_unclaimed,
       .obstructed = !obstacles.empty(),
       .taken = taken,
       .rivals = !state.rivals.empty(),

@@ -114,6 +114,7 @@ struct MountSituation {
   Placing placing = Placing::unknown;
   Announcement announcement = Announcement::none;  ///< This run's.
   bool all_placed = false;
+  bool replaced = false;    ///< The unclaimed files are no longer those that this run first saw.
   bool obstructed = false;  ///< Old files must go before this run's next ones can come.
   bool taken = false;       ///< Another run of this plan is at work on those next files.
   bool rivals = false;
@@ -149,6 +150,7 @@ struct MountMemory {
   Placing placing = Placing::unknown;
   std::optional<Marker> announcement;
   bool hesitated = false;
+  std::vector<ExistingFile> first_unclaimed;
 
   /// The turns that this run took itself or found when it came. A later one is a live run's.
   Turns known_turns;

@@ -30,7 +30,10 @@ class MountDestination final : public Destination {
     std::optional<MountState> seen = observe_mount(plan_, work_);
     if (!seen) fail_restless(plan_);
     state_ = std::move(*seen);
-    if (!std::exchange(has_looked_, true)) memory_.known_turns = state_.turns;
+    if (!std::exchange(has_looked_, true)) {
+      memory_.known_turns = state_.turns;
+      memory_.first_unclaimed = state_.unclaimed;
+    }
     memory_.verdict = job_.verdict;
     if (memory_.may_have_deleted_new_file) job_.share = share_of(plan_, {});
     now_ = assess(plan_, job_.share, job_.options, state_, memory_);

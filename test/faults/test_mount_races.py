@@ -55,6 +55,18 @@ class OnePlan(MountedJobTest):
 
         self.each(RENAMING, IN_PLACE, check=check, overwrite=True)
 
+    def test_a_part_that_begins_its_shard_after_another_run_has_published_leaves_nothing(self):
+        self.mount(RENAMING, overwrite=True)
+        self.assert_succeeds(self.start("--part", f"0/{SHARDS}"))
+        self.operations = self.logged()
+        self.reset()
+        slow = self.pause(self.last("open", ".data"), "--part", f"0/{SHARDS}")
+        (work,) = self.dest.glob(".unquant-*")
+        self.assert_succeeds(self.start())
+        work.mkdir()  # As any other late job would.
+        self.assert_succeeds(self.resume(slow))
+        self.assert_complete()
+
     def test_a_part_stands_still_before_deleting_an_old_file_while_another_run_publishes(self):
         """It goes on to delete the new file of that name, and so has to write it again."""
 

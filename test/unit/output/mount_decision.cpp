@@ -11,7 +11,7 @@ using Existing = Situation::Existing;
 using Work = Situation::Work;
 
 void for_every_mount_situation(const auto& check) {
-  for (int number = 0; number < 4 * 5 * 3 * 3 * 128; ++number) {
+  for (int number = 0; number < 4 * 5 * 3 * 3 * 256; ++number) {
     CAPTURE(number);
     auto digit = [rest = number](int choices) mutable {
       return std::exchange(rest, rest / choices) % choices;
@@ -20,6 +20,7 @@ void for_every_mount_situation(const auto& check) {
                              static_cast<Work>(digit(5)),
                              static_cast<Placing>(digit(3)),
                              static_cast<Announcement>(digit(3)),
+                             digit(2) != 0,
                              digit(2) != 0,
                              digit(2) != 0,
                              digit(2) != 0,
