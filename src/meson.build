@@ -132,6 +132,7 @@ library_sources = files(
   'engine/encode/jobs.cpp',
   'engine/encode/scales.cpp',
   'engine/encode/tiling.cpp',
+  'engine/encode/trial.cpp',
   'engine/engine.cpp',
   'engine/job.cpp',
   'engine/merger.cpp',

@@ -242,7 +242,7 @@ std::span<const NamedScheme> named_schemes() {
   using enum NamedScheme::Target;
   constexpr std::string_view fails = "fails to load them";
   static constexpr NamedScheme table[]{
-      {"fp8", language_model, 128, false, false, false, {}, fp8_by_block, block_fp8_config},
+      {"fp8", language_model, 128, false, false, false, {}, fp8_by_block, block_fp8_config, true},
       {"fp8-row", language_model, 64, false, false, false, fails, fp8_by_row, row_fp8_config},
       {"int8", language_model, 64, true, false, false, {}, packed_integers<8>, integer_config<8>},
       {"int4", language_model, 64, true, false, false, {}, packed_integers<4>, integer_config<4>},

@@ -50,6 +50,9 @@ struct NamedScheme {
                                        std::deque<Constant>& parts);
   /// The text of `quantization_config`. Null for `Target::one_file`.
   std::string (*config)(const SchemeSettings& settings);
+
+  /// On a GPU, transformers loads it by replacing each layer whose class is exactly `nn.Linear`.
+  bool replaces_layers = false;
 };
 
 std::span<const NamedScheme> named_schemes();

@@ -4,7 +4,6 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/file_names.h"
-#include "formats/schemes.h"
 
 namespace unquant::encode {
 namespace {
@@ -16,20 +15,6 @@ bool has_power_scales(const OutputTensor& tensor, const Description& about) {
                       segment.recipe.scale_rule == ScaleRule::power_of_two);
   };
   return !tensor.adapted() && std::ranges::all_of(tensor.segments, is_so);
-}
-
-/// Whether values that `before` decodes to lie on, or very near, codes of `after`.
-bool have_same_grid(const Recipe& before, const Recipe& after, const Scheme& scheme) {
-  const Parameter* scales = before.find(Role::scale);
-  if (!scales || before.coding.element != after.coding.element ||
-      before.coding.bits != after.coding.bits)
-    return false;
-  if (scales->dtype == DType::F8_E8M0 && scheme.searches) return true;
-  const auto block_of = [](const Recipe& recipe) {
-    return std::pair(std::min(recipe.block_rows, recipe.rows),
-                     std::min(recipe.block_columns, recipe.columns));
-  };
-  return block_of(before) == block_of(after);
 }
 
 class SchemeEdit final : public PlanEdit {
@@ -45,10 +30,7 @@ class SchemeEdit final : public PlanEdit {
       const size_t first = views.size();
       for (; next != choice_.chosen.end() && next->dense == view.tensor; ++next)
         add_weight(*next, view.output.dtype, views, bundles);
-      if (views.size() > first) {
-        if (view.tensor->adapted()) note_requantized(*view.tensor, contents_.weights.back());
-        continue;
-      }
+      if (views.size() > first) continue;
       // A cast finds NaN and infinity, so floats go through one even to their own type.
       const DType dtype = view.output.dtype;
       if (is_output_type(dtype) && !is_clipping_bound(*view.tensor)) view.verbatim = false;
@@ -79,24 +61,6 @@ class SchemeEdit final : public PlanEdit {
 
  private:
   bool loads_as_bf16() const { return scheme_.loads_as_bf16 && !choice_.settings.has_stacks; }
-
-  void note_requantized(const OutputTensor& dense, const Encoding& like) {
-    for (const Segment& segment : dense.segments) {
-      const Recipe& recipe = segment.recipe;
-      if (segment.count != recipe.units() || !have_same_grid(recipe, like.recipe(), like.scheme))
-        continue;
-      try {
-        contents_.requantized.weights.push_back(
-            Encoding{dense.name,
-                     {{&segment, &dense}},
-                     DType::F32,
-                     ScaleMode::automatic,
-                     scheme_of(dense.name, recipe, *set_.description)});
-      } catch (const Error&) {
-        return;  // The encoder cannot sample a layout that it cannot write.
-      }
-    }
-  }
 
   void add_weight(const ChosenWeight& chosen, DType dtype, ViewList& views,
                   std::vector<u64>& bundles) {
@@ -232,7 +196,7 @@ Plan plan_by_scheme(const Model& model, const NamedScheme& scheme, bool searches
                  "transformers, use fp8 or an integer scheme, or convert the result back",
                  scheme.name, scheme.expert_fault);
   }
-  if (scheme.name == "fp8" && set.description->has(&Architecture::has_own_linear)) {
+  if (scheme.replaces_layers && set.description->has(&Architecture::has_own_linear)) {
     findings.add(Code::loader_fault, {},
                  "on a GPU, transformers silently drops the FP8 scales of a {} model, unless it is "
                  "loaded with dequantize=True; for transformers, use an integer scheme",

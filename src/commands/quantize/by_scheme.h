@@ -11,9 +11,6 @@ struct SchemeContents : Contents {
   std::deque<Constant> parts;
   std::deque<Segment> segments;
   std::vector<DenseMatrix> dense_matrices;
-  /// The adapted weights that the source has in much the same codes as the scheme gives them, each
-  /// with the source as its reference. They are only sampled, to see whether the update survives.
-  Contents requantized;
 };
 
 /// Throws `Error` unless DEST is of the kind that the scheme writes.

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "base/threads.h"
 #include "engine/encode/encoder.h"
+#include "engine/encode/trial.h"
 #include "engine/engine.h"
 #include "engine/view.h"
 
@@ -39,10 +40,27 @@ constexpr double even_share_in_two_levels = 2.0 / 3;
 /// all of it.
 constexpr double most_update_for_old_activations = 1;
 
-std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most) {
+/// How many weights are encoded on trial, in part or whole.
+constexpr u64 tried_weights = 8;
+constexpr u64 tried_whole_weights = 2;
+
+/// A tiny update moves few values, each by a whole step, so a trial of it is noisy.
+constexpr double standard_errors_of_doubt = 3;
+
+bool follows_reference(const Encoding& weight) {
+  return weight.recipe().quantized() && weight.has_reference;
+}
+
+bool has_updated_codes(const Encoding& weight) {
+  const OutputTensor& source = *weight.sources.front().dense;
+  return source.quantized() && !source.updates.empty();
+}
+
+std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most,
+                                            bool (*is_wanted)(const Encoding&)) {
   std::vector<const Encoding*> all;
   for (const Encoding& weight : contents.weights) {
-    if (weight.recipe().quantized() && weight.has_reference) all.push_back(&weight);
+    if (is_wanted(weight)) all.push_back(&weight);
   }
   std::vector<const Encoding*> chosen;
   for (const size_t position : spread_sample(all.size(), std::min<u64>(all.size(), most)))
@@ -123,10 +141,17 @@ UpdateSample sample_model(const Contents& contents, const Resources& resources,
   const u64 at_first = std::ranges::any_of(contents.weights, is_permuted) ? first_permuted_weights
                                                                           : first_sampled_weights;
   for (u64 count = at_first;; count *= 16) {
-    const std::vector<const Encoding*> weights = choose_weights(contents, count);
+    const std::vector<const Encoding*> weights = choose_weights(contents, count, follows_reference);
     const UpdateSample sample = sample_weights(weights, resources, findings.policy());
     if (sample.update_squares > 0 || weights.size() < count) return sample;
   }
+}
+
+Finding lost_update(std::string_view update, double kept, std::string_view advice) {
+  return make_finding(Code::update_lost, {},
+                      "only {:.0f}% of {} would survive rounding: the tuning is smaller than the "
+                      "format's step, so serve the adapter or the dense model instead{}",
+                      std::floor(100 * std::max(kept, 0.0)), update, advice);
 }
 
 }  // namespace
@@ -139,16 +164,12 @@ bool judge_update(const Contents& contents, ScaleMode mode, const Resources& res
   const bool is_undone = sample.update_products < least_update_kept * sample.update_squares;
   const bool lies_near_codes = sample.error_squares < least_even_error * sample.even_error_squares;
   if (is_undone && lies_near_codes) {
+    const bool is_in_blocks = std::ranges::any_of(contents.weights, &Encoding::is_in_blocks);
     findings.add(mild_if(
         is_chosen,
-        make_finding(
-            Code::update_lost, {},
-            "only {:.0f}% of the change from the reference would survive rounding: the tuning is "
-            "smaller than the format's step, so serve the adapter or the dense model instead{}",
-            std::floor(100 * std::max(sample.update_products / sample.update_squares, 0.0)),
-            std::ranges::any_of(contents.weights, &Encoding::is_in_blocks)
-                ? "; or tune the unquantized base, and pass --scales fresh"
-                : "")));
+        lost_update(
+            "the change from the reference", sample.update_products / sample.update_squares,
+            is_in_blocks ? "; or tune the unquantized base, and pass --scales fresh" : "")));
   }
   if (contents.calibrated && !is_chosen &&
       sample.update_squares > most_update_for_old_activations * sample.value_squares) {
@@ -159,6 +180,19 @@ bool judge_update(const Contents& contents, ScaleMode mode, const Resources& res
         quote(contents.calibrated->name));
   }
   return is_undone && !lies_near_codes;
+}
+
+void judge_adapters(const Contents& contents, Findings& findings) {
+  auto weights = choose_weights(contents, tried_weights, has_updated_codes);
+  if (std::ranges::any_of(weights, [](const Encoding* each) { return needs_whole_weight(*each); }))
+    weights = choose_weights(contents, tried_whole_weights, has_updated_codes);
+  UpdateTrial trial;
+  for (const Encoding* weight : weights) trial += try_update(*weight, findings.policy());
+  const double doubt = standard_errors_of_doubt * std::sqrt(trial.variance);
+  if (trial.update_products + doubt < least_update_kept * trial.update_squares) {
+    findings.add(lost_update("the adapter's update", trial.update_products / trial.update_squares,
+                             "; or use a scheme with more bits, or the unquantized base"));
+  }
 }
 
 void check_copied_weights(const Contents& contents, const Resources& resources,

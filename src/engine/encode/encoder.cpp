@@ -254,6 +254,16 @@ UpdateSample Encoder::sample(const Visit& visit, PieceBytes& bytes) {
   return sample;
 }
 
+std::vector<Rounded> Encoder::preview(const Visit& visit, PieceBytes& bytes) {
+  global_ = visit.settled.global_scales(visit.strip.piece.matrix);
+  std::vector<Rounded> found;
+  found.reserve(visit.strip.rect.size());
+  for_each_tile(visit, bytes, [&](const Rect& rect, Rows<const u8> values) {
+    plain::preview(with_new_scales(rect, values), found);
+  });
+  return found;
+}
+
 Tally Encoder::encode(const Visit& visit, PieceBytes& bytes) {
   const Recipe& recipe = visit.weight.recipe();
   global_ = visit.settled.global_scales(visit.strip.piece.matrix);
@@ -333,8 +343,7 @@ void Encoder::check(const Outcome& outcome) const {
          "{} has values so large that they would decode to infinity", quote(weight().name));
 }
 
-Tally Encoder::round_tile(const Rect& rect, Rows<const u8> values) {
-  const Recipe& recipe = weight().recipe();
+Tile Encoder::with_new_scales(const Rect& rect, Rows<const u8> values) {
   Tile tile{weight().scheme.alphabet, weight().dtype, rect.rows, rect.columns, values, {}};
   if (!try_short_scales(tile, rect)) {
     tile = load_tile(rect, values);
@@ -343,7 +352,12 @@ Tally Encoder::round_tile(const Rect& rect, Rows<const u8> values) {
     if (weight().scheme.searches) check({.tally = {}, .overflows = true});
   }
   tile.scales = new_scales_.data();
+  return tile;
+}
 
+Tally Encoder::round_tile(const Rect& rect, Rows<const u8> values) {
+  const Recipe& recipe = weight().recipe();
+  const Tile tile = with_new_scales(rect, values);
   const Rows<u8> codes{bytes_->codes.data() + offset_of(rect), recipe.pitch};
   const Outcome outcome = kernels_.round(tile, weight().scheme.overflow, recipe.coding.bits, codes);
   check(outcome);

@@ -77,6 +77,9 @@ class Encoder {
   /// For a quantized weight. It writes nothing.
   UpdateSample sample(const Visit& visit, PieceBytes& bytes);
 
+  /// For a weight that has no reference: what `encode` would make of each value.
+  std::vector<Rounded> preview(const Visit& visit, PieceBytes& bytes);
+
   /// How many scales of zero it has met since this was last asked.
   u64 take_zero_scales() { return std::exchange(gatherer_.zero_scales, 0); }
 
@@ -105,6 +108,8 @@ class Encoder {
   bool has_shrunk_group(const Tile& tile);
   Tally encode_tile(const Rect& rect, Rows<const u8> values);
   Tally encode_blocks(const Rect& rect, Rows<const u8> values);
+  /// Chooses and stores the scales of a tile that has no reference.
+  Tile with_new_scales(const Rect& rect, Rows<const u8> values);
   Tally round_tile(const Rect& rect, Rows<const u8> values);
   bool try_short_scales(Tile& tile, const Rect& rect);
   void check(const Outcome& outcome) const;

@@ -260,6 +260,19 @@ void sample_update(const Tile& tile, UpdateSample& sample) {
   }
 }
 
+void preview(const Tile& tile, std::vector<Rounded>& found) {
+  for (u64 row = 0; row < tile.rows; ++row) {
+    for_each_run(tile, row, [&](const Run& run, u64 cell) {
+      const float scale = tile.scales[cell];
+      for (u64 column = run.begin; column < run.end; ++column) {
+        const float x = value_at(tile, row, column);
+        found.push_back(
+            {x, tile.alphabet.value(tile.alphabet.nearest(quotient(x, scale))) * scale});
+      }
+    });
+  }
+}
+
 const Kernels kernels{survey, encode, try_nibbles, try_scales, round, unpack, pack, transpose};
 
 }  // namespace unquant::encode::plain

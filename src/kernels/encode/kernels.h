@@ -8,6 +8,7 @@
 #include <limits>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "base/integers.h"
 #include "kernels/encode/rounding.h"
@@ -69,6 +70,11 @@ struct UpdateSample {
     error_squares += times * other.error_squares;
     even_error_squares += times * other.even_error_squares;
   }
+};
+
+struct Rounded {
+  float exact;
+  float rounded;
 };
 
 template <class Byte>
@@ -174,6 +180,9 @@ bool is_only_rounded(float x, float r);
 
 /// Adds the elements of a tile as they would be encoded under REF's scales.
 void sample_update(const Tile& tile, UpdateSample& sample);
+
+/// Adds the elements of a tile as they would be rounded under its scales.
+void preview(const Tile& tile, std::vector<Rounded>& found);
 
 extern const Kernels kernels;
 

@@ -4,7 +4,8 @@ import json
 import math
 import random
 
-from cli.layouts import fp8_value
+from cli.layouts import along_rows, down_columns, fp8_value
+from cli.layouts import integers as integers_of
 from cli.llama import llama
 from cli.quantize.rules import DIVIDED, E4M3, FP4, block_scale, integers, powers, ratio, rounded
 from cli.training.saved import gathered
@@ -30,9 +31,9 @@ def weights(*names, values=NOISE):
     return {f"{name}.weight": values for name in names}
 
 
-def lora(alpha):
+def lora(alpha, module=DOWN):
     factors = {
-        f"base_model.model.{DOWN}.lora_{x}.weight": noise(*shape)
+        f"base_model.model.{module}.lora_{x}.weight": noise(*shape)
         for x, shape in (("A", (2, 128)), ("B", (128, 2)))
     }
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": alpha}
@@ -189,12 +190,32 @@ class Values(SchemeTest):
     def test_an_update_that_falls_back_to_the_sources_codes_is_refused(self):
         light, heavy = self.folder(lora(0.1)), self.folder(lora(60))
         dense = self.model(weights(DOWN))
-        for before, after in [(scheme, scheme) for scheme in SCHEMES] + [("mxfp4", "nvfp4")]:
+        # int8 clips each group's peak, so a second rounding has other scales and keeps more.
+        twice = [(scheme, scheme) for scheme in SCHEMES if scheme != "int8"]
+        for before, after in [*twice, ("mxfp4", "nvfp4")]:
             with self.subTest(before, after=after):
                 base, _ = self.quantize(dense, before)
                 self.quantize(base, after, "--adapter", light, status=1, error="update-lost")
                 self.quantize(base, after, "--adapter", heavy)
         self.quantize(base, "int4", "--adapter", light)
+
+    def test_an_update_is_lost_where_another_format_has_the_same_values(self):
+        codes = integers_of(128, 128, 16)
+        gptq = {
+            f"{DOWN}.qweight": down_columns(codes, 4),
+            f"{DOWN}.qzeros": along_rows([[7] * 128], 4),
+            f"{DOWN}.scales": filled("F16", [1, 128], 2**-7),
+        }
+        config = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+        mxfp4, _ = self.quantize(self.model(weights(DOWN)), "mxfp4")
+        light, heavy = self.folder(lora(0.1)), self.folder(lora(60))
+        for source, scheme in (
+            (self.model(gptq, quantization_config=config), "int4"),
+            (mxfp4, "mxfp8"),
+        ):
+            with self.subTest(scheme):
+                self.quantize(source, scheme, "--adapter", light, status=1, error="update-lost")
+                self.quantize(source, scheme, "--adapter", heavy)
 
     def test_an_output_is_a_reference_for_its_own_source(self):
         dense = self.model(weights(DOWN))
@@ -341,6 +362,14 @@ class Choosing(SchemeTest):
         self.assertEqual(stored.pop(f"{chosen}.weight_scale"), filled("F32", [], scale))
         codes = bytes(E4M3.nearest(f32(x / scale)) for x in NOISE.values())
         self.assertEqual(stored, dense | {f"{chosen}.weight": Tensor("F8_E4M3", [128, 128], codes)})
+
+    def test_an_update_is_lost_under_one_scale_for_a_whole_weight(self):
+        source = self.folder({"flux.safetensors": weights("blocks.0.attn.qkv")})
+        one_file = {"name": "out.safetensors"}
+        base, _ = self.quantize(source / "flux.safetensors", "fp8-comfy", **one_file)
+        for alpha, expected in ((0.1, {"status": 1, "error": "update-lost"}), (60, {})):
+            adapter = self.folder(lora(alpha, "blocks.0.attn.qkv"))
+            self.quantize(base, "fp8-comfy", "--adapter", adapter, **one_file, **expected)
 
     def test_refusals(self):
         good = weights(DOWN)
