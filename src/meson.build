@@ -57,6 +57,7 @@ library_sources = files(
   'checkpoint/config.cpp',
   'checkpoint/file_names.cpp',
   'checkpoint/folder_scan.cpp',
+  'checkpoint/piece_model.cpp',
   'checkpoint/set_files.cpp',
   'checkpoint/shard.cpp',
   'checkpoint/side_faults.cpp',

@@ -11,14 +11,8 @@ namespace unquant {
 /// Whether a file that starts so is what a server sent in place of it.
 bool is_error_page(std::string_view start);
 
-/// A SentencePiece model, as far as its file goes.
-struct PieceModel {
-  std::vector<std::string_view> pieces;  ///< By id.
-  bool is_whole = false;
-};
-
-/// Nothing for a file of another kind.
-std::optional<PieceModel> parse_piece_model(std::string_view bytes);
+/// The modules beside a Python file that it imports.
+std::vector<std::string_view> relative_imports(std::string_view code);
 
 /// Says which of a Jinja template's tags is not Jinja's, or not closed as it should be, if any.
 std::optional<std::string> find_template_fault(std::string_view text);

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/piece_model.h"
 #include "checkpoint/side_faults.h"
 #include "container/safetensors.h"
 

@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "base/json_document.h"
 #include "base/text.h"
-#include "checkpoint/side_faults.h"
+#include "checkpoint/piece_model.h"
 
 namespace unquant {
 namespace {
@@ -38,10 +38,14 @@ void for_each_mapped_token(const auto& map, const TokenVisitor& visit) {
   }
 }
 
+/// Such a tokenizer may read its files in any way.
+bool has_own_code(const SideFiles& files) {
+  return files.json("tokenizer_config.json")["auto_map"].is_set();
+}
+
 /// Visits the tokens of the files from which a tokenizer is built that has no tokenizer.json.
 void for_each_source_token(const SideFiles& files, const TokenVisitor& visit) {
-  // A tokenizer with code of its own may number the tokens in any way.
-  if (files.json("tokenizer_config.json")["auto_map"].is_set()) return;
+  if (has_own_code(files)) return;
   bool is_known = false;
   const auto note = [&](const Token& token) {
     is_known = true;
@@ -83,6 +87,80 @@ std::optional<std::pair<std::string_view, std::string_view>> tokens_of_merge(ele
   return {{left.substr(0, left.find(' ')), left.substr(left.find(' ') + 1)}};
 }
 
+/// Each merge takes two tokens of the vocabulary, and makes a third.
+class MergeChecker {
+ public:
+  /// Some vocabularies `mark` the tokens that go on with a word. A merge drops the second's mark.
+  MergeChecker(const char* file, simdjson::dom::object ids, std::string_view mark)
+      : file_(file), mark_(mark), known_(ids.size()) {
+    for (const auto entry : ids) known_.insert(entry.key);
+  }
+
+  std::optional<MergeFault> check(std::string_view left, std::string_view right) {
+    merged_.assign(left).append(right.substr(std::min(mark_.size(), right.size())));
+    for (const std::string_view token : {left, right, std::string_view(merged_)}) {
+      if (known_.contains(token)) continue;
+      return MergeFault{
+          file_,
+          fmt::format("a merge needs the token {}, which the vocabulary lacks", quote(token)),
+          "if you removed tokens, remove their merges too"};
+    }
+    return std::nullopt;
+  }
+
+ private:
+  const char* file_;
+  std::string_view mark_;
+  std::unordered_set<std::string_view> known_;
+  std::string merged_;
+};
+
+std::optional<MergeFault> check_listed_merges(element tokenizer) {
+  const auto model = tokenizer["model"];
+  simdjson::dom::object ids;
+  simdjson::dom::array merges;
+  if (model["vocab"].get(ids) != SUCCESS || model["merges"].get(merges) != SUCCESS)
+    return std::nullopt;
+  std::string_view mark;
+  if (model["continuing_subword_prefix"].get(mark) != SUCCESS) mark = "";
+  MergeChecker checker(tokenizer_name, ids, mark);
+  for (const element merge : merges) {
+    const auto pair = tokens_of_merge(merge);
+    if (auto fault = pair ? checker.check(pair->first, pair->second) : std::nullopt) return fault;
+  }
+  return std::nullopt;
+}
+
+/// Only for a byte-level BPE, as GPT-2's is. Other tokenizers have a vocab.json with no merges, or
+/// with merges in a notation of their own.
+std::optional<MergeFault> check_merges_file(const SideFiles& files, element vocabulary) {
+  constexpr const char* name = "merges.txt";
+  constexpr std::string_view restore = "restore the model's own merges.txt";
+  constexpr std::string_view space = "\xC4\xA0";  // How such a vocabulary spells one.
+  simdjson::dom::object ids;
+  if (vocabulary.get(ids) != SUCCESS) return std::nullopt;
+  bool has_words = false;
+  for (const auto entry : ids) has_words |= entry.key.starts_with(space) && entry.key != space;
+  if (!has_words) return std::nullopt;
+
+  const std::string text = files.has(name) ? files.text(name) : "";
+  std::vector<std::string_view> lines = split(without_mark(text), '\n');
+  if (!lines.empty() && lines.back().empty()) lines.pop_back();
+  MergeChecker checker(name, ids, "");
+  bool has_merges = false;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    if (lines[i].starts_with("#version")) continue;
+    if (lines[i].ends_with('\r')) lines[i].remove_suffix(1);
+    const auto pair = split(lines[i], ' ');
+    if (pair.size() != 2)
+      return MergeFault{name, fmt::format("line {} is no pair of tokens", i + 1), restore};
+    if (auto fault = checker.check(pair[0], pair[1])) return fault;
+    has_merges = true;
+  }
+  if (has_merges) return std::nullopt;
+  return MergeFault{name, "vocab.json has words, but there are no merges that make them", restore};
+}
+
 std::string list_of(std::span<const u64> ids) {
   return ids.size() == 1 ? std::to_string(ids.front()) : fmt::format("[{}]", fmt::join(ids, ", "));
 }
@@ -121,30 +199,15 @@ std::vector<AddedToken> added_tokens(const SideFiles& files) {
   return tokens;
 }
 
-std::optional<std::string> find_unknown_merged_token(const SideFiles& files) {
-  std::optional<std::string> unknown;
-  with_document(files, tokenizer_name, [&](element tokenizer) {
-    const auto model = tokenizer["model"];
-    simdjson::dom::object ids;
-    simdjson::dom::array merges;
-    if (model["vocab"].get(ids) != SUCCESS || model["merges"].get(merges) != SUCCESS) return;
-    // Some vocabularies mark the tokens that go on with a word. A merge drops the second's mark.
-    std::string_view mark;
-    if (model["continuing_subword_prefix"].get(mark) != SUCCESS) mark = "";
-    std::unordered_set<std::string_view> known(ids.size());
-    for (const auto entry : ids) known.insert(entry.key);
-    std::string merged;
-    for (const element merge : merges) {
-      const auto pair = tokens_of_merge(merge);
-      if (!pair) continue;
-      const auto& [left, right] = *pair;
-      merged.assign(left).append(right.substr(std::min(mark.size(), right.size())));
-      for (const std::string_view token : {left, right, std::string_view(merged)}) {
-        if (!unknown && !known.contains(token)) unknown = token;
-      }
-    }
-  });
-  return unknown;
+std::optional<MergeFault> find_merge_fault(const SideFiles& files) {
+  std::optional<MergeFault> fault;
+  with_document(files, tokenizer_name,
+                [&](element tokenizer) { fault = check_listed_merges(tokenizer); });
+  if (!files.has(tokenizer_name) && !has_own_code(files)) {
+    with_document(files, "vocab.json",
+                  [&](element vocabulary) { fault = check_merges_file(files, vocabulary); });
+  }
+  return fault;
 }
 
 std::optional<u64> token_count(const SideFiles& files) {
@@ -187,6 +250,7 @@ std::optional<bool> adds_special_token(const SideFiles& files, std::string_view 
     if (outermost["SpecialToken"]["id"].get(text) == SUCCESS && text == token) adds = true;
   };
   with_document(files, tokenizer_name, [&](element tokenizer) {
+    if (tokenizer["post_processor"].error() == SUCCESS) adds = false;
     look_at(tokenizer["post_processor"]);
     if (simdjson::dom::array steps;
         tokenizer["post_processor"]["processors"].get(steps) == SUCCESS) {
@@ -196,9 +260,13 @@ std::optional<bool> adds_special_token(const SideFiles& files, std::string_view 
   return adds;
 }
 
+std::span<const Json> one_or_many(const Json& setting) {
+  return setting.is_array() ? setting.items() : std::span(&setting, setting.is_null() ? 0 : 1);
+}
+
 std::vector<u64> token_ids_in(const Json& setting) {
   std::vector<u64> ids;
-  for (const Json& id : setting.is_array() ? setting.items() : std::span(&setting, 1)) {
+  for (const Json& id : one_or_many(setting)) {
     if (id.number() >= 0) ids.push_back(static_cast<u64>(std::min(*id.number(), 0x1p62)));
   }
   return ids;

@@ -30,8 +30,14 @@ using TokenVisitor = std::function<void(const Token&)>;
 /// vocabulary, and then the added ones.
 void for_each_token(const SideFiles& files, const TokenVisitor& visit);
 
-/// A token that a merge of tokenizer.json takes or makes, but which its vocabulary lacks.
-std::optional<std::string> find_unknown_merged_token(const SideFiles& files);
+struct MergeFault {
+  Path file;
+  std::string cause;
+  std::string_view remedy;
+};
+
+/// The first way in which the merges of tokenizer.json, or else of merges.txt, miss the vocabulary.
+std::optional<MergeFault> find_merge_fault(const SideFiles& files);
 
 /// One more than the highest id, if one of those files tells.
 std::optional<u64> token_count(const SideFiles& files);
@@ -45,7 +51,10 @@ std::optional<u64> token_id(const SideFiles& files, std::string_view text);
 /// Nothing if its files do not say.
 std::optional<bool> adds_special_token(const SideFiles& files, std::string_view kind);
 
-/// The ids in a setting that holds one id or a list of them.
+/// The items of a setting that holds one value or a list of them.
+std::span<const Json> one_or_many(const Json& setting);
+
+/// Those of them that are ids.
 std::vector<u64> token_ids_in(const Json& setting);
 
 /// Makes generation stop at this token too. A model that was trained to end with it, and does not

@@ -395,8 +395,8 @@ ModelSet ModelLoader::load_set(Model& model, WeightSet& weights, const Role& rol
   const bool keeps_settings = set.coverage && (policy.validating() || !set.quantized);
   if (is_whole_model(weights) && !is_of_diffusers(weights) &&
       (keeps_settings || policy.purpose == Policy::Purpose::validate_release))
-    pass_on_contradictions(find_bad_settings(weights.config), weights, selection_.is_partial(),
-                           findings);
+    pass_on_contradictions(find_bad_settings(weights.config, set.quantized), weights,
+                           selection_.is_partial(), findings);
 
   set.tensors = std::move(found.tensors);
   set.refused = std::move(found.refused);

@@ -8,7 +8,8 @@ namespace {
 
 class SettingChecker {
  public:
-  explicit SettingChecker(const Config& config) : config_(config) {}
+  SettingChecker(const Config& config, bool is_quantized)
+      : config_(config), is_quantized_(is_quantized) {}
 
   std::vector<Finding> run() {
     const Json& top = config_.model;
@@ -55,9 +56,15 @@ class SettingChecker {
     const char* key = level["dtype"].is_null() ? "torch_dtype" : "dtype";
     const auto types = table()["dtypes"].items();
     const std::string_view dtype = level[key].string();
-    if (!dtype.empty() && std::ranges::count(types, dtype, &Json::string) == 0)
+    const bool is_usable = is_one_of(
+        dtype, {"", "bfloat16", "float16", "half", "float32", "float", "float64", "double"});
+    if (!dtype.empty() && std::ranges::count(types, dtype, &Json::string) == 0) {
       report("{}{} is {}, which torch does not have; write it as bfloat16, float16 or float32",
              path, key, quote(dtype));
+    } else if (!is_usable && !is_quantized_) {  // A quantizer may choose the type itself.
+      report("{}{} is {}, in which torch cannot build a model; write the type of the weights", path,
+             key, quote(dtype));
+    }
 
     // Custom code, and a later transformers, may have rope types and defaults of their own.
     const Json& type =
@@ -113,14 +120,15 @@ class SettingChecker {
   static const Json& table() { return schema_row("about", "table"); }
 
   const Config& config_;
+  bool is_quantized_;
   bool is_custom_ = false;
   std::vector<Finding> findings_;
 };
 
 }  // namespace
 
-std::vector<Finding> find_bad_settings(const Config& config) {
-  return SettingChecker(config).run();
+std::vector<Finding> find_bad_settings(const Config& config, bool is_quantized) {
+  return SettingChecker(config, is_quantized).run();
 }
 
 }  // namespace unquant

@@ -7,6 +7,6 @@
 namespace unquant {
 
 /// Checks `model_type`, `dtype` and the rope settings.
-std::vector<Finding> find_bad_settings(const Config& config);
+std::vector<Finding> find_bad_settings(const Config& config, bool is_quantized);
 
 }  // namespace unquant

@@ -40,6 +40,8 @@ class Models(GateTest):
             ("LlamaForCausalLM is 'llama'", {"model_type": "qwen3"}),
             ("LlamaForCausalLM is 'llama'", {"model_type": "Llama"}),
             ("bf16", {"dtype": "bf16"}),
+            ("int8", {"dtype": "int8"}),
+            ("float8_e4m3fn", {"dtype": "float8_e4m3fn"}),
             ("fp16", {"torch_dtype": "fp16"}),
             ("low_freq_factor", {"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}),
             ("no rope_type", {"rope_parameters": {"factor": 8.0}}),
@@ -81,6 +83,23 @@ class Models(GateTest):
         self.assert_passes(merging(["a", "##b", "ab"], ["a ##b"], continuing_subword_prefix="##"))
         self.assert_fails(merging(["a", "b"], [["a", "b"]]), "bad-side-file", "'ab'")
         self.assert_fails(merging(["a", "ab"], ["a b"]), "bad-side-file", "'b'")
+
+    def test_a_byte_level_vocabulary_needs_its_merges(self):
+        def merging(tokens, merges=None):
+            files = {k: v for k, v in llama().items() if not k.startswith("tokenizer")}
+            files["vocab.json"] = {token: i for i, token in enumerate(tokens)}
+            return files | ({} if merges is None else {"merges.txt": merges})
+
+        words = ["\u0120", "a", "\u0120a"]
+        self.assert_passes(merging(words, "#version: 0.2\r\n\u0120 a\r\n"))
+        self.assert_passes(merging(words[:2]))
+        for cause, merges in (
+            ("no merges", None),
+            ("no merges", "#version: 0.2\n"),
+            ("line 2", "\u0120 a\n\n"),
+            ("'aa'", "a a\n"),
+        ):
+            self.assert_fails(merging(words, merges), "bad-side-file", cause)
 
     def test_token_ids(self):
         self.assert_passes(llama(pad_token_id=TOKENS - 1))

@@ -144,11 +144,18 @@ class Release(ProgramTest):
         pipeline = {"model_index.json": {"vae": ["diffusers", "Vae"], "x": [None, None]}}
         pipeline |= {"unet/model.safetensors": {"a": ONE}, "unet/config.json": {}}
         self.unquant("validate", "--release", self.folder(padded))
+        custom = release(auto_map={"AutoModel": "x.X"}) | {
+            "x.py": "from . import a\r\n# from .b import c\r\nif d:\r\n    from .y import Y\r\n",
+            "y.py": "from .x import X\nfrom .z import Z",
+            "z.py": "",
+        }
+        self.unquant("validate", "--release", self.folder(custom))
         for code, files in (
             ("missing-config", lacking(release(), "config.json")),
             ("missing-index", lacking(release(), "model.safetensors") | lacking(shards, INDEX)),
             ("missing-code", release(auto_map={"AutoModel": "modeling_x.X"})),
             ("missing-code", release() | {"tokenizer_config.json": {"auto_map": ["x.X", None]}}),
+            ("missing-code", lacking(custom, "z.py")),
             ("missing-tokenizer", lacking(release(), "tokenizer.json")),
             ("bad-side-file", release() | {"tokenizer.model": POINTER}),
             ("bad-side-file", release() | {"generation_config.json": "{"}),

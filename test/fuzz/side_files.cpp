@@ -2,6 +2,7 @@
 #include "checkpoint/side_files.h"
 
 #include "base/text.h"
+#include "checkpoint/piece_model.h"
 #include "checkpoint/side_faults.h"
 #include "checkpoint/tokens.h"
 #include "require.h"
@@ -23,6 +24,7 @@ void check_side_files(std::string_view input) {
     if (position < names.size() && !line.empty()) texts[Path("/") / names[position]] = line;
     ++position;
   }
+  texts["/later/merges.txt"] = input;
   const test::MemoryStore store(texts);
   SideFiles files(&store);
   SideFiles later(&store);
@@ -33,6 +35,8 @@ void check_side_files(std::string_view input) {
   for (const auto& [name, file] : later.all())
     require(files.text(name) == later.text(name), "the later input wins");
   token_count(files);
+  find_merge_fault(files);
+  adds_special_token(files, "bos");
   if (const auto id = token_id(files, special_token(files, "eos_token"))) add_end_token(files, *id);
   for (const auto& [name, file] : files.all()) {
     require(!name.is_absolute() && side_folder_of(name).empty(),
@@ -47,6 +51,8 @@ void check_side_files(std::string_view input) {
 void check_scanners(std::string_view input) {
   is_error_page(input);
   parse_piece_model(input);
+  for (const std::string_view module : relative_imports(input))
+    require(!module.empty() && !contains(module, "/"), "an import stays in its folder");
   if (!find_template_fault(input)) {
     require(find_template_fault(std::string(input) + " {% endif %}").has_value(),
             "a sound template leaves no block open");

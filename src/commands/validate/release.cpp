@@ -7,6 +7,7 @@
 #include "adapter/soundness.h"
 #include "base/threads.h"
 #include "checkpoint/file_names.h"
+#include "checkpoint/side_faults.h"
 #include "formats/descriptors.h"
 #include "storage/files.h"
 #include "tensor/grids.h"
@@ -200,12 +201,31 @@ class FolderChecker {
     if (module.empty() || contains(entry.string(), "--")) return;
     const Path code = config.parent_path() / (std::string(module) + "py");
     // The components of a pipeline find their code in its root too.
-    if (store_.is_file(full(code)) || store_.is_file(full(code.filename())) ||
-        !reported_.insert(full(code)).second)
-      return;
+    if (store_.is_file(full(code))) return check_imports(code);
+    if (store_.is_file(full(code.filename()))) return check_imports(code.filename());
+    if (!reported_.insert(full(code)).second) return;
     findings_.add(Code::missing_code, {full(config).string()},
                   "auto_map names {}, which is not there; add it, or remove that entry",
                   quote(code.string()));
+  }
+
+  /// Loaders fetch all that the code imports from beside it before they run any of it.
+  void check_imports(const Path& first) {
+    for (std::vector<Path> waiting{first}; !waiting.empty();) {
+      const Path code = std::move(waiting.back());
+      waiting.pop_back();
+      if (!reported_.insert(full(code)).second) continue;
+      const std::string text = store_.read_text(full(code));
+      for (const std::string_view module : relative_imports(text)) {
+        const Path imported = code.parent_path() / fmt::format("{}.py", module);
+        if (store_.is_file(full(imported))) {
+          waiting.push_back(imported);
+        } else if (reported_.insert(full(imported)).second) {
+          findings_.add(Code::missing_code, {full(code).string()},
+                        "it imports {}, which is not there; add it", quote(imported.string()));
+        }
+      }
+    }
   }
 
   void check_pipeline(const Json& index) {

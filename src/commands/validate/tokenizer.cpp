@@ -15,11 +15,6 @@ bool is_vocabulary_file(const Path& file) {
          contains(name, ".model") || ends_with_any(name, {".spm", ".tiktoken"});
 }
 
-/// A setting holds one id or a list of them.
-std::span<const Json> ids_of(const Json& setting) {
-  return setting.is_array() ? setting.items() : std::span(&setting, setting.is_null() ? 0 : 1);
-}
-
 class TokenizerChecker {
  public:
   TokenizerChecker(const ModelSet& set, const Checkpoint& checkpoint, Findings& findings)
@@ -69,11 +64,9 @@ class TokenizerChecker {
   }
 
   void check_merges() {
-    if (const auto token = find_unknown_merged_token(files_)) {
-      findings_.add(Code::bad_side_file, location("tokenizer.json"),
-                    "a merge needs the token {}, which the vocabulary lacks, so the tokenizer does "
-                    "not load; if you removed tokens, remove their merges too",
-                    quote(*token));
+    if (const auto fault = find_merge_fault(files_)) {
+      findings_.add(Code::bad_side_file, location(fault->file),
+                    "{}, so the tokenizer does not work; {}", fault->cause, fault->remedy);
     }
   }
 
@@ -105,7 +98,7 @@ class TokenizerChecker {
         // Python reads 2 as an int, and these must be floats.
         return !(item.number() > 0) || is_digits(item.source());
       };
-      if (!is_number || std::ranges::none_of(ids_of(value), is_wrong)) continue;
+      if (!is_number || std::ranges::none_of(one_or_many(value), is_wrong)) continue;
       findings_.add(Code::bad_setting, location("generation_config.json"),
                     "{} is {}, so generation fails; it must be {}", printable(key), value.text(),
                     is_factor        ? "a number above 0, with a decimal point"
@@ -192,7 +185,7 @@ class TokenizerChecker {
     const bool takes_default =
         !has_own && !dimensions_.top.has("eos_token_id") && !dimensions_.text.has("eos_token_id");
     if (takes_default || id >= rows_ ||
-        std::ranges::count(ids_of(stops), static_cast<double>(id), &Json::number) > 0)
+        std::ranges::count(one_or_many(stops), static_cast<double>(id), &Json::number) > 0)
       return;
     findings_.add(Code::end_token, location(has_own ? "generation_config.json" : "config.json"),
                   "the tokenizer ends a text with {}, whose id is {}, but eos_token_id is {}, so "
@@ -203,7 +196,7 @@ class TokenizerChecker {
   void check_stated_ids(const Json& settings, const Path& file) {
     for (const char* key :
          {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}) {
-      const auto ids = ids_of(settings[key]);
+      const auto ids = one_or_many(settings[key]);
       const auto past = std::ranges::find_if(
           ids, [&](const Json& id) { return id.number() >= static_cast<double>(rows_); });
       if (past == ids.end()) continue;

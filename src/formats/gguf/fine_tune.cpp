@@ -56,8 +56,12 @@ void follow_special_tokens(GgufKeys& keys, const WeightSet& reference, const Sid
   const u64 count = reference.keys.token_ends.size();
   if (count == 0) return;
   for (const char* kind : {"bos", "eos"}) {
-    if (const auto adds = adds_special_token(files, kind))
-      keys.set_flag(fmt::format("tokenizer.ggml.add_{}_token", kind), *adds);
+    const std::string setting = fmt::format("add_{}_token", kind);
+    const std::string key = "tokenizer.ggml." + setting;
+    // Like llama.cpp's converter, this adds no key for a token that nothing mentions.
+    if (const auto adds = adds_special_token(files, kind);
+        adds && (*adds || keys.has(key) || files.json("tokenizer_config.json").has(setting)))
+      keys.set_flag(key, *adds);
   }
   for (const auto& [kind, word] : {std::pair("bos", "bos"), {"eos", "eos"}, {"pad", "padding"}}) {
     const std::string text = special_token(files, fmt::format("{}_token", kind));
@@ -101,7 +105,10 @@ void follow_config(GgufKeys& keys, const WeightSet& reference, Findings& finding
                                          .otherwise(config["rope_local_base_freq"])
                                          .number());
   }
-  if (!config.has("rope_scaling") && !config.has("rope_parameters")) return;
+  // transformers saves any scaling, so in a config that it wrote, silence means none.
+  if (!config.has("rope_scaling") && !config.has("rope_parameters") &&
+      !config.has("transformers_version"))
+    return;
 
   const std::string_view type = rope.type();
   const double stretch = context.number().value_or(1) / original.number().value_or(1);

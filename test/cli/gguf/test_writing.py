@@ -303,6 +303,9 @@ class Keys(WritingTest):
             tokenizer = {"model": {}, "post_processor": processor}
             self.assertEqual(added(settings | {"tokenizer.json": tokenizer}), [None, True])
         self.assertEqual(added({"tokenizer_config.json": {"add_bos_token": False}}), [False, None])
+        key = "tokenizer.ggml.add_bos_token"
+        bare = settings | {"tokenizer.json": {"model": {}, "post_processor": None}}
+        self.assertIs(self.keys({key: scalar("?", True)}, bare)[key], False)
 
     def test_the_vocabulary_must_be_the_same(self):
         vocabulary = {"model": {"vocab": {"a": 0, "b\u2581b": 1, "c": 2, "old": 3}}}
@@ -367,6 +370,7 @@ class Keys(WritingTest):
         )
         linear = {"scaling.type": "linear", "scaling.factor": scalar("f", 2)}
         self.assertEqual(rope_keys(linear, rope_scaling=None), {})
+        self.assertEqual(rope_keys(linear, transformers_version="4.43.1"), {})
         self.assertEqual(rope_keys(linear), {"scaling.type": "linear", "scaling.factor": 2})
         self.assertEqual(self.keys(max_position_embeddings=999)["llama.context_length"], 999)
 
