@@ -5,8 +5,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "base/threads.h"
-#include "engine/encode/encoder.h"
-#include "engine/encode/trial.h"
+#include "engine/encode/sampling.h"
 #include "engine/engine.h"
 #include "engine/view.h"
 
@@ -15,13 +14,9 @@ namespace {
 
 /// The plain kernel takes a few milliseconds for these, and they put each ratio within about 1%.
 constexpr u64 sampled_units = 256 * KiB;
+constexpr u64 least_sampled_units = 128;
 constexpr u64 first_sampled_weights = 256;
 constexpr u64 first_permuted_weights = 16;
-
-/// Of a weight that is stored transposed, each stored column costs a read of DENSE.
-constexpr u64 sampled_transposed_rows = 64;
-constexpr u64 sampled_column_step = 128;
-constexpr u64 block_column_step = 32;
 
 /// If the output follows less of the update than this, the fine-tuning may be lost.
 constexpr double least_update_kept = 0.5;
@@ -31,18 +26,20 @@ constexpr double least_update_kept = 0.5;
 /// REF's values lie close to one. Their squared error is under this share of that of the others.
 constexpr double least_even_error = 0.75;
 
-/// NVFP4's groups are so short that their scales fit some of their values closely. The original's
-/// own error is then only 0.7 to 0.8 of an even one, and 0.55 if the scales were searched.
-constexpr double even_share_in_two_levels = 2.0 / 3;
-
 /// Rounding to four bits and heavy tuning together move weights by a third of their norm.
 /// Smoothing, which moves a factor from each activation into the weights, moves them by more than
 /// all of it.
 constexpr double most_update_for_old_activations = 1;
 
-/// How many weights are encoded on trial, in part or whole.
-constexpr u64 tried_weights = 8;
-constexpr u64 tried_whole_weights = 2;
+/// How many weights a trial may read whole.
+constexpr size_t most_whole_weights = 2;
+
+/// An update that is smaller than this, beside the weights, is only the rounding of F32.
+constexpr double least_update = 0x1p-20;
+
+/// The squared error with an update may exceed that of leaving it out by this share. A value at the
+/// top of its group that grows by a hair doubles a scale of MXFP4, and so costs far more.
+constexpr double most_harm = 0.25;
 
 /// A tiny update moves few values, each by a whole step, so a trial of it is noisy.
 constexpr double standard_errors_of_doubt = 3;
@@ -68,83 +65,62 @@ std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most,
   return chosen;
 }
 
-/// Whether a sample needs a little of every stored row, and so costs as much as the whole weight.
-bool is_permuted(const Encoding& weight) {
-  return weight.sources.front().dense->main_recipe().has(Role::row_order);
-}
+/// What `take(weight, units)` has given for some weights.
+template <class Sample>
+using Samples = std::vector<std::pair<const Encoding*, Sample>>;
 
-/// About `units` from the middle of the weight, scaled up to stand for all of it.
-UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& policy) {
-  const Recipe& recipe = weight.recipe();
-  // Where one side is stored transposed, a row of the sample is a column there, which costs a read
-  // of each stored row. So the sample is a block, and else it is as few rows as will do.
-  u64 rows = recipe.transposed ? sampled_transposed_rows : 0;
-  const bool is_block = !recipe.transposed && has_scattered_values(weight) && !is_permuted(weight);
-  if (is_block) rows = static_cast<u64>(std::sqrt(units));
-  const Tiling tiling(weight, MiB * Tiling::bytes_per_value(weight), rows, units);
-
-  Piece piece = tiling.piece((tiling.strips() / tiling.strips_per_piece() - 1) / 2);
-  Rect& rect = piece.rect;
-  if (rect.size() == 0) return {};
-  if (rect.size() > units) {
-    rect.rows = std::min(rect.rows, rows > 0 ? rows : ceil_div(units, rect.columns));
-    const u64 step = std::max<u64>(is_block ? block_column_step : sampled_column_step,
-                                   recipe.coding.block_values);
-    rect.columns = std::min(rect.columns, round_up(ceil_div(units, rect.rows), step));
-    piece.codes.end = std::min(piece.codes.end, piece.codes.begin + rect.rows * recipe.pitch);
-  }
-
-  Settled settled;
-  settled.read_old_scales(weight, tiling, nullptr);
-  const ReadLimits limits;
-  Reader reader(limits);
-  Visit visit{weight, tiling, settled, {piece, rect}, reader, nullptr, nullptr, true};
-  std::vector<Extent> extents;
-  add_value_extents(weight, visit.area(), extents);
-  BatchLayout layout(std::move(extents));
-  Buffer memory;
-  memory.reserve(layout.bytes);
-  Batch batch(std::move(layout), memory.data(), large_read_bytes, false);
-  batch.load();
-  visit.values = &batch;
-
-  Encoder encoder(policy);
-  encoder.load(visit, encoder.spare);
-  UpdateSample whole;
-  whole.add(encoder.sample(visit, encoder.spare),
-            static_cast<double>(recipe.units()) / static_cast<double>(rect.size()));
-  if (weight.scheme.fit == Fit::two_level) whole.even_error_squares *= even_share_in_two_levels;
-  return whole;
-}
-
-UpdateSample sample_weights(std::span<const Encoding* const> weights, const Resources& resources,
-                            const Policy& policy) {
+template <class Sample>
+Samples<Sample> sample_weights(std::span<const Encoding* const> weights, const Resources& resources,
+                               const auto& take) {
   const bool any_far = std::ranges::any_of(weights, [](const Encoding* weight) {
     return is_far(std::max(weight->recipe().codes().file->medium(),
                            weight->sources.front().dense->first_codes().file->medium()));
   });
-  std::vector<UpdateSample> samples(weights.size());
+  Samples<Sample> samples(weights.size());
   for_each_in_parallel(
       weights.size(), any_far ? far_readers : resources.usable_threads(), [&](u64 i) {
-        samples[i] = sample_weight(
-            *weights[i], std::max(sampled_units / weights.size(), sampled_column_step), policy);
+        const u64 units = std::max(sampled_units / weights.size(), least_sampled_units);
+        samples[i] = {weights[i], take(*weights[i], units)};
       });
-  UpdateSample total;
-  for (const UpdateSample& sample : samples) total.add(sample, 1);
-  return total;
+  return samples;
 }
 
 /// A tuning may touch few weights, such as the attention of a model that is nearly all experts.
 /// So the sample widens until it meets a change.
-UpdateSample sample_model(const Contents& contents, const Resources& resources,
-                          Findings& findings) {
+template <class Sample>
+Samples<Sample> sample_model(const Contents& contents, bool (*is_wanted)(const Encoding&),
+                             const Resources& resources, const auto& take) {
   const u64 at_first = std::ranges::any_of(contents.weights, is_permuted) ? first_permuted_weights
                                                                           : first_sampled_weights;
+  const auto has_changed = [](const auto& each) { return each.second.update_squares > 0; };
   for (u64 count = at_first;; count *= 16) {
-    const std::vector<const Encoding*> weights = choose_weights(contents, count, follows_reference);
-    const UpdateSample sample = sample_weights(weights, resources, findings.policy());
-    if (sample.update_squares > 0 || weights.size() < count) return sample;
+    auto samples =
+        sample_weights<Sample>(choose_weights(contents, count, is_wanted), resources, take);
+    if (samples.size() < count || std::ranges::any_of(samples, has_changed)) return samples;
   }
+}
+
+UpdateTrial try_adapters(const Contents& contents, const Resources& resources,
+                         const Policy& policy) {
+  auto trials = sample_model<UpdateTrial>(
+      contents, has_updated_codes, resources, [&](const Encoding& weight, u64 units) {
+        return try_update(weight, units, WideScales::from_sample, policy);
+      });
+  if (std::ranges::any_of(trials, [](const auto& each) { return has_wide_scale(*each.first); })) {
+    // So far only the sizes of the updates are right. The weights with the largest stand for all.
+    std::ranges::stable_sort(trials, std::greater(),
+                             [](const auto& each) { return each.second.update_squares; });
+    trials.resize(std::min(trials.size(), most_whole_weights));
+    for (auto& [weight, trial] : trials)
+      trial = try_update(*weight, sampled_units, WideScales::from_whole_weight, policy);
+  }
+  UpdateTrial total;
+  for (const auto& [weight, trial] : trials) total += trial;
+  return total;
+}
+
+bool is_surely_below(const Estimate& estimate, double bound) {
+  return estimate.sum + standard_errors_of_doubt * std::sqrt(estimate.variance) < bound;
 }
 
 Finding lost_update(std::string_view update, double kept, std::string_view advice) {
@@ -158,7 +134,12 @@ Finding lost_update(std::string_view update, double kept, std::string_view advic
 
 bool judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
                   Findings& findings) {
-  const UpdateSample sample = sample_model(contents, resources, findings);
+  const auto take = [&](const Encoding& weight, u64 units) {
+    return sample_weight(weight, units, findings.policy());
+  };
+  UpdateSample sample;
+  for (const auto& each : sample_model<UpdateSample>(contents, follows_reference, resources, take))
+    sample.add(each.second, 1);
   // A user who has chosen the scales with --scales is only warned of what comes of them.
   const bool is_chosen = mode != ScaleMode::automatic;
   const bool is_undone = sample.update_products < least_update_kept * sample.update_squares;
@@ -182,16 +163,18 @@ bool judge_update(const Contents& contents, ScaleMode mode, const Resources& res
   return is_undone && !lies_near_codes;
 }
 
-void judge_adapters(const Contents& contents, Findings& findings) {
-  auto weights = choose_weights(contents, tried_weights, has_updated_codes);
-  if (std::ranges::any_of(weights, [](const Encoding* each) { return needs_whole_weight(*each); }))
-    weights = choose_weights(contents, tried_whole_weights, has_updated_codes);
-  UpdateTrial trial;
-  for (const Encoding* weight : weights) trial += try_update(*weight, findings.policy());
-  const double doubt = standard_errors_of_doubt * std::sqrt(trial.variance);
-  if (trial.update_products + doubt < least_update_kept * trial.update_squares) {
-    findings.add(lost_update("the adapter's update", trial.update_products / trial.update_squares,
+void judge_adapters(const Contents& contents, const Resources& resources, Findings& findings) {
+  const UpdateTrial trial = try_adapters(contents, resources, findings.policy());
+  if (trial.update_squares <= least_update * least_update * trial.value_squares) return;
+  if (is_surely_below(trial.update_products, least_update_kept * trial.update_squares)) {
+    findings.add(lost_update("the adapter's update",
+                             trial.update_products.sum / trial.update_squares,
                              "; or use a scheme with more bits, or the unquantized base"));
+  } else if (is_surely_below(trial.gain, -most_harm * trial.error_squares)) {
+    findings.add(Code::update_lost, {},
+                 "the adapter's update would change scales, and rounding again would cost more "
+                 "than leaving the update out; serve the adapter or the dense model instead, or "
+                 "use a scheme with more bits");
   }
 }
 

@@ -16,7 +16,7 @@ bool judge_update(const Contents& contents, ScaleMode mode, const Resources& res
 
 /// The same for a scheme, which has no reference. The values of a quantized source may lie on or
 /// near the scheme's own, whatever the two formats are, and then a small update is rounded away.
-void judge_adapters(const Contents& contents, Findings& findings);
+void judge_adapters(const Contents& contents, const Resources& resources, Findings& findings);
 
 /// Decodes the weights that are copied from REF, which nothing else would look into.
 void check_copied_weights(const Contents& contents, const Resources& resources, Findings& findings);

@@ -291,7 +291,7 @@ void quantize_by_scheme(const QuantizeOptions& options, Findings& findings, Prog
       encode::plan_by_scheme(*model, *options.scheme, options.scales == ScaleMode::automatic,
                              options.kept, options, contents, findings);
   report.dense_matrices = contents.dense_matrices;
-  if (!findings.failed()) encode::judge_adapters(contents, findings);
+  if (!findings.failed()) encode::judge_adapters(contents, options.resources, findings);
   write_encoded(plan, contents, options, findings, progress, report);
 }
 

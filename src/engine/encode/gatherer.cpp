@@ -161,7 +161,7 @@ void add_value_extents(const Encoding& weight, const Area& area, std::vector<Ext
       const size_t known = extents.size();
       add_view_extents(stored, span.dense(), extents);
       for (Extent& extent : std::span(extents).subspan(known)) {
-        if (extent.stripes.count <= area.rect.columns) extent.stripes = extent.stripes.with_gaps();
+        if (area.rect.rows > 1 && extent.stripes.count <= area.rect.columns) extent.stripes = extent.stripes.with_gaps();
       }
     } else if (std::exchange(covered, span.segment) != span.segment) {
       add_view_extents(stored, {span.dense().begin, span.dense_end}, extents);

@@ -319,7 +319,9 @@ void JobMaker::add(const ViewRange& output, JobList& list) {
 
 Work& JobMaker::work_on(const Encoding& weight) {
   std::unique_ptr<Work>& work = works_[&weight];
-  if (!work) work = std::make_unique<Work>(weight, budget_.read);
+  if (!work)
+    work = std::make_unique<Work>(
+        weight, Tiling(weight, budget_.read.encoder_bytes, budget_.read.chunk_rows));
   return *work;
 }
 

@@ -14,8 +14,7 @@ class EncodeJob;
 
 /// What the jobs of one weight share. Any thread may call its methods.
 struct Work {
-  Work(const Encoding& of, const ReadLimits& limits)
-      : weight(of), tiling(of, limits.encoder_bytes, limits.chunk_rows) {}
+  Work(const Encoding& of, const Tiling& cuts) : weight(of), tiling(cuts) {}
 
   const Encoding& weight;
   const Tiling tiling;

@@ -199,6 +199,42 @@ class Values(SchemeTest):
                 self.quantize(base, after, "--adapter", heavy)
         self.quantize(base, "int4", "--adapter", light)
 
+    def test_an_update_is_judged_by_all_the_weights_that_it_changes(self):
+        modules = [f"model.layers.{i}.mlp.down_proj" for i in range(12)]
+        base, _ = self.quantize(self.model(weights(*modules)), "int4")
+
+        def adapter(spreads):
+            files = lora(2)
+            files["adapter_model.safetensors"] = {
+                f"base_model.model.{module}.lora_{x}.weight": noise(*shape, spread=size)
+                for module, spread in zip(modules, spreads, strict=True)
+                for x, shape, size in (("A", (2, 128), 0.02), ("B", (128, 2), spread))
+            }
+            return "--adapter", self.folder(files)
+
+        for changed in range(len(modules)):
+            only_light = [0.001 if i == changed else 0 for i in range(len(modules))]
+            self.quantize(base, "int4", *adapter(only_light), status=1, error="update-lost")
+            one_heavy = [0.5 if i == changed else 0.001 for i in range(len(modules))]
+            self.quantize(base, "int4", *adapter(one_heavy))
+        self.quantize(base, "int4", *adapter([0] * len(modules)))
+
+    def test_an_update_must_not_cost_more_than_leaving_it_out(self):
+        """Every group has a 6, the largest code, and a hair more doubles the group's scale."""
+        experts = LAYER + "mlp.experts"
+        source = {}
+        for stack, rows in (("gate_up_proj", 256), ("down_proj", 128)):
+            source[f"{experts}.{stack}_blocks"] = filled("U8", [1, rows, 4, 16], 0x17)
+            source[f"{experts}.{stack}_scales"] = filled("U8", [1, rows, 4], 120)
+        base = self.model(
+            source, model_type="gpt_oss", quantization_config={"quant_method": "mxfp4"}
+        )
+        adapter = lora(0.1, experts)
+        adapter["adapter_config.json"]["target_parameters"] = ["mlp.experts.down_proj"]
+        flags = ("--adapter", self.folder(adapter))
+        _, outcome = self.quantize(base, "mxfp4", *flags, status=1, error="update-lost")
+        self.assertIn("would change scales", outcome.finding("update-lost"))
+
     def test_an_update_is_lost_where_another_format_has_the_same_values(self):
         codes = integers_of(128, 128, 16)
         gptq = {
