@@ -18,6 +18,9 @@ constexpr u64 least_sampled_units = 128;
 constexpr u64 first_sampled_weights = 256;
 constexpr u64 first_permuted_weights = 16;
 
+/// About what one thread takes while it samples.
+constexpr u64 sampling_bytes = 24 * MiB;
+
 /// If the output follows less of the update than this, the fine-tuning may be lost.
 constexpr double least_update_kept = 0.5;
 
@@ -76,12 +79,14 @@ Samples<Sample> sample_weights(std::span<const Encoding* const> weights, const R
     return is_far(std::max(weight->recipe().codes().file->medium(),
                            weight->sources.front().dense->first_codes().file->medium()));
   });
+  u64 threads = any_far ? far_readers : resources.usable_threads();
+  if (const u64 limit = resources.memory_limit(threads * sampling_bytes))
+    threads = std::clamp<u64>(limit / sampling_bytes, 1, threads);
   Samples<Sample> samples(weights.size());
-  for_each_in_parallel(
-      weights.size(), any_far ? far_readers : resources.usable_threads(), [&](u64 i) {
-        const u64 units = std::max(sampled_units / weights.size(), least_sampled_units);
-        samples[i] = {weights[i], take(*weights[i], units)};
-      });
+  for_each_in_parallel(weights.size(), threads, [&](u64 i) {
+    const u64 units = std::max(sampled_units / weights.size(), least_sampled_units);
+    samples[i] = {weights[i], take(*weights[i], units)};
+  });
   return samples;
 }
 

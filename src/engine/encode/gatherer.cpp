@@ -157,11 +157,14 @@ void add_value_extents(const Encoding& weight, const Area& area, std::vector<Ext
       if (runs.empty() || !extend(runs.back(), run)) runs.push_back(run);
     } else if (area.is_sample) {
       // Of a transposed matrix, the spans take neighbouring bytes of the same few stored rows.
-      // Read whole, those rows merge into one read.
+      // Read whole, those rows merge into one read. Under a few long spans they would be the
+      // matrix.
+      const bool is_block = area.rect.columns <= 16 * area.rect.rows;
       const size_t known = extents.size();
       add_view_extents(stored, span.dense(), extents);
       for (Extent& extent : std::span(extents).subspan(known)) {
-        if (area.rect.rows > 1 && extent.stripes.count <= area.rect.columns) extent.stripes = extent.stripes.with_gaps();
+        if (is_block && extent.stripes.count <= area.rect.columns)
+          extent.stripes = extent.stripes.with_gaps();
       }
     } else if (std::exchange(covered, span.segment) != span.segment) {
       add_view_extents(stored, {span.dense().begin, span.dense_end}, extents);

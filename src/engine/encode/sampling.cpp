@@ -87,7 +87,7 @@ class SampleBytes {
 /// Gives `work` the scales that the real run will choose, after reading the weight and its
 /// siblings.
 void survey_whole(Work& work, std::deque<Work>& others, Encoder& encoder) {
-  const ReadLimits limits{.batch_bytes = 16 * MiB};
+  const ReadLimits limits{.batch_bytes = 8 * MiB, .encoder_bytes = 2 * MiB};
   Reader reader(limits);
   for (const Encoding* sibling : work.weight.siblings) {
     if (sibling != &work.weight)
