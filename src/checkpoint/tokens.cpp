@@ -139,9 +139,10 @@ std::optional<MergeFault> check_merges_file(const SideFiles& files, element voca
   constexpr std::string_view space = "\xC4\xA0";  // How such a vocabulary spells one.
   simdjson::dom::object ids;
   if (vocabulary.get(ids) != SUCCESS) return std::nullopt;
-  bool has_words = false;
-  for (const auto entry : ids) has_words |= entry.key.starts_with(space) && entry.key != space;
-  if (!has_words) return std::nullopt;
+  u64 words = 0;
+  for (const auto entry : ids) words += entry.key.starts_with(space) && entry.key != space ? 1 : 0;
+  // The same character is a letter in Maltese, so a few such tokens prove nothing.
+  if (5 * words <= ids.size()) return std::nullopt;
 
   const std::string text = files.has(name) ? files.text(name) : "";
   std::vector<std::string_view> lines = split(without_mark(text), '\n');
@@ -159,6 +160,28 @@ std::optional<MergeFault> check_merges_file(const SideFiles& files, element voca
   }
   if (has_merges) return std::nullopt;
   return MergeFault{name, "vocab.json has words, but there are no merges that make them", restore};
+}
+
+/// Whether a post-processor puts `token` at one end of a text. Nothing if it puts another token
+/// there, or is of a kind that does not show what it adds.
+std::optional<bool> processor_adds(element processor, std::string_view token, bool at_start) {
+  std::string_view text;
+  if (processor.is_null() || (processor["type"].get(text) == SUCCESS && text == "ByteLevel"))
+    return false;
+  simdjson::dom::array parts;
+  if (processor["single"].get(parts) == SUCCESS && parts.size() > 0) {
+    const auto outermost = parts.at(at_start ? 0 : parts.size() - 1);
+    if (outermost["SpecialToken"]["id"].get(text) != SUCCESS) return false;
+    return text == token ? std::optional(true) : std::nullopt;
+  }
+  if (processor["processors"].get(parts) != SUCCESS) return std::nullopt;
+  std::optional<bool> adds = false;
+  for (const element step : parts) {
+    const auto own = processor_adds(step, token, at_start);
+    if (own == true) return true;
+    if (!own) adds.reset();
+  }
+  return adds;
 }
 
 std::string list_of(std::span<const u64> ids) {
@@ -242,20 +265,9 @@ std::optional<bool> adds_special_token(const SideFiles& files, std::string_view 
       files.json("tokenizer_config.json")[fmt::format("add_{}_token", kind)].boolean();
   const std::string token = special_token(files, fmt::format("{}_token", kind));
   if (adds || token.empty()) return adds;
-  const auto look_at = [&](const auto& processor) {
-    simdjson::dom::array parts;
-    if (processor["single"].get(parts) != SUCCESS || parts.size() < 2) return;
-    std::string_view text;
-    const auto outermost = parts.at(kind == "bos" ? 0 : parts.size() - 1);
-    if (outermost["SpecialToken"]["id"].get(text) == SUCCESS && text == token) adds = true;
-  };
   with_document(files, tokenizer_name, [&](element tokenizer) {
-    if (tokenizer["post_processor"].error() == SUCCESS) adds = false;
-    look_at(tokenizer["post_processor"]);
-    if (simdjson::dom::array steps;
-        tokenizer["post_processor"]["processors"].get(steps) == SUCCESS) {
-      for (const element step : steps) look_at(step);
-    }
+    if (element processor; tokenizer["post_processor"].get(processor) == SUCCESS)
+      adds = processor_adds(processor, token, kind == "bos");
   });
   return adds;
 }

@@ -87,9 +87,9 @@ bool MountFolder::was_overtaken() {
   return lost_a_file_.exchange(false) || (was_announced && !is_announced());
 }
 
-/// No call deletes a file only if it is still the one that was seen. A run that stalls just before
-/// this may so delete what another has put there meanwhile, and can only find that out afterwards:
-/// the other has made `rival_claim` first, and that claim goes only once the round has ended.
+/// No system call deletes a file on condition that it is unchanged. If this run stalls just before
+/// deleting, another may put a new file under that name, and the new one is lost. That shows only
+/// afterwards: the other run has made `rival_claim`, or has ended the round.
 bool MountFolder::delete_final(const Path& path, const std::optional<Marker>& rival_claim) const {
   if (!try_delete(path)) return false;
   if ((rival_claim && name_exists(path_of(*rival_claim))) || !is_announced()) {
@@ -245,7 +245,7 @@ void MountFolder::abandon(const Path& path, size_t file) const {
     const Marker later = claim_after_ours(file);
     if (name_exists(path_of(later))) {
       lost_a_file_ = true;
-    } else if (stray ? try_delete(path) : is_announced() && delete_final(path, later)) {
+    } else if ((stray || is_announced()) && delete_final(path, later)) {
       const std::lock_guard lock(mutex_);
       handed_out_.erase(file);
       return;

@@ -52,9 +52,9 @@ class Descriptor {
   /// False, with `errno` set, if closing reported a failed write.
   bool close();
 
-  /// Closes a new file on a mount to which nothing was written. A mount stores a file when it is
-  /// closed, but rclone ignores the first close of an empty one, which a shell makes before any
-  /// writing. It would store the file in the background, perhaps after we have deleted it again.
+  /// Closes a new, empty file on a mount twice, the first time through a duplicate descriptor.
+  /// rclone stores such a file only at its second close. With none, it stores it in the background,
+  /// perhaps after we have deleted it again.
   bool close_unwritten();
 
  private:

@@ -93,6 +93,7 @@ class Models(GateTest):
         words = ["\u0120", "a", "\u0120a"]
         self.assert_passes(merging(words, "#version: 0.2\r\n\u0120 a\r\n"))
         self.assert_passes(merging(words[:2]))
+        self.assert_passes(merging([*words, *"bcd"]))
         for cause, merges in (
             ("no merges", None),
             ("no merges", "#version: 0.2\n"),

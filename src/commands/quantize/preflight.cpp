@@ -1,6 +1,7 @@
 #include "commands/quantize/preflight.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "base/hash.h"
 #include "base/text.h"
@@ -68,9 +69,22 @@ std::vector<const Encoding*> choose_weights(const Contents& contents, u64 most,
   return chosen;
 }
 
-/// What `take(weight, units)` has given for some weights.
+/// What `take(weight, spot)` has given.
 template <class Sample>
-using Samples = std::vector<std::pair<const Encoding*, Sample>>;
+struct Taken {
+  const Encoding* weight;
+  Spot spot;
+  Sample sample;
+};
+
+template <class Sample>
+using Samples = std::vector<Taken<Sample>>;
+
+/// An update may leave parts of a weight alone, such as the keys in fused attention. So each weight
+/// is sampled at another place, and steps of the golden ratio spread those evenly.
+double place_in_weight(u64 number) {
+  return std::fmod(0.49 + static_cast<double>(number) * std::numbers::phi, 1);
+}
 
 template <class Sample>
 Samples<Sample> sample_weights(std::span<const Encoding* const> weights, const Resources& resources,
@@ -84,8 +98,9 @@ Samples<Sample> sample_weights(std::span<const Encoding* const> weights, const R
     threads = std::clamp<u64>(limit / sampling_bytes, 1, threads);
   Samples<Sample> samples(weights.size());
   for_each_in_parallel(weights.size(), threads, [&](u64 i) {
-    const u64 units = std::max(sampled_units / weights.size(), least_sampled_units);
-    samples[i] = {weights[i], take(*weights[i], units)};
+    const Spot spot{std::max(sampled_units / weights.size(), least_sampled_units),
+                    place_in_weight(i)};
+    samples[i] = {weights[i], spot, take(*weights[i], spot)};
   });
   return samples;
 }
@@ -97,7 +112,7 @@ Samples<Sample> sample_model(const Contents& contents, bool (*is_wanted)(const E
                              const Resources& resources, const auto& take) {
   const u64 at_first = std::ranges::any_of(contents.weights, is_permuted) ? first_permuted_weights
                                                                           : first_sampled_weights;
-  const auto has_changed = [](const auto& each) { return each.second.update_squares > 0; };
+  const auto has_changed = [](const auto& each) { return each.sample.update_squares > 0; };
   for (u64 count = at_first;; count *= 16) {
     auto samples =
         sample_weights<Sample>(choose_weights(contents, count, is_wanted), resources, take);
@@ -108,19 +123,21 @@ Samples<Sample> sample_model(const Contents& contents, bool (*is_wanted)(const E
 UpdateTrial try_adapters(const Contents& contents, const Resources& resources,
                          const Policy& policy) {
   auto trials = sample_model<UpdateTrial>(
-      contents, has_updated_codes, resources, [&](const Encoding& weight, u64 units) {
-        return try_update(weight, units, WideScales::from_sample, policy);
+      contents, has_updated_codes, resources, [&](const Encoding& weight, Spot spot) {
+        return try_update(weight, spot, WideScales::from_sample, policy);
       });
-  if (std::ranges::any_of(trials, [](const auto& each) { return has_wide_scale(*each.first); })) {
-    // So far only the sizes of the updates are right. The weights with the largest stand for all.
+  if (std::ranges::any_of(trials, [](const auto& each) { return has_wide_scale(*each.weight); })) {
+    // Scales from a sample are not the real ones, so those trials tell only how large each update
+    // is. The weights with the largest are tried again, and stand for all.
     std::ranges::stable_sort(trials, std::greater(),
-                             [](const auto& each) { return each.second.update_squares; });
+                             [](const auto& each) { return each.sample.update_squares; });
     trials.resize(std::min(trials.size(), most_whole_weights));
-    for (auto& [weight, trial] : trials)
-      trial = try_update(*weight, sampled_units, WideScales::from_whole_weight, policy);
+    for (auto& [weight, spot, trial] : trials)
+      trial =
+          try_update(*weight, {sampled_units, spot.place}, WideScales::from_whole_weight, policy);
   }
   UpdateTrial total;
-  for (const auto& [weight, trial] : trials) total += trial;
+  for (const auto& each : trials) total += each.sample;
   return total;
 }
 
@@ -139,12 +156,12 @@ Finding lost_update(std::string_view update, double kept, std::string_view advic
 
 bool judge_update(const Contents& contents, ScaleMode mode, const Resources& resources,
                   Findings& findings) {
-  const auto take = [&](const Encoding& weight, u64 units) {
-    return sample_weight(weight, units, findings.policy());
+  const auto take = [&](const Encoding& weight, Spot spot) {
+    return sample_weight(weight, spot, findings.policy());
   };
   UpdateSample sample;
   for (const auto& each : sample_model<UpdateSample>(contents, follows_reference, resources, take))
-    sample.add(each.second, 1);
+    sample.add(each.sample, 1);
   // A user who has chosen the scales with --scales is only warned of what comes of them.
   const bool is_chosen = mode != ScaleMode::automatic;
   const bool is_undone = sample.update_products < least_update_kept * sample.update_squares;

@@ -156,9 +156,9 @@ void add_value_extents(const Encoding& weight, const Area& area, std::vector<Ext
       const ByteRange run = stored_bytes_of(span);
       if (runs.empty() || !extend(runs.back(), run)) runs.push_back(run);
     } else if (area.is_sample) {
-      // Of a transposed matrix, the spans take neighbouring bytes of the same few stored rows.
-      // Read whole, those rows merge into one read. Under a few long spans they would be the
-      // matrix.
+      // Of a transposed matrix, the spans of a roughly square sample take neighbouring bytes of the
+      // same few stored rows. Read whole, those rows merge into one read. A wide sample touches
+      // most stored rows, so it takes only its own bytes of them.
       const bool is_block = area.rect.columns <= 16 * area.rect.rows;
       const size_t known = extents.size();
       add_view_extents(stored, span.dense(), extents);

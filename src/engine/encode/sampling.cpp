@@ -39,15 +39,17 @@ Tiling tiling_for(const Encoding& weight, u64 units) {
   // Without a reference the scales are chosen too, for which a strip must hold whole groups.
   const u64 group_rows = recipe.block_rows > most_group_rows ? 1 : recipe.block_rows;
   const u64 rows = sampled_rows(weight, units);
-  // A tiling that aims at less than a padded row cuts rows up, and then gives no more than one.
+  // A block needs several rows, but a tiling that aims at less than a padded row gives part of one.
   const u64 ideal = is_sampled_as_block(weight) ? std::max(units, 2 * recipe.columns) : units;
   const u64 room = weight.has_reference ? MiB : std::max(ideal, group_rows * recipe.columns);
   return {weight, room * Tiling::bytes_per_value(weight), rows, ideal};
 }
 
-Strip choose_strip(const Encoding& weight, const Tiling& tiling, u64 units) {
+Strip choose_strip(const Encoding& weight, const Tiling& tiling, Spot spot) {
   const Recipe& recipe = weight.recipe();
-  Piece piece = tiling.piece((tiling.strips() / tiling.strips_per_piece() - 1) / 2);
+  const u64 units = spot.units;
+  const u64 pieces = tiling.strips() / tiling.strips_per_piece();
+  Piece piece = tiling.piece(static_cast<u64>(spot.place * static_cast<double>(pieces)));
   Rect& rect = piece.rect;
   if (rect.size() <= units) return {piece, rect};
 
@@ -134,9 +136,9 @@ bool is_permuted(const Encoding& weight) {
   return weight.sources.front().dense->main_recipe().has(Role::row_order);
 }
 
-UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& policy) {
-  const Tiling tiling = tiling_for(weight, units);
-  const Strip strip = choose_strip(weight, tiling, units);
+UpdateSample sample_weight(const Encoding& weight, Spot spot, const Policy& policy) {
+  const Tiling tiling = tiling_for(weight, spot.units);
+  const Strip strip = choose_strip(weight, tiling, spot);
   if (strip.rect.size() == 0) return {};
 
   Settled settled;
@@ -161,10 +163,10 @@ bool has_wide_scale(const Encoding& weight) {
          (weight.global_scale() && !weight.scheme.searches);
 }
 
-UpdateTrial try_update(const Encoding& weight, u64 units, WideScales scales, const Policy& policy) {
-  Work work(weight, tiling_for(weight, units));
+UpdateTrial try_update(const Encoding& weight, Spot spot, WideScales scales, const Policy& policy) {
+  Work work(weight, tiling_for(weight, spot.units));
   work.begin(nullptr);
-  const Strip strip = choose_strip(weight, work.tiling, units);
+  const Strip strip = choose_strip(weight, work.tiling, spot);
   const ReadLimits limits;
   Reader reader(limits);
   const auto visit_of = [&](const Encoding& values, const Batch* batch) {

@@ -1,5 +1,4 @@
-// Encoding a little of a weight, to see how much of a fine-tuning lasts. Each function takes about
-// `units` values from the middle of the weight, and gives sums that stand for all of it.
+// Encoding a little of a weight, to see how much of a fine-tuning lasts.
 #pragma once
 
 #include "base/finding.h"
@@ -11,8 +10,14 @@ namespace unquant::encode {
 /// Whether a sample needs a little of every stored row, and so costs as much as the whole weight.
 bool is_permuted(const Encoding& weight);
 
+/// A part of a weight. Its sums are scaled up to the size of the whole.
+struct Spot {
+  u64 units = 0;     ///< About so many values,
+  double place = 0;  ///< from this far through the weight: at least 0, and less than 1.
+};
+
 /// For a weight that has a reference.
-UpdateSample sample_weight(const Encoding& weight, u64 units, const Policy& policy);
+UpdateSample sample_weight(const Encoding& weight, Spot spot, const Policy& policy);
 
 /// A sum that is known from a sample.
 struct Estimate {
@@ -53,6 +58,6 @@ bool has_wide_scale(const Encoding& weight);
 enum class WideScales : u8 { from_sample, from_whole_weight };
 
 /// Encodes a weight that has no reference both with and without its adapters' update.
-UpdateTrial try_update(const Encoding& weight, u64 units, WideScales scales, const Policy& policy);
+UpdateTrial try_update(const Encoding& weight, Spot spot, WideScales scales, const Policy& policy);
 
 }  // namespace unquant::encode

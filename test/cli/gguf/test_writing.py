@@ -306,6 +306,10 @@ class Keys(WritingTest):
         key = "tokenizer.ggml.add_bos_token"
         bare = settings | {"tokenizer.json": {"model": {}, "post_processor": None}}
         self.assertIs(self.keys({key: scalar("?", True)}, bare)[key], False)
+        other = {"single": [{"SpecialToken": {"id": "c"}}, parts[0]]}
+        for unknown in ({"type": "RobertaProcessing"}, {"processors": [other]}):
+            files = settings | {"tokenizer.json": {"model": {}, "post_processor": unknown}}
+            self.assertIs(self.keys({key: scalar("?", True)}, files)[key], True)
 
     def test_the_vocabulary_must_be_the_same(self):
         vocabulary = {"model": {"vocab": {"a": 0, "b\u2581b": 1, "c": 2, "old": 3}}}

@@ -219,6 +219,21 @@ class Values(SchemeTest):
             self.quantize(base, "int4", *adapter(one_heavy))
         self.quantize(base, "int4", *adapter([0] * len(modules)))
 
+    def test_an_update_that_leaves_the_middle_of_each_weight_alone_is_judged_too(self):
+        modules = [f"model.layers.{i}.self_attn.qkv_proj" for i in range(4)]
+        rows = Tensor("BF16", [1536, 128], NOISE.data * 12)
+        base, _ = self.quantize(self.model(weights(*modules, values=rows)), "int4")
+        part = noise(512, 2).data
+        factors = {"A": noise(2, 128), "B": Tensor("BF16", [1536, 2], part + bytes(2048) + part)}
+        adapter = lora(0.1)
+        adapter["adapter_model.safetensors"] = {
+            f"base_model.model.{module}.lora_{x}.weight": factor
+            for module in modules
+            for x, factor in factors.items()
+        }
+        flags = ("--adapter", self.folder(adapter))
+        self.quantize(base, "int4", *flags, status=1, error="update-lost")
+
     def test_an_update_must_not_cost_more_than_leaving_it_out(self):
         """Every group has a 6, the largest code, and a hair more doubles the group's scale."""
         experts = LAYER + "mlp.experts"
