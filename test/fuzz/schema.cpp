@@ -48,7 +48,7 @@ void check_schema(FuzzedDataProvider& input) {
   } catch (const Error&) {
     return;
   }
-  find_bad_settings(config);
+  find_bad_settings(config, false);
   const auto schema = Schema::of(config.model, 0);
   if (!schema) return;
   for (const WantedTensor& tensor : schema->tensors) {
