@@ -239,7 +239,7 @@ MountAssessment assess(const Plan& plan, std::span<const size_t> share,
       .taken = taken,
       .rivals = !state.rivals.empty(),
       .hesitated = memory.hesitated,
-      .overwrite = options.overwrite,
+      .overwrite = options.overwrite || memory.repairs,
       .part = part,
   };
   return {situation, std::move(finished), std::move(next), std::move(obstacles)};

@@ -158,6 +158,8 @@ struct MountMemory {
 
   /// The other jobs may have left by now, so even a `--part` job must see the whole plan through.
   bool may_have_deleted_new_file = false;
+  /// It has, and the rest of DEST is this plan's, so it may replace that without `--overwrite`.
+  bool repairs = false;
 };
 
 struct MountAssessment {

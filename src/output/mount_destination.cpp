@@ -38,6 +38,11 @@ class MountDestination final : public Destination {
     if (memory_.may_have_deleted_new_file) job_.share = share_of(plan_, {});
     now_ = assess(plan_, job_.share, job_.options, state_, memory_);
     step_ = decide(now_.situation);
+    if (step_ == MountStep::refuse && memory_.may_have_deleted_new_file &&
+        !std::exchange(has_compared_remains_, true) && holds_only_this_plan()) {
+      memory_.repairs = true;
+      return look();
+    }
 
     Outlook outlook{next_of(step_), state_.existing, state_.unclaimed, now_.finished,
                     state_.others};
@@ -124,8 +129,21 @@ class MountDestination final : public Destination {
          "a conversion with other options or sources has taken it over");
   }
 
+  /// Whether every file that is in the way has the bytes that this run would give it.
+  bool holds_only_this_plan() const {
+    std::vector<size_t> files;
+    for (const auto& [name, info] : state_.unclaimed) {
+      const auto planned = std::ranges::find(plan_.files, name, &PlannedFile::name);
+      if (planned == plan_.files.end() || !info || info->size != planned->size) return false;
+      files.push_back(static_cast<size_t>(planned - plan_.files.begin()));
+    }
+    std::ranges::sort(files);
+    return job_.filler.matches_destination(files).value_or(false);
+  }
+
   void prepare_to_replace() {
     folder_.require_deleting(plan_.folder / now_.obstacles.front().name);
+    if (memory_.repairs) return;
     if (memory_.placing != Placing::in_place || std::exchange(warned_of_replacing_, true)) return;
     job_.findings.add(make_finding(Code::dest_in_the_way, {plan_.folder.string()},
                                    "this mount cannot rename files, so --overwrite deletes the old "
@@ -189,6 +207,7 @@ class MountDestination final : public Destination {
   milliseconds patience_ = first_patience;
   MountStep step_ = MountStep::finish;
   bool has_looked_ = false;
+  bool has_compared_remains_ = false;
   bool warned_of_replacing_ = false;
   bool placed_files_ = false;
 };

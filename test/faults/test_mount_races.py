@@ -24,9 +24,8 @@ class OnePlan(MountedJobTest):
         self.each(RENAMING, IN_PLACE, NO_DELETE, check=check)
         self.each(RENAMING, IN_PLACE, check=check, overwrite=True)
 
-    def assert_succeeds_unless_busy(self, process):
+    def assert_succeeds_unless_busy(self, outcome):
         """Mountpoint does not let one run take over a file that another has open."""
-        outcome = Outcome(process)
         if self.kind == IN_PLACE and outcome.status == 3:
             self.assertIn("no other run may be writing it", outcome.finding("io-error"))
         else:
@@ -36,8 +35,12 @@ class OnePlan(MountedJobTest):
         def check():
             for _ in range(ROUNDS):
                 self.reset()
-                for process in [self.start() for _ in range(3)]:
-                    self.assert_succeeds_unless_busy(process)
+                outcomes = [Outcome(process) for process in [self.start() for _ in range(3)]]
+                self.assertIn(0, [outcome.status for outcome in outcomes])
+                for outcome in outcomes:
+                    # A run may look while another is writing again a file that it has deleted.
+                    if "dest-in-the-way" not in outcome.codes("error"):
+                        self.assert_succeeds_unless_busy(outcome)
                 self.assert_complete()
 
         self.each(RENAMING, IN_PLACE, check=check)
@@ -48,12 +51,25 @@ class OnePlan(MountedJobTest):
                 with self.subTest(at=operation):
                     self.reset()
                     slow = self.pause(operation)
-                    self.assert_succeeds_unless_busy(self.start())
+                    self.assert_succeeds_unless_busy(Outcome(self.start()))
                     self.assert_loads_whole_or_not()
                     self.assert_succeeds(self.resume(slow))
                     self.assert_complete()
 
         self.each(RENAMING, IN_PLACE, check=check, overwrite=True)
+
+    def test_a_retry_stands_still_before_deleting_its_leftover_while_another_run_publishes(self):
+        self.mount(IN_PLACE)
+        in_shard = self.in_shard()
+        self.crash(in_shard)
+        self.assert_succeeds(self.start())
+        self.operations = self.logged()
+        self.reset()
+        self.crash(in_shard)
+        slow = self.pause(self.last("unlink", "dense/model-00003-"))
+        self.assert_succeeds(self.start())
+        self.assert_succeeds(self.resume(slow))
+        self.assert_complete()
 
     def test_a_part_that_begins_its_shard_after_another_run_has_published_leaves_nothing(self):
         self.mount(RENAMING, overwrite=True)
