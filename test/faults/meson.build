@@ -61,12 +61,11 @@ foreach case : [
   'test_sources',
   'test_threads',
 ]
-  sweeps = further_suites.get(case, '') == 'exhaustive'
   test(
     case.replace('test_', ''),
     python,
     args: [unittest, 'faults.' + case],
     suite: ['faults'] + further_suites.get(case, []),
-    kwargs: sweeps ? in_memory : unscribbled,
+    kwargs: further_suites.get(case, '') == 'exhaustive' ? in_memory : unscribbled,
   )
 endforeach
